@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: run flwr-run test test-slow lint
+
+run: $(INSTALLED)
+	$(BIN)/fl-dp $(ARGS)
+
+# `flwr run . --stream` with Ray and Flower kept from contacting anyone.
+flwr-run: $(INSTALLED)
+	$(BIN)/python -m fl_dp.engines.flwr_run $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+name: fashion_mnist

@@ -1,0 +1,2 @@
+mechanism: dp_sgd
+noise_multiplier: 1.0

@@ -1,0 +1,1 @@
+mechanism: post_training_gaussian

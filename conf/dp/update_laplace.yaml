@@ -1,0 +1,1 @@
+mechanism: update_laplace

@@ -1,0 +1,1 @@
+"""The subcommands of `fl-dp`. Each module has `main(arguments) -> exit code`."""

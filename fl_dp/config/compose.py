@@ -1,0 +1,86 @@
+"""From Hydra overrides to a checked `Config`."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fl_dp.config.schema import Config, unknown_key, validated
+from fl_dp.errors import InputError
+
+Overrides = str | Sequence[str]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds conf/ inside the package, and a checkout beside it.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+# Types are checked job by job, in `validated`: Hydra's own check would end a whole sweep
+# over one bad value, and would read `dp.secure_rng=2` as true.
+ConfigStore.instance().store(name="schema", node=asdict(Config()))
+
+
+def override_list(overrides: Overrides) -> list[str]:
+    """A list of overrides, from a list or from one string as typed in a shell."""
+    if not isinstance(overrides, str):
+        return list(overrides)
+    try:
+        return shlex.split(overrides)
+    except ValueError as error:
+        raise InputError(f"Cannot read the overrides {overrides!r}: {error}.") from None
+
+
+def load_config(overrides: Overrides = ()) -> Config:
+    with plain_errors(), _own_hydra():
+        return from_hydra(compose("config", override_list(overrides)))
+
+
+def from_hydra(composed: DictConfig) -> Config:
+    with plain_errors():
+        values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return validated(Config, cast(dict[str, Any], values))
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn Hydra's long errors into one line that names the key."""
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        choices = ", ".join(error.options or ["those in conf/"])
+        raise InputError(f"{group}={choice} is not valid. Choose one of {choices}.") from None
+    except OverrideParseException as error:
+        raise InputError(
+            f"Cannot read {error.override!r}. Write KEY=VALUE, and quote a value that has "
+            "spaces or punctuation: \"KEY='a value'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException) as error:
+        text = str(error)
+        if "+experiment=" in text:
+            raise InputError("A preset needs a plus sign: +experiment=NAME.") from None
+        if mistyped := re.match(r"Could not override '([^']+)'", text):
+            raise unknown_key(mistyped[1]) from None
+        raise InputError(" ".join(text.split())) from None
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Compose from our conf/, even inside the caller's own Hydra app."""
+    state = GlobalHydra.instance()
+    callers = state.hydra
+    state.clear()
+    try:
+        with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers

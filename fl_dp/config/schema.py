@@ -1,0 +1,191 @@
+"""Every config key, with its type, range and default. Imports neither Hydra nor torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+
+from fl_dp.errors import InputError
+
+MAX_CLIENTS = 10_000_000
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(gt=0, lt=1)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+# Hydra reads `data.label=3` as a number.
+Text = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
+Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if type(v) in (str, int) else v)]
+
+Mechanism = Literal[
+    "update_gaussian",
+    "update_laplace",
+    "post_training_gaussian",
+    "post_training_laplace",
+    "dp_sgd",
+    "none",
+]
+Trust = Literal["local", "distributed", "central"]
+Adversary = Literal["server", "public"]
+ClipScope = Literal["global", "per_layer"]
+Optimizer = Literal["sgd", "adam"]
+
+
+class Section:
+    """Base of all settings: an unknown key, a NaN or an infinity is refused."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class DataConfig(Section):
+    name: Literal["mnist_5k", "mnist", "fashion_mnist", "cifar10", "file"] = "mnist_5k"
+    root: Text | None = None
+    normalize: bool = True
+    validation: Fraction = 0.0
+    path: Text | None = None
+    test_path: Text | None = None
+    label: Text | None = None
+    client: Text | None = None
+
+
+@dataclass(frozen=True)
+class PartitionConfig(Section):
+    name: Literal["iid", "dirichlet", "shards", "natural"] = "iid"
+    alpha: Positive = 0.5
+    shards_per_client: Count = 2
+
+
+@dataclass(frozen=True)
+class FinetuneConfig(Section):
+    weights: Text | None = None
+    freeze: Texts = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ClientsConfig(Section):
+    count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
+    per_round: Count | None = None
+    sampling: Literal["auto", "cyclic", "poisson"] = "auto"
+    dropout: Fraction = 0.0
+
+
+@dataclass(frozen=True)
+class TrainConfig(Section):
+    epochs: Count = 1
+    batch_size: Count = 32
+    lr: NonNegative = 0.5
+    momentum: Fraction = 0.0
+    optimizer: Optimizer = "sgd"
+    proximal_mu: NonNegative = 0.0
+
+
+@dataclass(frozen=True)
+class ServerConfig(Section):
+    lr: NonNegative = 0.3
+    momentum: Fraction = 0.7
+    optimizer: Optimizer = "sgd"
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    averaging: Fraction = 0.0
+
+
+@dataclass(frozen=True)
+class AdaptiveConfig(Section):
+    enabled: bool = False
+    quantile: Probability = 0.5
+    lr: Annotated[float, Field(gt=0, le=10)] = 0.2
+    count_std: Positive | None = None
+
+
+@dataclass(frozen=True)
+class DpConfig(Section):
+    mechanism: Mechanism = "update_gaussian"
+    trust: Trust = "local"
+    clipping_norm: Positive = 1.0
+    clip_scope: ClipScope = "global"
+    noise_multiplier: NonNegative = 0.125
+    laplace_scale: NonNegative | None = None
+    delta: Probability = 1e-5
+    target_epsilon: Positive | None = None
+    target_adversary: Adversary | None = None
+    min_replies: Count | None = None
+    adaptive: AdaptiveConfig = field(default_factory=AdaptiveConfig)
+    bands: Count = 1
+    secure_rng: bool = False
+
+
+@dataclass(frozen=True)
+class BudgetConfig(Section):
+    max_epsilon: Positive | None = None
+    max_releases: Count | None = None
+    period_rounds: Count | None = None
+
+
+@dataclass(frozen=True)
+class Config(Section):
+    seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    rounds: Annotated[int, Field(ge=0, lt=2**31)] = 40
+    eval_every: Count = 1
+    engine: Literal["inprocess", "flower", "batched"] = "inprocess"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["float32", "float64"] = "float32"
+    resume: Text | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    partition: PartitionConfig = field(default_factory=PartitionConfig)
+    # Either {"name": a built-in} or {"_target_": a factory, and its arguments}.
+    features: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
+    clients: ClientsConfig = field(default_factory=ClientsConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    server: ServerConfig = field(default_factory=ServerConfig)
+    dp: DpConfig = field(default_factory=DpConfig)
+    budget: BudgetConfig = field(default_factory=BudgetConfig)
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def validated(section: type[SectionT], values: Mapping[str, Any], prefix: str = "") -> SectionT:
+    """`values` as a checked `section`. Nothing is coerced, interpolated or imported.
+
+    An error names the first bad key, after `prefix`.
+    """
+    try:
+        return TypeAdapter(section).validate_json(json.dumps(values, default=str), strict=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    key = prefix + ".".join(map(str, problem["loc"]))
+    if problem["type"] == "unexpected_keyword_argument":
+        raise unknown_key(key)
+    if problem["type"] == "missing":
+        raise InputError(f"{key} is missing. Set it.")
+    remedy = problem["msg"].replace("Input should be", "It must be")
+    raise InputError(f"{key}={problem['input']!r} is not valid. {remedy}.")
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def unknown_key(key: str) -> InputError:
+    group = key.partition(".")[0]
+    if group in ("model", "features") and group != key:
+        return InputError(
+            f"{key} is not a config key. With {group}=custom, set {group}._target_ "
+            f"and add each argument as +{group}.NAME=VALUE."
+        )
+    nearest = get_close_matches(key, flattened(asdict(Config())), n=1)
+    remedy = f"Did you mean {nearest[0]}?" if nearest else "`fl-dp --help` lists the keys."
+    return InputError(f"{key} is not a config key. {remedy}")

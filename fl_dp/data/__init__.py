@@ -1,0 +1,1 @@
+"""Sources of examples, fixed features, and their division among clients."""

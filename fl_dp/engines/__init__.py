@@ -1,0 +1,1 @@
+"""Ways to execute a round. None of them changes the guarantee."""

@@ -1,0 +1,1 @@
+"""The Flower client, strategy and apps."""

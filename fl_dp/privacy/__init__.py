@@ -1,0 +1,1 @@
+"""Clipping, noise, the plan, accounting and ledgers. Imports neither Flower nor Hydra."""

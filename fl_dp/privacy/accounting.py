@@ -1,0 +1,184 @@
+"""Privacy loss: how it adds up, and what ε and what risk it amounts to.
+
+Every figure errs on the side of more loss.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.optimize import brentq
+from scipy.special import erfcx, log_ndtr, ndtr, ndtri
+
+# Outside these limits the PLD's floating point fails, and a looser bound stands in.
+_PLD_LEAST_DELTA = 1e-11
+_PLD_LEAST_NOISE = 0.02
+
+
+class SampledSteps(NamedTuple):
+    """Gaussian steps that each see a Poisson sample. `noise` is in units of the sensitivity."""
+
+    noise: float
+    rate: float
+    steps: int
+
+
+@dataclass(frozen=True)
+class PrivacyLoss:
+    """What some releases reveal about one unit. Losses compose with `+`; the default is none."""
+
+    mu_squared: float = 0.0
+    pure_epsilon: float = 0.0
+    sampled: tuple[SampledSteps, ...] = ()
+
+    def __post_init__(self) -> None:
+        # Written so that NaN fails: an accountant would read it as no loss at all.
+        valid = self.mu_squared >= 0 and self.pure_epsilon >= 0
+        if not valid or not all(z > 0 and 0 < q < 1 and n > 0 for z, q, n in self.sampled):
+            raise ValueError(f"Not a privacy loss: {self}")
+
+    @classmethod
+    def gaussian(cls, noise: float, rate: float = 1.0, steps: int = 1) -> "PrivacyLoss":
+        if steps == 0:
+            return cls()
+        if rate >= 1:
+            return cls(mu_squared=steps / noise / noise)
+        return cls(sampled=(SampledSteps(float(noise), float(rate), int(steps)),))
+
+    def __add__(self, other: "PrivacyLoss") -> "PrivacyLoss":
+        steps: Counter[tuple[float, float]] = Counter()
+        for noise, rate, count in self.sampled + other.sampled:
+            steps[noise, rate] += count
+        return PrivacyLoss(
+            self.mu_squared + other.mu_squared,
+            self.pure_epsilon + other.pure_epsilon,
+            tuple(SampledSteps(*kind, count) for kind, count in sorted(steps.items())),
+        )
+
+    def epsilon(self, delta: float) -> float:
+        """The ε at `delta`, perhaps infinite. A pure part holds at any δ, 0 included."""
+        return _epsilon(self, delta)
+
+    def rdp_epsilon(self, delta: float) -> float:
+        """The looser figure of Rényi accounting, which many papers quote."""
+        from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
+
+        accountant = rdp.RdpAccountant()
+        if self.mu_squared:
+            accountant.compose(GaussianDpEvent(self.mu_squared**-0.5))
+        for noise, rate, steps in self.sampled:
+            accountant.compose(PoissonSampledDpEvent(rate, GaussianDpEvent(noise)), steps)
+        return self.pure_epsilon + float(accountant.get_epsilon(delta))
+
+    def true_positive_rate(self, false_positive_rate: ArrayLike) -> NDArray[np.float64]:
+        """The most that any attacker's test can achieve: the ROC curve that the loss allows."""
+        alpha = np.asarray(false_positive_rate, dtype=float)
+        if not self.pure_epsilon and not self._has_pld():
+            return np.asarray(ndtr(ndtri(alpha) + math.sqrt(self._unsampled_mu_squared())))
+        # Each (ε, δ) that holds bounds the curve by two lines, and together they trace it.
+        epsilons = np.concatenate([[0], np.geomspace(1e-3, 50, 600)])
+        deltas = self._deltas(epsilons)
+        slopes = np.exp(np.minimum(epsilons + self.pure_epsilon, 700))
+        alpha = alpha[..., None]
+        lines = np.minimum(deltas + slopes * alpha, 1 - (1 - deltas - alpha) / slopes)
+        return np.asarray(np.minimum(lines.min(axis=-1), 1))
+
+    def advantage(self) -> float:
+        """The most by which any attacker's true-positive rate can exceed its false-positive one."""
+        distance = float(self._deltas(np.zeros(1))[0])
+        return min(1.0, distance + (1 - distance) * math.tanh(self.pure_epsilon / 2))
+
+    def _unsampled_mu_squared(self) -> float:
+        return self.mu_squared + sum(steps / noise / noise for noise, _, steps in self.sampled)
+
+    def _has_pld(self) -> bool:
+        noises = [part.noise for part in self.sampled]
+        return bool(noises) and min(noises) >= _PLD_LEAST_NOISE and self.mu_squared < 1e3
+
+    def _deltas(self, epsilons: NDArray[np.float64]) -> NDArray[np.float64]:
+        """δ at each ε, for all but the pure part."""
+        if self._has_pld():
+            return np.asarray(_distribution(self).get_delta_for_epsilon(epsilons))
+        mu = math.sqrt(self._unsampled_mu_squared())
+        return np.array([_gaussian_delta(mu, epsilon) for epsilon in epsilons])
+
+
+@lru_cache(maxsize=4096)
+def _epsilon(loss: PrivacyLoss, delta: float) -> float:
+    ceiling = _gaussian_epsilon(math.sqrt(loss._unsampled_mu_squared()), delta)
+    if not loss.sampled or not 0 < ceiling < math.inf:
+        return loss.pure_epsilon + ceiling
+    if loss._has_pld() and delta >= _PLD_LEAST_DELTA:
+        # The library's own search for ε overflows near 720, while its δ for an ε does not.
+        delta_at = _distribution(loss).get_delta_for_epsilon
+        if delta_at(ceiling) <= delta:
+            return loss.pure_epsilon + _least_epsilon(delta_at, delta, ceiling)
+    return min(loss.pure_epsilon + ceiling, loss.rdp_epsilon(delta))
+
+
+def _gaussian_delta(mu: float, epsilon: float) -> float:
+    """δ = Φ(μ/2 − ε/μ) − e^ε·Φ(−μ/2 − ε/μ), in log space and without ever forming e^ε."""
+    if mu == 0:
+        return 0.0
+    point = mu / 2 - epsilon / mu
+    first = float(log_ndtr(point))
+    second = math.log(erfcx((mu - point) / math.sqrt(2)) / 2) - point * point / 2
+    return math.exp(first) * -math.expm1(min(second - first, 0.0))
+
+
+def _gaussian_epsilon(mu: float, delta: float) -> float:
+    if mu == 0:
+        return 0.0
+    # Dropping δ's second term gives a bound that is tight for a huge μ.
+    ceiling = mu * (mu / 2 + max(0.0, -float(ndtri(delta)))) * (1 + 1e-9)
+    if not 1e-8 < mu < 1e6 or math.isinf(ceiling):
+        return ceiling
+    return _least_epsilon(lambda epsilon: _gaussian_delta(mu, epsilon), delta, ceiling)
+
+
+def _least_epsilon(delta_at: Callable[[float], float], delta: float, ceiling: float) -> float:
+    """The least ε up to `ceiling` with `delta_at(ε) <= delta`, rounded up."""
+    if delta_at(0.0) <= delta:
+        return 0.0
+
+    def excess(epsilon: float) -> float:
+        return math.log(max(delta_at(epsilon), 5e-324) / delta)
+
+    root = brentq(excess, 0.0, ceiling, xtol=1e-13, rtol=1e-12, maxiter=500)
+    return float(root) * (1 + 2e-12) + 2e-13
+
+
+@lru_cache(maxsize=8)
+def _distribution(loss: PrivacyLoss) -> Any:
+    """The privacy loss distribution of all Gaussian parts."""
+    parts = list(loss.sampled)
+    if loss.mu_squared:
+        parts.append(SampledSteps(loss.mu_squared**-0.5, 1.0, 1))
+    interval = max(_interval(noise, rate) for noise, rate, _ in parts)
+    first, *others = (_one_step(z, q, interval).self_compose(steps) for z, q, steps in parts)
+    for other in others:
+        first = first.compose(other)
+    return first
+
+
+def _interval(noise: float, rate: float) -> float:
+    """A grid that is fine beside the spread of one step's loss, yet of bounded size."""
+    exponent = (0.5 / noise + 10) / noise
+    reach = float(np.logaddexp(0, math.log(rate) + exponent)) - math.log1p(rate * -0.999)
+    width = min(reach, 2 * exponent)
+    spread = rate * math.sqrt(math.expm1(min(noise**-2, 100)))
+    return max(min(spread / 16, width / 1000), width / 20_000)
+
+
+@lru_cache(maxsize=512)
+def _one_step(noise: float, rate: float, interval: float) -> Any:
+    from dp_accounting.pld import privacy_loss_distribution
+
+    return privacy_loss_distribution.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=interval
+    )
