@@ -1,0 +1,95 @@
+"""Dividing the training examples among clients. Each example goes to exactly one."""
+
+import numpy as np
+from numpy.random import Generator
+
+from fl_dp.config.schema import PartitionConfig
+from fl_dp.data.examples import Data, Partition
+from fl_dp.data.splits import Rows
+from fl_dp.errors import InputError
+from fl_dp.privacy.randomness import seeded_generator
+
+_DEFAULT_EXAMPLES_PER_CLIENT = 4
+_DEFAULT_MOST_CLIENTS = 1000
+
+
+def partition(config: PartitionConfig, data: Data, count: int | None, seed: int) -> Partition:
+    """Who holds which training rows. `count=None` chooses a number that suits the data."""
+    if config.name == "natural":
+        return _natural(data, count)
+    if data.owners is not None:
+        raise InputError(
+            f"data.client says who owns each example, but partition={config.name} would spread "
+            "one owner over several clients, and a client's ε would not protect them. Set "
+            "partition=natural, or replace data.client with data.ignore to drop that column."
+        )
+    size = len(data.train)
+    if count is None:
+        count = max(1, min(size // _DEFAULT_EXAMPLES_PER_CLIENT, _DEFAULT_MOST_CLIENTS))
+    if not 1 <= count <= size:
+        raise InputError(
+            f"clients.count={count} does not fit {size} training examples. "
+            f"Set clients.count between 1 and {size}."
+        )
+    generator = seeded_generator(seed, "partition")
+    shuffled = generator.permutation(size)
+    if config.name == "iid":
+        return Partition(shuffled, np.arange(count + 1) * size // count)
+    if not data.classes:
+        raise InputError(
+            f"partition={config.name} divides by class, and these labels are not class indices. "
+            "Use partition=iid."
+        )
+    labels = data.train.targets.cpu().numpy()
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    if config.name == "shards":
+        clients = _shard_clients(size, count, config.shards_per_client, generator)
+    else:
+        clients = np.concatenate(
+            [_dirichlet_clients(n, count, config.alpha, generator) for n in np.bincount(labels)]
+        )
+    return _grouped(by_class, clients, count)
+
+
+def _natural(data: Data, count: int | None) -> Partition:
+    if data.owners is None:
+        raise InputError(
+            "partition=natural needs each example's client. With data=file, set data.client to "
+            "the column of client ids; otherwise choose another partition."
+        )
+    owners = int(data.owners.max()) + 1
+    if count not in (None, owners):
+        raise InputError(
+            f"clients.count={count}, but data.client names {owners} clients with training "
+            "examples. With partition=natural, leave clients.count out."
+        )
+    return _grouped(np.arange(len(data.owners)), data.owners, owners)
+
+
+def _shard_clients(size: int, count: int, per_client: int, generator: Generator) -> Rows:
+    """The client of each of `size` rows, when equal runs of rows are dealt out at random."""
+    shards = count * per_client
+    if shards > size:
+        raise InputError(
+            f"partition.shards_per_client={per_client} for clients.count={count} needs {shards} "
+            f"training examples, and there are {size}. Lower either of them."
+        )
+    return (generator.permutation(shards) % count)[np.arange(size) * shards // size]
+
+
+def _dirichlet_clients(size: int, count: int, alpha: float, generator: Generator) -> Rows:
+    """The client of each of one class's `size` rows, in shares drawn from Dirichlet(alpha)."""
+    # Past these bounds the shares are already one-hot, or equal, to the last bit.
+    alpha = min(max(alpha, 1e-100), 1e100)
+    # Gamma(α) is Gamma(α + 1)·U^(1/α). In logs, a small α cannot round every share to zero.
+    logs = np.log(generator.standard_gamma(alpha + 1, count))
+    logs -= generator.standard_exponential(count) / alpha
+    ends = np.cumsum(np.exp(logs - logs.max()))
+    points = (np.arange(size) + generator.random()) / max(size, 1)
+    # A new order for each class, so that rounding does not favour the same clients every time.
+    return generator.permutation(count)[np.searchsorted(ends / ends[-1], points)]
+
+
+def _grouped(rows: Rows, clients: Rows, count: int) -> Partition:
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(clients, minlength=count))])
+    return Partition(rows[np.argsort(clients, kind="stable")], offsets)

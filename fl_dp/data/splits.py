@@ -1,0 +1,60 @@
+"""Test and validation splits. They ignore the run's seed, so that runs can be compared."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_dp.errors import InputError
+from fl_dp.privacy.randomness import seeded_generator
+
+Rows = NDArray[np.int64]
+
+TEST_FRACTION = 0.2
+
+
+def stratified(strata: Rows, held: int) -> tuple[Rows, Rows]:
+    """The rows kept, and `held` rows held out, in which each stratum has its share."""
+    shuffled = seeded_generator(0, "split").permutation(len(strata))
+    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    is_held = np.zeros(len(strata), dtype=bool)
+    is_held[by_stratum[(2 * np.arange(held) + 1) * len(strata) // (2 * held)]] = True
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def validation_split(strata: Rows, fraction: float) -> tuple[Rows, Rows]:
+    held = round(fraction * len(strata))
+    if not 0 < held < len(strata):
+        raise InputError(
+            f"data.validation={fraction} holds out {held} of {len(strata)} training examples. "
+            "Choose a fraction that leaves some on both sides."
+        )
+    return stratified(strata, held)
+
+
+def own_split(
+    strata: Rows, *, has_test: bool, validation: float, source: str
+) -> tuple[Rows, Rows | None, list[str]]:
+    """The training rows of private data, the rows to evaluate on, and the caveats.
+
+    The second is None where the user's test set serves. The test split is cut even when a
+    validation split replaces it, so that tuning never sees it.
+    """
+    train: Rows = np.arange(len(strata))
+    held_out = None
+    if not has_test:
+        if len(strata) < 2:
+            raise InputError(f"{source} has too few examples to train and test on. Add more.")
+        train, held_out = stratified(strata, max(1, round(TEST_FRACTION * len(strata))))
+    if validation:
+        kept, held = validation_split(strata[train], validation)
+        train, held_out = train[kept], train[held]
+    if held_out is None:
+        return train, None, []
+    caveat = (
+        f"The {held_out_name(validation)} split was taken from the data: the choice of its "
+        "examples and the scores on it are outside the guarantee."
+    )
+    return train, held_out, [caveat]
+
+
+def held_out_name(validation: float) -> str:
+    return "validation" if validation else "test"
