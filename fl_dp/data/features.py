@@ -1,0 +1,185 @@
+"""Fixed features: one transform, chosen before any data is seen, applied to each example alone.
+
+That is why they cost no privacy: changing one example changes only that example's features.
+"""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+from torch import Tensor, nn
+
+from fl_dp.data.examples import Data, Examples
+from fl_dp.data.feature_cache import cached
+from fl_dp.data.scattering import MAPS, STRIDE, Scattering
+from fl_dp.errors import InputError, cause_of
+from fl_dp.factories import builtin_name, custom_module
+
+PRETRAINING_CAVEAT = (
+    "If the feature network was pretrained, its own training data lies outside the guarantee."
+)
+
+# Cache keys hold this: change it whenever the values of features=scattering change.
+_SCATTERING_RECIPE = "scattering, Morlet, depth 2, J=2, 8 angles, GroupNorm(27), revision 1"
+_NORM_GROUPS = 27
+_BATCH_ROWS = 256
+_BATCH_VALUES = 2**21
+
+
+@dataclass(frozen=True)
+class _Network:
+    """A frozen module, and the setting that messages call it by."""
+
+    name: str
+    module: nn.Module
+    device: torch.device
+
+    @torch.no_grad()
+    def __call__(self, inputs: Tensor) -> Tensor:
+        try:
+            # Copies, as a module may work in place or reuse its output.
+            features = self.module(inputs.to(self.device, copy=True))
+        except Exception as error:
+            raise InputError(
+                f"{self.name} failed on a batch of shape {tuple(inputs.shape)} with "
+                f"{cause_of(error)}. Choose features that accept batches of this data."
+            ) from error
+        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != len(inputs):
+            got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise InputError(
+                f"{self.name} returned {got} for a batch of {len(inputs)}. It must return one "
+                "tensor, with a row of features for each example."
+            )
+        return features.to("cpu", torch.float32, copy=True)
+
+
+def with_features(data: Data, settings: Mapping[str, Any], device: torch.device) -> Data:
+    """`data` with its inputs replaced by their features, which are float32 and on the CPU."""
+    name = builtin_name("features", settings, ("none", "scattering"))
+    if name == "none":
+        return data
+    # A network that starts from random weights must be the same one in every run.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        probe = _synthetic(data.train.inputs)
+        if name == "scattering":
+            network = _Network("features=scattering", _scattering(probe).to(device), device)
+            identity = _SCATTERING_RECIPE
+        else:
+            module = custom_module("features", settings).to(device)
+            module.eval()
+            network = _Network(f"features._target_={settings['_target_']}", module, device)
+            behaviour = _checked_behaviour(network, probe)
+            weights = [*module.parameters(), *module.buffers()]
+            identity = _digest(repr(sorted(settings.items())), [*weights, *behaviour])
+            data = replace(data, caveats=(*data.caveats, PRETRAINING_CAVEAT))
+        row_shape = network(probe[:1]).shape[1:]
+
+        def transformed(examples: Examples, split: str) -> Examples:
+            key = _digest(identity, [examples.inputs])
+            batches = _batches(network, examples.inputs, row_shape, split)
+            return replace(examples, inputs=cached(key, (len(examples), *row_shape), batches))
+
+        return replace(
+            data,
+            train=transformed(data.train, "training"),
+            held_out=transformed(data.held_out, data.held_out_name),
+        )
+
+
+def _scattering(images: Tensor) -> nn.Module:
+    if images.ndim != 4 or min(images.shape[2:]) < STRIDE:
+        raise InputError(
+            f"features=scattering needs images of shape (channels, height, width), at least "
+            f"{STRIDE} pixels a side, but an example has shape {tuple(images.shape[1:])}. "
+            "Use features=none or features=custom."
+        )
+    channels, height, width = images.shape[1:]
+    norm = nn.GroupNorm(_NORM_GROUPS, MAPS * channels, affine=False)
+    return nn.Sequential(Scattering(height, width), norm)
+
+
+def _synthetic(like: Tensor) -> Tensor:
+    """Four random examples in [0, 1], which take only their shape and type from the data."""
+    values = torch.rand(4, *like.shape[1:])
+    return (values if like.is_floating_point() else values.round()).to(like.dtype)
+
+
+def _checked_behaviour(network: _Network, probe: Tensor) -> list[Tensor]:
+    """The outputs for some synthetic batches, which must show each example treated alone."""
+    expected = network(probe)
+    if not expected.isfinite().all():
+        raise InputError(
+            f"{network.name} gives NaN or infinite features for inputs in [0, 1], so it cannot be "
+            "checked. Make it return finite values."
+        )
+
+    def require_same(features: Tensor, rows: slice, tolerance: float, fault: str) -> None:
+        wanted = expected[rows]
+        bound = tolerance * (wanted.abs() + wanted.abs().mean())
+        if features.shape != wanted.shape or not ((features - wanted).abs() <= bound).all():
+            raise InputError(f"{network.name} {fault}")
+
+    varies = (
+        "gives different features for the same input. Remove what is random, or keeps state "
+        "between calls, in eval mode."
+    )
+    mixes = (
+        "makes one example's features depend on the rest of its batch, which would break the "
+        "guarantee. Remove batch statistics: BatchNorm needs track_running_stats=True."
+    )
+    require_same(network(probe), slice(None), 1e-5, varies)
+    outputs = [expected]
+    for scale in (0, 300, -300) if probe.is_floating_point() else (0,):
+        for kept, changed in ((slice(2), slice(2, 4)), (slice(2, 4), slice(2))):
+            batch = probe.clone()
+            batch[changed] = (scale * probe[changed]).to(probe.dtype)
+            outputs.append(network(batch))
+            require_same(outputs[-1][kept], kept, 1e-5, mixes)
+    # Another batch size may take other kernels, which round differently.
+    require_same(network(probe[-1:]), slice(3, 4), 1e-2, mixes)
+    require_same(network(probe), slice(None), 1e-5, varies)
+    return outputs
+
+
+def _digest(text: str, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        values = tensor.detach().cpu().to_dense().contiguous().view(-1)
+        digest.update(values.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _batches(
+    network: _Network, inputs: Tensor, row_shape: torch.Size, split: str
+) -> Iterator[Tensor]:
+    size = max(1, min(_BATCH_ROWS, _BATCH_VALUES // inputs.shape[1:].numel()))
+    for start in _with_progress(range(0, len(inputs), size), f"Computing {split} features"):
+        features = network(inputs[start : start + size])
+        if features.shape[1:] != row_shape or not features.isfinite().all():
+            raise InputError(
+                f"{network.name} must give finite features of shape {tuple(row_shape)}, and did "
+                f"not for {split} examples {start} to {start + len(features) - 1}. Check their "
+                "values, and that the features suit their range."
+            )
+        yield features
+
+
+def _with_progress(steps: range, title: str) -> Iterator[int]:
+    console = Console(stderr=True)
+    if console.is_interactive:
+        with Progress(console=console, transient=True, redirect_stdout=False) as progress:
+            yield from progress.track(steps, description=title)
+        return
+    for done, step in enumerate(steps, 1):
+        if done == 1:
+            print(f"{title}: 0%", file=sys.stderr)
+        yield step
+        if 4 * done // len(steps) > 4 * (done - 1) // len(steps):
+            print(f"{title}: {done / len(steps):.0%}", file=sys.stderr)
