@@ -1,0 +1,335 @@
+"""The SQLite storage under both ledgers: one schema and one integrity scheme.
+
+A ledger is one state row, sealed by an HMAC, and a table of entries. An entry's HMAC has two
+halves. One is stored with it and checked whenever it is read. The other is added to a sum in the
+state, so a write costs the same at any size, and `verify` still finds a missing or extra entry.
+"""
+
+import hmac
+import json
+import os
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fl_dp.errors import InputError, RunError
+from fl_dp.privacy.ledger_files import ensure_ledger, file_errors
+
+FORMAT = 1
+_APPLICATION_ID = int.from_bytes(b"FLDP")
+_SCHEMA = [
+    "CREATE TABLE state (body BLOB, seal BLOB)",
+    "CREATE TABLE entries (shelf INT, name BLOB, value BLOB, tag BLOB, PRIMARY KEY (shelf, name))",
+]
+_MEMOS, _PAST_EPOCHS = 0, 1
+_MODULUS = 2**256
+_WAIT_SECONDS = 60
+_DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+@dataclass
+class State:
+    """What a ledger has spent. `account` holds the losses and caps, as its `kind` defines them."""
+
+    kind: str
+    epoch: str | None
+    account: dict[str, Any]
+    charges: int = 0
+    epoch_charges: int = 0
+    memo_sum: int = 0
+    past_epoch_sum: int = 0
+    revision: int = 0
+
+    def count_charge(self) -> None:
+        self.charges += 1
+        self.epoch_charges += 1
+
+    def encoded(self) -> bytes:
+        return json.dumps(vars(self)).encode()
+
+
+class Store:
+    """An open ledger. Methods that touch entries belong inside `transaction`."""
+
+    def __init__(self, database: sqlite3.Connection, key: bytes | None, path: Path | None) -> None:
+        self.lock = threading.RLock()
+        self.close = weakref.finalize(self, database.close)
+        self._database, self._key, self._path = database, key, path
+        self._label = f"The ledger {path}" if path else "The ledger in memory"
+        self._process = os.getpid()
+        self._revision = 0
+
+    @classmethod
+    def on_disk(cls, path: Path, key: bytes | None, first: State) -> "Store":
+        """Open a file, or create it with the state `first`. With no key, one is kept beside it."""
+        if key is not None:
+            key = checked_key(key, "key")
+        key = ensure_ledger(path, key, lambda key: _image(key, first, page_size=4096))
+        return cls(_connect_file(path, "rw"), key, path)._verified(first.kind)
+
+    @classmethod
+    def in_memory(cls, key: bytes, first: State, image: bytes | None = None) -> "Store":
+        store = cls(_connect(":memory:"), key, None)
+        if image is None:
+            _initialise(store._database, key, first, page_size=512)
+            return store
+        if image:
+            store._database.deserialize(image)
+        return store._verified(first.kind)
+
+    @classmethod
+    def inspect(cls, path: Path, key: bytes | None) -> State:
+        """Read a file's state and change nothing. With no key, only its structure is checked."""
+        store = cls(_connect_file(path, "ro"), key, path)
+        with closing(store):
+            return store.verify()
+
+    def image(self) -> bytes:
+        with self.lock:
+            return self._database.serialize()
+
+    @contextmanager
+    def transaction(self) -> Iterator[State]:
+        """Exclude other writers. Changes to the state are on disk once the block ends."""
+        with self._begun("IMMEDIATE"):
+            self._database.execute("PRAGMA locking_mode = NORMAL")
+            state = self._load()
+            before = state.encoded()
+            yield state
+            if state.encoded() != before:
+                state.revision += 1
+                self._database.execute(
+                    "UPDATE state SET body = ?, seal = ?", _sealed(self._secret, state)
+                )
+            self._database.commit()
+            self._revision = state.revision
+
+    def keep_lock(self) -> None:
+        """Keep other processes out until the next transaction ends, or this process dies."""
+        self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
+
+    def state(self) -> State:
+        with self._begun("DEFERRED"):
+            return self._load()
+
+    def recall(self, name: str) -> bytes | None:
+        return self._get(_MEMOS, name)
+
+    def remember(self, state: State, name: str, value: bytes) -> None:
+        state.memo_sum = (state.memo_sum + self._put(_MEMOS, name, value)) % _MODULUS
+
+    def check_epoch(self, state: State, epoch: str) -> None:
+        if epoch == state.epoch:
+            return
+        self._verify_shelf(_PAST_EPOCHS, state.past_epoch_sum)
+        if self._get(_PAST_EPOCHS, epoch) is not None:
+            raise ValueError(
+                f"{self._label} has already used epoch {epoch!r}, and going back would refund "
+                f"its cap. Use the current epoch, {state.epoch!r}, or a new one."
+            )
+
+    def rotate(self, state: State, epoch: str) -> None:
+        self.check_epoch(state, epoch)
+        if epoch == state.epoch:
+            return
+        if state.epoch is not None:
+            share = self._put(_PAST_EPOCHS, state.epoch, b"")
+            state.past_epoch_sum = (state.past_epoch_sum + share) % _MODULUS
+        self._database.execute("DELETE FROM entries WHERE shelf = ?", (_MEMOS,))
+        state.epoch, state.epoch_charges, state.memo_sum = epoch, 0, 0
+
+    def memo_digest(self) -> str:
+        return _mac(self._secret, b"digest", self.verify().memo_sum.to_bytes(32))[:32].hex()
+
+    def verify(self) -> State:
+        """Check the whole ledger, in time proportional to its size."""
+        with self._begun("DEFERRED"):
+            if self._pragma("application_id") != _APPLICATION_ID:
+                raise self.damaged("it is empty, or not an fl-dp ledger")
+            if (found := self._pragma("user_version")) != FORMAT:
+                raise InputError(
+                    f"{self._label} has format {found}, and this fl-dp reads format {FORMAT}. "
+                    "Use the version of fl-dp that wrote it."
+                )
+            schema = self._database.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")
+            if {sql for (sql,) in schema} != set(_SCHEMA):
+                raise self.damaged("its tables were altered")
+            size = self._pragma("page_count") * self._pragma("page_size")
+            resized = self._path is not None and self._path.stat().st_size != size
+            if resized or self._pragma("integrity_check(1)") != "ok":
+                raise self.damaged("its pages are inconsistent")
+            state = self._load()
+            if self._key is not None:
+                self._verify_shelf(_MEMOS, state.memo_sum)
+                self._verify_shelf(_PAST_EPOCHS, state.past_epoch_sum)
+                stray = "SELECT 1 FROM entries WHERE shelf IS NOT ? AND shelf IS NOT ?"
+                if self._database.execute(stray, (_MEMOS, _PAST_EPOCHS)).fetchall():
+                    raise self.damaged("entries were added")
+            return state
+
+    def damaged(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._label} is refused: {cause}. It was left as it is. Put back an intact, "
+            "current copy and its key: a new ledger would forget what was spent."
+        )
+
+    @property
+    def _secret(self) -> bytes:
+        if self._key is None:
+            raise RunError(f"{self._label} was opened without its key.")
+        return self._key
+
+    def _verified(self, kind: str) -> "Store":
+        try:
+            if (found := self.verify().kind) != kind:
+                raise InputError(
+                    f"{self._label} counts {found}, not {kind}. Give each ledger its own path."
+                )
+            # EXTRA also syncs the removal of the journal, which is what commits.
+            self._database.executescript("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON")
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    @contextmanager
+    def _begun(self, mode: str) -> Iterator[None]:
+        # A forked copy would spend the same budget twice, or share SQLite's locks.
+        if os.getpid() != self._process:
+            raise RunError(f"{self._label} was opened by another process. Open it in this one.")
+        with self.lock:
+            try:
+                try:
+                    self._database.execute(f"BEGIN {mode}")
+                    yield
+                finally:
+                    if self._database.in_transaction:
+                        if mode == "IMMEDIATE":
+                            self._database.execute("PRAGMA locking_mode = NORMAL")
+                        self._database.rollback()
+            except (sqlite3.Error, UnicodeDecodeError) as error:
+                raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> Exception:
+        # Text that does not decode has no code, and its message may quote the file.
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+        if code == sqlite3.SQLITE_READONLY_ROLLBACK:
+            return InputError(
+                f"{self._label} has an interrupted write, which a reader cannot undo. "
+                "Its client recovers it at its next start."
+            )
+        if code & 0xFF in _DAMAGE_CODES and not isinstance(error, sqlite3.ProgrammingError):
+            return self.damaged("it is damaged, or not an fl-dp ledger")
+        return RunError(f"{self._label} cannot be used, so nothing was released: {error}")
+
+    def _pragma(self, name: str) -> Any:
+        return self._database.execute(f"PRAGMA {name}").fetchall()[0][0]
+
+    def _load(self) -> State:
+        rows = self._database.execute("SELECT body, seal FROM state").fetchall()
+        if len(rows) != 1 or not _all_bytes(*rows[0]):
+            raise self.damaged("its totals were edited")
+        body, seal = rows[0]
+        if self._key is not None and not hmac.compare_digest(seal, _mac(self._key, b"state", body)):
+            raise self.damaged("the key is wrong, or its totals were edited")
+        try:
+            state = State(**json.loads(body))
+            went_back = state.revision < self._revision
+        except (ValueError, TypeError):
+            raise self.damaged("its totals are damaged") from None
+        if went_back:
+            raise self.damaged("it went back to an earlier state while it was open")
+        self._revision = state.revision
+        return state
+
+    def _hidden(self, shelf: int, name: str) -> bytes:
+        """A name as stored. It may be a true value, so the file holds only its HMAC."""
+        return _mac(self._secret, b"name%d" % shelf, name.encode())[:32]
+
+    def _halves(self, shelf: int, hidden: bytes, value: bytes) -> tuple[bytes, int]:
+        mac = _mac(self._secret, b"entry%d" % shelf, hidden + value)
+        return mac[:32], int.from_bytes(mac[32:])
+
+    def _put(self, shelf: int, name: str, value: bytes) -> int:
+        hidden = self._hidden(shelf, name)
+        tag, share = self._halves(shelf, hidden, value)
+        row = (shelf, hidden, value, tag)
+        self._database.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", row)
+        return share
+
+    def _get(self, shelf: int, name: str) -> bytes | None:
+        query = "SELECT name, value, tag FROM entries WHERE shelf = ? AND name = ?"
+        rows = self._database.execute(query, (shelf, self._hidden(shelf, name))).fetchall()
+        if not rows:
+            return None
+        self._checked_share(shelf, *rows[0])
+        return rows[0][1]
+
+    def _checked_share(self, shelf: int, hidden: bytes, value: bytes, tag: bytes) -> int:
+        if _all_bytes(hidden, value, tag) and len(hidden) == 32:
+            expected, share = self._halves(shelf, hidden, value)
+            if hmac.compare_digest(tag, expected):
+                return share
+        raise self.damaged("an entry was edited")
+
+    def _verify_shelf(self, shelf: int, expected: int) -> None:
+        query = "SELECT name, value, tag FROM entries WHERE shelf = ?"
+        with closing(self._database.execute(query, (shelf,))) as rows:
+            if sum(self._checked_share(shelf, *row) for row in rows) % _MODULUS != expected:
+                raise self.damaged("entries were added or removed")
+
+
+def checked_key(key: bytes, name: str) -> bytes:
+    if not isinstance(key, bytes | bytearray) or not key:
+        raise InputError(f"{name} must be secret bytes, such as secrets.token_bytes(32).")
+    return bytes(key)
+
+
+def _mac(key: bytes, purpose: bytes, message: bytes) -> bytes:
+    return hmac.digest(key, b"fl-dp ledger %d/%b/%b" % (FORMAT, purpose, message), "sha512")
+
+
+def _sealed(key: bytes, state: State) -> tuple[bytes, bytes]:
+    body = state.encoded()
+    return body, _mac(key, b"state", body)
+
+
+def _all_bytes(*columns: object) -> bool:
+    return all(isinstance(column, bytes) for column in columns)
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(
+        uri, _WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
+
+
+def _connect_file(path: Path, mode: str) -> sqlite3.Connection:
+    """Neither mode creates a file: SQLite would take a missing or empty one for a new database."""
+    with file_errors(path):
+        if not path.is_file():
+            raise InputError(f"There is no ledger file at {path}. Check the path.")
+        try:
+            return _connect(f"{path.absolute().as_uri()}?mode={mode}")
+        except sqlite3.Error as error:
+            raise OSError(error) from None
+
+
+def _initialise(database: sqlite3.Connection, key: bytes, first: State, page_size: int) -> None:
+    database.executescript(
+        f"PRAGMA page_size = {page_size}; PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON;"
+        f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
+        + ";".join(_SCHEMA)
+    )
+    database.execute("INSERT INTO state VALUES (?, ?)", _sealed(key, first))
+
+
+def _image(key: bytes, first: State, page_size: int) -> bytes:
+    with closing(_connect(":memory:")) as database:
+        _initialise(database, key, first, page_size)
+        return database.serialize()

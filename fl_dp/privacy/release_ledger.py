@@ -1,0 +1,183 @@
+"""A client's budget for model updates, on the same storage as `ClientLedger`."""
+
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fl_dp.errors import InputError
+from fl_dp.privacy.accounting import PrivacyLoss, SampledSteps
+from fl_dp.privacy.ledger import BudgetExhausted
+from fl_dp.privacy.ledger_checks import checked_count, checked_number
+from fl_dp.privacy.ledger_store import State, Store
+
+KIND = "releases"
+# A simulation has no secret to keep, so a snapshot's HMACs detect damage only.
+_SIMULATION_KEY = b"simulation"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A lifetime cap on ε at `delta`, and a cap on new releases in one epoch. None is no cap."""
+
+    max_epsilon: float | None = None
+    max_releases: int | None = None
+    delta: float = 1e-5
+
+    def __post_init__(self) -> None:
+        if self.max_epsilon is not None:
+            epsilon = checked_number(self.max_epsilon, "budget.max_epsilon")
+            object.__setattr__(self, "max_epsilon", epsilon)
+        if self.max_releases is not None:
+            releases = checked_count(self.max_releases, "budget.max_releases")
+            object.__setattr__(self, "max_releases", releases)
+        object.__setattr__(self, "delta", checked_number(self.delta, "delta", below=1))
+
+
+@dataclass(frozen=True)
+class Charge:
+    """The price of one release. `request` is a digest of public facts only."""
+
+    request: str
+    loss: PrivacyLoss
+    unit: str
+    epoch: str = "0"
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.request, str) and self.request and isinstance(self.epoch, str)):
+            raise ValueError("A charge needs a request and an epoch, both as strings.")
+        if self.unit not in ("client", "example"):
+            raise ValueError(f"A charge's unit is 'client' or 'example', not {self.unit!r}.")
+
+
+class ReleaseLedger:
+    """Checks and charges before a release leaves the client. A refusal changes nothing."""
+
+    def __init__(self, store: Store, budget: Budget) -> None:
+        self._store, self._budget = store, budget
+
+    @classmethod
+    def open(cls, path: Path, budget: Budget, key: bytes | None = None) -> Self:
+        """A durable ledger, created if absent. With no key, a random one is kept in PATH.key."""
+        return cls(Store.on_disk(Path(path), key, _first_state(budget)), budget)
+
+    @classmethod
+    def in_memory(cls, budget: Budget, snapshot: bytes | None = None) -> Self:
+        """A ledger for simulation: a new one, or the one that gave `snapshot`."""
+        try:
+            image = None if snapshot is None else zlib.decompress(snapshot)
+        except zlib.error:
+            raise InputError(
+                "A client's saved ledger is damaged. Resume from an intact checkpoint."
+            ) from None
+        return cls(Store.in_memory(_SIMULATION_KEY, _first_state(budget), image), budget)
+
+    def snapshot(self) -> bytes:
+        """The whole ledger, for `in_memory`. That of a durable ledger does not load there."""
+        return zlib.compress(self._store.image(), level=1)
+
+    def release(self, charge: Charge, produce: Callable[[], bytes]) -> bytes:
+        """The bytes remembered for the request, or else `produce()`, charged and stored.
+
+        If `produce` raises, nothing was released and nothing is charged, so the caller must not
+        let a failure that depends on private data show. Of several callers that race on one
+        request, all get the bytes of the first to finish.
+        """
+        name = f"stored/{charge.request}"
+        with self._store.transaction() as state:
+            if (remembered := self._recall(state, charge, name)) is not None:
+                return remembered
+            self._check_budget(state, charge)
+        released = produce()
+        if not isinstance(released, bytes):
+            raise TypeError(f"A release must be bytes, not {type(released).__name__}.")
+        with self._store.transaction() as state:
+            if (remembered := self._recall(state, charge, name)) is not None:
+                return remembered
+            self._spend(state, charge)
+            self._store.remember(state, name, released)
+        return released
+
+    def charge(self, charge: Charge, *, replayable: bool) -> None:
+        """Check and charge, and store no release.
+
+        `replayable` promises that a repeat recomputes identical bytes, which makes it free.
+        """
+        # At another loss the bytes cannot be the same, whatever the request says.
+        name = f"recomputed/{charge.request}/{json.dumps(_plain(charge.loss))}"
+        with self._store.transaction() as state:
+            if self._recall(state, charge, name) is not None and replayable:
+                return
+            self._spend(state, charge)
+            if replayable:
+                self._store.remember(state, name, b"")
+
+    def lifetime(self) -> PrivacyLoss:
+        return lifetime_loss(self._store.state())
+
+    def close(self) -> None:
+        with self._store.lock:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _recall(self, state: State, charge: Charge, name: str) -> bytes | None:
+        """What this epoch remembers under `name`, once the charge is known to fit the ledger."""
+        if (unit := state.account["unit"]) not in (None, charge.unit):
+            raise ValueError(
+                f"This ledger counts ε for one {unit}, which cannot be added to ε for one "
+                f"{charge.unit}. Keep the mechanism's unit, or give it a ledger of its own."
+            )
+        self._store.check_epoch(state, charge.epoch)
+        return self._store.recall(name) if charge.epoch == state.epoch else None
+
+    def _check_budget(self, state: State, charge: Charge) -> None:
+        budget = self._budget
+        if budget.max_epsilon is not None:
+            epsilon = (lifetime_loss(state) + charge.loss).epsilon(budget.delta)
+            if not epsilon <= budget.max_epsilon:
+                raise BudgetExhausted(
+                    f"This release would bring the lifetime ε to {epsilon:.6g} at "
+                    f"δ={budget.delta:g}, above budget.max_epsilon={budget.max_epsilon:g}.",
+                    lifetime=True,
+                )
+        used = state.epoch_charges if charge.epoch == state.epoch else 0
+        if budget.max_releases is not None and used >= budget.max_releases:
+            raise BudgetExhausted(
+                f"Epoch {charge.epoch!r} has reached budget.max_releases={budget.max_releases}.",
+                lifetime=budget.max_releases == 0,
+            )
+
+    def _spend(self, state: State, charge: Charge) -> None:
+        self._check_budget(state, charge)
+        self._store.rotate(state, charge.epoch)
+        state.count_charge()
+        state.account = _account(self._budget, lifetime_loss(state) + charge.loss, charge.unit)
+
+
+def lifetime_loss(state: State) -> PrivacyLoss:
+    mu_squared, pure_epsilon, sampled = state.account["loss"]
+    return PrivacyLoss(mu_squared, pure_epsilon, tuple(SampledSteps(*part) for part in sampled))
+
+
+def last_budget(state: State) -> Budget:
+    return Budget(**state.account["budget"])
+
+
+def _plain(loss: PrivacyLoss) -> list[Any]:
+    sampled = [[float(noise), float(rate), int(steps)] for noise, rate, steps in loss.sampled]
+    return [float(loss.mu_squared), float(loss.pure_epsilon), sampled]
+
+
+def _account(budget: Budget, loss: PrivacyLoss, unit: str | None) -> dict[str, Any]:
+    return {"budget": vars(budget), "loss": _plain(loss), "unit": unit}
+
+
+def _first_state(budget: Budget) -> State:
+    return State(KIND, None, _account(budget, PrivacyLoss(), None))
