@@ -9,8 +9,9 @@ from typing import Self, TypeVar
 
 from fl_dp.errors import InputError
 from fl_dp.privacy.ledger_checks import checked_cell, checked_count, checked_number
+from fl_dp.privacy.ledger_format import State, checked_key
 from fl_dp.privacy.ledger_outputs import decode, encode
-from fl_dp.privacy.ledger_store import State, Store, checked_key
+from fl_dp.privacy.ledger_store import Store
 from fl_dp.privacy.randomised_response import RandomisedResponse
 
 KIND = "values"
@@ -119,8 +120,7 @@ class ClientLedger:
         return self._store.memo_digest()
 
     def close(self) -> None:
-        with self._store.lock:
-            self._store.close()
+        self._store.close()
 
     def __enter__(self) -> Self:
         return self

@@ -13,44 +13,28 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fl_dp.errors import InputError, RunError
-from fl_dp.privacy.ledger_files import ensure_ledger, file_errors
+from fl_dp.privacy.ledger_files import ensure_ledger
+from fl_dp.privacy.ledger_format import (
+    APPLICATION_ID,
+    FORMAT,
+    SCHEMA,
+    State,
+    checked_key,
+    connect,
+    connect_file,
+    empty_file,
+    initialise,
+    mac,
+    sealed,
+)
 
-FORMAT = 1
-_APPLICATION_ID = int.from_bytes(b"FLDP")
-_SCHEMA = [
-    "CREATE TABLE state (body BLOB, seal BLOB)",
-    "CREATE TABLE entries (shelf INT, name BLOB, value BLOB, tag BLOB, PRIMARY KEY (shelf, name))",
-]
 _MEMOS, _PAST_EPOCHS = 0, 1
 _MODULUS = 2**256
-_WAIT_SECONDS = 60
 _DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
-@dataclass
-class State:
-    """What a ledger has spent. `account` holds the losses and caps, as its `kind` defines them."""
-
-    kind: str
-    epoch: str | None
-    account: dict[str, Any]
-    charges: int = 0
-    epoch_charges: int = 0
-    memo_sum: int = 0
-    past_epoch_sum: int = 0
-    revision: int = 0
-
-    def count_charge(self) -> None:
-        self.charges += 1
-        self.epoch_charges += 1
-
-    def encoded(self) -> bytes:
-        return json.dumps(vars(self)).encode()
 
 
 class Store:
@@ -58,7 +42,7 @@ class Store:
 
     def __init__(self, database: sqlite3.Connection, key: bytes | None, path: Path | None) -> None:
         self.lock = threading.RLock()
-        self.close = weakref.finalize(self, database.close)
+        self._close = weakref.finalize(self, database.close)
         self._database, self._key, self._path = database, key, path
         self._label = f"The ledger {path}" if path else "The ledger in memory"
         self._process = os.getpid()
@@ -69,14 +53,14 @@ class Store:
         """Open a file, or create it with the state `first`. With no key, one is kept beside it."""
         if key is not None:
             key = checked_key(key, "key")
-        key = ensure_ledger(path, key, lambda key: _image(key, first, page_size=4096))
-        return cls(_connect_file(path, "rw"), key, path)._verified(first.kind)
+        key = ensure_ledger(path, key, lambda key: empty_file(key, first))
+        return cls(connect_file(path, "rw"), key, path)._verified(first.kind)
 
     @classmethod
     def in_memory(cls, key: bytes, first: State, image: bytes | None = None) -> "Store":
-        store = cls(_connect(":memory:"), key, None)
+        store = cls(connect(":memory:"), key, None)
         if image is None:
-            _initialise(store._database, key, first, page_size=512)
+            initialise(store._database, key, first, page_size=512)
             return store
         if image:
             store._database.deserialize(image)
@@ -85,9 +69,13 @@ class Store:
     @classmethod
     def inspect(cls, path: Path, key: bytes | None) -> State:
         """Read a file's state and change nothing. With no key, only its structure is checked."""
-        store = cls(_connect_file(path, "ro"), key, path)
+        store = cls(connect_file(path, "ro"), key, path)
         with closing(store):
             return store.verify()
+
+    def close(self) -> None:
+        with self.lock:
+            self._close()
 
     def image(self) -> bytes:
         with self.lock:
@@ -104,7 +92,7 @@ class Store:
             if state.encoded() != before:
                 state.revision += 1
                 self._database.execute(
-                    "UPDATE state SET body = ?, seal = ?", _sealed(self._secret, state)
+                    "UPDATE state SET body = ?, seal = ?", sealed(self._secret, state)
                 )
             self._database.commit()
             self._revision = state.revision
@@ -144,35 +132,35 @@ class Store:
         state.epoch, state.epoch_charges, state.memo_sum = epoch, 0, 0
 
     def memo_digest(self) -> str:
-        return _mac(self._secret, b"digest", self.verify().memo_sum.to_bytes(32))[:32].hex()
+        return mac(self._secret, b"digest", self.verify().memo_sum.to_bytes(32))[:32].hex()
 
     def verify(self) -> State:
         """Check the whole ledger, in time proportional to its size."""
         with self._begun("DEFERRED"):
-            if self._pragma("application_id") != _APPLICATION_ID:
-                raise self.damaged("it is empty, or not an fl-dp ledger")
+            if self._pragma("application_id") != APPLICATION_ID:
+                raise self._damaged("it is empty, or not an fl-dp ledger")
             if (found := self._pragma("user_version")) != FORMAT:
                 raise InputError(
                     f"{self._label} has format {found}, and this fl-dp reads format {FORMAT}. "
                     "Use the version of fl-dp that wrote it."
                 )
             schema = self._database.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")
-            if {sql for (sql,) in schema} != set(_SCHEMA):
-                raise self.damaged("its tables were altered")
+            if {sql for (sql,) in schema} != set(SCHEMA):
+                raise self._damaged("its tables were altered")
             size = self._pragma("page_count") * self._pragma("page_size")
             resized = self._path is not None and self._path.stat().st_size != size
             if resized or self._pragma("integrity_check(1)") != "ok":
-                raise self.damaged("its pages are inconsistent")
+                raise self._damaged("its pages are inconsistent")
             state = self._load()
             if self._key is not None:
                 self._verify_shelf(_MEMOS, state.memo_sum)
                 self._verify_shelf(_PAST_EPOCHS, state.past_epoch_sum)
                 stray = "SELECT 1 FROM entries WHERE shelf IS NOT ? AND shelf IS NOT ?"
                 if self._database.execute(stray, (_MEMOS, _PAST_EPOCHS)).fetchall():
-                    raise self.damaged("entries were added")
+                    raise self._damaged("entries were added")
             return state
 
-    def damaged(self, cause: str) -> InputError:
+    def _damaged(self, cause: str) -> InputError:
         return InputError(
             f"{self._label} is refused: {cause}. It was left as it is. Put back an intact, "
             "current copy and its key: a new ledger would forget what was spent."
@@ -224,7 +212,7 @@ class Store:
                 "Its client recovers it at its next start."
             )
         if code & 0xFF in _DAMAGE_CODES and not isinstance(error, sqlite3.ProgrammingError):
-            return self.damaged("it is damaged, or not an fl-dp ledger")
+            return self._damaged("it is damaged, or not an fl-dp ledger")
         return RunError(f"{self._label} cannot be used, so nothing was released: {error}")
 
     def _pragma(self, name: str) -> Any:
@@ -233,27 +221,27 @@ class Store:
     def _load(self) -> State:
         rows = self._database.execute("SELECT body, seal FROM state").fetchall()
         if len(rows) != 1 or not _all_bytes(*rows[0]):
-            raise self.damaged("its totals were edited")
+            raise self._damaged("its totals were edited")
         body, seal = rows[0]
-        if self._key is not None and not hmac.compare_digest(seal, _mac(self._key, b"state", body)):
-            raise self.damaged("the key is wrong, or its totals were edited")
+        if self._key is not None and not hmac.compare_digest(seal, mac(self._key, b"state", body)):
+            raise self._damaged("the key is wrong, or its totals were edited")
         try:
             state = State(**json.loads(body))
             went_back = state.revision < self._revision
         except (ValueError, TypeError):
-            raise self.damaged("its totals are damaged") from None
+            raise self._damaged("its totals are damaged") from None
         if went_back:
-            raise self.damaged("it went back to an earlier state while it was open")
+            raise self._damaged("it went back to an earlier state while it was open")
         self._revision = state.revision
         return state
 
     def _hidden(self, shelf: int, name: str) -> bytes:
         """A name as stored. It may be a true value, so the file holds only its HMAC."""
-        return _mac(self._secret, b"name%d" % shelf, name.encode())[:32]
+        return mac(self._secret, b"name%d" % shelf, name.encode())[:32]
 
     def _halves(self, shelf: int, hidden: bytes, value: bytes) -> tuple[bytes, int]:
-        mac = _mac(self._secret, b"entry%d" % shelf, hidden + value)
-        return mac[:32], int.from_bytes(mac[32:])
+        both = mac(self._secret, b"entry%d" % shelf, hidden + value)
+        return both[:32], int.from_bytes(both[32:])
 
     def _put(self, shelf: int, name: str, value: bytes) -> int:
         hidden = self._hidden(shelf, name)
@@ -275,61 +263,14 @@ class Store:
             expected, share = self._halves(shelf, hidden, value)
             if hmac.compare_digest(tag, expected):
                 return share
-        raise self.damaged("an entry was edited")
+        raise self._damaged("an entry was edited")
 
     def _verify_shelf(self, shelf: int, expected: int) -> None:
         query = "SELECT name, value, tag FROM entries WHERE shelf = ?"
         with closing(self._database.execute(query, (shelf,))) as rows:
             if sum(self._checked_share(shelf, *row) for row in rows) % _MODULUS != expected:
-                raise self.damaged("entries were added or removed")
-
-
-def checked_key(key: bytes, name: str) -> bytes:
-    if not isinstance(key, bytes | bytearray) or not key:
-        raise InputError(f"{name} must be secret bytes, such as secrets.token_bytes(32).")
-    return bytes(key)
-
-
-def _mac(key: bytes, purpose: bytes, message: bytes) -> bytes:
-    return hmac.digest(key, b"fl-dp ledger %d/%b/%b" % (FORMAT, purpose, message), "sha512")
-
-
-def _sealed(key: bytes, state: State) -> tuple[bytes, bytes]:
-    body = state.encoded()
-    return body, _mac(key, b"state", body)
+                raise self._damaged("entries were added or removed")
 
 
 def _all_bytes(*columns: object) -> bool:
     return all(isinstance(column, bytes) for column in columns)
-
-
-def _connect(uri: str) -> sqlite3.Connection:
-    return sqlite3.connect(
-        uri, _WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
-    )
-
-
-def _connect_file(path: Path, mode: str) -> sqlite3.Connection:
-    """Neither mode creates a file: SQLite would take a missing or empty one for a new database."""
-    with file_errors(path):
-        if not path.is_file():
-            raise InputError(f"There is no ledger file at {path}. Check the path.")
-        try:
-            return _connect(f"{path.absolute().as_uri()}?mode={mode}")
-        except sqlite3.Error as error:
-            raise OSError(error) from None
-
-
-def _initialise(database: sqlite3.Connection, key: bytes, first: State, page_size: int) -> None:
-    database.executescript(
-        f"PRAGMA page_size = {page_size}; PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON;"
-        f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-        + ";".join(_SCHEMA)
-    )
-    database.execute("INSERT INTO state VALUES (?, ?)", _sealed(key, first))
-
-
-def _image(key: bytes, first: State, page_size: int) -> bytes:
-    with closing(_connect(":memory:")) as database:
-        _initialise(database, key, first, page_size)
-        return database.serialize()

@@ -11,7 +11,8 @@ from fl_dp.errors import InputError
 from fl_dp.privacy.accounting import PrivacyLoss, SampledSteps
 from fl_dp.privacy.ledger import BudgetExhausted
 from fl_dp.privacy.ledger_checks import checked_count, checked_number
-from fl_dp.privacy.ledger_store import State, Store
+from fl_dp.privacy.ledger_format import State
+from fl_dp.privacy.ledger_store import Store
 
 KIND = "releases"
 # A simulation has no secret to keep, so a snapshot's HMACs detect damage only.
@@ -118,8 +119,7 @@ class ReleaseLedger:
         return lifetime_loss(self._store.state())
 
     def close(self) -> None:
-        with self._store.lock:
-            self._store.close()
+        self._store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -166,8 +166,10 @@ def lifetime_loss(state: State) -> PrivacyLoss:
     return PrivacyLoss(mu_squared, pure_epsilon, tuple(SampledSteps(*part) for part in sampled))
 
 
-def last_budget(state: State) -> Budget:
-    return Budget(**state.account["budget"])
+def spending(state: State) -> tuple[float, Budget]:
+    """A `ReleaseLedger`'s lifetime ε, at the δ of the budget it last used, and that budget."""
+    budget = Budget(**state.account["budget"])
+    return lifetime_loss(state).epsilon(budget.delta), budget
 
 
 def _plain(loss: PrivacyLoss) -> list[Any]:
