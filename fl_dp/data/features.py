@@ -4,6 +4,7 @@ That is why they cost no privacy: changing one example changes only that example
 """
 
 import hashlib
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -41,9 +42,11 @@ class _Network:
 
     @torch.no_grad()
     def __call__(self, inputs: Tensor) -> Tensor:
+        floats = (weight.dtype for weight in self.module.parameters() if weight.is_floating_point())
+        dtype = next(floats, inputs.dtype) if inputs.is_floating_point() else inputs.dtype
         try:
             # Copies, as a module may work in place or reuse its output.
-            features = self.module(inputs.to(self.device, copy=True))
+            features = self.module(inputs.to(self.device, dtype, copy=True))
         except Exception as error:
             raise InputError(
                 f"{self.name} failed on a batch of shape {tuple(inputs.shape)} with "
@@ -177,9 +180,7 @@ def _with_progress(steps: range, title: str) -> Iterator[int]:
         with Progress(console=console, transient=True, redirect_stdout=False) as progress:
             yield from progress.track(steps, description=title)
         return
-    for done, step in enumerate(steps, 1):
-        if done == 1:
-            print(f"{title}: 0%", file=sys.stderr)
-        yield step
-        if 4 * done // len(steps) > 4 * (done - 1) // len(steps):
+    for done, step in enumerate(steps):
+        if done % math.ceil(len(steps) / 5) == 0:
             print(f"{title}: {done / len(steps):.0%}", file=sys.stderr)
+        yield step
