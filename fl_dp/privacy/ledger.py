@@ -5,13 +5,13 @@ from collections.abc import Callable
 from fractions import Fraction
 from numbers import Integral
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from fl_dp.errors import InputError
 from fl_dp.privacy.ledger_checks import checked_cell, checked_count, checked_number
 from fl_dp.privacy.ledger_format import State, checked_key
 from fl_dp.privacy.ledger_outputs import decode, encode
-from fl_dp.privacy.ledger_store import Store
+from fl_dp.privacy.ledger_store import Store, StoreOwner
 from fl_dp.privacy.randomised_response import RandomisedResponse
 
 KIND = "values"
@@ -26,7 +26,7 @@ class BudgetExhausted(RuntimeError):
         self.lifetime = lifetime
 
 
-class ClientLedger:
+class ClientLedger(StoreOwner):
     """Randomises each distinct value once an epoch, and caps how many there are.
 
     With `path` it is durable, and threads and processes may share it. Opening it with a new
@@ -118,15 +118,6 @@ class ClientLedger:
     def memo_digest(self) -> str:
         """Verify the remembered table, and return its HMAC. It links reports: never send it."""
         return self._store.memo_digest()
-
-    def close(self) -> None:
-        self._store.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"ClientLedger(epsilon_per_value={self._epsilon}, max_distinct_values={self._cap})"

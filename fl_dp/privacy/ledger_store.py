@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from fl_dp.errors import InputError, RunError
 from fl_dp.privacy.ledger_files import ensure_ledger
@@ -270,6 +270,21 @@ class Store:
         with closing(self._database.execute(query, (shelf,))) as rows:
             if sum(self._checked_share(shelf, *row) for row in rows) % _MODULUS != expected:
                 raise self._damaged("entries were added or removed")
+
+
+class StoreOwner:
+    """A context manager that closes its store."""
+
+    _store: Store
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _all_bytes(*columns: object) -> bool:

@@ -12,7 +12,7 @@ from fl_dp.privacy.accounting import PrivacyLoss, SampledSteps
 from fl_dp.privacy.ledger import BudgetExhausted
 from fl_dp.privacy.ledger_checks import checked_count, checked_number
 from fl_dp.privacy.ledger_format import State
-from fl_dp.privacy.ledger_store import Store
+from fl_dp.privacy.ledger_store import Store, StoreOwner
 
 KIND = "releases"
 # A simulation has no secret to keep, so a snapshot's HMACs detect damage only.
@@ -53,7 +53,7 @@ class Charge:
             raise ValueError(f"A charge's unit is 'client' or 'example', not {self.unit!r}.")
 
 
-class ReleaseLedger:
+class ReleaseLedger(StoreOwner):
     """Checks and charges before a release leaves the client. A refusal changes nothing."""
 
     def __init__(self, store: Store, budget: Budget) -> None:
@@ -117,15 +117,6 @@ class ReleaseLedger:
 
     def lifetime(self) -> PrivacyLoss:
         return lifetime_loss(self._store.state())
-
-    def close(self) -> None:
-        self._store.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _recall(self, state: State, charge: Charge, name: str) -> bytes | None:
         """What this epoch remembers under `name`, once the charge is known to fit the ledger."""
