@@ -51,6 +51,10 @@ class DataConfig(Section):
     test_path: Text | None = None
     label: Text | None = None
     client: Text | None = None
+    ignore: Texts = field(default_factory=list)
+    categorical: Texts = field(default_factory=list)
+    decimal: Literal["point", "comma"] | None = None
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """From a config, or from a user's own Datasets, to the `Data` of a run."""
 
 from collections.abc import Iterable, Sized
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.examples import Data, Examples
+from fl_dp.data.keys import refuse_other_keys
 from fl_dp.data.limits import check_limit
 from fl_dp.data.public import load_public
 from fl_dp.data.splits import held_out_name, own_split
@@ -18,18 +18,14 @@ from fl_dp.errors import InputError
 
 Pairs = Dataset[Any] | Iterable[Any]
 
-_PUBLIC_KEYS = ("name", "root", "normalize", "validation")
-
 
 def load_data(config: DataConfig) -> Data:
     """The data that `config` names. Its tensors may be shared: do not change them in place."""
-    defaults = asdict(DataConfig())
-    for key, value in asdict(config).items():
-        if key not in _PUBLIC_KEYS and value != defaults[key]:
-            raise InputError(
-                f"data.{key} is set, but data={config.name} reads no file of yours. "
-                f"Add data=file, or leave data.{key} out."
-            )
+    if config.name == "file":
+        from fl_dp.data.files import load_file
+
+        return load_file(config)
+    refuse_other_keys(config, (), f"data={config.name}", "Add data=file, or leave it out.")
     return load_public(config)
 
 
@@ -99,7 +95,8 @@ def _tensor(value: Any, where: str) -> Tensor:
             f"{where} is of type {type(value).__name__}. Make it a tensor, an array or a number "
             "(for images, use the transform ToTensor; for text labels, class indices from 0)."
         ) from None
-    tensor = tensor.detach().cpu()
+    # A Dataset may refill one buffer.
+    tensor = tensor.detach().to("cpu", copy=True)
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 

@@ -1,0 +1,140 @@
+"""The cells of one column, read as numbers or as categories, or refused with their place."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fl_dp.data.keys import folded, listed, shown
+from fl_dp.data.splits import Rows
+from fl_dp.errors import InputError
+
+_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,4})?$"
+# Whole numbers in groups of three, by the decimal mark that follows them.
+_GROUPED = {
+    "point": r"^[+-]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?$",
+    "comma": r"^[+-]?[1-9]\d{0,2}([. ']\d{3})+(,\d*)?$",
+}
+_MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    cells: pa.ChunkedArray
+    path: Path
+    # The row of each cell as a spreadsheet numbers it, where the file has a header.
+    rows: Rows | None = None
+    decimal: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    @cached_property
+    def is_typed_number(self) -> bool:
+        kind = self.cells.type
+        return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+    def text(self) -> pa.ChunkedArray:
+        return pc.utf8_trim_whitespace(self.cells.cast(pa.string()).fill_null(""))
+
+    def numbers(self) -> NDArray[np.float64]:
+        """NaN where a cell is not a number."""
+        if self.is_typed_number:
+            return self.cells.cast(pa.float64(), safe=False).to_numpy()
+        text = self._with_points(self.text())
+        return pc.if_else(matches(text, _NUMBER), text, "nan").cast(pa.float64()).to_numpy()
+
+    def _with_points(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
+        if not pc.all(pc.string_is_ascii(text)).as_py():
+            # Not NFKC, which would read 10² as 102.
+            text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), r"\pZ", " ")
+        if self.decimal is None:
+            return text
+        thousands = "[, ']" if self.decimal == "point" else "[. ']"
+        ungrouped = pc.replace_substring_regex(text, thousands, "")
+        text = pc.if_else(matches(text, _GROUPED[self.decimal]), ungrouped, text)
+        if self.decimal == "point":
+            return text
+        return pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
+
+    def refusal(self, bad: NDArray[np.bool_], problem: str) -> InputError:
+        """An error that places the first `bad` cell, and counts the others."""
+        first, count = int(bad.argmax()), int(bad.sum())
+        row = first + 1 if self.rows is None else self.rows[first]
+        others = f" (and {count - 1:,} more)" if count > 1 else ""
+        return InputError(
+            f"{self.path}, row {row}, column {shown(self.name)}: "
+            f"{shown(self.text()[first].as_py())}{others} {problem}"
+        )
+
+
+def matches(text: pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
+    return pc.match_substring_regex(text, pattern).to_numpy()
+
+
+def refuse_missing(column: Column, remedy: str, markers: Sequence[str] = _MISSING) -> None:
+    missing = pc.is_in(pc.utf8_lower(column.text()), pa.array(markers, pa.string())).to_numpy()
+    if missing.any():
+        raise column.refusal(missing, f"is a missing value. {remedy}")
+
+
+def checked_numbers(column: Column, values: NDArray[np.float64], remedy: str) -> None:
+    """Refuse `column` unless its `values` are all numbers that a model can take."""
+    odd = np.isnan(values)
+    if odd.any():
+        refuse_missing(column, "Fill it in or delete the row, or drop a feature with data.ignore.")
+        cell = column.text()[int(odd.argmax())].as_py()
+        if re.fullmatch(r"[+-]?\d*([.,'\s]\d+)+([eE][+-]?\d+)?", cell):
+            remedy = (
+                "Set data.decimal=comma if the file has decimal commas (1.234,5), or "
+                f"data.decimal=point if it has decimal points (1,234.5). Otherwise: {remedy}"
+            )
+        raise column.refusal(odd, f"is not a plain number. {remedy}")
+    if (too_large := np.abs(values) > _LARGEST).any():
+        raise column.refusal(too_large, "is infinite or too large for float32. Correct it.")
+
+
+def categories(columns: Sequence[Column], exact: bool) -> tuple[Rows, tuple[str, ...]]:
+    """The index of each cell of `columns` among their sorted values, and those values.
+
+    Unless `exact`, spellings of one value are merged, under the most common.
+    """
+    cells = pa.chunked_array([part for column in columns for part in column.text().chunks])
+    counted = pc.value_counts(cells)
+    spellings = counted.field("values").to_pylist()
+    comma = columns[0].decimal == "comma"
+    keys = [(_identity(text, comma), text if exact else "") for text in spellings]
+    groups: dict[Any, list[str]] = {key: [] for key in sorted(set(keys))}
+    for index in np.argsort(-counted.field("counts").to_numpy(), kind="stable"):
+        groups[keys[index]].append(spellings[index])
+    if merged := next((group for group in groups.values() if len(group) > 1), None):
+        warnings.warn(
+            f"{columns[0].path}, column {shown(columns[0].name)}: spellings such as "
+            f"{listed(merged)} are read as one value. In a table, data.categorical keeps them "
+            "apart.",
+            stacklevel=1,
+        )
+    position = {key: index for index, key in enumerate(groups)}
+    codes = np.array([position[key] for key in keys], dtype=np.int64)
+    names = tuple(group[0] for group in groups.values())
+    return codes[pc.index_in(cells, counted.field("values")).to_numpy()], names
+
+
+def _identity(text: str, decimal_comma: bool) -> tuple[int, Decimal | str]:
+    """Equal for spellings of one value. Numbers sort by size, and before text."""
+    number = text.replace(",", ".") if decimal_comma else text
+    if re.match(_NUMBER, number):
+        # A float would merge long ids.
+        return 0, Decimal(number)
+    return 1, folded(text).removesuffix(".")

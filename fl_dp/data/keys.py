@@ -1,0 +1,64 @@
+"""Matching the `data.*` keys to a source."""
+
+import unicodedata
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from difflib import get_close_matches
+
+from fl_dp.config.schema import DataConfig
+from fl_dp.errors import InputError
+
+_FOR_EVERY_SOURCE = ("name", "root", "normalize", "validation")
+
+
+def refuse_other_keys(config: DataConfig, used: Collection[str], source: str, remedy: str) -> None:
+    """A key that would have no effect shows that the user expects another run than this."""
+    defaults = asdict(DataConfig())
+    for key, value in asdict(config).items():
+        if key not in (*_FOR_EVERY_SOURCE, *used) and value != defaults[key]:
+            raise InputError(f"data.{key} is set, but does not apply to {source}. {remedy}")
+
+
+def folded(text: str) -> str:
+    """`text` without differences of letter case, spacing or Unicode form."""
+    # Fixed-width exports pad with NUL.
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\0", " ").casefold().split())
+
+
+def shown(text: str) -> str:
+    """A user's text, fit for a message of one line."""
+    return repr(text if len(text) <= 60 else text[:60] + "…")
+
+
+def listed(names: Sequence[str]) -> str:
+    first = names if len(names) <= 8 else names[:6]
+    rest = "" if len(names) <= 8 else f", …, {shown(names[-1])}"
+    return ", ".join(map(shown, first)) + rest
+
+
+def not_found(key: str, wanted: str | None, names: Sequence[str], source: str) -> InputError:
+    if wanted is None:
+        return InputError(f"{key} is not set. Choose from {source}: {listed(names)}.")
+    nearest = get_close_matches(wanted, names, n=1)
+    remedy = f"Did you mean {shown(nearest[0])}?" if nearest else f"Choose from {listed(names)}."
+    return InputError(f"{key}={shown(wanted)} is not among {source}. {remedy}")
+
+
+def check_roles(config: DataConfig, names: Sequence[str], source: str) -> None:
+    """Each name in the config is one of `names`, and has one role."""
+    known = set(map(folded, names))
+    roles: dict[str, str] = {}
+    for key, wanted in [
+        ("data.label", config.label),
+        ("data.client", config.client),
+        *(("data.ignore", name) for name in config.ignore),
+        *(("data.categorical", name) for name in config.categorical),
+    ]:
+        if wanted is None:
+            continue
+        if folded(wanted) not in known:
+            raise not_found(key, wanted, names, source)
+        if key != "data.categorical" and roles.setdefault(folded(wanted), key) != key:
+            raise InputError(
+                f"{roles[folded(wanted)]} and {key} both name {shown(wanted)}. Change one of them."
+            )

@@ -1,0 +1,56 @@
+"""What each reader of a user's files gives back, before any split."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_dp.data.splits import Rows
+from fl_dp.errors import InputError, cause_of
+
+SCALING_CAVEAT = (
+    "The inputs were scaled by a mean and deviation taken from the data, outside the guarantee."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The rows of `data.path`, followed by those of a test set if there is one."""
+
+    # inputs(rows, n) gives those rows, with anything learnt from the data fitted on the first n.
+    inputs: Callable[[Rows, int], NDArray[Any]]
+    targets: Rows
+    classes: tuple[str, ...]
+    test_size: int
+    owners: Rows | None = None
+    caveats: tuple[str, ...] = ()
+
+
+def standardise(values: NDArray[Any], fitted: int) -> None:
+    """In place, by the mean and deviation of the first `fitted` rows. A constant becomes 0."""
+    sample = values[:fitted]
+    if sample.min() == sample.max():
+        values -= sample.min()
+        return
+    values -= sample.mean(dtype=np.float64)
+    # Dividing by the peak first keeps the squares from overflowing or vanishing.
+    values /= max(sample.max(), -sample.min())
+    values /= np.sqrt(np.square(sample).mean(dtype=np.float64))
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Name the file in whatever error a library raises over it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        reason = " ".join(cause_of(error).split())[:200]
+        raise InputError(
+            f"Cannot read {path} as {kind} ({reason}). Check the file, or save it again."
+        ) from None

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fl_dp.config.schema import DataConfig
+from fl_dp.data.loading import load_data
+from fl_dp.errors import InputError
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 8), dtype=np.uint8)
+GREY = Image.fromarray(PIXELS[0])
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+
+
+@pytest.fixture
+def root(tmp_path):
+    for part in ("train", "test"):
+        for pixels, name in zip(
+            PIXELS, ["2/a.png", "2/b.PNG", "10/a.bmp", "10/b/c.tif"], strict=True
+        ):
+            save(Image.fromarray(pixels), tmp_path / part / name)
+    return tmp_path
+
+
+def load(root, **keys):
+    paths = {"path": str(root / "train"), "test_path": str(root / "test")}
+    return load_data(DataConfig(name="file", **{"normalize": False} | paths | keys))
+
+
+def test_a_folder_is_a_class(root):
+    for clutter in ("README.txt", "2/.DS_Store", "2/Thumbs.db"):
+        (root / "train" / clutter).write_text("x")
+    data = load(root)
+    assert (data.classes, data.train.targets.tolist()) == (("2", "10"), [0, 0, 1, 1])
+    assert torch.equal(data.train.inputs, torch.tensor(PIXELS[:, None]) / 255)
+    assert len(load(root, test_path=None).held_out) == 1
+
+
+@pytest.mark.parametrize("form", ["RGB", "RGBA", "P", "16 bits", "rotated"])
+def test_forms_of_one_image(root, form):
+    image, exif = GREY, Image.Exif()
+    if form == "16 bits":
+        image = Image.fromarray(PIXELS[0].astype(np.uint16) * 257)
+    elif form == "rotated":
+        image, exif[0x0112] = GREY.rotate(90, expand=True), 6
+    else:
+        image = GREY.convert(form)
+    save(image, root / "train/2/a.png", exif=exif)
+    assert torch.equal(load(root).train.inputs, torch.tensor(PIXELS[:, None]) / 255)
+
+
+def test_colour_and_other_sizes(root):
+    save(Image.new("RGB", (20, 10), "red"), root / "train/2/b.PNG")
+    with pytest.raises(InputError, match=r"b\.PNG is 20×10.*data\.image_size"):
+        load(root)
+    inputs = load(root, image_size=5).train.inputs
+    assert inputs.shape == (4, 3, 5, 5)
+    assert inputs[1].mean((1, 2)).tolist() == [1, 0, 0]
+    scaled = load(root, image_size=5, normalize=True)
+    assert scaled.train.inputs.mean((0, 2, 3)).abs().max() < 1e-5
+    assert "scaled" in scaled.caveats[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("train/2/bad.png", r"Cannot read .*bad\.png"),
+        ("train/2/photo.heic", "is not an image"),
+        ("train/loose.png", "has no class"),
+        ("test/3/a.png", "is a class that .* lacks"),
+    ],
+)
+def test_stray_files(root, name, message):
+    (root / name).parent.mkdir(exist_ok=True)
+    (root / name).write_text("x")
+    with pytest.raises(InputError, match=message):
+        load(root)
+
+
+def test_wrong_keys(root):
+    for keys, message in [
+        ({"path": str(root)}, "splits, not classes"),
+        ({"path": str(root / "test")}, "same as data.path"),
+        ({"client": "site"}, "data.client .* folder of images"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            load(root, **keys)
