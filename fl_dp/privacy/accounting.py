@@ -3,6 +3,7 @@
 Every figure errs on the side of more loss.
 """
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -68,6 +69,8 @@ class PrivacyLoss:
         """The looser figure of Rényi accounting, which many papers quote."""
         from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
 
+        # It warns of each order that it leaves out, which only loosens the bound.
+        logging.getLogger("absl").setLevel(logging.ERROR)
         accountant = rdp.RdpAccountant()
         if self.mu_squared:
             accountant.compose(GaussianDpEvent(self.mu_squared**-0.5))

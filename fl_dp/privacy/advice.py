@@ -1,0 +1,77 @@
+"""What a user must be told about a plan, beside its ε."""
+
+import math
+import warnings
+
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import target_adversary
+
+# The default recipe learns with noise 2.6 times the greatest signal; at 20 little is left.
+_HOPELESS_NOISE_TO_SIGNAL = 20
+
+
+def experimental_warning(mechanism: str) -> str:
+    return (
+        f"{mechanism} is experimental. It clips and noises the weights themselves, so at noise "
+        "that leaves a usable model, expect no formal privacy guarantee. Use update_gaussian."
+    )
+
+
+def warn_if_experimental(plan: PrivacyPlan) -> None:
+    if plan.clips_weights:
+        warnings.warn(experimental_warning(plan.dp.mechanism), stacklevel=3)
+
+
+def noise_to_signal(plan: PrivacyPlan) -> float:
+    """The L2 norm of the noise in a round's average, over the most that its signal can be."""
+    clipper = plan.clipper
+    noise = plan.average_noise_std * math.sqrt(sum(clipper.sizes))
+    return noise / (clipper.bound * clipper.l2_sensitivity)
+
+
+def warnings_for(plan: PrivacyPlan) -> list[str]:
+    """What to say before training."""
+    dp, found = plan.dp, list(plan.notes)
+    if plan.clips_weights:
+        found.append(experimental_warning(dp.mechanism))
+    against_server = dp.target_epsilon is not None and target_adversary(dp) == "server"
+    if against_server and plan.unit == "client":
+        ratio = noise_to_signal(plan)
+        if ratio > _HOPELESS_NOISE_TO_SIGNAL:
+            others = "dp.trust=central, dp=dp_sgd, more clients a round, or a smaller model"
+            if dp.trust == "local":
+                others = f"dp.target_adversary=public, dp.trust=distributed, {others}"
+            found.append(
+                f"This target leaves at least {ratio:,.0f} times more noise than signal in the "
+                f"average, so the model will learn little or nothing. Try {others}."
+            )
+    if plan.noise and not plan.laplace and plan.unit == "client":
+        population = plan.schedule.population
+        if dp.delta * population >= 1:
+            found.append(
+                f"dp.delta={dp.delta:g} is not below 1 in {population:,} clients, so it allows "
+                "some client's data to be exposed outright. Lower it."
+            )
+    return found
+
+
+def caveats_for(plan: PrivacyPlan, *, masked: bool) -> list[str]:
+    """What to state with the result. `masked` says that the engine runs real secure aggregation."""
+    if not plan.noise:
+        return []
+    found = []
+    if not plan.dp.secure_rng:
+        found.append(
+            "The noise is seeded: anyone with this config, or with two runs that share its seed, "
+            "can subtract it. Set dp.secure_rng=true for a model that you will release."
+        )
+    if plan.dp.trust == "distributed" and not masked:
+        found.append(
+            "Secure aggregation was simulated. The ε against the server holds only for a server "
+            "that sees nothing but the sum, as under engine=flower."
+        )
+    diagnostics = "clipped_fraction, median_update_norm and signal_to_noise"
+    if plan.schedule.poisson:
+        diagnostics = f"replies, {diagnostics}"
+    found.append(f"The diagnostics {diagnostics} in metrics.csv lie outside the guarantee.")
+    return found

@@ -1,0 +1,95 @@
+"""Bounding one contribution, and the sensitivity that follows from the bound."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_dp.config.schema import ClipScope
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """How some contributions are scaled, a contribution a row. All of it is private."""
+
+    # A column for each tensor. A contribution that is not finite has zeros.
+    factors: Tensor
+    norms: Tensor
+
+    @property
+    def finite(self) -> Tensor:
+        return self.norms.isfinite()
+
+    @property
+    def within_bound(self) -> Tensor:
+        return (self.factors == 1).all(dim=-1)
+
+
+@dataclass(frozen=True)
+class Clipper:
+    """Scales tensors of the given `sizes` down to `bound` in the L1 or L2 norm.
+
+    Whatever goes in, NaN and infinity included, what comes out is finite and within the bound.
+    """
+
+    bound: float
+    order: int
+    scope: ClipScope
+    sizes: tuple[int, ...]
+
+    @property
+    def l2_sensitivity(self) -> float:
+        """The greatest L2 norm of a clipped contribution, in units of the bound."""
+        return math.sqrt(len(self._groups))
+
+    @property
+    def l1_sensitivity(self) -> float:
+        """The greatest L1 norm of a clipped contribution, in units of the bound."""
+        return len(self._groups) if self.order == 1 else sum(map(math.sqrt, self._groups))
+
+    @property
+    def _groups(self) -> tuple[int, ...]:
+        return self.sizes if self.scope == "per_layer" else (sum(self.sizes),)
+
+    def scaling(self, tensor_norms: Tensor) -> Clipped:
+        """From float64 upper bounds on the norms, with a column for each tensor."""
+        totals = _norms(tensor_norms, self.order, (1,))[:, None]
+        bounded = tensor_norms if self.scope == "per_layer" else totals.expand_as(tensor_norms)
+        factors = torch.where(bounded > self.bound, self.bound / bounded, 1.0)
+        return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
+
+    def clip(self, vector: Tensor) -> tuple[Tensor, Clipped]:
+        """One flat contribution, clipped in float64."""
+        vector = vector.double()
+        parts = vector.split(self._groups)
+        clipped = self.scaling(torch.stack([norm_bounds(p[None], self.order) for p in parts], 1))
+        factors = clipped.factors[0].tolist()
+        if all(factor == 1 for factor in factors):
+            return vector, clipped
+        if not any(factors):
+            return torch.zeros_like(vector), clipped
+        scaled = [part * factor for part, factor in zip(parts, factors, strict=True)]
+        return scaled[0] if len(scaled) == 1 else torch.cat(scaled), clipped
+
+
+def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
+    """In float64, a bound on the norm of each of `stacked` that rounding cannot undercut."""
+    if stacked.dim() == 1:
+        stacked = stacked[:, None]
+    # Short sums in the tensor's own precision are fast, and their error is small and known.
+    inner = tuple(range(min(2, stacked.dim() - 1), stacked.dim()))
+    norms = _norms(stacked, order, inner)
+    if norms.dim() > 1:
+        norms = _norms(norms, order, (1,))
+    terms = math.prod(stacked.shape[dim] for dim in inner)
+    return norms * (1 + (terms / order + 4) * torch.finfo(stacked.dtype).eps)
+
+
+def _norms(values: Tensor, order: int, dims: tuple[int, ...]) -> Tensor:
+    norms = torch.linalg.vector_norm(values, order, dims).double()
+    if norms.isinf().any():
+        # Finite values can overflow when squared, so measure them against the largest.
+        largest = values.abs().amax(dims, keepdim=True).double().clamp(min=1)
+        norms = torch.linalg.vector_norm(values / largest, order, dims) * largest.view_as(norms)
+    return norms

@@ -1,0 +1,251 @@
+"""The privacy plan: the one place that says how much noise is added and what it earns.
+
+In the comments, C is the clipping bound, z the noise multiplier and m a number of replies.
+"""
+
+import hashlib
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_dp.config.schema import BudgetConfig, DpConfig
+from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy.combinations import is_laplace
+from fl_dp.privacy.guarantee import Guarantee, Guarantees, Relation, Unit
+from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
+from fl_dp.privacy.schedule import Schedule
+from fl_dp.privacy.spending import SpendingLog
+
+
+@dataclass(frozen=True)
+class PrivacyPlan:
+    """Made by `make_plan`. Clients, the strategy and engines take every figure from here."""
+
+    dp: DpConfig
+    budget: BudgetConfig
+    # z or b, in units of C: as configured, or calibrated to the target.
+    noise: float
+    clipper: Clipper
+    schedule: Schedule
+    rounds: int
+    # A round with fewer replies is aborted.
+    min_replies: int
+    # The replies that the planned ε counts on in each round.
+    planned_replies: int
+    # Public facts that fix the sampling of `dp_sgd`.
+    batch_size: int
+    epochs: int
+    client_sizes: NDArray[np.int64] = field(compare=False, repr=False)
+    # What the user should know about how the settings were read.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def private(self) -> bool:
+        return self.dp.mechanism != "none"
+
+    @property
+    def laplace(self) -> bool:
+        return is_laplace(self.dp)
+
+    @property
+    def clips_weights(self) -> bool:
+        """Whether the trained weights are clipped, and not their change."""
+        return self.dp.mechanism.startswith("post_training")
+
+    @property
+    def unit(self) -> Unit:
+        return "example" if self.dp.mechanism == "dp_sgd" else "client"
+
+    @property
+    def server_adds_noise(self) -> bool:
+        return self.private and self.dp.trust == "central"
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for a client and a server exactly when they agree on what a release is."""
+        terms: list[object] = [self.dp.mechanism, self.dp.trust, self.noise, self.clipper]
+        terms += [self.dp.adaptive.enabled, self.dp.trust == "distributed" and self.min_replies]
+        if self.unit == "example":
+            terms += [self.batch_size, self.epochs]
+        return hashlib.sha256(repr(terms).encode()).hexdigest()
+
+    def stream(self, purpose: str, client: int, round_number: int) -> Stream:
+        """Randomness that the guarantee needs to be secret."""
+        if self.dp.secure_rng:
+            return SecureStream()
+        return SeededStream(seeded_generator(self.schedule.seed, purpose, client, round_number))
+
+    # Noise
+
+    @property
+    def client_noise(self) -> float:
+        """The Gaussian std or Laplace scale that a client adds; under `dp_sgd`, at each step."""
+        if self.dp.trust == "central" or not self.noise:
+            return 0.0
+        sharers = self.min_replies if self.dp.trust == "distributed" else 1
+        return self.noise * self.clipper.bound / math.sqrt(sharers)
+
+    def server_noise(self, bound: float) -> float:
+        """The std that the server adds to a sum of updates clipped to `bound`."""
+        if not self.server_adds_noise or not self.noise:
+            return 0.0
+        # z is the total, of which the count of unclipped updates takes a part.
+        count_part = (self.noise / (2 * self.count_noise)) ** 2 if self.dp.adaptive.enabled else 0
+        return self.noise * bound / math.sqrt(1 - count_part)
+
+    @property
+    def count_noise(self) -> float:
+        """The std on adaptive clipping's count of unclipped updates."""
+        return self.dp.adaptive.count_std or max(self.schedule.per_round / 20, self.noise)
+
+    @cached_property
+    def band_weights(self) -> NDArray[np.float64]:
+        """One column of the Toeplitz strategy matrix, from its diagonal down, with norm 1."""
+        steps = np.arange(1, self.dp.bands)
+        weights = np.cumprod(np.concatenate([[1.0], (2 * steps - 1) / (2 * steps)]))
+        return np.asarray(weights / np.linalg.norm(weights))
+
+    @property
+    def client_noise_std(self) -> float:
+        return self.client_noise * (math.sqrt(2) if self.laplace else 1)
+
+    def sum_noise_std(self, replies: int, bound: float) -> float:
+        """The std of each value in a round's sum; with bands, before rounds are correlated."""
+        return math.hypot(self.client_noise_std * math.sqrt(replies), self.server_noise(bound))
+
+    @property
+    def average_noise_std(self) -> float:
+        """In a full round's average; under `dp_sgd`, in the smallest client's mean gradient."""
+        if self.unit == "example":
+            smallest = self.client_sizes[self.client_sizes > 0].min(initial=self.batch_size)
+            return self.client_noise / int(smallest)
+        cohort = self.schedule.per_round
+        return self.sum_noise_std(cohort, self.clipper.bound) / cohort
+
+    @property
+    def share_range(self) -> float:
+        """What no value of a noised share exceeds, but for a chance of 1e-32."""
+        return self.clipper.bound * 1.001 + 12 * self.client_noise
+
+    def example_sampling(self, examples: int) -> tuple[float, int]:
+        """Under `dp_sgd`, a client's chance of including each example, and its steps a round."""
+        return min(1.0, self.batch_size / examples), self.epochs * max(
+            1, examples // self.batch_size
+        )
+
+    # Accounting
+
+    def client_loss(self, examples: int, releases: int = 1) -> PrivacyLoss:
+        """What a client charges itself for its releases, knowing nothing of the others.
+
+        Under central trust that is nothing: the server keeps the account.
+        """
+        if self.server_adds_noise or not releases:
+            return PrivacyLoss()
+        if not self.noise:
+            return PrivacyLoss(mu_squared=math.inf)
+        if self.laplace:
+            return PrivacyLoss(pure_epsilon=2 * releases * self.clipper.l1_sensitivity / self.noise)
+        if self.unit == "example":
+            if not examples:
+                return PrivacyLoss()
+            rate, steps = self.example_sampling(examples)
+            return PrivacyLoss.gaussian(self._noise_per_sensitivity, rate, steps * releases)
+        # Replacing a client's data can move its release by 2C; zeroing it, by C.
+        reach = 2 if self.dp.trust == "local" else 1
+        return PrivacyLoss.gaussian(self._noise_per_sensitivity / reach, steps=releases)
+
+    def spent(self, log: SpendingLog) -> Guarantees:
+        """The worst client's guarantees, after what `log` records."""
+        if not self.noise:
+            reason = "no noise was added" if self.private else "dp=none adds no protection"
+            nothing = Guarantee(None, self.dp.delta, self.unit, "replace_one", reason)
+            return Guarantees(nothing, nothing)
+        if self.dp.trust == "central":
+            reason = "under central trust it receives each update without noise"
+            public = self._central(log.aggregates, int(log.releases.max()))
+            return Guarantees(
+                Guarantee(None, public.delta, "client", public.relation, reason), public
+            )
+        # Each aggregate of m replies holds m times one client's noise variance.
+        sharers = self.min_replies if self.dp.trust == "distributed" else 1
+        share = sharers * float(log.shares.max())
+        noise = self._noise_per_sensitivity
+        public = self._guarantee(PrivacyLoss(share / noise / noise), "zero_out")
+        if self.dp.trust == "distributed":
+            return Guarantees(public, public)
+        if self.unit == "example":
+            server = self._guarantee(self._worst_example_loss(log.releases), "add_remove")
+            return Guarantees(server, server)
+        server = self._guarantee(self.client_loss(0, int(log.releases.max())), "replace_one")
+        if self.laplace or server.epsilon < public.epsilon:
+            return Guarantees(server, server)
+        return Guarantees(server, public)
+
+    def planned(self) -> Guarantees:
+        """The guarantees if every round runs with `planned_replies`, as far as budgets allow."""
+        rounds, turns = self.rounds, self.schedule.turns(self.rounds)
+        if self.budget.max_releases:
+            periods = (
+                math.ceil(rounds / self.budget.period_rounds) if self.budget.period_rounds else 1
+            )
+            turns = np.minimum(turns, self.budget.max_releases * periods)
+        if self.budget.max_epsilon and self.server_adds_noise:
+            rounds = self._affordable(lambda count: self._central(count, count).epsilon, rounds)
+            turns = np.minimum(turns, rounds)
+        elif self.budget.max_epsilon:
+            sizes = self.client_sizes * (self.unit == "example")
+            for size in np.unique(sizes).tolist():
+                alike = sizes == size
+                turns[alike] = np.minimum(turns[alike], self._affordable_releases(size))
+        return self.spent(SpendingLog(turns, turns / self.planned_replies, rounds))
+
+    def server_can_afford(self, log: SpendingLog, cohort: list[int]) -> bool:
+        """Under central trust, whether a round with `cohort` keeps within `budget.max_epsilon`."""
+        if not self.server_adds_noise or self.budget.max_epsilon is None:
+            return True
+        releases = int(log.releases[cohort].max(initial=0)) + 1
+        return self._central(log.aggregates + 1, releases).epsilon <= self.budget.max_epsilon
+
+    @property
+    def _noise_per_sensitivity(self) -> float:
+        return self.noise / self.clipper.l2_sensitivity
+
+    def _guarantee(self, loss: PrivacyLoss, relation: Relation) -> Guarantee:
+        return Guarantee(loss, 0.0 if self.laplace else self.dp.delta, self.unit, relation)
+
+    def _central(self, rounds: int, releases: int) -> Guarantee:
+        noise = self._noise_per_sensitivity
+        if self.schedule.poisson:
+            return self._guarantee(
+                PrivacyLoss.gaussian(noise, self.schedule.rate, rounds), "add_remove"
+            )
+        # With bands too: one client's columns of the strategy matrix never overlap.
+        return self._guarantee(PrivacyLoss.gaussian(noise, steps=releases), "zero_out")
+
+    def _worst_example_loss(self, releases: NDArray[np.int64]) -> PrivacyLoss:
+        holding = self.client_sizes > 0
+        kinds = np.unique(np.stack([self.client_sizes, releases])[:, holding], axis=1)
+        # Small clients sample at higher rates, so a larger one matters only if it takes more steps.
+        contenders, most_steps = [PrivacyLoss()], 0
+        for size, count in kinds.T.tolist():
+            steps = self.example_sampling(size)[1] * count
+            if steps > most_steps:
+                most_steps = steps
+                contenders.append(self.client_loss(size, count))
+        return max(contenders, key=lambda loss: loss.epsilon(self.dp.delta))
+
+    def _affordable_releases(self, examples: int) -> int:
+        return self._affordable(
+            lambda count: self.client_loss(examples, count).epsilon(self.dp.delta),
+            math.ceil(self.rounds * self.schedule.rate),
+        )
+
+    def _affordable(self, epsilon_after: Callable[[int], float], most: int) -> int:
+        return bisect_right(range(1, most + 1), self.budget.max_epsilon or 0, key=epsilon_after)

@@ -1,0 +1,138 @@
+"""From a config to its privacy plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import bdtr
+
+from fl_dp.config.schema import BudgetConfig, Config, DpConfig
+from fl_dp.errors import InputError
+from fl_dp.privacy.calibration import least_noise
+from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy.combinations import (
+    GREATEST_SCALE,
+    check_combination,
+    noise_key,
+    samples_by_poisson,
+    stated_noise,
+)
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.schedule import Schedule
+
+# The share of rounds that dropout may abort when dp.min_replies is left to us.
+_ABORTED_SHARE = 0.01
+
+
+def with_cohort(config: Config, population: int) -> Config:
+    """`config` with the number of clients, and of clients a round, filled in."""
+    per_round = config.clients.per_round or max(1, population // 4)
+    return replace(config, clients=replace(config.clients, count=population, per_round=per_round))
+
+
+def standalone_population(config: Config, examples: int) -> list[int]:
+    """The clients' sizes as one party that knows only its own must assume them."""
+    dp = config.dp
+    if config.clients.count is None and (dp.target_epsilon or dp.trust == "distributed"):
+        raise InputError("clients.count is missing, and this noise depends on it. Set it.")
+    return [examples] * (config.clients.count or max(config.clients.per_round or 1, dp.bands))
+
+
+def target_adversary(dp: DpConfig) -> str:
+    return dp.target_adversary or ("public" if dp.trust == "central" else "server")
+
+
+def make_plan(config: Config, tensor_sizes: Sequence[int], client_sizes: ArrayLike) -> PrivacyPlan:
+    """The plan for released tensors of `tensor_sizes`, and clients with `client_sizes` examples.
+
+    Only `dp_sgd` reads the clients' sizes; other mechanisms just count them.
+    """
+    sizes = np.asarray(client_sizes, np.int64)
+    config = with_cohort(config, len(sizes))
+    check_combination(config)
+    dp, per_round = config.dp, config.clients.per_round or 1
+    min_replies, planned_replies, notes = _replies(config, per_round)
+    order = 1 if dp.mechanism == "update_laplace" else 2
+    plan = PrivacyPlan(
+        dp=dp,
+        budget=config.budget,
+        noise=stated_noise(dp),
+        # With dp=none nothing is clipped, but a non-finite update still becomes zero.
+        clipper=Clipper(
+            math.inf if dp.mechanism == "none" else float(dp.clipping_norm),
+            order,
+            dp.clip_scope,
+            tuple(tensor_sizes),
+        ),
+        schedule=Schedule(len(sizes), per_round, samples_by_poisson(config), config.seed),
+        rounds=config.rounds,
+        min_replies=min_replies,
+        planned_replies=planned_replies,
+        batch_size=config.train.batch_size,
+        epochs=config.train.epochs,
+        client_sizes=sizes,
+        notes=notes,
+    )
+    if dp.target_epsilon is not None:
+        plan = _calibrated(plan, dp.target_epsilon)
+    _check_noise(plan)
+    return plan
+
+
+def _replies(config: Config, per_round: int) -> tuple[int, int, tuple[str, ...]]:
+    """The replies below which a round aborts, those that the plan counts on, and any notes."""
+    dp, dropout = config.dp, config.clients.dropout
+    if dp.trust == "central" and dp.mechanism != "none":
+        unused = (
+            "dp.min_replies is not used: under central trust every round adds noise and counts."
+        )
+        return 0, per_round, (unused,) if dp.min_replies else ()
+    gaussian = dp.mechanism in ("update_gaussian", "post_training_gaussian")
+    public_target = dp.target_epsilon is not None and target_adversary(dp) == "public"
+    relies_on_others = gaussian and (dp.trust == "distributed" or public_target)
+    least, notes = dp.min_replies or 1, []
+    if relies_on_others and dp.min_replies is None:
+        chance_of_at_most = bdtr(np.arange(per_round), per_round, 1 - dropout)
+        least = max(1, int(np.searchsorted(chance_of_at_most, _ABORTED_SHARE, side="right")))
+        if dropout:
+            notes.append(
+                f"The noise is planned for {least} replies, and a round with fewer is aborted. "
+                "Set dp.min_replies to choose."
+            )
+    may_shrink = dropout > 0 or config.budget != BudgetConfig()
+    if gaussian and may_shrink and least == 1 < per_round and not relies_on_others:
+        notes.append(
+            "The planned public ε allows for rounds with one reply; the spent ε counts the real "
+            "ones. Set dp.min_replies for a tighter plan."
+        )
+    planned = least if may_shrink or (relies_on_others and dp.target_epsilon) else per_round
+    return least, planned, tuple(notes)
+
+
+def _calibrated(plan: PrivacyPlan, target: float) -> PrivacyPlan:
+    adversary = target_adversary(plan.dp)
+    # The target is for the whole run, so a budget that would end it early must not lower the noise.
+    whole_run = replace(plan, budget=BudgetConfig(), rounds=max(1, plan.rounds))
+    noise = least_noise(
+        lambda noise: getattr(replace(whole_run, noise=noise).planned(), adversary).epsilon, target
+    )
+    note = (
+        f"dp.target_epsilon={target:g} against the {adversary} sets dp.{noise_key(plan.dp)} to "
+        f"{noise:g}, in place of any configured value."
+    )
+    return replace(plan, noise=noise, notes=(*plan.notes, note))
+
+
+def _check_noise(plan: PrivacyPlan) -> None:
+    if plan.private and plan.noise * plan.clipper.bound > GREATEST_SCALE:
+        raise InputError(
+            f"dp.{noise_key(plan.dp)} times dp.clipping_norm is above {GREATEST_SCALE:g}, which "
+            "would overflow the weights. Lower either."
+        )
+    if plan.dp.adaptive.enabled and 2 * plan.count_noise <= plan.noise:
+        raise InputError(
+            f"dp.adaptive.count_std={plan.count_noise:g} would spend all of the noise multiplier "
+            f"{plan.noise:g} on the count. Raise it above {plan.noise / 2:g}, or leave it unset."
+        )
