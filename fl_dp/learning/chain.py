@@ -1,0 +1,83 @@
+"""Models that are a plain chain of known layers, which have faster ways to be trained."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from fl_dp.learning.network import Network
+
+# None of these has weights or mixes examples.
+ACTIVATIONS = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh)
+POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
+
+
+def chain_of(network: Network, example: Tensor) -> list[nn.Module] | None:
+    """The layers in order, or None unless each is known to treat a batch of `example` row by row.
+
+    All weights train, none is tied, and the loss is the default one.
+    """
+    layers = list(_leaves(network.module))
+    hooked = any(
+        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
+        for part in network.module.modules()
+    )
+    weights = [id(weight) for layer in layers for weight in layer.parameters()]
+    if hooked or network.loss is not cross_entropy:
+        return None
+    if weights != [id(weight) for weight in network.trainable]:
+        return None
+    if len(weights) != len(network.layout.names):
+        return None
+    dimensions = example.dim() + 1
+    for layer in layers:
+        if type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
+            dimensions = 2
+        elif not _is_known(layer, dimensions):
+            return None
+    return layers if dimensions == 2 else None
+
+
+def patches(layer: nn.Conv2d, images: Tensor) -> Tensor:
+    """What the kernel sees, as (image, position, value), with values in channels-last order."""
+    (height, width), (down, across) = layer.kernel_size, layer.stride
+    above, beside = map(int, layer.padding)
+    pixels = images.permute(0, 2, 3, 1)
+    if above or beside:
+        pixels = pad(pixels, (0, 0, beside, beside, above, above))
+    channels = pixels.shape[3]
+    rows = pixels.contiguous().flatten(2)
+    windows = rows.unfold(1, height, down).unfold(2, width * channels, across * channels)
+    return windows.reshape(len(images), -1, height * width * channels)
+
+
+def as_kernels(layer: nn.Conv2d, matrices: Tensor) -> Tensor:
+    """A stack of (output channel, patch value) matrices, viewed in the shape of the weight."""
+    return matrices.unflatten(2, (*layer.kernel_size, layer.in_channels)).permute(0, 1, 4, 2, 3)
+
+
+def channels_last(activations: Tensor) -> Tensor:
+    """Pooling is several times faster in this layout."""
+    if activations.dim() != 4:
+        return activations
+    return activations.contiguous(memory_format=torch.channels_last)
+
+
+def _leaves(module: nn.Module) -> Iterator[nn.Module]:
+    if type(module) is nn.Sequential:
+        for child in module:
+            yield from _leaves(child)
+    else:
+        yield module
+
+
+def _is_known(layer: nn.Module, dimensions: int) -> bool:
+    if type(layer) is nn.Conv2d:
+        plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
+        return dimensions == 4 and plain and not isinstance(layer.padding, str)
+    if type(layer) is nn.Linear:
+        return dimensions == 2
+    if type(layer) in POOLS:
+        return dimensions == 4
+    return type(layer) in ACTIVATIONS and not getattr(layer, "inplace", False)

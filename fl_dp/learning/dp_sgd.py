@@ -1,0 +1,86 @@
+"""DP-SGD inside one client: sample, clip each example's gradient, noise the sum, step."""
+
+import torch
+from torch import Tensor, nn
+
+from fl_dp.config.schema import TrainConfig
+from fl_dp.data.examples import Examples
+from fl_dp.errors import cause_of
+from fl_dp.learning.chain import chain_of
+from fl_dp.learning.example_gradients import (
+    chain_gradients,
+    looped_gradients,
+    vectorised_gradients,
+)
+from fl_dp.learning.layout import Arrays
+from fl_dp.learning.network import Network
+from fl_dp.learning.optimizer import LocalOptimizer
+from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy.contributions import clip_and_sum
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.mechanism import draw_noise
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.randomness import Stream
+
+# Gradients are held for this many examples at most, or as many as make up _CHUNK_VALUES.
+_CHUNK_EXAMPLES = 256
+_CHUNK_VALUES = 2**24
+
+
+def train_privately(
+    network: Network,
+    start: Arrays,
+    examples: Examples,
+    settings: TrainConfig,
+    plan: PrivacyPlan,
+    stream: Stream,
+    diagnostics: Diagnostics,
+) -> Tensor:
+    """The flat weights after a round's steps. They depend on the data only through noised sums."""
+    network.load(start, training=True)
+    optimizer = LocalOptimizer(network.trainable, settings)
+    rate, steps = plan.example_sampling(len(examples))
+    # Dropout masks follow an example's place in its batch, so they are as secret as the sample.
+    with network.seeded(int(stream.uniform(1)[0] * 2**32)), torch.enable_grad():
+        for _ in range(steps):
+            rows = torch.from_numpy(stream.poisson_sample(len(examples), rate))
+            total = clipped_gradient_sum(network, examples, rows, plan.clipper, diagnostics)
+            diagnostics.add_signal(total)
+            diagnostics.steps += 1
+            if plan.client_noise:
+                total += draw_noise(stream, plan.client_noise, total)
+            # The expected batch size, because the real one is private.
+            optimizer.step(network.layout.split((total / (rate * len(examples))).to(network.dtype)))
+    return network.vector()
+
+
+def clipped_gradient_sum(
+    network: Network, examples: Examples, rows: Tensor, clipper: Clipper, diagnostics: Diagnostics
+) -> Tensor:
+    """The flat sum over `rows`. An example that raises, or is not finite, adds zero."""
+
+    def note(error: Exception) -> None:
+        diagnostics.example_error = cause_of(error)
+
+    values = sum(clipper.sizes)
+    total = torch.zeros(values, dtype=torch.float64, device=network.device)
+    layers = chain_of(network, examples.inputs[0])
+    # A chain's linear layers never form their gradients.
+    held = values if layers is None else _convolution_values(layers)
+    chunk_size = max(1, min(_CHUNK_EXAMPLES, _CHUNK_VALUES // max(held, 1)))
+    for start in range(0, len(rows), chunk_size):
+        batch = network.on_device(examples[rows[start : start + chunk_size]])
+        try:
+            gradients = (
+                chain_gradients(layers, batch) if layers else vectorised_gradients(network, batch)
+            )
+        except Exception:
+            gradients = looped_gradients(network, batch, note)
+        chunk_total, clipped = clip_and_sum(clipper, gradients)
+        total += chunk_total
+        diagnostics.observe(clipped)
+    return total
+
+
+def _convolution_values(layers: list[nn.Module]) -> int:
+    return sum(layer.weight.numel() for layer in layers if isinstance(layer, nn.Conv2d))

@@ -1,0 +1,122 @@
+"""Which of a model's tensors are released, and their place in one flat vector."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fl_dp.errors import InputError
+
+# Weights as Flower carries them: one array for each entry of the `state_dict`, in its order.
+Arrays = list[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One released tensor. A tied one has several entries, and is released once."""
+
+    name: str
+    shape: tuple[int, ...]
+    entries: tuple[int, ...]
+    is_buffer: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Every float that training can change is in a slot. All else keeps the server's values."""
+
+    names: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    slots: tuple[Slot, ...]
+
+    @classmethod
+    def of(cls, model: nn.Module, freeze: Sequence[str] = ()) -> "Layout":
+        """Tensors are frozen by `requires_grad`, or by a name that matches a `freeze` pattern.
+
+        The buffers of a layer whose parameters are all frozen are frozen with them.
+        """
+        state = model.state_dict(keep_vars=True)
+        names = tuple(state)
+        tied: dict[int, list[int]] = {}
+        for entry, (name, tensor) in enumerate(state.items()):
+            if not isinstance(tensor, Tensor) or tensor.is_complex() or tensor.is_sparse:
+                raise InputError(f"model: {name} is not a real, dense tensor. Remove it.")
+            tied.setdefault(id(tensor), []).append(entry)
+        frozen = {id(state[name]) for pattern in freeze for name in _matches(pattern, names)}
+        frozen |= {id(p) for p in model.parameters() if not p.requires_grad}
+        for layer in model.modules():
+            own = [id(parameter) for parameter in layer.parameters(recurse=False)]
+            if own and frozen.issuperset(own):
+                frozen |= {id(buffer) for buffer in layer.buffers(recurse=False)}
+        slots = []
+        for entries in tied.values():
+            name = names[entries[0]]
+            tensor = state[name]
+            if id(tensor) in frozen or not tensor.is_floating_point() or not tensor.numel():
+                continue
+            if not tensor.isfinite().all():
+                raise InputError(
+                    f"model: {name} holds NaN or infinity. If it is a constant, add it to "
+                    "finetune.freeze."
+                )
+            is_buffer = not isinstance(tensor, nn.Parameter)
+            slots.append(Slot(name, tuple(tensor.shape), tuple(entries), is_buffer))
+        if all(slot.is_buffer for slot in slots):
+            raise InputError("model has no parameter left to train. Check finetune.freeze.")
+        return cls(names, tuple(tuple(t.shape) for t in state.values()), tuple(slots))
+
+    def without_buffers(self) -> "Layout":
+        return replace(self, slots=tuple(slot for slot in self.slots if not slot.is_buffer))
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(math.prod(slot.shape) for slot in self.slots)
+
+    def fits(self, arrays: Arrays) -> bool:
+        shaped = tuple(array.shape for array in arrays) == self.shapes
+        return shaped and all(arrays[slot.entries[0]].dtype.kind == "f" for slot in self.slots)
+
+    def flatten(self, arrays: Arrays) -> Tensor:
+        return torch.from_numpy(np.concatenate([arrays[s.entries[0]].ravel() for s in self.slots]))
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """A view for each slot. Leading dimensions are kept."""
+        parts = vector.split(self.sizes, dim=-1)
+        return [
+            part.view(vector.shape[:-1] + slot.shape)
+            for part, slot in zip(parts, self.slots, strict=True)
+        ]
+
+    def with_values(self, arrays: Arrays, vector: Tensor) -> Arrays:
+        """`arrays`, with the released tensors taken from `vector`."""
+        merged, values, start = list(arrays), vector.cpu().numpy(), 0
+        for slot, size in zip(self.slots, self.sizes, strict=True):
+            for entry in slot.entries:
+                merged[entry] = values[start : start + size].reshape(slot.shape)
+            start += size
+        return merged
+
+    def state_dict(self, arrays: Arrays) -> dict[str, Tensor]:
+        return {name: torch.tensor(array) for name, array in zip(self.names, arrays, strict=True)}
+
+
+def arrays_of(model: nn.Module) -> Arrays:
+    return [tensor.cpu().numpy().copy() for tensor in model.state_dict().values()]
+
+
+def _matches(pattern: str, names: Sequence[str]) -> list[str]:
+    """A pattern names tensors, or the layer that holds them."""
+    found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+    if not found:
+        raise InputError(
+            f"finetune.freeze: {pattern!r} matches none of the model's tensors, which include "
+            f"{', '.join(names[:6])}."
+        )
+    return found

@@ -1,0 +1,100 @@
+"""The built-in networks, and the user's own."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fl_dp.errors import InputError, cause_of
+from fl_dp.factories import builtin_name, custom_module
+from fl_dp.privacy.randomness import seeded_generator
+
+Shape = tuple[int, ...]
+
+# The server holds several float64 copies of the weights, 16 GB each at this size.
+MAX_PARAMETERS = 2_000_000_000
+# The convolutions and pools leave nothing of a smaller image.
+_LEAST_CNN_SIDE = 16
+
+
+def linear(shape: Shape, classes: int) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
+
+
+def mlp(shape: Shape, classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(math.prod(shape), 128),
+        nn.ReLU(),
+        nn.Linear(128, 64),
+        nn.ReLU(),
+        nn.Linear(64, classes),
+    )
+
+
+def cnn(shape: Shape, classes: int) -> nn.Module:
+    """The network of Tramèr and Boneh (2021): 26,010 parameters for 28×28 digits."""
+    if len(shape) != 3 or min(shape[1:]) < _LEAST_CNN_SIDE:
+        raise InputError(
+            f"model=cnn needs images of at least {_LEAST_CNN_SIDE}×{_LEAST_CNN_SIDE} pixels, but "
+            f"an example has the shape {shape}. Use model=mlp or model=linear."
+        )
+    body = nn.Sequential(
+        nn.Conv2d(shape[0], 16, kernel_size=8, stride=2, padding=2),
+        nn.Tanh(),
+        nn.MaxPool2d(2, stride=1),
+        nn.Conv2d(16, 32, kernel_size=4, stride=2),
+        nn.Tanh(),
+        nn.MaxPool2d(2, stride=1),
+        nn.Flatten(),
+    )
+    width = body(torch.zeros(1, *shape)).shape[1]
+    return nn.Sequential(*body, nn.Linear(width, 32), nn.Tanh(), nn.Linear(32, classes))
+
+
+BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {"mlp": mlp, "cnn": cnn, "linear": linear}
+
+
+def build_model(settings: Mapping[str, Any], shape: Shape, classes: int, seed: int) -> nn.Module:
+    """The configured model for inputs of `shape`, with starting weights that follow `seed`."""
+    name = builtin_name("model", settings, BUILT_IN)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(seeded_generator(seed, "model").integers(2**32)))
+        if name is None:
+            return custom_module("model", settings)
+        if not classes:
+            raise InputError(f"model={name} is a classifier, but the targets are not classes.")
+        # Sized without memory first, so that a model beyond the limit is refused at once.
+        with torch.device("meta"):
+            check_size(BUILT_IN[name](shape, classes))
+        return BUILT_IN[name](shape, classes)
+
+
+def check_size(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("model has lazy layers of unknown size. Call it on one input first.")
+    size = sum(parameter.numel() for parameter in model.parameters())
+    if size > MAX_PARAMETERS:
+        raise InputError(
+            f"model has {size:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+            "Use a smaller one, or move its frozen part to features=custom."
+        )
+
+
+def load_weights(model: nn.Module, path: str) -> None:
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"finetune.weights={path} cannot be read: {error.strerror}.") from error
+    except Exception as error:
+        raise InputError(
+            f"finetune.weights={path} is damaged, or holds more than tensors. "
+            "Save it with torch.save(model.state_dict(), PATH)."
+        ) from error
+    try:
+        model.load_state_dict(state)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        detail = " ".join(cause_of(error).split())
+        raise InputError(f"finetune.weights={path} does not fit the model. {detail}") from error

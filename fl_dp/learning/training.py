@@ -1,0 +1,45 @@
+"""One client's ordinary local training."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fl_dp.config.schema import TrainConfig
+from fl_dp.data.examples import Examples
+from fl_dp.learning.layout import Arrays
+from fl_dp.learning.network import Network
+from fl_dp.learning.optimizer import LocalOptimizer
+
+
+def batches(
+    examples: int, settings: TrainConfig, generator: np.random.Generator
+) -> list[NDArray[np.int64]]:
+    """The rows of each step, over all epochs. Every engine trains in this order."""
+    size = settings.batch_size
+    orders = [generator.permutation(examples) for _ in range(settings.epochs)]
+    return [order[start : start + size] for order in orders for start in range(0, examples, size)]
+
+
+def train(
+    network: Network,
+    start: Arrays,
+    examples: Examples,
+    settings: TrainConfig,
+    generator: np.random.Generator,
+) -> Tensor:
+    """The flat weights after training from `start`."""
+    network.load(start, training=True)
+    examples = network.on_device(examples)
+    optimizer = LocalOptimizer(network.trainable, settings)
+    steps = batches(len(examples), settings, generator)
+    updating_norms = [layer for layer in network.running_norms if layer.training]
+    with network.seeded(int(generator.integers(2**32))), torch.enable_grad():
+        for rows in steps:
+            # One example has no variance, so it is normalised by the running statistics.
+            for layer in updating_norms:
+                layer.train(len(rows) > 1)
+            batch = examples[torch.from_numpy(rows)]
+            loss = network.loss(network.module(batch.inputs), batch.targets)
+            optimizer.step(torch.autograd.grad(loss, network.trainable, materialize_grads=True))
+    return network.vector()
