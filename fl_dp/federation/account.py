@@ -1,0 +1,75 @@
+"""A client's budget: no release is made before the ledger has charged for it."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_dp.federation.protocol import (
+    SPENT_FOR_GOOD,
+    SPENT_FOR_NOW,
+    WITHIN_BOUND,
+    Reply,
+    Request,
+    declined,
+)
+from fl_dp.learning.layout import Arrays
+from fl_dp.privacy.ledger import BudgetExhausted
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.release_ledger import Budget, Charge, ReleaseLedger
+
+
+def client_budget(plan: PrivacyPlan) -> Budget | None:
+    """What each client enforces, if anything. Under central trust the server caps ε."""
+    max_epsilon = None if plan.server_adds_noise else plan.budget.max_epsilon
+    if max_epsilon is None and plan.budget.max_releases is None:
+        return None
+    return Budget(max_epsilon, plan.budget.max_releases, plan.dp.delta)
+
+
+@dataclass(frozen=True)
+class Account:
+    ledger: ReleaseLedger
+    # Whether releases are stored, to be sent again. A simulation recomputes them.
+    remembers: bool = True
+    # The ledger epoch, where the node sets it. Otherwise it follows `budget.period_rounds`.
+    epoch: str | None = None
+
+    def pay_for(
+        self,
+        produce: Callable[[], Reply],
+        plan: PrivacyPlan,
+        request: Request,
+        start: Arrays,
+        examples: int,
+    ) -> Reply:
+        """`produce()` if the budget allows, the earlier reply to the same request, or a refusal."""
+        period = plan.budget.period_rounds
+        epoch = self.epoch or str((request.round - 1) // period if period else 0)
+        charge = Charge(
+            request.digest(plan.digest, start), plan.client_loss(examples), plan.unit, epoch
+        )
+        # A share sent into a second sum would let the server take the difference of the two.
+        is_share = plan.dp.trust == "distributed"
+        try:
+            if self.remembers and not is_share:
+                return _decoded(self.ledger.release(charge, lambda: _encoded(produce())))
+            self.ledger.charge(charge, replayable=not (plan.dp.secure_rng or is_share))
+        except BudgetExhausted as refusal:
+            renews = not refusal.lifetime and (period is not None or self.epoch is not None)
+            return declined(SPENT_FOR_NOW if renews else SPENT_FOR_GOOD)
+        return produce()
+
+
+def _encoded(reply: Reply) -> bytes:
+    stored = io.BytesIO()
+    header = np.array([reply.weight, reply.metrics.get(WITHIN_BOUND, -1)], np.int64)
+    np.savez(stored, header, *reply.arrays)
+    return stored.getvalue()
+
+
+def _decoded(stored: bytes) -> Reply:
+    header, *arrays = np.load(io.BytesIO(stored)).values()
+    weight, within_bound = header.tolist()
+    return Reply(arrays, weight, {} if within_bound < 0 else {WITHIN_BOUND: bool(within_bound)})

@@ -1,0 +1,208 @@
+"""The server's side of a run: it takes replies one at a time, and keeps only their sum."""
+
+import logging
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_dp.config.schema import ServerConfig
+from fl_dp.errors import RunError
+from fl_dp.federation.protocol import (
+    DECLINED,
+    NO_EXAMPLES,
+    SPENT_FOR_GOOD,
+    WITHIN_BOUND,
+    Reply,
+    Request,
+)
+from fl_dp.federation.server_optimizer import ServerOptimizer
+from fl_dp.learning.layout import Arrays, Layout
+from fl_dp.privacy.curator import Curator
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.spending import SpendingLog
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Round:
+    request: Request
+    cohort: list[int]
+    # Those of the cohort that have not answered yet.
+    awaited: set[int]
+    total: Tensor
+    replied: list[int] = field(default_factory=list)
+    weight: int = 0
+    within_bound: int = 0
+    aborted: bool = False
+
+
+class Aggregator:
+    """Each round is `begin_round`, any replies, then `finish_round`."""
+
+    def __init__(
+        self, plan: PrivacyPlan, settings: ServerConfig, layout: Layout, initial: Arrays
+    ) -> None:
+        self.plan = plan
+        self.layout = layout
+        self.run = uuid.uuid4().hex
+        self.log = SpendingLog.empty(plan.schedule.population)
+        self.round: Round | None = None
+        self._optimizer = ServerOptimizer(settings, layout, plan.rounds)
+        self._curator = Curator(plan)
+        self._averaging = settings.averaging
+        self._retired: set[int] = set()
+        self._last_round = 0
+        self.set_model(initial)
+        self._average = self._weights.double()
+
+    def set_model(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+        self._weights = self.layout.flatten(arrays)
+
+    def final_model(self) -> Arrays:
+        """What is evaluated and saved: the global model, or its running average."""
+        if not self._averaging:
+            return self.arrays
+        return self.layout.with_values(self.arrays, self._average.to(self._weights.dtype))
+
+    @property
+    def clipping_norm(self) -> float | None:
+        return self._curator.clipper.bound if self.plan.private else None
+
+    @property
+    def open_round(self) -> Round:
+        if self.round is None:
+            raise RunError("No round is open: each is aggregated once, after configure_fit.")
+        return self.round
+
+    def begin_round(self, number: int) -> Round | None:
+        """None when the budgets allow no further round."""
+        if number <= self._last_round:
+            raise RunError(f"Round {number} was aggregated already, and is released only once.")
+        plan = self.plan
+        cohort = plan.schedule.cohort(number, plan.stream("cohort", 0, number))
+        left = plan.schedule.population - len(self._retired)
+        if left < max(plan.min_replies, 1) or not plan.server_can_afford(self.log, cohort):
+            return None
+        request = Request(number, self.run, plan.digest, self.clipping_norm)
+        cohort = [client for client in cohort if client not in self._retired]
+        total = torch.zeros(len(self._weights), dtype=torch.float64)
+        self.round = Round(request, cohort, set(cohort), total)
+        return self.round
+
+    def receive(self, client: int, reply: Reply) -> None:
+        """Sums depend on order in their last bits, so give replies in the order of the cohort."""
+        if DECLINED in reply.metrics:
+            self._answered([client])
+            if reply.metrics[DECLINED] in (SPENT_FOR_GOOD, NO_EXAMPLES):
+                self._retired.add(client)
+            return
+        update = self._update_in(reply)
+        if update is None:
+            _log.warning(
+                "Client %d sent wrong shapes or non-finite values. It is left out.", client
+            )
+            self._answered([client])
+            self.log.record_releases([client])
+            return
+        if self.plan.server_adds_noise:
+            update, _ = self._curator.clipper.clip(update)
+        # The noise is planned for equal weights, whatever a client claims.
+        weight = 1 if self.plan.private else max(reply.weight, 0)
+        within_bound = reply.metrics.get(WITHIN_BOUND) is True
+        self.receive_sum([client], update if weight == 1 else update * weight, weight, within_bound)
+
+    def receive_sum(
+        self, clients: Sequence[int], total: Tensor, weight: int, within_bound: int = 0
+    ) -> None:
+        """The weighted sum of several clients' updates, already clipped as the plan says."""
+        current = self._answered(clients)
+        current.total += total
+        current.replied += clients
+        current.weight += weight
+        current.within_bound += within_bound
+
+    def finish_round(self) -> Round:
+        current, plan = self._close(), self.plan
+        number, replies = current.request.round, len(current.replied)
+        self.log.record_releases(current.replied)
+        if plan.server_adds_noise:
+            mean = self._curator.noised_mean(current.total, number)
+            self._curator.adapt(current.within_bound, replies, number)
+        elif replies >= plan.min_replies and current.weight:
+            mean = current.total / current.weight
+        else:
+            current.aborted = True
+            return current
+        self.log.record_aggregate(current.replied, replies)
+        weights = self._optimizer.step(self._weights, mean, number)
+        if not weights.isfinite().all():
+            raise RunError(
+                f"The global model overflowed in round {number}. Lower the noise or server.lr."
+            )
+        self.set_model(self.layout.with_values(self.arrays, weights))
+        if self._averaging:
+            newest = (1 - self._averaging) / (1 - self._averaging**self.log.aggregates)
+            self._average = self._average.lerp(weights.double(), newest)
+        return current
+
+    def forfeit_round(self) -> None:
+        """End a round whose outcome is lost, as if the server had seen all that it could have."""
+        current = self._close()
+        if self.plan.server_adds_noise:
+            return
+        exposed = [*current.replied, *current.awaited]
+        self.log.record_releases(exposed)
+        if self.plan.dp.trust == "distributed" and len(exposed) >= self.plan.min_replies:
+            self.log.record_aggregate(exposed, self.plan.min_replies)
+
+    def state(self) -> dict[str, Any]:
+        """All that a run needs to go on. It holds secrets: who took part, and past noise."""
+        return {
+            "run": self.run,
+            "last_round": self._last_round,
+            "model": self.layout.state_dict(self.arrays),
+            "average": self._average if self._averaging else None,
+            "optimizer": self._optimizer.state(),
+            "curator": self._curator.state(),
+            "releases": torch.tensor(self.log.releases),
+            "shares": torch.tensor(self.log.shares),
+            "aggregates": self.log.aggregates,
+            "retired": sorted(self._retired),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.run, self._last_round, self.round = state["run"], state["last_round"], None
+        self.set_model([tensor.numpy() for tensor in state["model"].values()])
+        if self._averaging:
+            self._average = state["average"]
+        self._optimizer.restore(state["optimizer"])
+        self._curator.restore(state["curator"])
+        self.log = SpendingLog(
+            state["releases"].numpy(), state["shares"].numpy(), state["aggregates"]
+        )
+        self._retired = set(state["retired"])
+
+    def _update_in(self, reply: Reply) -> Tensor | None:
+        if not self.layout.fits(reply.arrays):
+            return None
+        values = self.layout.flatten(reply.arrays)
+        return values.double().sub_(self._weights) if np.isfinite(values.numpy()).all() else None
+
+    def _answered(self, clients: Sequence[int]) -> Round:
+        current = self.open_round
+        if not current.awaited.issuperset(clients):
+            raise RunError(f"Clients {list(clients)} were not asked, or have answered already.")
+        current.awaited.difference_update(clients)
+        return current
+
+    def _close(self) -> Round:
+        current, self.round = self.open_round, None
+        self._last_round = current.request.round
+        return current

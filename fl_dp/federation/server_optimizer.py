@@ -1,0 +1,67 @@
+"""The server's step from an averaged update to the next global model."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_dp.config.schema import ServerConfig
+from fl_dp.learning.layout import Layout
+
+_SECOND_MOMENT_DECAY = 0.99
+_ADAM_EPSILON = 1e-8
+_LEAST_VARIANCE = 1e-3
+
+
+class ServerOptimizer:
+    """SGD with momentum, or Adam with `momentum` as β₁. Buffers are simply averaged."""
+
+    def __init__(self, settings: ServerConfig, layout: Layout, rounds: int) -> None:
+        self._settings = settings
+        self._layout = layout
+        self._rounds = rounds
+        self._steps = 0
+        self._velocity = torch.zeros(sum(layout.sizes), dtype=torch.float64)
+        self._squares = torch.zeros_like(self._velocity) if settings.optimizer == "adam" else None
+
+    def step(self, weights: Tensor, update: Tensor, round_number: int) -> Tensor:
+        """The next flat weights, in the precision of `weights`."""
+        self._steps += 1
+        change = self._direction(update) * self._rate(round_number)
+        stepped = change.add_(weights)
+        parts = (self._layout.split(vector) for vector in (stepped, weights, update))
+        for slot, new, old, mean in zip(self._layout.slots, *parts, strict=True):
+            if slot.is_buffer:
+                new.copy_(old + mean)
+            if slot.is_buffer and slot.name.endswith("running_var"):
+                # Noise can make a variance negative.
+                new.masked_fill_(new <= 0, _LEAST_VARIANCE)
+        return stepped.to(weights.dtype)
+
+    def state(self) -> dict[str, Any]:
+        return {"steps": self._steps, "velocity": self._velocity, "squares": self._squares}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._steps, self._velocity, self._squares = (
+            state[key] for key in ("steps", "velocity", "squares")
+        )
+
+    def _direction(self, update: Tensor) -> Tensor:
+        momentum = self._settings.momentum
+        self._velocity = torch.add(update, self._velocity, alpha=momentum)
+        if self._squares is None:
+            return self._velocity
+        self._squares = self._squares.lerp(update.square(), 1 - _SECOND_MOMENT_DECAY)
+        mean = self._velocity * ((1 - momentum) / (1 - momentum**self._steps))
+        spread = (self._squares / (1 - _SECOND_MOMENT_DECAY**self._steps)).sqrt()
+        return mean / (spread + _ADAM_EPSILON)
+
+    def _rate(self, round_number: int) -> float:
+        progress = min((round_number - 1) / max(self._rounds, 1), 1.0)
+        decay = {
+            "constant": 1.0,
+            "linear": 1 - progress,
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        }
+        return self._settings.lr * decay[self._settings.schedule]
