@@ -14,6 +14,17 @@ hydra:
   job:
     name: fl-dp
     chdir: false
+  help:
+    header: |
+      fl-dp simulates differentially private federated learning.
+
+        fl-dp [KEY=VALUE ...]          one run
+        fl-dp -m KEY=A,B ...           a sweep
+        fl-dp epsilon [KEY=VALUE ...]  what that run would cost in privacy
+        fl-dp study [KEY=VALUE ...]    accuracy against ε, with baselines, over three seeds
+        fl-dp report DIR ...           tables and plots for finished runs
+        fl-dp audit [KEY=VALUE ...]    an empirical test of the claimed ε
+        fl-dp ledger PATH              what a node has spent
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:

@@ -44,6 +44,13 @@ def load_config(overrides: Overrides = ()) -> Config:
         return from_hydra(compose("config", override_list(overrides)))
 
 
+def run_folder(overrides: Overrides = ()) -> Path:
+    """Where Hydra would put this run."""
+    with plain_errors(), _own_hydra():
+        composed = compose("config", override_list(overrides), return_hydra_config=True)
+        return Path(str(composed.hydra.run.dir))
+
+
 def from_hydra(composed: DictConfig) -> Config:
     with plain_errors():
         values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)

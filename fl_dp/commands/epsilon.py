@@ -1,0 +1,81 @@
+"""`fl-dp epsilon`: what a run would cost in privacy, without training."""
+
+import json
+import math
+import sys
+from argparse import ArgumentParser
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from fl_dp.config.compose import load_config
+from fl_dp.privacy.combinations import check_combination
+from fl_dp.privacy.guarantee import describe, epsilon_text
+from fl_dp.results.progress import warn
+
+if TYPE_CHECKING:
+    from fl_dp.privacy.plan import PrivacyPlan
+
+
+def main(arguments: list[str]) -> int:
+    parser = ArgumentParser("fl-dp epsilon", description="What a run would cost in privacy.")
+    parser.add_argument("overrides", nargs="*", help="the run's overrides, as KEY=VALUE")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    config = load_config(options.overrides)
+    if config.resume is None:
+        check_combination(config)
+
+    from fl_dp.preparation import plan_only
+    from fl_dp.privacy.advice import warnings_for
+    from fl_dp.results.resume import resumed_config
+
+    # A user's model may print as it is built.
+    with redirect_stdout(sys.stderr):
+        plan = plan_only(resumed_config(config, options.overrides))
+    for warning in warnings_for(plan):
+        warn(warning)
+    figures = _figures(plan)
+    print(json.dumps(figures, allow_nan=False) if options.json else _text(plan, figures))
+    return 0
+
+
+def _figures(plan: "PrivacyPlan") -> dict[str, Any]:
+    from fl_dp.results.record import privacy_record
+
+    planned = plan.planned()
+    loss = planned.public.loss
+    # Papers quote Rényi accounting for Gaussian noise on samples, or on a trusted server.
+    quoted = loss is not None and (plan.unit == "example" or plan.server_adds_noise)
+    rdp = loss.rdp_epsilon(plan.dp.delta) if loss is not None and quoted else math.inf
+    return {
+        **privacy_record(plan, planned),
+        "client_noise_std": plan.client_noise_std,
+        "average_noise_std": plan.average_noise_std,
+        "rdp_epsilon": rdp if math.isfinite(rdp) else None,
+    }
+
+
+def _text(plan: "PrivacyPlan", figures: dict[str, Any]) -> str:
+    schedule = plan.schedule
+    lines = [
+        f"dp={plan.dp.mechanism} under {plan.dp.trust} trust, for {plan.rounds:,} rounds of "
+        f"{schedule.per_round:,} of {schedule.population:,} clients "
+        f"({'Poisson' if schedule.poisson else 'cyclic'}).",
+        describe(figures["privacy"], figures["risk"]),
+    ]
+    if plan.noise:
+        key = "laplace_scale" if plan.laplace else "noise_multiplier"
+        one, average = ("one client's release", "the average of a round")
+        if plan.unit == "example":
+            one, average = ("a step's sum of gradients", "the smallest client's mean gradient")
+        lines.append(
+            f"Noise: dp.{key}={plan.noise:g}. Its std on each value is "
+            f"{figures['client_noise_std']:.4g} in {one}, and "
+            f"{figures['average_noise_std']:.4g} in {average}."
+        )
+    if figures["rdp_epsilon"] is not None:
+        lines.append(
+            f"Rényi accounting, which papers often quote, gives the looser public ε of "
+            f"{epsilon_text(figures['rdp_epsilon'])} for the same run."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,59 @@
+"""Config in, result out."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fl_dp.config.compose import Overrides, load_config, override_list, run_folder
+from fl_dp.config.schema import Config
+from fl_dp.engines.base import Engine
+from fl_dp.engines.choice import open_engine
+from fl_dp.federation.simulated import SimulatedClients
+from fl_dp.learning.network import Loss
+from fl_dp.preparation import Given, prepare
+from fl_dp.results.folder import claimed
+from fl_dp.results.outcome import Result
+from fl_dp.results.resume import resumed_config
+from fl_dp.rounds import OnRound, Run
+
+
+def run(
+    overrides: Overrides = (),
+    *,
+    model: nn.Module | None = None,
+    train_data: Any = None,
+    test_data: Any = None,
+    loss: Loss | None = None,
+    on_round: OnRound | None = None,
+) -> Result:
+    """Train one model, write its run folder, and return its result.
+
+    `overrides` are those of the `fl-dp` command, as a list or one string. `model` is copied, not
+    changed. The data are `Dataset`s of (input, label) pairs. `loss(outputs, labels)` returns a
+    batch's mean. `on_round` gets each row of `metrics.csv` as a dict.
+
+    Bad input raises a `ValueError` before training, and a failure later a `RuntimeError`.
+    """
+    overrides = override_list(overrides)
+    given = Given(model, train_data, test_data, loss)
+    return execute(load_config(overrides), overrides, run_folder(overrides), given, on_round)
+
+
+def execute(
+    config: Config,
+    overrides: Sequence[str],
+    folder: Path,
+    given: Given | None = None,
+    on_round: OnRound | None = None,
+    engine: Callable[[SimulatedClients], AbstractContextManager[Engine]] = open_engine,
+) -> Result:
+    """Run `config`, which was composed from `overrides`. A resumed run keeps its own folder."""
+    config = resumed_config(config, overrides)
+    folder = Path(config.resume or folder).absolute()
+    setup = prepare(config, given)
+    unopened_engine = engine(setup.clients)
+    with claimed(folder, resuming=config.resume is not None):
+        return Run(setup, folder).train(unopened_engine, on_round)

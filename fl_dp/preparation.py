@@ -1,0 +1,95 @@
+"""From a config to all that a run needs. Whatever is wrong with the input shows here."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from xxhash import xxh3_128
+
+from fl_dp.config.schema import Config
+from fl_dp.data.examples import Data, Partition
+from fl_dp.data.features import with_features
+from fl_dp.data.loading import from_datasets, load_data
+from fl_dp.data.partition import partition
+from fl_dp.errors import InputError
+from fl_dp.federation.client import Recipe
+from fl_dp.federation.simulated import SimulatedClients
+from fl_dp.learning.models import build_model
+from fl_dp.learning.network import Loss, Network, choose_device
+from fl_dp.learning.preflight import check_model
+from fl_dp.privacy.combinations import check_combination
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import make_plan, with_cohort
+
+
+@dataclass(frozen=True)
+class Given:
+    """The user's own objects, which take the place of what the config names."""
+
+    model: nn.Module | None = None
+    train_data: Any = None
+    test_data: Any = None
+    loss: Loss | None = None
+
+    def names(self) -> dict[str, str]:
+        return {
+            role: getattr(value, "__name__", type(value).__name__)
+            for role, value in vars(self).items()
+            if value is not None
+        }
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    data: Data
+    partition: Partition
+    given: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def clients(self) -> SimulatedClients:
+        return SimulatedClients(self.recipe, self.data.train, self.partition)
+
+    def fingerprint(self) -> str:
+        """Covers what a resumed run must keep: the data, the model's tensors and the plan."""
+        layout = self.recipe.network.layout
+        described = (self.recipe.plan.digest, layout.names, layout.shapes, sorted(self.given))
+        checksum = xxh3_128(repr(described).encode())
+        checksum.update(self.partition.rows.tobytes() + self.partition.offsets.tobytes())
+        for tensor in (self.data.train.inputs, self.data.train.targets):
+            checksum.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return checksum.hexdigest()
+
+
+def prepare(config: Config, given: Given | None = None, *, sample_features: bool = False) -> Setup:
+    given = given or Given()
+    check_combination(config)
+    data = _data(config, given)
+    shares = partition(config.partition, data, config.clients.count, config.seed)
+    config = with_cohort(config, len(shares))
+    check_combination(config)
+    if sample_features:
+        data = replace(data, train=data.train[:4], held_out=data.held_out[:4])
+    data = with_features(data, config.features, choose_device(config.device))
+    model = given.model
+    if model is None:
+        shape = tuple(data.train.inputs.shape[1:])
+        model = build_model(config.model, shape, len(data.classes), config.seed)
+    network = Network(model, config, given.loss)
+    check_model(network, data.held_out[:4], len(data.classes), config.dp.mechanism)
+    plan = make_plan(config, network.layout.sizes, shares.sizes())
+    return Setup(Recipe(config, plan, network), data, shares, given.names())
+
+
+def plan_only(config: Config) -> PrivacyPlan:
+    """The plan that `prepare` makes, without the wait for every example's features."""
+    return prepare(config, sample_features=True).recipe.plan
+
+
+def _data(config: Config, given: Given) -> Data:
+    if given.train_data is not None:
+        return from_datasets(given.train_data, given.test_data, config.data.validation)
+    if given.test_data is not None:
+        raise InputError("test_data was given without train_data. Give both, or neither.")
+    return load_data(config.data)

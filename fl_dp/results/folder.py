@@ -1,0 +1,77 @@
+"""A run folder: `result.json` and `metrics.csv`. Reading one needs no torch."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fl_dp.atomic import write_text
+from fl_dp.errors import InputError
+
+RESULT_FORMAT = 1
+RESULT, METRICS, MODEL, CHECKPOINT = "result.json", "metrics.csv", "model.pt", "checkpoint.pt"
+COLUMNS = (
+    "round",
+    "accuracy",
+    "loss",
+    "epsilon_server",
+    "epsilon_public",
+    "clipping_norm",
+    "seconds",
+    "replies",
+    "clipped_fraction",
+    "median_update_norm",
+    "signal_to_noise",
+)
+
+# One round's figures. None, an empty cell, is a figure not taken or an ε with no guarantee.
+Row = dict[str, Any]
+
+
+def holds_a_run(folder: Path) -> bool:
+    return (folder / CHECKPOINT).exists() or (folder / MODEL).exists()
+
+
+@contextmanager
+def claimed(folder: Path, *, resuming: bool) -> Iterator[None]:
+    """Keep `folder` for one run at a time, and never for a second run over a first."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{folder} is in use by another run. Wait for it to end.") from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another hydra.run.dir."
+        ) from error
+    try:
+        if holds_a_run(folder) and not resuming:
+            raise InputError(
+                f"{folder} already holds a run. Choose another hydra.run.dir, or continue it with "
+                f"resume={folder}."
+            )
+        # Left by a run that was killed as it wrote.
+        for draft in folder.glob(".*.tmp"):
+            draft.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def write_result(folder: Path, record: Mapping[str, Any]) -> None:
+    text = json.dumps({"format": RESULT_FORMAT, **record}, indent=2, allow_nan=False)
+    write_text(folder / RESULT, text + "\n")
+
+
+def write_metrics(folder: Path, rows: Sequence[Row]) -> None:
+    table = io.StringIO()
+    writer = csv.DictWriter(table, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_text(folder / METRICS, table.getvalue())

@@ -1,0 +1,56 @@
+"""What a run returns, and its closing summary."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fl_dp.privacy.guarantee import describe
+from fl_dp.results.folder import Row
+
+_ENDINGS = {
+    "finished": "Finished",
+    "budget_exhausted": "Stopped, with the privacy budget spent, after",
+    "interrupted": "Interrupted after",
+    "failed": "Failed after",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """Each key of `result.json` is an attribute too, such as `accuracy` and `privacy`."""
+
+    folder: Path
+    state_dict: dict[str, Tensor]
+    metrics: list[Row]
+    record: dict[str, Any] = field(default_factory=dict)
+
+    def __getattr__(self, key: str) -> Any:
+        try:
+            return vars(self)["record"][key]
+        except KeyError:
+            raise AttributeError(f"A result has no {key!r}.") from None
+
+    def __repr__(self) -> str:
+        names = {
+            "accuracy": "accuracy",
+            "balanced_accuracy": "balanced",
+            "auc": "AUC",
+            "loss": "loss",
+        }
+        scores = [
+            f"{name} {value:.3f}"
+            for key, name in names.items()
+            if (value := self.record[key]) is not None
+        ]
+        rounds = f"{self.rounds_completed} round{'' if self.rounds_completed == 1 else 's'}"
+        return "\n".join(
+            [
+                f"{_ENDINGS[self.status]} {rounds}. On the {self.evaluated_on} set: "
+                f"{', '.join(scores) or 'no finite score'}",
+                describe(self.privacy, self.risk),
+                *(f"Note: {caveat}" for caveat in self.caveats),
+                f"Results: {self.folder}",
+            ]
+        )

@@ -1,0 +1,43 @@
+"""What the terminal shows during a run: a bar, or plain lines when it is not a terminal."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.results.folder import Row
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr, flush=True)
+
+
+def epsilons_text(server: float | None, public: float | None) -> str:
+    return f"ε server {epsilon_text(server)}, public {epsilon_text(public)}"
+
+
+@contextmanager
+def progress(completed: int, rounds: int) -> Iterator[Callable[[Row], None]]:
+    """Gives the function to call with each round's row."""
+    console = Console()
+    if not console.is_interactive:
+        yield lambda row: print(f"Round {row['round']}/{rounds}  {_figures(row)}", flush=True)
+        return
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    with Progress(*columns, console=console, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=rounds, completed=completed)
+        yield lambda row: bar.update(task, completed=row["round"], description=_figures(row))
+
+
+def _figures(row: Row) -> str:
+    score = next((name for name in ("accuracy", "loss") if row[name] is not None), None)
+    epsilons = epsilons_text(row["epsilon_server"], row["epsilon_public"])
+    return f"{score} {row[score]:.3f}  {epsilons}" if score else epsilons

@@ -1,0 +1,49 @@
+"""The config of a resumed run: its own, with only the changes that keep its ε true."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from fl_dp.config.compose import load_config
+from fl_dp.config.schema import Config, flattened, validated
+from fl_dp.errors import InputError
+from fl_dp.results.checkpoint import Checkpoint
+
+_MAY_CHANGE = ("rounds", "eval_every", "resume")
+# The key that each group's choice sets.
+_GROUP_KEYS = {"dp": "dp.mechanism"} | {
+    group: f"{group}.name" for group in ("data", "partition", "model", "features")
+}
+
+
+def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
+    """`config`, unless it names a run to resume. It was composed from `overrides`."""
+    if config.resume is None:
+        return config
+    checkpoint = Checkpoint.load(Path(config.resume))
+    original = validated(Config, checkpoint.config)
+    stored, asked, defaults = (flattened(asdict(c)) for c in (original, config, load_config()))
+    named = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    named = {_GROUP_KEYS.get(key, key) for key in named}
+    changes = {
+        key: value
+        for key, value in asked.items()
+        if (key in named or value != defaults.get(key)) and value != stored.get(key)
+    }
+    for key in sorted(changes.keys() - _MAY_CHANGE):
+        raise InputError(
+            f"resume cannot change {key} from {stored.get(key)!r} to {changes[key]!r}: old noise "
+            "on new updates would void the guarantee. Only rounds and eval_every may change."
+        )
+    resumed = replace(original, **changes)
+    if original.dp.target_epsilon is not None and resumed.rounds != original.rounds:
+        raise InputError(
+            f"resume cannot change rounds: dp.target_epsilon set the noise for {original.rounds} "
+            "rounds. Start a new run."
+        )
+    if resumed.rounds < len(checkpoint.rows):
+        raise InputError(
+            f"rounds={resumed.rounds} is fewer than the {len(checkpoint.rows)} that "
+            f"{config.resume} has completed. Raise it."
+        )
+    return resumed

@@ -1,0 +1,25 @@
+import itertools
+import os
+
+# Before Flower is imported, and for every process that a test starts.
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
+# The tests' models are too small to gain from threads, which stall on a busy machine.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+
+
+@pytest.fixture
+def run(tmp_path):
+    """`fl_dp.run`, with each run in a new folder under `tmp_path`."""
+    import fl_dp
+    from fl_dp.config.compose import override_list
+
+    numbers = itertools.count()
+
+    def run_in_new_folder(overrides="", **given):
+        folder = tmp_path / f"run-{next(numbers)}"
+        return fl_dp.run([*override_list(overrides), f"hydra.run.dir='{folder}'"], **given)
+
+    return run_in_new_folder
