@@ -20,6 +20,8 @@ def run(tmp_path):
 
     def run_in_new_folder(overrides="", **given):
         folder = tmp_path / f"run-{next(numbers)}"
-        return fl_dp.run([*override_list(overrides), f"hydra.run.dir='{folder}'"], **given)
+        # The last value of a key counts, so a test can turn the report back on.
+        overrides = ["report=false", *override_list(overrides), f"hydra.run.dir='{folder}'"]
+        return fl_dp.run(overrides, **given)
 
     return run_in_new_folder

@@ -134,6 +134,7 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     rounds: Annotated[int, Field(ge=0, lt=2**31)] = 40
     eval_every: Count = 1
+    report: bool = True
     engine: Literal["inprocess", "flower", "batched"] = "inprocess"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["float32", "float64"] = "float32"

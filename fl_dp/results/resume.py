@@ -9,7 +9,7 @@ from fl_dp.config.schema import Config, flattened, validated
 from fl_dp.errors import InputError
 from fl_dp.results.checkpoint import Checkpoint
 
-_MAY_CHANGE = ("rounds", "eval_every", "resume")
+_MAY_CHANGE = ("rounds", "eval_every", "report", "resume")
 # The key that each group's choice sets.
 _GROUP_KEYS = {"dp": "dp.mechanism"} | {
     group: f"{group}.name" for group in ("data", "partition", "model", "features")
