@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,7 +19,13 @@ class Examples:
         return len(self.targets)
 
     def __getitem__(self, rows: Tensor | slice | NDArray[np.int64]) -> "Examples":
-        return Examples(self.inputs[rows], self.targets[rows])
+        if isinstance(rows, np.ndarray):
+            rows = torch.tensor(rows)
+        if isinstance(rows, slice) or rows.dim() != 1 or rows.dtype != torch.int64:
+            return Examples(self.inputs[rows], self.targets[rows])
+        # Several times faster than indexing.
+        rows = rows.to(self.inputs.device)
+        return Examples(self.inputs.index_select(0, rows), self.targets.index_select(0, rows))
 
 
 @dataclass(frozen=True)

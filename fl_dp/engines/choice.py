@@ -3,6 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from fl_dp.engines.base import Engine
+from fl_dp.engines.batched.engine import BatchedEngine
+from fl_dp.engines.inprocess import InProcessEngine
+from fl_dp.errors import InputError
 from fl_dp.federation.simulated import SimulatedClients
 
 
@@ -13,6 +16,22 @@ def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
         from fl_dp.engines.flower import flower_engine
 
         return flower_engine(clients)
-    from fl_dp.engines.inprocess import InProcessEngine
+    return nullcontext(_batched(clients) if name == "batched" else InProcessEngine(clients))
 
-    return nullcontext(InProcessEngine(clients))
+
+def fastest_engine(clients: SimulatedClients) -> str:
+    """`batched`, unless it would refuse the model."""
+    try:
+        _batched(clients)
+    except InputError:
+        return "inprocess"
+    return "batched"
+
+
+def _batched(clients: SimulatedClients) -> Engine:
+    # DP-SGD is vectorised already, over the examples of each client.
+    return (
+        InProcessEngine(clients)
+        if clients.recipe.plan.unit == "example"
+        else BatchedEngine(clients)
+    )

@@ -12,13 +12,11 @@ from fl_dp.learning.network import Network
 from fl_dp.learning.optimizer import LocalOptimizer
 
 
-def batches(
+def epoch_orders(
     examples: int, settings: TrainConfig, generator: np.random.Generator
-) -> list[NDArray[np.int64]]:
-    """The rows of each step, over all epochs. Every engine trains in this order."""
-    size = settings.batch_size
-    orders = [generator.permutation(examples) for _ in range(settings.epochs)]
-    return [order[start : start + size] for order in orders for start in range(0, examples, size)]
+) -> NDArray[np.int64]:
+    """The order of the examples, an epoch a row. Every engine trains in this order."""
+    return np.array([generator.permutation(examples) for _ in range(settings.epochs)])
 
 
 def train(
@@ -32,14 +30,15 @@ def train(
     network.load(start, training=True)
     examples = network.on_device(examples)
     optimizer = LocalOptimizer(network.trainable, settings)
-    steps = batches(len(examples), settings, generator)
+    orders = torch.from_numpy(epoch_orders(len(examples), settings, generator))
+    steps = [rows for order in orders for rows in order.split(settings.batch_size) if len(rows)]
     updating_norms = [layer for layer in network.running_norms if layer.training]
     with network.seeded(int(generator.integers(2**32))), torch.enable_grad():
         for rows in steps:
             # One example has no variance, so it is normalised by the running statistics.
             for layer in updating_norms:
                 layer.train(len(rows) > 1)
-            batch = examples[torch.from_numpy(rows)]
+            batch = examples[rows]
             loss = network.loss(network.module(batch.inputs), batch.targets)
             optimizer.step(torch.autograd.grad(loss, network.trainable, materialize_grads=True))
     return network.vector()

@@ -19,6 +19,9 @@ _MOST_SLACK = 0.02
 class Dense:
     values: Tensor
 
+    def dense(self) -> Tensor:
+        return self.values
+
     def norms(self, order: int) -> Tensor:
         return norm_bounds(self.values, order)
 
@@ -40,8 +43,11 @@ class Factored:
     right: Tensor
     l2_bounds: Tensor
 
+    def dense(self) -> Tensor:
+        return self.left.mT @ self.right
+
     def norms(self, order: int) -> Tensor:
-        return self.l2_bounds if order == 2 else norm_bounds(self.left.mT @ self.right, order)
+        return self.l2_bounds if order == 2 else norm_bounds(self.dense(), order)
 
     def weighted_sum(self, factors: Tensor) -> Tensor:
         weights, (left, right) = _weighted_rows(factors, self.left, self.right)
@@ -72,10 +78,13 @@ def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Co
     return Factored(left, right, (squares + slack).sqrt())
 
 
-def clip_and_sum(clipper: Clipper, tensors: Sequence[Contributions]) -> tuple[Tensor, Clipped]:
+def clip_and_sum(
+    clipper: Clipper, tensors: Sequence[Contributions], weights: Tensor | None = None
+) -> tuple[Tensor, Clipped]:
     """The flat float64 sum of the clipped contributions, given tensor by tensor."""
     clipped = clipper.scaling(torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
-    sums = [t.weighted_sum(factors) for t, factors in zip(tensors, clipped.factors.T, strict=True)]
+    factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
+    sums = [t.weighted_sum(column) for t, column in zip(tensors, factors.T, strict=True)]
     return torch.cat([total.reshape(-1) for total in sums]).double(), clipped
 
 

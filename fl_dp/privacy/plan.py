@@ -115,9 +115,13 @@ class PrivacyPlan:
     def client_noise_std(self) -> float:
         return self.client_noise * (math.sqrt(2) if self.laplace else 1)
 
+    def summed_client_noise(self, replies: int) -> float:
+        """The std that so many clients' noise adds up to."""
+        return self.client_noise_std * math.sqrt(replies)
+
     def sum_noise_std(self, replies: int, bound: float) -> float:
         """The std of each value in a round's sum; with bands, before rounds are correlated."""
-        return math.hypot(self.client_noise_std * math.sqrt(replies), self.server_noise(bound))
+        return math.hypot(self.summed_client_noise(replies), self.server_noise(bound))
 
     @property
     def average_noise_std(self) -> float:

@@ -1,0 +1,1 @@
+"""`engine=batched`: a whole cohort trains at once, and only the sum of its releases is formed."""

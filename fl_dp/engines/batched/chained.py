@@ -1,0 +1,78 @@
+"""Trains a plain chain of layers by plain SGD, with matrix products over all clients at once."""
+
+import torch
+from torch import Tensor, nn
+
+from fl_dp.config.schema import TrainConfig
+from fl_dp.data.examples import Examples
+from fl_dp.engines.batched.layers import Stacked, factoring_pays, stacked
+from fl_dp.engines.batched.steps import Step
+from fl_dp.learning.network import Network
+from fl_dp.privacy.contributions import Contributions
+
+
+class ChainTrainer:
+    # Whether the order of examples within a batch can only change rounding.
+    ignores_order = True
+
+    def __init__(
+        self, network: Network, examples: Examples, settings: TrainConfig, layers: list[nn.Module]
+    ) -> None:
+        self._network, self._examples, self._settings = network, examples, settings
+        # The layers before the first weights, then each weighted layer with those that follow it.
+        self._prelude: list[nn.Module] = []
+        self._stages: list[tuple[nn.Linear | nn.Conv2d, list[nn.Module]]] = []
+        self._values_per_example = 0
+        activations = network.on_device(examples[:1]).inputs
+        for layer in layers:
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                self._stages.append((layer, []))
+            else:
+                (self._stages[-1][1] if self._stages else self._prelude).append(layer)
+            activations = layer(activations)
+            self._values_per_example += 2 * activations.numel()
+            if isinstance(layer, nn.Conv2d):
+                self._values_per_example += activations[0, 0].numel() * layer.weight[0].numel()
+
+    def values_held(self, examples: int) -> int:
+        """Roughly, for one client of that size."""
+        rows = examples * self._settings.epochs
+        held = min(examples, self._settings.batch_size) * self._values_per_example
+        for layer, _ in self._stages:
+            factored = isinstance(layer, nn.Linear) and factoring_pays(layer, rows)
+            held += rows * (sum(layer.weight.shape) + rows) if factored else layer.weight.numel()
+        return held
+
+    def updates(self, clients: int, steps: list[Step]) -> list[Contributions]:
+        rows = sum(step.rows.shape[1] for step in steps)
+        stacks = [stacked(layer, clients, rows) for layer, _ in self._stages]
+        for step in steps:
+            self._step(stacks, step)
+        return [update for stack in stacks for update in stack.updates()]
+
+    def _step(self, stacks: list[Stacked], step: Step) -> None:
+        clients, batch = len(step.rows), self._network.on_device(self._examples[step.rows.view(-1)])
+        activations, spans = _through(self._prelude, batch.inputs), []
+        # Autograd covers only the layers without weights, from each product to the next.
+        for stack, (_, following) in zip(stacks, self._stages, strict=True):
+            product = stack.forward(activations.detach(), clients).requires_grad_()
+            activations = _through(following, product)
+            spans.append((product, activations))
+        changes: Tensor | None = self._logit_changes(activations.detach(), batch.targets, step)
+        for stack, (product, activations) in zip(stacks[::-1], spans[::-1], strict=True):
+            (slopes,) = torch.autograd.grad(activations, product, changes)
+            changes = stack.backward(slopes, clients, to_inputs=stack is not stacks[0])
+
+    def _logit_changes(self, logits: Tensor, targets: Tensor, step: Step) -> Tensor:
+        """-lr times the gradient of each client's mean cross-entropy, and 0 for padding."""
+        lengths = step.lengths[:, None].to(logits)
+        is_real = torch.arange(step.rows.shape[1], device=logits.device) < lengths
+        weights = (is_real / lengths * -self._settings.lr).view(-1, 1)
+        errors = logits.softmax(dim=1).scatter_add_(1, targets[:, None], -torch.ones_like(weights))
+        return errors.mul_(weights)
+
+
+def _through(layers: list[nn.Module], activations: Tensor) -> Tensor:
+    for layer in layers:
+        activations = layer(activations)
+    return activations

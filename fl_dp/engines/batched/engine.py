@@ -1,0 +1,90 @@
+"""Charges, trains, clips and noises a cohort in chunks, under the plan that clients follow."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fl_dp.engines.batched.steps import side_by_side
+from fl_dp.engines.batched.trainers import choose_trainer
+from fl_dp.errors import RunError, cause_of
+from fl_dp.federation.account import client_budget
+from fl_dp.federation.aggregator import Aggregator
+from fl_dp.federation.simulated import Ledgers, SimulatedClients
+from fl_dp.learning.training import epoch_orders
+from fl_dp.privacy.cohort_mechanism import CohortMechanism
+from fl_dp.privacy.contributions import Contributions, Dense
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.randomness import seeded_generator
+
+# Memory stays bounded whatever the cohort. On a CPU, a chunk should also fit the cache.
+_CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**28}
+
+
+class BatchedEngine:
+    masks_shares = False
+
+    def __init__(self, clients: SimulatedClients) -> None:
+        self._clients, self._recipe = clients, clients.recipe
+        self._sizes = clients.partition.sizes()
+        self._trainer = choose_trainer(
+            self._recipe.network, clients.examples, self._recipe.config.train
+        )
+
+    def run_round(self, strategy: Aggregator, present: list[int], ledgers: Ledgers) -> Diagnostics:
+        plan, network = self._recipe.plan, self._recipe.network
+        request, diagnostics = strategy.open_round.request, Diagnostics()
+        if client_budget(plan):
+            present = [client for client in present if self._pays(client, strategy, ledgers)]
+        if not present:
+            return diagnostics
+        network.load(strategy.arrays, training=True)
+        mechanism = CohortMechanism(plan, network.trainable, request.clipping_norm, diagnostics)
+        for chunk in self._chunks(present):
+            mechanism.add(self._updates(chunk, request.round), self._sizes[chunk])
+        total = mechanism.release(present, request.round)
+        strategy.receive_sum(present, total.cpu(), mechanism.weight, mechanism.within_bound)
+        return diagnostics
+
+    def _pays(self, client: int, strategy: Aggregator, ledgers: Ledgers) -> bool:
+        refusal = self._clients.charge(
+            client, strategy.arrays, strategy.open_round.request, ledgers
+        )
+        if refusal is not None:
+            strategy.receive(client, refusal)
+        return refusal is None
+
+    def _chunks(self, present: list[int]) -> Iterator[NDArray[np.int64]]:
+        """Largest first: a chunk's clients are then alike, and early finishers come last."""
+        clients = np.array(present)
+        clients = clients[np.argsort(-self._sizes[clients], kind="stable")]
+        room = _CHUNK_VALUES[self._recipe.network.device.type]
+        # An L1 norm, or the norm of the weights themselves, needs each update formed.
+        plan = self._recipe.plan
+        formed = 2 * sum(plan.clipper.sizes) if plan.laplace or plan.clips_weights else 0
+        while len(clients):
+            held = self._trainer.values_held(max(1, int(self._sizes[clients[0]]))) + formed
+            chunks_left = -(-len(clients) // max(1, room // held))
+            size = -(-len(clients) // chunks_left)
+            yield clients[:size]
+            clients = clients[size:]
+
+    def _updates(self, chunk: NDArray[np.int64], round_number: int) -> list[Contributions]:
+        config = self._recipe.config
+        if not self._sizes[chunk[0]]:
+            weights = self._recipe.network.trainable
+            return [Dense(w.detach().new_zeros(len(chunk), *w.shape)) for w in weights]
+        orders = [self._order(client, round_number) for client in chunk.tolist()]
+        try:
+            with torch.enable_grad():
+                return self._trainer.updates(len(chunk), side_by_side(orders, config.train))
+        except Exception as error:
+            raise RunError(f"Training failed in round {round_number}: {cause_of(error)}") from error
+
+    def _order(self, client: int, round_number: int) -> NDArray[np.int64]:
+        config, rows = self._recipe.config, self._clients.partition[client]
+        if self._trainer.ignores_order and len(rows) <= config.train.batch_size:
+            return rows[None].repeat(config.train.epochs, axis=0)
+        generator = seeded_generator(config.seed, "training", client, round_number)
+        return rows[epoch_orders(len(rows), config.train, generator)]

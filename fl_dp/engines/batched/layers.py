@@ -1,0 +1,162 @@
+"""Linear and convolutional layers with different weights for each client.
+
+Activations hold all clients' batches end to end. Each layer multiplies a client's rows by that
+client's matrices alone, so examples of different clients never meet.
+"""
+
+from torch import Tensor, nn
+
+from fl_dp.learning.chain import as_kernels, patches
+from fl_dp.privacy.contributions import Contributions, Dense, product
+
+
+class StackedLinear:
+    """Keeps each client's weight matrix."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, clients: int) -> None:
+        self._weight, self._bias = weight, bias
+        self._bias_changes = weight.new_zeros(clients, 1, len(weight))
+        self._allocate(clients)
+
+    def forward(self, inputs: Tensor, clients: int) -> Tensor:
+        outputs = self._multiply(inputs.view(clients, -1, inputs.shape[-1]))
+        if self._bias is not None:
+            outputs += self._bias + self._bias_changes[:clients]
+        return outputs.flatten(0, 1)
+
+    def backward(self, changes: Tensor, clients: int, *, to_inputs: bool) -> Tensor | None:
+        """Take the step, given the output gradients times -lr, and pass them on if asked."""
+        changes = changes.reshape(clients, -1, changes.shape[-1])
+        passed_on = self._multiply_back(changes).flatten(0, 1) if to_inputs else None
+        self._step(changes)
+        self._bias_changes[:clients] += changes.sum(dim=1, keepdim=True)
+        return passed_on
+
+    def updates(self) -> list[Contributions]:
+        biases = [] if self._bias is None else [Dense(self._bias_changes[:, 0])]
+        return [self._weight_updates(), *biases]
+
+    def _allocate(self, clients: int) -> None:
+        self._weights = self._weight.expand(clients, -1, -1).clone()
+
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        self._inputs = inputs
+        return inputs @ self._weights[: len(inputs)].mT
+
+    def _multiply_back(self, changes: Tensor) -> Tensor:
+        return changes @ self._weights[: len(changes)]
+
+    def _step(self, changes: Tensor) -> None:
+        self._weights[: len(changes)].baddbmm_(changes.mT, self._inputs)
+
+    def _weight_updates(self) -> Contributions:
+        return Dense(self._weights.sub_(self._weight))
+
+
+class FactoredLinear(StackedLinear):
+    """Keeps a client's update as GᵀA, where A holds its inputs so far and G its output changes.
+
+    A later step computes xWᵀ + (xAᵀ)G with the shared W, and the products xAᵀ add up to AAᵀ,
+    which the update's norm needs.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, clients: int, rows: int) -> None:
+        self._rows = rows
+        super().__init__(weight, bias, clients)
+
+    def _allocate(self, clients: int) -> None:
+        outputs, inputs = self._weight.shape
+        self._seen = self._weight.new_empty(clients, self._rows, inputs)
+        self._changes = self._weight.new_zeros(clients, self._rows, outputs)
+        self._gram = self._weight.new_zeros(clients, self._rows, self._rows)
+        self._used = 0
+
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        clients, past, end = len(inputs), self._used, self._used + inputs.shape[1]
+        if (clients, end - past) == self._seen.shape[:2]:
+            self._seen = inputs
+        else:
+            self._seen[:clients, past:end] = inputs
+            self._seen[clients:, past:end] = 0
+        overlaps = inputs @ self._seen[:clients, :end].mT
+        self._gram[:clients, past:end, :end] = overlaps
+        outputs = inputs @ self._weight.T
+        if past:
+            self._gram[:clients, :past, past:end] = overlaps[:, :, :past].mT
+            outputs.baddbmm_(overlaps[:, :, :past], self._changes[:clients, :past])
+        return outputs
+
+    def _multiply_back(self, changes: Tensor) -> Tensor:
+        clients, past = len(changes), self._used
+        passed_on = changes @ self._weight
+        if past:
+            overlaps = changes @ self._changes[:clients, :past].mT
+            passed_on.baddbmm_(overlaps, self._seen[:clients, :past])
+        return passed_on
+
+    def _step(self, changes: Tensor) -> None:
+        past, self._used = self._used, self._used + changes.shape[1]
+        self._changes[: len(changes), past : self._used] = changes
+
+    def _weight_updates(self) -> Contributions:
+        return product(self._changes, self._seen, self._gram)
+
+
+class StackedConvolution:
+    """A stacked linear layer on the patches that the kernel sees."""
+
+    def __init__(self, layer: nn.Conv2d, clients: int) -> None:
+        self._layer = layer
+        matrix = layer.weight.detach().permute(0, 2, 3, 1).flatten(1)
+        self._linear = StackedLinear(matrix, _bias_of(layer), clients)
+
+    def forward(self, images: Tensor, clients: int) -> Tensor:
+        layer, self._shape = self._layer, images.shape
+        height = (
+            images.shape[2] + 2 * int(layer.padding[0]) - layer.kernel_size[0]
+        ) // layer.stride[0] + 1
+        outputs = self._linear.forward(patches(layer, images), clients)
+        return outputs.view(len(images), height, -1, layer.out_channels).permute(0, 3, 1, 2)
+
+    def backward(self, changes: Tensor, clients: int, *, to_inputs: bool) -> Tensor | None:
+        by_patch = self._linear.backward(changes.permute(0, 2, 3, 1), clients, to_inputs=to_inputs)
+        return None if by_patch is None else self._overlaid(by_patch, *changes.shape[2:])
+
+    def updates(self) -> list[Contributions]:
+        matrices, *biases = self._linear.updates()
+        return [Dense(as_kernels(self._layer, matrices.dense())), *biases]
+
+    def _overlaid(self, by_patch: Tensor, rows: int, columns: int) -> Tensor:
+        """Add each patch back onto the pixels that it came from."""
+        count, channels, height, width = self._shape
+        (down, across), (above, beside) = self._layer.stride, map(int, self._layer.padding)
+        by_patch = by_patch.view(count, rows, columns, *self._layer.kernel_size, channels)
+        pixels = by_patch.new_zeros(count, height + 2 * above, width + 2 * beside, channels)
+        # A block of the kernel no larger than the stride never overlaps itself.
+        for top in range(0, by_patch.shape[3], down):
+            for left in range(0, by_patch.shape[4], across):
+                block = by_patch[:, :, :, top : top + down, left : left + across]
+                target = pixels[:, top:, left:].unfold(1, block.shape[3], down)
+                target = target.unfold(2, block.shape[4], across)[:, :rows, :columns]
+                target.permute(0, 1, 2, 4, 5, 3).add_(block)
+        return pixels[:, above : above + height, beside : beside + width].permute(0, 3, 1, 2)
+
+
+Stacked = StackedLinear | StackedConvolution
+
+
+def factoring_pays(layer: nn.Linear, rows: int) -> bool:
+    return rows * (layer.in_features + layer.out_features) <= 2 * layer.weight.numel()
+
+
+def stacked(layer: nn.Linear | nn.Conv2d, clients: int, rows: int) -> Stacked:
+    """`rows` is how many examples a client sees over all its steps."""
+    if isinstance(layer, nn.Conv2d):
+        return StackedConvolution(layer, clients)
+    if factoring_pays(layer, rows):
+        return FactoredLinear(layer.weight.detach(), _bias_of(layer), clients, rows)
+    return StackedLinear(layer.weight.detach(), _bias_of(layer), clients)
+
+
+def _bias_of(layer: nn.Linear | nn.Conv2d) -> Tensor | None:
+    return None if layer.bias is None else layer.bias.detach()

@@ -1,0 +1,52 @@
+"""Which trainer suits a model, if any can run it exactly."""
+
+import numpy as np
+import torch
+
+from fl_dp.config.schema import TrainConfig
+from fl_dp.data.examples import Examples
+from fl_dp.engines.batched.chained import ChainTrainer
+from fl_dp.engines.batched.steps import side_by_side
+from fl_dp.engines.batched.vectorised import VectorisedTrainer
+from fl_dp.errors import InputError, cause_of
+from fl_dp.learning.chain import chain_of
+from fl_dp.learning.network import Network
+from fl_dp.learning.training import epoch_orders, train
+
+Trainer = ChainTrainer | VectorisedTrainer
+
+
+def choose_trainer(network: Network, examples: Examples, settings: TrainConfig) -> Trainer:
+    layers = chain_of(network, examples.inputs[0])
+    plain_sgd = settings.optimizer == "sgd" and not settings.momentum and not settings.proximal_mu
+    if layers and plain_sgd and not examples.targets.is_floating_point():
+        return ChainTrainer(network, examples, settings, layers)
+    obstacle = None if layers else _obstacle(network, examples[:4])
+    if obstacle:
+        raise InputError(
+            f"engine=batched cannot run this model exactly: {obstacle}. Use engine=inprocess."
+        )
+    return VectorisedTrainer(network, examples, settings)
+
+
+def _obstacle(network: Network, sample: Examples) -> str | None:
+    """Why a few vectorised steps would not be what one client takes alone."""
+    for slot in network.layout.slots:
+        if slot.is_buffer:
+            return f"the buffer {slot.name} is not frozen"
+    settings = TrainConfig(batch_size=2, lr=0.01)
+    order = epoch_orders(len(sample), settings, np.random.default_rng(0))
+    network.load(network.initial, training=True)
+    start = network.vector()
+    try:
+        trainer = VectorisedTrainer(network, sample, settings)
+        updates = trainer.updates(2, side_by_side([order, order], settings))
+    except Exception as error:
+        if "randomness" in str(error):
+            return "it draws random numbers, as dropout does"
+        return f"torch.func.vmap stops at {cause_of(error).splitlines()[0].rstrip('.')}"
+    together = torch.cat([update.dense()[0].reshape(-1) for update in updates])
+    alone = train(network, network.initial, sample, settings, np.random.default_rng(0)) - start
+    if (together - alone).norm() > 1e-3 * alone.norm() + 1e-6 * start.norm():
+        return "it keeps state from one step to the next"
+    return None

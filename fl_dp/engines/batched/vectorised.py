@@ -1,0 +1,59 @@
+"""Trains any model that `torch.func.vmap` can run, with a copy of the weights for each client."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.func import grad, vmap
+
+from fl_dp.config.schema import TrainConfig
+from fl_dp.data.examples import Examples
+from fl_dp.engines.batched.steps import Step
+from fl_dp.learning.example_gradients import batch_loss
+from fl_dp.learning.network import Network
+from fl_dp.learning.optimizer import LocalOptimizer
+from fl_dp.privacy.contributions import Contributions, Dense
+
+# Weights, gradients and the optimiser's state; and a guess at activations for each input value.
+_COPIES_OF_WEIGHTS = 3
+_ACTIVATIONS_PER_INPUT = 24
+
+
+@dataclass(frozen=True)
+class VectorisedTrainer:
+    network: Network
+    examples: Examples
+    settings: TrainConfig
+    ignores_order = False
+
+    def values_held(self, examples: int) -> int:
+        """Roughly, for one client of that size."""
+        inputs = min(examples, self.settings.batch_size) * self.examples.inputs[0].numel()
+        return _COPIES_OF_WEIGHTS * sum(self.network.layout.sizes) + _ACTIVATIONS_PER_INPUT * inputs
+
+    def updates(self, clients: int, steps: list[Step]) -> list[Contributions]:
+        start = [weight.detach() for weight in self.network.trainable]
+        weights = [weight.expand(clients, *weight.shape).clone() for weight in start]
+        optimizer = LocalOptimizer(weights, self.settings)
+        for step in steps:
+            active = len(step.rows)
+            optimizer.step(self._gradients([stack[:active] for stack in weights], step), active)
+        return [Dense(stack.sub_(weight)) for stack, weight in zip(weights, start, strict=True)]
+
+    def _gradients(self, weights: list[Tensor], step: Step) -> list[Tensor]:
+        # Padding would change any loss or layer that looks across a batch, so go by length.
+        lengths = step.lengths.unique().tolist()
+        if len(lengths) == 1:
+            return self._of_equal_batches(weights, step.rows)
+        gradients = [torch.empty_like(stack) for stack in weights]
+        for length in lengths:
+            alike = (step.lengths == length).nonzero()[:, 0]
+            parts = self._of_equal_batches([w[alike] for w in weights], step.rows[alike, :length])
+            for stack, part in zip(gradients, parts, strict=True):
+                stack[alike] = part
+        return gradients
+
+    def _of_equal_batches(self, weights: list[Tensor], rows: Tensor) -> list[Tensor]:
+        batches = self.network.on_device(self.examples[rows])
+        each = vmap(grad(batch_loss(self.network)), randomness="error")
+        return list(each(weights, batches.inputs, batches.targets))
