@@ -130,6 +130,15 @@ class BudgetConfig(Section):
 
 
 @dataclass(frozen=True)
+class FlowerConfig(Section):
+    # HOST:PORT of a running Ray cluster's head. Without one, the run starts its own Ray.
+    address: Text | None = None
+    # What each worker reserves. By default, a quarter of a GPU when training on one.
+    cpus: Count = 1
+    gpus: Annotated[float, Field(ge=0.01, le=1)] | None = None
+
+
+@dataclass(frozen=True)
 class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
     rounds: Annotated[int, Field(ge=0, lt=2**31)] = 40
@@ -150,6 +159,7 @@ class Config(Section):
     server: ServerConfig = field(default_factory=ServerConfig)
     dp: DpConfig = field(default_factory=DpConfig)
     budget: BudgetConfig = field(default_factory=BudgetConfig)
+    flower: FlowerConfig = field(default_factory=FlowerConfig)
 
 
 SectionT = TypeVar("SectionT", bound=Section)
