@@ -1,0 +1,148 @@
+"""One round of one client: read the files, train, apply the mechanism, charge, and write."""
+
+import io
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_dp.atomic import replacing
+from fl_dp.config.schema import BudgetConfig, Config, TrainConfig, validated
+from fl_dp.data.examples import Examples
+from fl_dp.errors import InputError, RunError, cause_of
+from fl_dp.federation.account import client_budget
+from fl_dp.federation.protocol import Request
+from fl_dp.learning import training
+from fl_dp.learning.layout import Arrays, arrays_of
+from fl_dp.learning.network import Network
+from fl_dp.privacy.ledger_files import key_file
+from fl_dp.privacy.mechanism import privatise
+from fl_dp.privacy.planning import make_plan
+from fl_dp.privacy.release_ledger import Charge, ReleaseLedger
+from fl_dp.service.files import ClientFiles, ModelFactory
+from fl_dp.service.manifest import Runtime, known_keys, manifest_settings
+
+_log = logging.getLogger(__name__)
+_TRAINING = asdict(TrainConfig(epochs=10, batch_size=32, lr=0.001, optimizer="adam"))
+
+
+def train_client_model(
+    genesis_model_ipfs_hash: str,
+    account_address: str,
+    effective_network: str = "local",
+    initial_model_ipfs_hash: str | None = None,
+    model_base_dir: str | Path = "",
+    gi: int | None = None,
+    runtime: Runtime | None = None,
+    *,
+    allow_pickle: bool = False,
+    model_factory: ModelFactory | None = None,
+    train: Mapping[str, Any] | None = None,
+    budget: Mapping[str, Any] | None = None,
+) -> str:
+    """Run round `gi` on the files under `model_base_dir`, and return the file to submit.
+
+    The hashes and the network are labels: nothing is fetched. `train` and `budget` take the keys
+    of those config sections, and `budget` also `delta`. With a budget, the release is charged to
+    a durable ledger before it is written, a repeated round gives the same bytes for free, and
+    a release that does not fit raises `BudgetExhausted`.
+    """
+    config = _config(runtime, train, budget)
+    if isinstance(gi, bool) or not isinstance(gi, Integral) or gi < 0:
+        raise InputError(f"gi={gi!r} is not valid. Give the number of the round, such as gi=1.")
+    if not isinstance(allow_pickle, bool):
+        raise InputError(f"allow_pickle={allow_pickle!r} is not valid. Use True or False.")
+    files = ClientFiles(Path(model_base_dir), account_address, allow_pickle)
+    if budget is None and (files.ledger.exists() or key_file(files.ledger).exists()):
+        raise InputError(
+            f"budget is missing, so this release would bypass the ledger {files.ledger}. Pass it."
+        )
+    model, source, weights = files.model(model_factory, gi - 1 if initial_model_ipfs_hash else None)
+    if any(tensor.dtype == torch.float64 for tensor in weights.values()):
+        config = replace(config, precision="float64")
+    network = Network(model, config)
+    start = _starting_arrays(network, weights, source)
+    examples = files.examples()
+    plan = make_plan(config, network.layout.sizes, [len(examples)])
+    raw = files.result(f"lm_{gi}.pth")
+    raw.parent.mkdir(parents=True, exist_ok=True)
+
+    def serialised(values: Tensor) -> bytes:
+        # Integer and frozen tensors keep their starting values.
+        state = network.layout.state_dict(network.layout.with_values(start, values))
+        stored = io.BytesIO()
+        torch.save({name: state[name].to(weights.get(name, state[name])) for name in state}, stored)
+        return stored.getvalue()
+
+    def train_and_keep() -> Tensor:
+        trained = _trained(network, start, examples, config).cpu()
+        with replacing(raw, secret=True) as file:
+            file.write(serialised(trained))
+        return trained
+
+    def release() -> bytes:
+        stream = plan.stream("noise", 0, gi)
+        flat_start = network.layout.flatten(start)
+        return serialised(privatise(plan, flat_start, train_and_keep(), stream).weights)
+
+    if not plan.private:
+        train_and_keep()
+        return str(raw)
+    caps = client_budget(plan)
+    if caps is None:
+        released = release()
+    else:
+        request = Request(int(gi), f"{effective_network}/{genesis_model_ipfs_hash}")
+        period = config.budget.period_rounds
+        epoch = str((gi - 1) // period if period else 0)
+        charge = Charge(request.digest(plan.digest, start), plan.client_loss(0), plan.unit, epoch)
+        with ReleaseLedger.open(files.ledger, caps) as ledger:
+            released = ledger.release(charge, release)
+    private = files.result(f"lm_{gi}_{config.dp.mechanism}.pth")
+    with replacing(private) as file:
+        file.write(released)
+    return str(private)
+
+
+def _config(runtime: Runtime | None, train: Any, budget: Any) -> Config:
+    settings = _TRAINING | dict(known_keys({} if train is None else train, _TRAINING, "train"))
+    values = {"dp": asdict(manifest_settings(runtime)), "train": settings}
+    if budget is not None:
+        caps = dict(known_keys(budget, [*asdict(BudgetConfig()), "delta"], "budget"))
+        if caps.get("max_epsilon") is None and caps.get("max_releases") is None:
+            raise InputError("budget has no cap. Set max_epsilon or max_releases in it.")
+        if values["dp"]["mechanism"] == "none":
+            raise InputError("budget cannot be kept with DP off. Enable dp in the manifest.")
+        values["dp"]["delta"] = caps.pop("delta", values["dp"]["delta"])
+        values["budget"] = caps
+    return validated(Config, values)
+
+
+def _starting_arrays(network: Network, weights: Mapping[str, Tensor], source: Path) -> Arrays:
+    try:
+        network.module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"{source} does not fit the model. Pass a model_factory that builds its model. "
+            + " ".join(str(error).split())
+        ) from error
+    if not network.vector().isfinite().all():
+        raise InputError(f"{source} holds NaN or infinity. Start from a finite model.")
+    return arrays_of(network.module)
+
+
+def _trained(network: Network, start: Arrays, examples: Examples, config: Config) -> Tensor:
+    try:
+        return training.train(network, start, examples, config.train, np.random.default_rng())
+    except Exception as error:
+        if config.dp.mechanism == "none":
+            raise RunError(f"Training failed: {cause_of(error)}") from error
+        # A missing file would tell the server something about the data.
+        _log.exception("Training failed, so the release is a noised zero update.")
+        return network.layout.flatten(start)

@@ -1,0 +1,112 @@
+"""A manifest's `dp` block. Whatever could turn DP off by accident is refused."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Protocol
+
+from fl_dp.config.schema import Config, DpConfig, validated
+from fl_dp.errors import InputError
+from fl_dp.privacy.advice import experimental_warning
+from fl_dp.privacy.combinations import is_laplace
+from fl_dp.privacy.planning import make_plan
+
+_KEYS = ("enabled", "mode", "mechanism", "parameters")
+_ON_MODES = ("aftertraining", "after_training")
+_OFF_MODES = ("disabled", "none", "off", "false")
+_MECHANISMS = (
+    "update_gaussian",
+    "update_laplace",
+    "post_training_gaussian",
+    "post_training_laplace",
+)
+_ALIASES = {
+    "gaussian": "post_training_gaussian",
+    "laplace": "post_training_laplace",
+    "update": "update_gaussian",
+}
+_DEFAULT_MECHANISM = "post_training_gaussian"
+_DEFAULT_PARAMETERS = {
+    "clipping_norm": 1.0,
+    "noise_multiplier": 0.5,
+    "laplace_scale": None,
+    "clip_scope": "global",
+}
+
+
+class Runtime(Protocol):
+    def get_manifest_key(self, key: str, default: Any, /) -> Any: ...
+
+
+def resolve_dp_config(runtime: Runtime | None = None) -> dict[str, Any]:
+    """The manifest's `dp` block, checked, with full names and with its defaults filled in."""
+    dp = manifest_settings(runtime)
+    if dp.mechanism == "none":
+        return {"enabled": False, "mode": "disabled", "mechanism": "none", "parameters": {}}
+    parameters = {key: getattr(dp, key) for key in _DEFAULT_PARAMETERS}
+    return {
+        "enabled": True,
+        "mode": "afterTraining",
+        "mechanism": dp.mechanism,
+        "parameters": {key: value for key, value in parameters.items() if value is not None},
+    }
+
+
+def manifest_settings(runtime: Runtime | None) -> DpConfig:
+    dp = block_settings({} if runtime is None else runtime.get_manifest_key("dp", {}))
+    if dp.mechanism.startswith("post_training"):
+        print(f"Warning: {experimental_warning(dp.mechanism)}", flush=True)
+    return dp
+
+
+def block_settings(block: Any) -> DpConfig:
+    """The simulator's settings for a `dp` block: local trust, and secure noise."""
+    if not _is_enabled(known_keys(block, _KEYS, "dp")):
+        return DpConfig(mechanism="none", secure_rng=True)
+    stated = block.get("mechanism", _DEFAULT_MECHANISM)
+    mechanism = _ALIASES.get(_name(stated), _name(stated))
+    if mechanism not in _MECHANISMS:
+        raise InputError(
+            f"dp.mechanism={stated!r} is not known. Choose one of {', '.join(_MECHANISMS)}."
+        )
+    given = known_keys(block.get("parameters", {}), _DEFAULT_PARAMETERS, "dp.parameters")
+    return parameter_settings(mechanism, given, "dp.parameters.")
+
+
+def parameter_settings(mechanism: str, given: Mapping[str, Any], prefix: str = "") -> DpConfig:
+    values: dict[str, Any] = {**_DEFAULT_PARAMETERS, **given}
+    values |= {"mechanism": mechanism, "clip_scope": _name(values["clip_scope"])}
+    dp = validated(DpConfig, values | {"secure_rng": True}, prefix)
+    if is_laplace(dp) and dp.laplace_scale is None:
+        raise InputError(
+            f"{prefix}laplace_scale is missing, and {mechanism} does not use noise_multiplier. "
+            "Set it."
+        )
+    # The plan refuses what floating point cannot carry, whatever the model.
+    make_plan(Config(dp=dp), [1], [0])
+    return dp
+
+
+def known_keys(values: Any, known: Collection[str], where: str) -> Mapping[str, Any]:
+    """`values`, once it is seen to be a mapping with no other keys."""
+    listed = ", ".join(known)
+    if not isinstance(values, Mapping):
+        raise InputError(f"{where}={values!r} is not valid. It must be a mapping of {listed}.")
+    for key in values:
+        if key not in known:
+            raise InputError(f"{where}.{key} is not a known key. The keys are {listed}.")
+    return values
+
+
+def _is_enabled(block: Mapping[str, Any]) -> bool:
+    mode = _name(block.get("mode"))
+    if "mode" in block and (block["mode"] is None or mode not in _ON_MODES + _OFF_MODES):
+        raise InputError(f"dp.mode={block['mode']!r} is not known. Use afterTraining or disabled.")
+    if block and "enabled" not in block and "mode" not in block:
+        raise InputError("dp has neither enabled nor mode. Set dp.enabled to true or false.")
+    enabled = block.get("enabled", mode in _ON_MODES)
+    if not isinstance(enabled, bool):
+        raise InputError(f"dp.enabled={enabled!r} is not valid. Use true or false, without quotes.")
+    return enabled
+
+
+def _name(value: Any) -> str:
+    return str(value).strip().lower().replace("-", "_")
