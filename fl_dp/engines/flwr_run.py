@@ -7,30 +7,44 @@ import sys
 import time
 from pathlib import Path
 
-from fl_dp.engines.guard import free_port, log_tail, quiet_environment, supervised
+from fl_dp.engines.guard import free_port, log_tail, quiet_environment, supervised, tethered
 from fl_dp.errors import RunError
 
 _START_SECONDS = 120
+_STATUS_SECONDS = 30
+# With an address of its own, `flwr` never starts a SuperLink, which it would leave running.
+_CONNECTION = """\
+[superlink]
+default = "own"
+
+[superlink.own]
+address = "127.0.0.1:{port}"
+insecure = true
+"""
 
 
 def flwr_run(arguments: list[str]) -> int:
     """`arguments` go to `flwr run`. Unlike it, this exits 1 when the run fails."""
     with quiet_environment() as environment:
-        port, control_port = free_port(), free_port()
-        environment["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"] = str(port)
-        environment["FLWR_LOCAL_CONTROL_API_PORT"] = str(control_port)
+        port, flower_home = free_port(), Path(environment["FLWR_HOME"])
+        flower_home.mkdir()
+        (flower_home / "config.toml").write_text(_CONNECTION.format(port=port))
         log = Path(environment["HOME"], "superlink.log")
-        # `flwr run` would start one itself, but detached, and leave it running.
         superlink = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-        superlink += ["--port", str(port), "--control-api-address", f"127.0.0.1:{control_port}"]
+        superlink += ["--port", str(port), "--control-api-address", f"127.0.0.1:{free_port()}"]
+        # Flower's default of 2 halves the workers, and leaves none on one core.
+        command = ["flwr", "run", ".", "--stream"]
+        command += ["--federation-config", "client-resources-num-cpus=1", *arguments]
         with supervised(superlink, log, env=environment) as process:
             wait_for_port(port, process, log)
-            submitted = subprocess.run(
-                ["flwr", "run", ".", "--stream", *arguments], env=environment
-            )
-            if submitted.returncode:
-                return submitted.returncode
-            return 0 if final_status(environment) == "finished:completed" else 1
+            submission = subprocess.Popen(command, env=environment)
+            with tethered(submission):
+                if submission.wait():
+                    return submission.returncode
+            status = final_status(environment)
+            if status != "finished:completed":
+                raise RunError(f"The run ended as {status}. The log above has the cause.")
+    return 0
 
 
 def wait_for_port(port: int, process: subprocess.Popen[bytes], log: Path) -> None:
@@ -44,11 +58,24 @@ def wait_for_port(port: int, process: subprocess.Popen[bytes], log: Path) -> Non
 
 
 def final_status(environment: dict[str, str]) -> str:
-    listing = subprocess.run(
-        ["flwr", "list", "--format", "json"], env=environment, capture_output=True, check=True
-    )
-    return str(json.loads(listing.stdout)["runs"][0]["status"])
+    """Of the newest run. Its log can end a moment before its status is set."""
+    deadline = time.monotonic() + _STATUS_SECONDS
+    while True:
+        listing = subprocess.run(
+            ["flwr", "list", "--format", "json"], env=environment, capture_output=True, text=True
+        )
+        runs = json.loads(listing.stdout or "{}").get("runs")
+        if not runs:
+            raise RunError(f"The SuperLink lists no run: {listing.stdout}{listing.stderr}")
+        status = str(runs[0]["status"])
+        if status.startswith("finished") or time.monotonic() > deadline:
+            return status
 
 
 if __name__ == "__main__":
-    sys.exit(flwr_run(sys.argv[1:]))
+    try:
+        sys.exit(flwr_run(sys.argv[1:]))
+    except RunError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

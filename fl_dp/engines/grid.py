@@ -3,22 +3,48 @@
 import math
 import time
 from collections import deque
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from fl_dp.errors import RunError
 from fl_dp.federation.aggregator import Aggregator
-from fl_dp.federation.records import Answer, Work
-from fl_dp.federation.secure_sum import simulated_secure_round, uses_secure_sum
-from fl_dp.federation.simulated import Ledgers
+from fl_dp.federation.records import Answer, Work, diagnostics_in, ledgers_in
+from fl_dp.federation.secure_sum import (
+    ABSENT,
+    DECLINES,
+    check_secure_sum,
+    secure_round,
+    uses_secure_sum,
+)
+from fl_dp.federation.simulated import Ledgers, SimulatedClients
 from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.results.progress import warn
 
 # A message holds about this much of replies, and a node has two in flight at most.
 _MESSAGE_BYTES = 2**24
 _POLL_SECONDS = 0.01
 _REGISTRATION_SECONDS = 60
+# Measured by benchmarks/secure_sum.py. Flower shares its keys in pure Python, all with all.
+_SECURE_SECONDS_PER_CUBED_CLIENT = 0.001
+_LONG_SECONDS = 600
+
+
+def check_grid_run(plan: PrivacyPlan) -> None:
+    """Before training, refuse what Flower cannot run, and warn of what it will be slow at."""
+    check_secure_sum(plan)
+    cohort = plan.schedule.per_round
+    seconds = _SECURE_SECONDS_PER_CUBED_CLIENT * cohort**3 * plan.rounds
+    if uses_secure_sum(plan) and seconds > _LONG_SECONDS:
+        warn(
+            f"Flower's SecAgg+ may take {seconds / 3600:,.1f} hours for this run: its cost grows "
+            f"with the cube of clients.per_round={cohort}. Lower that to about 10, or use "
+            "engine=inprocess, which simulates the secure sum and gives the same model and ε."
+        )
 
 
 @dataclass
@@ -27,11 +53,35 @@ class GridEngine:
     masks_shares: bool = True
 
     def run_round(self, strategy: Aggregator, present: list[int], ledgers: Ledgers) -> Diagnostics:
-        diagnostics = Diagnostics()
         if uses_secure_sum(strategy.plan):
-            nodes = self._nodes(at_least=strategy.plan.schedule.per_round)
-            simulated_secure_round(self.grid, nodes, strategy, present, ledgers)
-            return diagnostics
+            return self._masked_round(strategy, present, ledgers)
+        return self._plain_round(strategy, present, ledgers)
+
+    def _masked_round(
+        self, strategy: Aggregator, present: list[int], ledgers: Ledgers
+    ) -> Diagnostics:
+        """Each client has a node. Absent ones agree on keys and then drop out, as real ones do."""
+        plan, current = strategy.plan, strategy.open_round
+        # Retired clients count as absent, so that the rest are asked as on any other engine.
+        seats = max(len(current.cohort), plan.min_replies) if present else 0
+        nodes = self._nodes(at_least=plan.schedule.per_round)[:seats]
+        clients_by_node = dict(zip(nodes, present, strict=False))
+        configs: dict[int, dict[str, Any]] = {node: current.request.as_config() for node in nodes}
+        for node, client in clients_by_node.items():
+            configs[node] |= {"client": client, "ledger": ledgers.get(client, b"")}
+        diagnostics = Diagnostics()
+        for reply in secure_round(self.grid, strategy, configs, clients_by_node):
+            if reply.has_error() and reply.error.code not in (ABSENT, DECLINES):
+                raise RunError(reply.error.reason)
+            if reply.has_content() and "ledgers" in reply.content:
+                ledgers.update(ledgers_in(reply.content))
+                diagnostics.merge(diagnostics_in(reply.content))
+        return diagnostics
+
+    def _plain_round(
+        self, strategy: Aggregator, present: list[int], ledgers: Ledgers
+    ) -> Diagnostics:
+        diagnostics = Diagnostics()
 
         def take(message_id: str) -> None:
             answer = self._answer_to(message_id)
@@ -76,3 +126,9 @@ class GridEngine:
                 )
             time.sleep(10 * _POLL_SECONDS)
         return nodes
+
+
+def grid_engine(grid: Grid, clients: SimulatedClients) -> AbstractContextManager[GridEngine]:
+    """The engine for a simulation that `flwr run` has started."""
+    check_grid_run(clients.recipe.plan)
+    return nullcontext(GridEngine(grid))

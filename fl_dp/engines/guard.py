@@ -4,6 +4,7 @@ import os
 import site
 import socket
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,13 +14,18 @@ from typing import Any
 
 import psutil
 
+from fl_dp.engines import reaper
+
 _GRACE_SECONDS = 10
+# Ray's sockets lie 85 characters below this folder, and a socket's path may have 103.
+_LONGEST_TEMP_FOLDER = 18
 
 
 @contextmanager
 def quiet_environment() -> Iterator[dict[str, str]]:
     """The environment for anything that starts Ray or a SuperLink. Its HOME is a scratch folder."""
-    with tempfile.TemporaryDirectory(prefix="fl-dp-", ignore_cleanup_errors=True) as scratch:
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory("", "fl-dp-", parent, ignore_cleanup_errors=True) as scratch:
         # Without this file Ray asks cloud metadata addresses who hosts it, at every start.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("{}\n")
         environment = {
@@ -39,6 +45,9 @@ def quiet_environment() -> Iterator[dict[str, str]]:
             "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         }
         environment.pop("RAY_ADDRESS", None)
+        # Flower's processes talk to each other over HTTP, which must not go through a proxy.
+        direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+        environment["no_proxy"] = environment["NO_PROXY"] = f"{direct},127.0.0.1"
         yield environment
 
 
@@ -57,10 +66,27 @@ def supervised(
             start_new_session=True,
             **options,
         )
-    try:
+    with tethered(process):
         yield process
+
+
+@contextmanager
+def tethered(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """End `process` and its descendants on leaving, and also if we are killed before that."""
+    watcher = subprocess.Popen(
+        [sys.executable, "-P", reaper.__file__, str(process.pid)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield
     finally:
-        end_tree(process)
+        try:
+            end_tree(process)
+        finally:
+            watcher.communicate(b"\n")
 
 
 def end_tree(process: subprocess.Popen[bytes]) -> None:
@@ -73,9 +99,7 @@ def end_tree(process: subprocess.Popen[bytes]) -> None:
         process.wait(_GRACE_SECONDS)
     process.kill()
     process.wait()
-    for descendant in descendants:
-        with suppress(psutil.NoSuchProcess):
-            descendant.kill()
+    reaper.kill_all(set(descendants))
 
 
 def free_port() -> int:

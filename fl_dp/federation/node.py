@@ -1,13 +1,19 @@
 """What a simulated Flower node does with a message."""
 
 from collections.abc import Callable
+from typing import Any
 
 from flwr.app import Context, Error, Message
+from flwr.client.mod import secaggplus_mod
+from flwr.common import parameters_to_ndarrays
+from flwr.compat.common import recorddict_compat as compat
 
 from fl_dp.errors import cause_of
-from fl_dp.federation.records import Answer, Work
-from fl_dp.federation.secure_sum import FAILED, answer_masked, uses_secure_sum
+from fl_dp.federation.protocol import Request
+from fl_dp.federation.records import Answer, Work, diagnostics_record, ledger_record
+from fl_dp.federation.secure_sum import ABSENT, FAILED, NoShare, share_records, uses_secure_sum
 from fl_dp.federation.simulated import SimulatedClients
+from fl_dp.privacy.diagnostics import Diagnostics
 
 
 def answer(message: Message, context: Context, load: Callable[[], SimulatedClients]) -> Message:
@@ -15,7 +21,7 @@ def answer(message: Message, context: Context, load: Callable[[], SimulatedClien
     try:
         clients = load()
         if uses_secure_sum(clients.recipe.plan):
-            return answer_masked(message, context, clients)
+            return _answer_masked(message, context, clients)
         work = Work.from_records(message.content)
         result = Answer(ledgers=work.ledgers)
         for client in work.clients:
@@ -25,3 +31,26 @@ def answer(message: Message, context: Context, load: Callable[[], SimulatedClien
         return Message(result.as_records(), reply_to=message)
     except Exception as error:
         return Message(Error(FAILED, cause_of(error)), reply_to=message)
+
+
+def _answer_masked(message: Message, context: Context, clients: SimulatedClients) -> Message:
+    """One stage of SecAgg+, on a node that plays one client for this round, or an absent one."""
+
+    def share(message: Message, _: Context) -> Message:
+        asked = compat.recorddict_to_fitins(message.content, keep_input=True)
+        config: dict[str, Any] = dict(asked.config)
+        if "client" not in config:
+            raise NoShare(ABSENT, "dropped out")
+        client, arrays = config["client"], parameters_to_ndarrays(asked.parameters)
+        ledgers = {client: config["ledger"]} if config["ledger"] else {}
+        diagnostics = Diagnostics()
+        reply = clients.fit(client, arrays, Request.from_config(config), ledgers, diagnostics)
+        records = share_records(clients.recipe.plan, clients.recipe.network.layout, arrays, reply)
+        records["ledgers"] = ledger_record(ledgers)
+        records["diagnostics"] = diagnostics_record(diagnostics)
+        return Message(records, reply_to=message)
+
+    try:
+        return secaggplus_mod(message, context, share)
+    except NoShare as silence:
+        return Message(silence.error, reply_to=message)

@@ -50,13 +50,12 @@ class Answer:
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
 
     def as_records(self) -> RecordDict:
-        noted = dict(vars(self.diagnostics))
-        signal = noted.pop("signal")
+        signal = self.diagnostics.signal
         records = RecordDict(
             {
                 "weights": ConfigRecord({str(c): r.weight for c, r in self.replies.items()}),
                 "ledgers": ledger_record(self.ledgers),
-                "diagnostics": ConfigRecord(noted),
+                "diagnostics": diagnostics_record(self.diagnostics),
                 "signal": ArrayRecord([] if signal is None else [signal.cpu().numpy()]),
             }
         )
@@ -75,7 +74,7 @@ class Answer:
             )
             for client, weight in _values(records, "weights").items()
         }
-        diagnostics = Diagnostics(**_values(records, "diagnostics"))
+        diagnostics = diagnostics_in(records)
         for signal in records.array_records["signal"].to_numpy_ndarrays():
             diagnostics.add_signal(torch.from_numpy(signal))
         return cls(replies, ledgers_in(records), diagnostics)
@@ -87,6 +86,15 @@ def ledger_record(ledgers: Ledgers) -> ConfigRecord:
 
 def ledgers_in(records: RecordDict) -> Ledgers:
     return {int(client): snapshot for client, snapshot in _values(records, "ledgers").items()}
+
+
+def diagnostics_record(diagnostics: Diagnostics) -> ConfigRecord:
+    """Norms and counts, without the signal: that is an update before noise."""
+    return ConfigRecord({key: value for key, value in vars(diagnostics).items() if key != "signal"})
+
+
+def diagnostics_in(records: RecordDict) -> Diagnostics:
+    return Diagnostics(**_values(records, "diagnostics"))
 
 
 def _values(records: RecordDict, name: str) -> dict[str, Any]:

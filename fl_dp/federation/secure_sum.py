@@ -1,13 +1,13 @@
 """A round of distributed trust under Flower's SecAgg+, where the server sees only the sum."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
-from flwr.client.mod import secaggplus_mod
 from flwr.common import Code, FitIns, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server import LegacyContext
@@ -17,14 +17,13 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 from flwr.serverapp import Grid
 
-from fl_dp.errors import RunError
+from fl_dp.errors import InputError, RunError, cause_of
 from fl_dp.federation.aggregator import Aggregator
-from fl_dp.federation.protocol import DECLINED, Reply, Request, declined
-from fl_dp.federation.records import ledger_record, ledgers_in
-from fl_dp.federation.simulated import Ledgers, SimulatedClients
+from fl_dp.federation.protocol import DECLINED, Reply, declined
 from fl_dp.learning.layout import Arrays, Layout
-from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.plan import PrivacyPlan
+
+_log = logging.getLogger(__name__)
 
 # Codes of error replies. To SecAgg+ each is a dropout, the only way to send no share.
 FAILED, ABSENT, DECLINES = 100, 101, 102
@@ -43,6 +42,22 @@ def uses_secure_sum(plan: PrivacyPlan) -> bool:
     return plan.dp.trust == "distributed" and plan.private
 
 
+def check_secure_sum(plan: PrivacyPlan) -> None:
+    """Refuse what SecAgg+ cannot do: it unmasks no sum of fewer than two shares."""
+    if not uses_secure_sum(plan):
+        return
+    if plan.schedule.per_round < 2:
+        raise InputError(
+            "clients.per_round=1 is too few for dp.trust=distributed on Flower: secure aggregation "
+            "needs at least 2 clients a round. Raise it, or use dp.trust=local."
+        )
+    if plan.min_replies < 2:
+        raise InputError(
+            "dp.trust=distributed is planned for rounds with one reply here, and secure "
+            "aggregation needs at least 2. Set dp.min_replies to 2 or more."
+        )
+
+
 def share_records(plan: PrivacyPlan, layout: Layout, start: Arrays, reply: Reply) -> RecordDict:
     """A reply as SecAgg+ should mask it: the noised update alone, whose range the plan knows."""
     if DECLINED in reply.metrics:
@@ -58,27 +73,6 @@ def share_records(plan: PrivacyPlan, layout: Layout, start: Arrays, reply: Reply
     return compat.fitres_to_recorddict(result, keep_input=False)
 
 
-def answer_masked(message: Message, context: Context, clients: SimulatedClients) -> Message:
-    """One stage of the protocol, on a simulated node that plays one client for this round."""
-
-    def share(message: Message, _: Context) -> Message:
-        asked = compat.recorddict_to_fitins(message.content, keep_input=True)
-        config: dict[str, Any] = dict(asked.config)
-        if config["absent"]:
-            raise NoShare(ABSENT, "dropped out")
-        client, arrays = config["client"], parameters_to_ndarrays(asked.parameters)
-        ledgers = {client: config["ledger"]} if config["ledger"] else {}
-        reply = clients.fit(client, arrays, Request.from_config(config), ledgers, Diagnostics())
-        records = share_records(clients.recipe.plan, clients.recipe.network.layout, arrays, reply)
-        records["ledgers"] = ledger_record(ledgers)
-        return Message(records, reply_to=message)
-
-    try:
-        return secaggplus_mod(message, context, share)
-    except NoShare as silence:
-        return Message(silence.error, reply_to=message)
-
-
 def secure_round(
     grid: Grid,
     strategy: Aggregator,
@@ -88,18 +82,17 @@ def secure_round(
 ) -> list[Message]:
     """Run the protocol with each node's `configs`, and return all replies, masked or refused.
 
-    The strategy gets the sum alone. With too few survivors nothing is unmasked, and it gets none.
+    The strategy gets the sum alone. With too few survivors nothing is unmasked, and the round
+    aborts. So it does when unmasking fails, but then the sum is charged as if it had been seen.
     """
-    plan, watched = strategy.plan, _WatchedGrid(grid)
+    plan, watched, taker = strategy.plan, _WatchedGrid(grid), _SumTaker(configs)
     if len(configs) < max(plan.min_replies, 2):
         return []
-    context = LegacyContext(
-        Context(0, 0, {}, RecordDict(), {}), strategy=_SumTaker(strategy, configs, clients_by_node)
-    )
+    context = LegacyContext(Context(0, 0, {}, RecordDict(), {}), strategy=taker)
     number = strategy.open_round.request.round
     context.state[MAIN_CONFIGS_RECORD] = ConfigRecord({Key.CURRENT_ROUND: number})
     context.state[MAIN_PARAMS_RECORD] = ArrayRecord(strategy.arrays)
-    workflow = SecAggPlusWorkflow(
+    workflow = _Workflow(
         # Every client is every other's neighbour, so the threshold counts all survivors.
         num_shares=1.0,
         reconstruction_threshold=max(plan.min_replies, 2),
@@ -109,14 +102,23 @@ def secure_round(
         modulus_range=_MODULUS,
         timeout=timeout,
     )
-    # Its log of each stage would bury the progress, and counts each dropout twice.
-    flower_log = logging.getLogger("flwr")
-    level = flower_log.level
-    flower_log.setLevel(logging.CRITICAL)
     try:
-        workflow(cast(Grid, watched), context)
-    finally:
-        flower_log.setLevel(level)
+        with _flower_silenced():
+            workflow(cast(Grid, watched), context)
+    except (LookupError, TypeError, ValueError) as error:
+        # Flower checks no reply, and a malformed one must not end the run.
+        _log.warning("A malformed reply lost round %d: %s", number, cause_of(error))
+    survivors = sorted(clients_by_node[node] for node in workflow.survivors)
+    nothing = torch.zeros_like(strategy.open_round.total)
+    mean = taker.mean
+    if mean is not None and mean.shape == nothing.shape and mean.isfinite().all():
+        strategy.receive_sum(survivors, mean * len(survivors), len(survivors))
+    else:
+        # With no weight the round aborts.
+        strategy.receive_sum(survivors, nothing, 0)
+        if workflow.unmasking_began:
+            # Key shares that came late, or were only said to be lost, still open the sum.
+            strategy.log.record_aggregate(survivors, len(survivors))
     for reply in watched.replies:
         if reply.has_error() and reply.error.code == DECLINES:
             strategy.receive(
@@ -125,26 +127,41 @@ def secure_round(
     return watched.replies
 
 
-def simulated_secure_round(
-    grid: Grid, nodes: list[int], strategy: Aggregator, present: list[int], ledgers: Ledgers
-) -> None:
-    """Clients that are not `present` agree on keys and then drop out, as real ones would."""
-    current = strategy.open_round
-    clients_by_node = dict(zip(nodes, current.cohort, strict=False))
-    configs = {
-        node: {
-            **current.request.as_config(),
-            "client": client,
-            "absent": client not in present,
-            "ledger": ledgers.get(client, b""),
-        }
-        for node, client in clients_by_node.items()
-    }
-    for reply in secure_round(grid, strategy, configs, clients_by_node):
-        if reply.has_error() and reply.error.code not in (ABSENT, DECLINES):
-            raise RunError(reply.error.reason)
-        if reply.has_content() and "ledgers" in reply.content:
-            ledgers.update(ledgers_in(reply.content))
+@contextmanager
+def _flower_silenced() -> Iterator[None]:
+    """Its log of each stage would bury the progress, and counts each dropout twice."""
+    flower_log = logging.getLogger("flwr")
+    level = flower_log.level
+    flower_log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        flower_log.setLevel(level)
+
+
+class _Workflow(SecAggPlusWorkflow):
+    """Notes how far a round came, and survives a dropout before the masks are agreed."""
+
+    # The nodes whose masked shares arrived.
+    survivors: frozenset[int] = frozenset()
+    unmasking_began = False
+
+    def share_keys_stage(self, grid: Grid, context: LegacyContext, state: Any) -> bool:
+        enough = super().share_keys_stage(grid, context, state)
+        # Nobody masks with a node that has left by now, but Flower would ask for its key.
+        state.sampled_node_ids = set(state.active_node_ids)
+        for neighbours in state.nid_to_neighbours.values():
+            neighbours &= state.active_node_ids
+        return enough
+
+    def collect_masked_vectors_stage(self, grid: Grid, context: LegacyContext, state: Any) -> bool:
+        enough = super().collect_masked_vectors_stage(grid, context, state)
+        self.survivors = frozenset(state.active_node_ids)
+        return enough
+
+    def unmask_stage(self, grid: Grid, context: LegacyContext, state: Any) -> bool:
+        self.unmasking_began = True
+        return super().unmask_stage(grid, context, state)
 
 
 class _WatchedGrid:
@@ -161,13 +178,12 @@ class _WatchedGrid:
 
 
 class _SumTaker(FedAvg):
-    """Stands between the workflow and the strategy, which takes a sum and not a list of copies."""
+    """The workflow's strategy. It keeps the mean, of which each result holds a copy."""
 
-    def __init__(
-        self, strategy: Aggregator, configs: dict[int, dict[str, Any]], clients: dict[int, int]
-    ) -> None:
+    def __init__(self, configs: dict[int, dict[str, Any]]) -> None:
         super().__init__()
-        self._strategy, self._configs, self._clients = strategy, configs, clients
+        self._configs = configs
+        self.mean: torch.Tensor | None = None
 
     def configure_fit(self, server_round: int, parameters: Any, client_manager: Any) -> list[Any]:
         return [
@@ -176,8 +192,6 @@ class _SumTaker(FedAvg):
         ]
 
     def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
-        survivors = sorted(self._clients[proxy.node_id] for proxy, _ in results)
         (mean,) = parameters_to_ndarrays(results[0][1].parameters)
-        total = torch.from_numpy(np.asarray(mean, np.float64) * len(survivors))
-        self._strategy.receive_sum(survivors, total, len(survivors))
+        self.mean = torch.from_numpy(np.asarray(mean, np.float64))
         return None, {}
