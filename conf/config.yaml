@@ -14,6 +14,9 @@ hydra:
   job:
     name: fl-dp
     chdir: false
+  callbacks:
+    sweep:
+      _target_: fl_dp.sweeps.SweepStart
   help:
     header: |
       fl-dp simulates differentially private federated learning.
@@ -25,6 +28,7 @@ hydra:
         fl-dp report DIR ...           tables and plots for finished runs
         fl-dp audit [KEY=VALUE ...]    an empirical test of the claimed ε
         fl-dp ledger PATH              what a node has spent
+        fl-dp policy PATH              check a node's policy and data
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:

@@ -20,7 +20,7 @@ from fl_dp.preparation import Setup
 from fl_dp.privacy.advice import caveats_for, warnings_for
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.results.checkpoint import Checkpoint
-from fl_dp.results.folder import COLUMNS, MODEL, Row, write_metrics, write_result
+from fl_dp.results.folder import COLUMNS, MODEL, REPORT, Row, write_metrics, write_result
 from fl_dp.results.outcome import Result
 from fl_dp.results.progress import epsilons_text, progress, warn
 from fl_dp.results.record import privacy_record, versions
@@ -210,5 +210,18 @@ class Run:
         with replacing(self._folder / MODEL) as file:
             torch.save(state_dict, file)
         write_metrics(self._folder, self._rows)
+        # That of a resumed run would state the earlier, lower ε.
+        (self._folder / REPORT).unlink(missing_ok=True)
         write_result(self._folder, record)
+        if self._config.report:
+            self._report()
         return Result(self._folder, state_dict, self._rows, record)
+
+    def _report(self) -> None:
+        try:
+            from fl_dp.results.report.reading import read_run
+            from fl_dp.results.report.writing import write_run_report
+
+            write_run_report(read_run(self._folder), self._folder)
+        except Exception as error:
+            warn(f"The results are saved, but {REPORT} is not. {cause_of(error)}")

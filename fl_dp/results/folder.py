@@ -15,6 +15,7 @@ from fl_dp.errors import InputError
 
 RESULT_FORMAT = 1
 RESULT, METRICS, MODEL, CHECKPOINT = "result.json", "metrics.csv", "model.pt", "checkpoint.pt"
+REPORT = "report.html"
 COLUMNS = (
     "round",
     "accuracy",
@@ -34,7 +35,19 @@ Row = dict[str, Any]
 
 
 def holds_a_run(folder: Path) -> bool:
-    return (folder / CHECKPOINT).exists() or (folder / MODEL).exists()
+    if any((folder / name).exists() for name in (CHECKPOINT, MODEL, METRICS)):
+        return True
+    try:
+        return not is_stub(json.loads((folder / RESULT).read_bytes()))
+    except OSError:
+        return False
+    except ValueError:
+        return True
+
+
+def is_stub(record: Any) -> bool:
+    """Whether `record` is that of a job that failed before it began. A run may take its place."""
+    return isinstance(record, dict) and record.get("status") == "failed" and "config" not in record
 
 
 @contextmanager
@@ -67,6 +80,14 @@ def claimed(folder: Path, *, resuming: bool) -> Iterator[None]:
 def write_result(folder: Path, record: Mapping[str, Any]) -> None:
     text = json.dumps({"format": RESULT_FORMAT, **record}, indent=2, allow_nan=False)
     write_text(folder / RESULT, text + "\n")
+
+
+def write_stub(folder: Path, overrides: Sequence[str], error: str) -> None:
+    """Record a job that failed before it began. Refuses a folder that holds a run."""
+    record = {"status": "failed", "error": error, "overrides": list(overrides)}
+    nothing = {"rounds_completed": 0, "accuracy": None, "loss": None, "privacy": None}
+    with claimed(folder, resuming=False):
+        write_result(folder, record | nothing)
 
 
 def write_metrics(folder: Path, rows: Sequence[Row]) -> None:

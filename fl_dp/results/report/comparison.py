@@ -1,0 +1,200 @@
+"""Which runs may be averaged, and which averages may share a curve."""
+
+import json
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fl_dp.config.schema import flattened
+from fl_dp.results.report.reading import ADVERSARIES, COMPLETE, StoredRun
+
+SCORES = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "auc": "AUC",
+    "loss": "Loss",
+}
+NO_DP, CLIPPING_ONLY = "No DP", "Clipping only"
+# What moves a run along a curve of accuracy against ε.
+_NOISE_KEYS = (
+    "dp.noise_multiplier",
+    "dp.laplace_scale",
+    "dp.target_epsilon",
+    "dp.target_adversary",
+)
+_REPLACED_BY_GIVEN = {"model": "model.", "train_data": "data."}
+
+Settings = dict[str, Any]
+
+
+def settings_of(run: StoredRun) -> Settings:
+    """All that shaped a run but its seed, without what the user's own objects replaced."""
+    record = run.record
+    replaced = tuple(_REPLACED_BY_GIVEN[r] for r in record["given"] if r in _REPLACED_BY_GIVEN)
+    configured = {
+        key: value
+        for key, value in flattened(record["config"]).items()
+        if key not in ("seed", "resume", "report")
+        and (key == "data.validation" or not key.startswith(replaced))
+    }
+    return configured | flattened({name: record[name] for name in ("given", "versions")})
+
+
+def varying(all_settings: Sequence[Settings]) -> list[str]:
+    keys = dict.fromkeys(key for settings in all_settings for key in settings)
+    return [key for key in keys if len({_frozen(s.get(key)) for s in all_settings}) > 1]
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def described(settings: Settings, keys: Iterable[str]) -> list[str]:
+    return [f"{key}={value_text(settings[key])}" for key in keys if settings.get(key) is not None]
+
+
+def terms(stated: Mapping[str, Any]) -> str:
+    """What an ε is about. Two that differ in this do not compare."""
+    return f"δ = {stated['delta']:g}, one {stated['unit']}, {stated['relation'].replace('_', '-')}"
+
+
+@dataclass(frozen=True)
+class Score:
+    mean: float
+    # The sample standard deviation, which one run does not have.
+    deviation: float | None
+
+    def __str__(self) -> str:
+        return f"{self.mean:.3f}" + ("" if self.deviation is None else f" ± {self.deviation:.3f}")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Complete runs that differ in their seed alone."""
+
+    settings: Settings
+    runs: list[StoredRun]
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self.runs[0].record
+
+    @property
+    def baseline(self) -> str | None:
+        if self.settings.get("dp.mechanism") == "none":
+            return NO_DP
+        noisy = self.record["noise_multiplier"] or self.record["laplace_scale"]
+        return None if noisy else CLIPPING_ONLY
+
+    @property
+    def marks(self) -> list[str]:
+        return ["stopped by its budget"] if self.record["status"] == "budget_exhausted" else []
+
+    def score(self, name: str) -> Score | None:
+        """None if any run lacks it: a mean without the runs that diverged would flatter."""
+        values = [run.record[name] for run in self.runs]
+        if None in values:
+            return None
+        return Score(statistics.mean(values), statistics.stdev(values) if values[1:] else None)
+
+    def stated(self, adversary: str) -> dict[str, Any]:
+        """The weakest guarantee among the seeds. An ε is never averaged."""
+        stated = [run.record["privacy"][adversary] for run in self.runs]
+        return dict(max(stated, key=lambda s: (s["epsilon"] is None, s["epsilon"] or 0)))
+
+    def risk(self, adversary: str) -> dict[str, float] | None:
+        risks = [run.record["risk"][adversary] for run in self.runs]
+        return None if None in risks else {key: max(r[key] for r in risks) for key in risks[0]}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    groups: list[Group]
+    # Failed, interrupted and unfinished runs, which count in no mean and no plot.
+    others: list[StoredRun]
+    # The settings that differ among the runs.
+    keys: list[str]
+
+    @property
+    def scores(self) -> list[str]:
+        return [name for name in SCORES if any(group.score(name) for group in self.groups)]
+
+    @cached_property
+    def _clipped_keys(self) -> list[str]:
+        return varying([group.settings for group in self.groups if group.baseline != NO_DP])
+
+    @cached_property
+    def _private_keys(self) -> list[str]:
+        return varying([group.settings for group in self.groups if not group.baseline])
+
+    def noted(self, kind: str) -> list[str]:
+        """The runs' `caveats` or `warnings`, once each."""
+        runs = [*(run for group in self.groups for run in group.runs), *self.others]
+        return list(dict.fromkeys(text for run in runs for text in run.record.get(kind, ())))
+
+    def name(self, group: Group) -> str:
+        if group.baseline:
+            keys = []
+        elif group.settings.get("dp.target_epsilon") is not None:
+            keys = ["dp.target_epsilon", *({"dp.target_adversary"} & {*self._private_keys})]
+        else:
+            keys = [
+                "dp.noise_multiplier" if group.record["noise_multiplier"] else "dp.laplace_scale"
+            ]
+        return ", ".join(filter(None, [self.line_name(group), *described(group.settings, keys)]))
+
+    def line_name(self, group: Group) -> str:
+        """What sets this group's line in a plot apart from the others, but for its noise."""
+        keys = [
+            key
+            for key in self.keys
+            if key not in _NOISE_KEYS
+            and (
+                not key.startswith("dp.") or (key in self._clipped_keys and group.baseline != NO_DP)
+            )
+        ]
+        parts = [group.baseline, *described(group.settings, keys), *group.marks]
+        return ", ".join(filter(None, parts))
+
+    def curves(self, adversary: str, score: str) -> dict[tuple[str, str], list[Group]]:
+        """Under its name and terms, each run of groups that differ in noise alone, by rising ε."""
+        found = defaultdict(list)
+        for group in self.groups:
+            stated = group.stated(adversary)
+            if stated["epsilon"] is not None and group.score(score):
+                found[self.line_name(group), terms(stated)].append(group)
+        return {
+            key: sorted(groups, key=lambda group: group.stated(adversary)["epsilon"])
+            for key, groups in found.items()
+        }
+
+    def other_name(self, run: StoredRun) -> str:
+        if run.overrides or not run.record:
+            return " ".join(run.overrides)
+        return " ".join(described(settings_of(run) | run.record["config"], [*self.keys, "seed"]))
+
+
+def compare(runs: Sequence[StoredRun]) -> Comparison:
+    groups: dict[tuple[str, int], Group] = {}
+    repeats: Counter[tuple[str, str]] = Counter()
+    for run in (run for run in runs if run.status in COMPLETE):
+        settings, record = settings_of(run), run.record
+        guarantees = [terms(record["privacy"][adversary]) for adversary in ADVERSARIES]
+        held_out = [(entry["label"], entry["examples"]) for entry in record["per_class"]]
+        kind = _frozen([settings, run.status, guarantees, record["evaluated_on"], held_out])
+        # A seed seen before is a copy or a rerun, and would shrink the deviation.
+        seed = _frozen(record["config"].get("seed"))
+        repeats[kind, seed] += 1
+        groups.setdefault((kind, repeats[kind, seed]), Group(settings, [])).runs.append(run)
+    others = [run for run in runs if run.status not in COMPLETE]
+    keys = varying([settings_of(run) for run in runs if run.record])
+    return Comparison(list(groups.values()), others, keys)
+
+
+def _frozen(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)

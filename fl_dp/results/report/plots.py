@@ -1,0 +1,180 @@
+"""The two figures: one run by round, and many runs against ε."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from typing import Any
+
+from matplotlib import style, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fl_dp.results.folder import Row
+from fl_dp.results.report.comparison import NO_DP, SCORES, Comparison, Group, Score
+from fl_dp.results.report.reading import StoredRun
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_MARKERS = "osD^vP*"
+_GREYS = ("#222222", "#888888", "#6b4f2a", "#5a4a8a", "#2f6b6b")
+_STYLE = {
+    # A $ in a user's text is a dollar.
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fl-dp",
+    "pdf.fonttype": 42,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.titlesize": 11,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "savefig.dpi": 160,
+}
+_PANELS = {
+    "Accuracy": ("accuracy",),
+    "Loss": ("loss",),
+    "ε spent": ("epsilon_server", "epsilon_public"),
+    "Median norm, and its bound": ("median_update_norm", "clipping_norm"),
+    "Fraction clipped": ("clipped_fraction",),
+    "Signal-to-noise ratio": ("signal_to_noise",),
+}
+_LINES = {
+    "epsilon_server": "server",
+    "epsilon_public": "public",
+    "median_update_norm": "median",
+    "clipping_norm": "bound",
+}
+_ADVERSARIES = {"public": "Against anyone who sees the models", "server": "Against the server"}
+
+
+def rendered(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, bytes]:
+    """The figure in each format, whatever the caller's own matplotlib settings."""
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure, files = draw(), {name: io.BytesIO() for name in formats}
+        for name, file in files.items():
+            figure.savefig(file, format=name)
+    return {name: file.getvalue() for name, file in files.items()}
+
+
+def learning_curves(run: StoredRun) -> Figure:
+    figure = Figure(figsize=(10.5, 5.8))
+    # Fixed margins, because a layout engine would double what each run pays for its report.
+    figure.subplots_adjust(0.07, 0.09, 0.985, 0.94, wspace=0.28, hspace=0.42)
+    for place, (title, columns) in enumerate(_PANELS.items(), 1):
+        axes = figure.add_subplot(2, 3, place, title=title)
+        _by_round(axes, run.rows, columns)
+    return figure
+
+
+def _by_round(axes: Axes, rows: Sequence[Row], columns: Sequence[str]) -> None:
+    epsilons, shown = "epsilon_server" in columns, []
+    for column, colour, dashes in zip(columns, _COLOURS, ("-", "--"), strict=False):
+        known = [row for row in rows if row[column] is not None]
+        values = [row[column] for row in known]
+        label = _LINES.get(column, "") + (": no guarantee" if epsilons and not known else "")
+        if known or epsilons:
+            rounds, marker = [row["round"] for row in known], "." if len(known) < 20 else ""
+            axes.plot(rounds, values, color=colour, linestyle=dashes, marker=marker, label=label)
+        shown += values
+    if not shown:
+        _leave_blank(axes, "No guarantee" if epsilons else "Does not apply to this run")
+        return
+    axes.set_xlabel("Round")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
+    if "clipped_fraction" in columns:
+        axes.set_ylim(-0.03, 1.03)
+    elif min(shown) > 0 and max(shown) > 50 * min(shown):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(_plain_number)
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+    elif columns[1:]:
+        axes.set_ylim(0, 1.1 * max(shown) or 1)
+    if columns[1:]:
+        axes.legend()
+
+
+def against_epsilon(comparison: Comparison) -> Figure:
+    """The first of the scores against each adversary's ε, with the baselines as lines across."""
+    score = comparison.scores[0]
+    figure = Figure(layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    looks: dict[str, int] = {}
+    legend: dict[str, Any] = {}
+    for axes, (adversary, title) in zip(panels, _ADVERSARIES.items(), strict=True):
+        curves = comparison.curves(adversary, score)
+        all_terms = {terms for _, terms in curves}
+        for (name, terms), groups in curves.items():
+            # The axis states the terms where all curves share them, and otherwise each curve does.
+            name = name or str(groups[0].settings.get("dp.mechanism"))
+            name += f" ({terms})" if len(all_terms) > 1 else ""
+            look = looks.setdefault(name, len(looks))
+            legend[name] = _curve(axes, groups, adversary, score, look)
+        axes.set_title(title)
+        if curves:
+            about = "terms differ: see the legend" if len(all_terms) > 1 else all_terms.pop()
+            axes.set_xlabel(f"ε {adversary} ({about})")
+            _epsilon_axis(
+                axes, [g.stated(adversary)["epsilon"] for c in curves.values() for g in c]
+            )
+        else:
+            axes.set_xticks([])
+            axes.set_xlabel(f"No guarantee against the {adversary}")
+    baselines = [(g, level) for g in comparison.groups if g.baseline and (level := g.score(score))]
+    for (group, level), colour in zip(baselines, cycle(_GREYS), strict=False):
+        for axes in panels:
+            line = _level(axes, level, colour, "--" if group.baseline == NO_DP else ":")
+        legend[f"{comparison.line_name(group)}: {level}"] = line
+    held_out = " or ".join(sorted({group.record["evaluated_on"] for group in comparison.groups}))
+    panels[0].set_ylabel(f"{SCORES[score]} on the {held_out} set")
+    labels = [textwrap.fill(label, 120, max_lines=3) for label in legend]
+    across = 3 if max(map(len, labels), default=0) < 36 else 1
+    if labels:
+        figure.legend(list(legend.values()), labels, loc="outside lower center", ncols=across)
+    lines = sum(label.count("\n") + 1 for label in labels)
+    figure.set_size_inches(10, 4.1 + 0.22 * lines / across)
+    return figure
+
+
+def _curve(axes: Axes, groups: Sequence[Group], adversary: str, name: str, look: int) -> Any:
+    scores = [score for group in groups if (score := group.score(name))]
+    return axes.errorbar(
+        [group.stated(adversary)["epsilon"] for group in groups],
+        [score.mean for score in scores],
+        [score.deviation or 0 for score in scores],
+        color=_COLOURS[look % len(_COLOURS)],
+        marker=_MARKERS[look % len(_MARKERS)],
+        markersize=5,
+        capsize=3,
+    )
+
+
+def _level(axes: Axes, level: Score, colour: str, dashes: str) -> Any:
+    if level.deviation:
+        low, high = level.mean - level.deviation, level.mean + level.deviation
+        axes.axhspan(low, high, color=colour, alpha=0.1, linewidth=0)
+    return axes.axhline(level.mean, color=colour, linestyle=dashes, linewidth=1.3)
+
+
+def _epsilon_axis(axes: Axes, epsilons: Sequence[float]) -> None:
+    least, most = min(epsilons), max(epsilons)
+    if least > 0 and most > 4 * least:
+        axes.set_xscale("log")
+        steps = (1, 2, 5) if most < 300 * least else (1,)
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+    else:
+        axes.set_xlim(0, 1.15 * most or 1)
+    axes.xaxis.set_major_formatter(_plain_number)
+
+
+def _plain_number(value: float, _position: int) -> str:
+    return f"{value:,g}"
+
+
+def _leave_blank(axes: Axes, reason: str) -> None:
+    axes.set_axis_off()
+    axes.text(0.5, 0.5, reason, ha="center", color="#666666", transform=axes.transAxes)

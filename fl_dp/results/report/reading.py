@@ -1,0 +1,184 @@
+"""Run folders, read back and checked."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fl_dp.errors import InputError
+from fl_dp.privacy.guarantee import Relation, Unit
+from fl_dp.results.folder import CHECKPOINT, COLUMNS, METRICS, RESULT, RESULT_FORMAT, Row, is_stub
+
+ADVERSARIES = ("server", "public")
+# The runs whose scores are final.
+COMPLETE = ("finished", "budget_exhausted")
+
+Share = Annotated[float, Field(ge=0, le=1)]
+# An accountant's rounding may put a rate a hair outside [0, 1].
+Rate = Annotated[float, Field(ge=-1e-3, le=1 + 1e-3)]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class _Guarantee(_Stored):
+    epsilon: Annotated[float, Field(ge=0)] | None
+    delta: Share
+    unit: Unit
+    relation: Relation
+    reason: str = "no bound was recorded"
+
+
+class _Guarantees(_Stored):
+    server: _Guarantee
+    public: _Guarantee
+
+
+class _Risk(_Stored):
+    true_positive_rate: Rate
+    false_positive_rate: Rate
+    advantage: Rate
+
+
+class _Risks(_Stored):
+    server: _Risk | None
+    public: _Risk | None
+
+
+class _ClassScore(_Stored):
+    label: str
+    examples: int
+    accuracy: Share | None
+
+
+class _Result(_Stored):
+    status: Literal["finished", "budget_exhausted", "interrupted", "failed"]
+    error: str | None
+    rounds_completed: int
+    evaluated_on: str
+    loss: float | None
+    accuracy: Share | None
+    balanced_accuracy: Share | None
+    auc: Share | None
+    per_class: list[_ClassScore]
+    noise_multiplier: float | None
+    laplace_scale: float | None
+    privacy: _Guarantees
+    risk: _Risks
+    caveats: list[str]
+    warnings: list[str]
+    given: dict[str, str]
+    config: dict[str, Any]
+    versions: dict[str, str | None]
+
+
+class _Stub(_Stored):
+    error: str
+    overrides: list[str]
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """`record` is `result.json`, and is empty for a run that has no figures to show."""
+
+    folder: Path
+    status: str
+    error: str | None = None
+    overrides: tuple[str, ...] = ()
+    record: dict[str, Any] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+
+
+def find_runs(folders: Iterable[Path]) -> list[Path]:
+    """Every run folder at or under `folders`, once each, with job 2 before job 10."""
+    found = {
+        file.parent.resolve()
+        for folder in folders
+        for name in (RESULT, CHECKPOINT)
+        for file in folder.rglob(name)
+    }
+    return sorted(found, key=lambda path: [(len(part), part) for part in path.parts])
+
+
+def read_run(folder: Path) -> StoredRun:
+    unfinished = StoredRun(
+        folder, "unfinished", f"It is still running, or was killed. Continue with resume={folder}."
+    )
+    if not (folder / RESULT).exists():
+        return unfinished
+    record = _record(folder / RESULT)
+    if "config" not in record:
+        return StoredRun(folder, "failed", record["error"], tuple(record["overrides"]))
+    rows = _rows(folder / METRICS)
+    if len(rows) > record["rounds_completed"]:
+        # Resumed since, so result.json understates the ε.
+        return unfinished
+    if len(rows) < record["rounds_completed"]:
+        raise _damaged(folder / METRICS, f"it has {len(rows)} of {record['rounds_completed']} rows")
+    return StoredRun(folder, record["status"], record["error"], (), record, rows)
+
+
+def _record(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(_text(path))
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, str(error)) from None
+    if not isinstance(stored, dict) or type(stored.get("format")) is not int:
+        raise _damaged(path, "it states no format")
+    if stored["format"] != RESULT_FORMAT:
+        raise InputError(
+            f"{path} has format {stored['format']}, and this fl-dp reads format {RESULT_FORMAT}. "
+            "Upgrade fl-dp."
+        )
+    try:
+        return (_Stub if is_stub(stored) else _Result).model_validate(stored).model_dump()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise _damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+
+
+def _rows(path: Path) -> list[Row]:
+    lines = csv.reader(io.StringIO(_text(path)))
+    filled = (cells for cells in lines if any(cells))
+    rows: list[Row] = []
+    try:
+        header = next(filled, [])
+        if any(header.count(name) != 1 for name in COLUMNS):
+            raise ValueError(f"the header is not {','.join(COLUMNS)}")
+        for cells in filled:
+            if len(cells) != len(header):
+                raise ValueError(f"it has {len(cells)} of {len(header)} cells")
+            rows.append({name: _number(cells[header.index(name)]) for name in COLUMNS})
+            if rows[-1]["round"] != len(rows):
+                raise ValueError(f"round {len(rows)} should be here")
+    except (ValueError, csv.Error) as error:
+        raise _damaged(path, f"line {lines.line_num}: {error}") from None
+    return rows
+
+
+def _number(cell: str) -> float | None:
+    value = float(cell) if cell else math.nan
+    return value if math.isfinite(value) else None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise _damaged(path, str(error.strerror)) from None
+    except UnicodeDecodeError:
+        raise _damaged(path, "it is not UTF-8") from None
+
+
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(
+        f"{path} is not as fl-dp wrote it ({cause}). Restore it, rewrite it with "
+        f"`fl-dp resume={path.parent}`, or leave that folder out."
+    )

@@ -1,0 +1,137 @@
+"""The pages' Jinja templates. They are Python strings because Flower's bundle drops .html files."""
+
+_BASE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<title>fl-dp: {{ title }}</title>
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
+  max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
+h1 { font-size: 1.6rem; margin-bottom: .2rem }
+h2 { font-size: 1.2rem; margin: 2rem 0 .5rem }
+img { width: 100% }
+.scroll { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem 1.4rem .3rem 0; text-align: left; vertical-align: top;
+  border-bottom: 1px solid #ddd }
+.figures :is(th, td):not(:first-child) { text-align: right; white-space: nowrap }
+.aside { color: #555; font-size: .9rem; margin: .4rem 0 }
+.alert { background: #fdf0e6; border-left: 4px solid #d55e00; padding: .6rem 1rem }
+.pair { display: flex; flex-wrap: wrap; gap: .6rem; margin: .5rem 0 }
+.pair p { flex: 1 1 22rem; margin: 0; padding: .6rem 1rem; background: #f2f6f9 }
+.bar { width: 14rem; height: .7rem; margin-top: .4rem; background: #e8e8e8 }
+.bar div { height: 100%; background: #0072b2 }
+summary { cursor: pointer; margin: .4rem 0 }
+</style>
+</head>
+<body>
+<h1>{{ title }}</h1>
+{% macro guarantees(pair) %}
+<div class="pair">
+{% for headline, meaning in pair %}<p><strong>{{ headline }}</strong><br>{{ meaning }}</p>
+{% endfor %}
+</div>
+{% endmacro %}
+{% macro bullets(heading, texts) %}
+{% if texts %}<h2>{{ heading }}</h2>
+<ul>{% for text in texts %}<li>{{ text }}</li>{% endfor %}</ul>{% endif %}
+{% endmacro %}
+{% macro listing(heading, settings) %}
+<details><summary>{{ heading }}</summary><table>
+{% for key, value in settings.items() %}<tr><td>{{ key }}</td><td>{{ value | value }}</td></tr>
+{% endfor %}
+</table></details>
+{% endmacro %}
+"""
+
+RUN = (
+    _BASE
+    + """
+<p class="aside">{{ about }}</p>
+{% if run.status != "finished" %}<p class="alert">{{ ending }} {{ run.error or "" }}</p>{% endif %}
+<p>On the {{ record.evaluated_on }} set after round {{ record.rounds_completed }}:
+{% for name, value in scores %}
+{{ name }} <strong>{{ "%.3f" | format(value) }}</strong>{{ "." if loop.last else "," }}
+{% else %}no finite score.{% endfor %}</p>
+<h2>The guarantee</h2>
+{{ guarantees(pair) }}
+{{ bullets("Limits", record.caveats) }}
+{{ bullets("Warnings", record.warnings) }}
+{% if plot %}
+<h2>Round by round</h2>
+<img src="{{ plot }}" alt="Accuracy, loss, ε, clipping and signal-to-noise ratio by round">
+<p class="aside">Norms are those of updates, or of what else the mechanism clips, before clipping.
+Signal-to-noise is the norm of a round's clipped sum over the norm of its noise.</p>
+{% endif %}
+{% if record.per_class %}
+<h2>By class</h2>
+<div class="scroll"><table class="figures">
+<tr><th>Class</th><th>Examples</th><th>Accuracy</th><th></th></tr>
+{% for entry in record.per_class %}
+<tr><td>{{ entry.label }}</td><td>{{ entry.examples }}</td>
+{% if entry.accuracy is none %}<td>none</td><td></td>
+{% else %}<td>{{ "%.3f" | format(entry.accuracy) }}</td>
+<td><div class="bar"><div style="width: {{ (100 * entry.accuracy) | round(1) }}%"></div></div></td>
+{% endif %}</tr>
+{% endfor %}
+</table></div>
+{% endif %}
+<h2>Settings</h2>
+{{ listing("Every setting and version", settings) }}
+</body>
+</html>
+"""
+)
+
+COMPARISON = (
+    _BASE
+    + """
+{% macro link(run) %}
+{% set text, address = located(run) %}
+{% if address %}<a href="{{ address }}">{{ text }}</a>{% else %}{{ text }}{% endif %}
+{% endmacro %}
+<p class="aside">{{ about }}</p>
+{% if comparison.others %}
+<div class="alert"><strong>These runs did not finish, and count in no mean or plot.</strong>
+<div class="scroll"><table>
+<tr><th>Folder</th><th>Setting</th><th>Status</th><th>Cause</th></tr>
+{% for run in comparison.others %}
+<tr><td>{{ link(run) }}</td><td>{{ comparison.other_name(run) }}</td>
+<td>{{ run.status }}</td><td>{{ run.error or "" }}</td></tr>
+{% endfor %}
+</table></div></div>
+{% endif %}
+{% if plot %}
+<img src="{{ plot }}" alt="The score against ε, for the public and for the server">
+<p class="aside">A smaller ε is more private. Points are means over seeds; bars and bands reach one
+standard deviation each way. The dashed and dotted baselines have no guarantee.</p>
+{% endif %}
+{% if comparison.groups %}
+<h2>Results</h2>
+<div class="scroll"><table class="figures">
+<tr>{% for cell in rows[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in rows[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</table></div>
+<p class="aside">Scores are the mean ± standard deviation over seeds. Each ε is the largest among
+the seeds, and is for one run: publishing several runs on the same data costs more.
+{% if given %}The objects given to fl_dp.run are told apart by name only.{% endif %}</p>
+{% for footnote in footnotes %}<p class="aside">{{ footnote }}</p>{% endfor %}
+<h2>What each ε means</h2>
+{% for group in comparison.groups %}
+<p style="margin-bottom: 0"><strong>{{ rows[loop.index][0] }}</strong>
+<span class="aside">Runs: {% for run in group.runs %}{{ link(run) }} {% endfor %}</span></p>
+{{ guarantees(pairs[loop.index0]) }}
+{% endfor %}
+{% endif %}
+{{ bullets("Limits", comparison.noted("caveats")) }}
+{{ bullets("Warnings", comparison.noted("warnings")) }}
+{% if shared %}<h2>Settings</h2>{{ listing("What all runs share", shared) }}{% endif %}
+</body>
+</html>
+"""
+)
