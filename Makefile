@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run flwr-run test test-slow lint
+.PHONY: run flwr-run deploy-demo test test-slow lint
 
 run: $(INSTALLED)
 	$(BIN)/fl-dp $(ARGS)
@@ -10,6 +10,10 @@ run: $(INSTALLED)
 # `flwr run . --stream` with Ray and Flower kept from contacting anyone.
 flwr-run: $(INSTALLED)
 	$(BIN)/python -m fl_dp.engines.flwr_run $(ARGS)
+
+# A SuperLink and three SuperNodes on loopback, with TLS and node authentication.
+deploy-demo: $(INSTALLED)
+	$(BIN)/python -m fl_dp.deployment.demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow"

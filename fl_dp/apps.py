@@ -1,20 +1,18 @@
-"""The ServerApp and ClientApp that `flwr run` loads."""
+"""The ServerApp and ClientApp that `flwr run` loads, in simulation and in deployment."""
 
-from contextlib import nullcontext
-from functools import lru_cache
+import sys
+from functools import lru_cache, partial
 from pathlib import Path
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
+from flwr.superlink.grid import InMemoryGrid
 
 from fl_dp.config.compose import load_config, override_list, run_folder
-from fl_dp.engines.grid import GridEngine
-from fl_dp.experiment import execute
-from fl_dp.federation.node import answer
+from fl_dp.deployment import node as deployed_node
+from fl_dp.federation import node as simulated_node
 from fl_dp.federation.simulated import SimulatedClients
-from fl_dp.preparation import prepare
-from fl_dp.results.resume import resumed_config
 
 server_app = ServerApp()
 client_app = ClientApp()
@@ -22,22 +20,46 @@ client_app = ClientApp()
 
 @server_app.main()
 def serve(grid: Grid, context: Context) -> None:
-    overrides = override_list(str(context.run_config["overrides"]))
-    folder = str(context.run_config["output-dir"])
-    result = execute(
-        load_config(overrides),
-        overrides,
-        Path(folder) if folder else run_folder(overrides),
-        engine=lambda _: nullcontext(GridEngine(grid)),
-    )
-    print(result)
+    # Not at the top: a SuperNode imports this module anew for each message.
+    from fl_dp.deployment.server import run_deployed
+    from fl_dp.engines.grid import grid_engine
+    from fl_dp.experiment import execute
+
+    settings = context.run_config
+    overrides = override_list(str(settings["overrides"]))
+    config = load_config(overrides)
+    folder = Path(str(settings["output-dir"]) or run_folder(overrides))
+    if isinstance(grid, InMemoryGrid):
+        print(execute(config, overrides, folder, engine=partial(grid_engine, grid)))
+    else:
+        print(run_deployed(grid, config, overrides, folder, settings["reply-timeout"]))
 
 
 @client_app.train()
 def train(message: Message, context: Context) -> Message:
-    return answer(message, context, lambda: _clients(str(context.run_config["overrides"])))
+    if "policy" in context.node_config or not _in_ray_actor():
+        return deployed_node.answer(message, context)
+    overrides = str(context.run_config["overrides"])
+    return simulated_node.answer(message, context, lambda: _clients(overrides))
+
+
+@client_app.query()
+def query(message: Message, context: Context) -> Message:
+    return deployed_node.answer(message, context)
+
+
+def _in_ray_actor() -> bool:
+    """Where Flower runs a simulated node, which opens and imports whatever the run names.
+
+    This is a fact about the process, so no run config or node config can claim it.
+    """
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())
 
 
 @lru_cache(maxsize=1)
 def _clients(overrides: str) -> SimulatedClients:
+    from fl_dp.preparation import prepare
+    from fl_dp.results.resume import resumed_config
+
     return prepare(resumed_config(load_config(overrides), override_list(overrides))).clients

@@ -48,7 +48,7 @@ class Account:
         period = plan.budget.period_rounds
         epoch = self.epoch or str((request.round - 1) // period if period else 0)
         charge = Charge(
-            request.digest(plan.digest, start), plan.client_loss(examples), plan.unit, epoch
+            request.digest(plan.digest, start), plan.ledger_loss(examples), plan.unit, epoch
         )
         # A share sent into a second sum would let the server take the difference of the two.
         is_share = plan.dp.trust == "distributed"

@@ -165,6 +165,19 @@ class PrivacyPlan:
         reach = 2 if self.dp.trust == "local" else 1
         return PrivacyLoss.gaussian(self._noise_per_sensitivity / reach, steps=releases)
 
+    def ledger_loss(self, examples: int) -> PrivacyLoss:
+        """What a ledger records for a release. Under central trust it takes the server's word."""
+        if self.server_adds_noise and self.noise:
+            return PrivacyLoss.gaussian(self._noise_per_sensitivity)
+        return self.client_loss(examples)
+
+    @property
+    def effective_noise(self) -> float:
+        """The planned noise over a release's sensitivity: what `noise` is under a global clip."""
+        if self.laplace:
+            return self.noise / self.clipper.l1_sensitivity
+        return self._noise_per_sensitivity
+
     def spent(self, log: SpendingLog) -> Guarantees:
         """The worst client's guarantees, after what `log` records."""
         if not self.noise:
@@ -216,6 +229,17 @@ class PrivacyPlan:
             return True
         releases = int(log.releases[cohort].max(initial=0)) + 1
         return self._central(log.aggregates + 1, releases).epsilon <= self.budget.max_epsilon
+
+    def client_can_afford(self, log: SpendingLog, client: int) -> bool:
+        """Whether one more release keeps `client` within `budget.max_epsilon`, by the log."""
+        if self.budget.max_epsilon is None:
+            return True
+        loss = self.client_loss(int(self.client_sizes[client]), int(log.releases[client]) + 1)
+        return loss.epsilon(self.dp.delta) <= self.budget.max_epsilon
+
+    def covers_round(self, number: int) -> bool:
+        """A target's noise is calibrated for the planned rounds, and no more."""
+        return self.dp.target_epsilon is None or number <= self.rounds
 
     @property
     def _noise_per_sensitivity(self) -> float:

@@ -1,0 +1,144 @@
+"""What a real SuperNode does with a message.
+
+A refusal follows from the message, the policy and the ledger. Any other error stays in the log.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import time
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
+from flwr.client.mod import secaggplus_mod
+from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE
+from flwr.compat.common import recorddict_compat as compat
+
+from fl_dp.deployment.examples import private_examples
+from fl_dp.deployment.policy import Policy, read_policy
+from fl_dp.deployment.replies import NOT_READY, explained
+from fl_dp.deployment.terms import EXAMPLES, TERMS, accepted_recipe, check_allowed
+from fl_dp.errors import InputError, cause_of
+from fl_dp.federation.account import Account
+from fl_dp.federation.client import PrivateClient, Recipe
+from fl_dp.federation.protocol import DECLINED, Request
+from fl_dp.federation.secure_sum import DECLINES, FAILED, NoShare, share_records
+from fl_dp.learning.layout import Arrays
+from fl_dp.privacy.release_ledger import Budget, ReleaseLedger
+
+_log = logging.getLogger(__name__)
+
+
+def answer(message: Message, context: Context) -> Message:
+    try:
+        with _operators_files():
+            policy = _policy(context)
+        if message.metadata.message_type == MessageType.QUERY:
+            return Message(_size(policy), reply_to=message)
+        if RECORD_KEY_CONFIGS not in message.content:
+            return _train(message, context, policy, threshold=None)
+        with _public_checks():
+            check_allowed("dp.trust", "distributed", policy.trust)
+        return secaggplus_mod(
+            message, context, lambda inner, _: _train(inner, context, policy, _threshold(context))
+        )
+    except NoShare as refusal:
+        _log.warning("Declined run %d: %s", context.run_id, explained(refusal.error.reason))
+        return Message(refusal.error, reply_to=message)
+    except Exception:
+        _log.exception("Failed in run %d.", context.run_id)
+        return Message(Error(FAILED, "The cause is in the node's log."), reply_to=message)
+
+
+def _train(message: Message, context: Context, policy: Policy, threshold: int | None) -> Message:
+    """`threshold` is that of the SecAgg+ round that will mask the reply, if one will."""
+    with _public_checks():
+        recipe, arrays, config = _accepted(message, policy, threshold)
+    plan, examples = recipe.plan, private_examples(policy)
+    if plan.unit == "example" and config.get(EXAMPLES) != len(examples):
+        raise NoShare(DECLINES, "It does not hold the number of examples that the run accounts by.")
+    budget = Budget(policy.max_epsilon, policy.max_releases, policy.delta)
+    with _operators_files():
+        ledger = ReleaseLedger.open(Path(policy.ledger), budget)
+    with ledger:
+        account = Account(ledger, epoch=policy.epoch(time()))
+        client = PrivateClient(recipe, examples, context.node_id, account=account, deployed=True)
+        reply = client.fit(arrays, config)
+    if DECLINED in reply.metrics:
+        raise NoShare(DECLINES, str(reply.metrics[DECLINED]))
+    if threshold is not None:
+        return Message(share_records(plan, recipe.network.layout, arrays, reply), reply_to=message)
+    parameters = ndarrays_to_parameters(reply.arrays)
+    result = FitRes(Status(Code.OK, ""), parameters, reply.weight, reply.metrics)
+    return Message(compat.fitres_to_recorddict(result, keep_input=False), reply_to=message)
+
+
+def _accepted(
+    message: Message, policy: Policy, threshold: int | None
+) -> tuple[Recipe, Arrays, dict[str, Any]]:
+    asked = compat.recorddict_to_fitins(message.content, keep_input=True)
+    config, arrays = dict(asked.config), parameters_to_ndarrays(asked.parameters)
+    recipe = accepted_recipe(config.get(TERMS), policy)
+    plan, initial = recipe.plan, recipe.network.initial
+    if [(a.shape, a.dtype) for a in arrays] != [(a.shape, a.dtype) for a in initial]:
+        raise InputError(
+            f"The weights do not have the shapes and types of model={recipe.config.model['name']} "
+            f"for input_shape={policy.input_shape} and classes={policy.classes}."
+        )
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise InputError("The weights are not finite.")
+    if Request.from_config(config).plan != plan.digest:
+        raise InputError("The server planned another release than its terms describe.")
+    if (plan.dp.trust == "distributed") != (threshold is not None):
+        raise InputError("SecAgg+ and dp.trust=distributed go together, and only one was asked.")
+    if threshold is not None:
+        if threshold < plan.min_replies:
+            raise InputError(
+                f"The share of noise is for a sum of {plan.min_replies}, but SecAgg+ would "
+                f"unmask a sum of {threshold}."
+            )
+        # Otherwise rounding could push a share out of range, and that failure would depend on data.
+        if max(np.spacing(np.abs(array).max()) for array in arrays) > plan.clipper.bound / 1000:
+            raise InputError("The weights are too large beside dp.clipping_norm for SecAgg+.")
+    return recipe, arrays, config
+
+
+def _threshold(context: Context) -> int:
+    """As announced when the keys were made, and not as this message may claim."""
+    announced: Any = context.state.config_records[RECORD_KEY_STATE]["threshold"]
+    return int(announced)
+
+
+def _size(policy: Policy) -> RecordDict:
+    """Only `dp_sgd` treats the number of examples as public."""
+    with _public_checks():
+        check_allowed("dp", "dp_sgd", policy.mechanisms)
+    return RecordDict({EXAMPLES: ConfigRecord({EXAMPLES: len(private_examples(policy))})})
+
+
+def _policy(context: Context) -> Policy:
+    if "policy" not in context.node_config:
+        raise InputError("This SuperNode has no policy. Add --node-config 'policy=\"PATH\"'.")
+    return read_policy(Path(str(context.node_config["policy"])).expanduser())
+
+
+@contextmanager
+def _public_checks() -> Iterator[None]:
+    """Around steps that see nothing private, so the server may hear why one failed."""
+    try:
+        yield
+    except Exception as error:
+        raise NoShare(DECLINES, cause_of(error)) from error
+
+
+@contextmanager
+def _operators_files() -> Iterator[None]:
+    """Around the policy and the ledger, whose paths and faults stay on the node."""
+    try:
+        yield
+    except InputError as error:
+        _log.error("%s", error)
+        raise NoShare(DECLINES, NOT_READY) from error

@@ -1,0 +1,82 @@
+"""A node's policy: the file in which its operator says what it holds and what it allows."""
+
+import tomllib
+from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fl_dp.config.schema import Count, Mechanism, Positive, Probability, Section, Trust, validated
+from fl_dp.errors import InputError
+
+FORMAT = 1
+
+Model = Literal["linear", "mlp", "cnn"]
+FileName = Annotated[str, Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Policy(Section):
+    """Whatever a server can learn from a refusal follows from this file, and not from the data."""
+
+    data: FileName
+    input_shape: Annotated[list[Count], Field(min_length=1)]
+    classes: Annotated[Count, Field(ge=2)]
+    ledger: FileName
+    max_epsilon: Positive
+    delta: Probability
+    min_noise: Positive
+    max_releases: Count | None = None
+    epoch_hours: Count | None = None
+    trust: list[Trust] = field(default_factory=lambda: ["local"])
+    mechanisms: list[Mechanism] = field(default_factory=lambda: ["update_gaussian"])
+    models: list[Model] = field(default_factory=lambda: ["linear", "mlp", "cnn"])
+
+    def epoch(self, now: float) -> str | None:
+        """The ledger epoch at a Unix time, as its start and length. None is one that never ends."""
+        if self.epoch_hours is None:
+            return None
+        start = datetime.fromtimestamp(now - now % (3600 * self.epoch_hours), UTC)
+        return f"{start:%Y-%m-%dT%H:%MZ}/PT{self.epoch_hours}H"
+
+
+def read_policy(path: Path) -> Policy:
+    """The policy, with its paths taken from the file's own folder."""
+    try:
+        policy = _checked(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the policy {path}: {error.strerror}. Check the path."
+        ) from None
+    except InputError as error:
+        raise InputError(f"The policy {path}: {error}") from None
+    except ValueError as error:
+        raise InputError(f"The policy {path} is not TOML in UTF-8: {error}. Correct it.") from None
+    data, ledger = (path.parent / Path(name).expanduser() for name in (policy.data, policy.ledger))
+    if not data.is_file():
+        raise InputError(f"The policy {path}: there is no file {data}. Check the key data.")
+    return replace(policy, data=str(data), ledger=str(ledger))
+
+
+def _checked(values: dict[str, object]) -> Policy:
+    found = values.pop("format", None)
+    if found is None:
+        raise InputError(f"format is missing. Begin the file with format = {FORMAT}.")
+    if type(found) is not int or found != FORMAT:
+        raise InputError(f"format={found!r} is unknown: this fl-dp reads {FORMAT}. Upgrade it.")
+    keys = [known.name for known in fields(Policy)]
+    for key in sorted(values.keys() - keys):
+        raise InputError(f"{key!r} is not a policy key. Use those of {', '.join(keys)}.")
+    policy = validated(Policy, values)
+    if "none" in policy.mechanisms:
+        raise InputError("mechanisms has 'none', which no budget can pay for. Remove it.")
+    if "dp_sgd" in policy.mechanisms and len(set(policy.mechanisms)) > 1:
+        raise InputError(
+            "mechanisms has dp_sgd, which protects one example and reveals their number, beside "
+            "others that protect the whole node. Allow one kind."
+        )
+    if policy.epoch_hours is not None and policy.max_releases is None:
+        raise InputError("epoch_hours only says when max_releases renews. Set that, or drop it.")
+    return policy

@@ -1,0 +1,84 @@
+"""Asking nodes, and reading what they send. None of it is trusted to be well formed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flwr.app import Message
+from flwr.common import bytes_to_ndarray, parameters_to_ndarrays
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key
+from flwr.compat.common import recorddict_compat as compat
+from flwr.serverapp import Grid
+
+from fl_dp.deployment.terms import EXAMPLES
+from fl_dp.federation.protocol import (
+    NO_EXAMPLES,
+    SPENT_FOR_GOOD,
+    SPENT_FOR_NOW,
+    WITHIN_BOUND,
+    Reply,
+)
+from fl_dp.federation.secure_sum import DECLINES
+from fl_dp.learning.layout import Arrays
+
+NOT_READY = "not_ready"
+
+# The refusals that are about the node's state. Any other is about the run, and is its own text.
+STATES = {
+    NOT_READY: "Its policy or ledger cannot be used. The cause is in the node's log.",
+    SPENT_FOR_GOOD: "Its budget is spent.",
+    SPENT_FOR_NOW: "Its budget for this epoch is spent.",
+    NO_EXAMPLES: "It has no examples.",
+}
+_LONGEST_REASON = 300
+
+
+def explained(reason: str | None) -> str:
+    """A reason as one line that cannot drive a terminal."""
+    text = STATES.get(reason or "", reason or "No reason was given.")[:_LONGEST_REASON]
+    return text if text.isprintable() else ascii(text)
+
+
+def exchange(grid: Grid, messages: Iterable[Message], timeout: float) -> dict[int, Message | None]:
+    """Each node's reply, or None if none came in time."""
+    asked = list(messages)
+    # By the message answered: the SuperLink replies in its own name for a node that is gone.
+    replies = {
+        reply.metadata.reply_to_message_id: reply
+        for reply in (grid.send_and_receive(asked, timeout=timeout) if asked else ())
+    }
+    return {sent.metadata.dst_node_id: replies.get(sent.metadata.message_id) for sent in asked}
+
+
+def refusal_in(reply: Message | None) -> str | None:
+    """The reason, if the node says that it released nothing."""
+    if reply is not None and reply.has_error() and reply.error.code == DECLINES:
+        return reply.error.reason or ""
+    return None
+
+
+def release_in(reply: Message, sent: Arrays) -> Reply:
+    """A malformed release has no arrays, which the strategy counts and leaves out."""
+    try:
+        result = compat.recorddict_to_fitres(reply.content, keep_input=False)
+        arrays = parameters_to_ndarrays(result.parameters)
+        if [array.dtype for array in arrays] == [array.dtype for array in sent]:
+            return Reply(arrays, 1, {WITHIN_BOUND: result.metrics.get(WITHIN_BOUND) is True})
+    except Exception:
+        pass
+    return Reply([], 1, {})
+
+
+def holds_masked_share(reply: Message, values: int) -> bool:
+    try:
+        compat.recorddict_to_fitres(reply.content, keep_input=True)
+        masked: Any = reply.content.config_records[RECORD_KEY_CONFIGS][Key.MASKED_PARAMETERS]
+        forms = [(array.shape, array.dtype.name) for array in map(bytes_to_ndarray, masked)]
+    except Exception:
+        return False
+    return forms == [((1,), "int64"), ((values,), "int64")]
+
+
+def size_in(reply: Message) -> int:
+    """The node's number of examples, or 0 if it gave none that makes sense."""
+    size = reply.content.config_records.get(EXAMPLES, {}).get(EXAMPLES)
+    return size if type(size) is int and 0 < size < 2**31 else 0

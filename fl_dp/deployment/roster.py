@@ -1,0 +1,76 @@
+"""The nodes of a run, and what the server has heard from each."""
+
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fl_dp.deployment.replies import STATES, exchange, explained, refusal_in
+from fl_dp.errors import RunError
+from fl_dp.results.progress import warn
+
+_POLL_SECONDS = 0.5
+
+
+@dataclass
+class Roster:
+    """Client `i` is `nodes[i]`. An authenticated node keeps its id, and so its place."""
+
+    grid: Grid
+    timeout: float
+    nodes: list[int] = field(default_factory=list)
+    # Nodes that object to the run itself. Its terms never change, so they are not asked again.
+    unwilling: set[int] = field(default_factory=set)
+    # The latest trouble with each node.
+    troubles: dict[int, str] = field(default_factory=dict)
+
+    def enrol(self, count: int) -> None:
+        deadline = time.monotonic() + self.timeout
+        while len(nodes := sorted(self.grid.get_node_ids())) < count and self._wait(deadline):
+            pass
+        if len(nodes) != count:
+            raise RunError(
+                f"{len(nodes)} SuperNodes are online, and clients.count={count}. Make the two "
+                "agree, or raise reply-timeout to wait longer."
+            )
+        self.nodes = nodes
+
+    def online(self, wanted: Collection[int], at_least: int) -> list[int]:
+        """Those of `wanted` that are connected, after a wait if they are too few for a round."""
+        deadline = time.monotonic() + (self.timeout if len(wanted) >= at_least else 0)
+        while len(found := set(wanted) & set(self.grid.get_node_ids())) < at_least:
+            if not self._wait(deadline):
+                break
+        for node in sorted(set(wanted) - found):
+            self.note(node, "is offline.")
+        return sorted(found)
+
+    def ask(self, messages: Iterable[Message]) -> dict[int, Message | None]:
+        """Each node's reply, if any. Whatever is not an answer is shown with its reason."""
+        replies = exchange(self.grid, messages, self.timeout)
+        for node, reply in replies.items():
+            if reply is None:
+                self.note(node, f"did not reply in {self.timeout:g} seconds.")
+            elif (reason := refusal_in(reply)) is not None:
+                self.note(node, f"declined: {explained(reason)}")
+                if reason not in STATES:
+                    self.unwilling.add(node)
+            elif reply.has_error():
+                self.note(node, f"failed: {explained(reply.error.reason)}")
+        return replies
+
+    def note(self, node: int, trouble: str) -> None:
+        if self.troubles.get(node) != trouble:
+            warn(f"Node {node} {trouble}")
+        self.troubles[node] = trouble
+
+    def failure(self, summary: str) -> RunError:
+        """An error with each kind of trouble, and the first node that had it."""
+        first = {trouble: node for node, trouble in reversed(self.troubles.items())}
+        return RunError(" ".join([summary, *(f"Node {n} {t}" for t, n in [*first.items()][:3])]))
+
+    def _wait(self, deadline: float) -> bool:
+        time.sleep(max(0.0, min(_POLL_SECONDS, deadline - time.monotonic())))
+        return time.monotonic() < deadline

@@ -1,0 +1,140 @@
+"""A deployed run, as the server conducts it. It holds the model and held-out data, and no more."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fl_dp.config.schema import BudgetConfig, Config, DataConfig
+from fl_dp.data.examples import Data, Partition
+from fl_dp.data.limits import check_limit
+from fl_dp.data.loading import load_data
+from fl_dp.deployment.engine import DeployedEngine
+from fl_dp.deployment.examples import read_examples
+from fl_dp.deployment.replies import size_in
+from fl_dp.deployment.roster import Roster
+from fl_dp.errors import InputError
+from fl_dp.federation.client import Recipe
+from fl_dp.federation.secure_sum import check_secure_sum
+from fl_dp.learning.models import build_model
+from fl_dp.learning.network import Network
+from fl_dp.learning.preflight import check_model
+from fl_dp.preparation import Setup
+from fl_dp.privacy.combinations import Refusal, check_combination
+from fl_dp.privacy.planning import make_plan, with_cohort
+from fl_dp.results.folder import claimed
+from fl_dp.results.outcome import Result
+from fl_dp.results.resume import resumed_config
+from fl_dp.rounds import Run
+
+_CAVEAT = "This ε counts this run alone. Each node's ledger has what it has spent in all."
+_REFUSALS = (
+    Refusal(lambda c: c.clients.count is None, "Set clients.count to the number of SuperNodes."),
+    Refusal(lambda c: c.dp.mechanism == "none", "No node allows dp=none. Choose a mechanism."),
+    Refusal(lambda c: "_target_" in c.model, "No node imports model=custom. Use a built-in one."),
+    Refusal(
+        lambda c: c.features != {"name": "none"},
+        "Nodes compute no features. Save them in the data files, and set features=none.",
+    ),
+    Refusal(
+        lambda c: c.clients.sampling == "poisson",
+        "A node's budget would make its replies depend on earlier Poisson samples, which the "
+        "accounting does not cover. Use clients.sampling=cyclic.",
+    ),
+    Refusal(
+        lambda c: c.clients.dropout > 0,
+        "clients.dropout is for simulation. Allow for lost nodes with dp.min_replies.",
+    ),
+    Refusal(
+        lambda c: c.budget != BudgetConfig(),
+        "budget.* is for simulation. Each node sets its own budget, in its policy.",
+    ),
+    Refusal(
+        lambda c: (
+            c.data.name == "file"
+            and (not c.data.path or c.data != DataConfig(name="file", path=c.data.path))
+        ),
+        "In a deployment, data=file takes data.path alone: an .npz file of held-out examples.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class _DeployedSetup(Setup):
+    nodes: tuple[int, ...] = ()
+
+    def fingerprint(self) -> str:
+        """A resumed run needs the same nodes, because its account is kept by their places."""
+        plan, layout = self.recipe.plan, self.recipe.network.layout
+        described = (plan.digest, layout.shapes, self.nodes, plan.client_sizes.tolist())
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def run_deployed(
+    grid: Grid, config: Config, overrides: Sequence[str], folder: Path, timeout: object
+) -> Result:
+    """As `experiment.execute`. `timeout` is the wait, in seconds, for nodes or their replies."""
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise InputError(f"reply-timeout={timeout!r} is not valid. Give a number of seconds.")
+    config = _deployable(resumed_config(config, overrides))
+    folder = Path(config.resume or folder).absolute()
+    data = _held_out(config.data)
+    shape = tuple(data.held_out.inputs.shape[1:])
+    network = Network(build_model(config.model, shape, len(data.classes), config.seed), config)
+    check_model(network, data.held_out[:4], len(data.classes), config.dp.mechanism)
+    with claimed(folder, resuming=config.resume is not None):
+        roster = Roster(grid, timeout)
+        roster.enrol(config.clients.count or 0)
+        sizes = _sizes(roster) if config.dp.mechanism == "dp_sgd" else [0] * len(roster.nodes)
+        recipe = Recipe(config, make_plan(config, network.layout.sizes, sizes), network)
+        check_secure_sum(recipe.plan)
+        no_rows = Partition(np.empty(0, np.int64), np.zeros(len(sizes) + 1, np.int64))
+        setup = _DeployedSetup(recipe, data, no_rows, nodes=tuple(roster.nodes))
+        engine = DeployedEngine(roster, recipe)
+        return Run(setup, folder).train(engine.opened(), engine.check_willing)
+
+
+def _deployable(config: Config) -> Config:
+    for refusal in _REFUSALS:
+        if refusal.applies(config):
+            raise InputError(refusal.message)
+    config = with_cohort(config, config.clients.count or 0)
+    config = replace(
+        config,
+        clients=replace(config.clients, sampling="cyclic"),
+        dp=replace(config.dp, secure_rng=True),
+    )
+    check_combination(config)
+    return config
+
+
+def _held_out(config: DataConfig) -> Data:
+    if config.name != "file":
+        public = load_data(config)
+        return replace(public, train=public.train[:0], caveats=(_CAVEAT,))
+    examples = read_examples(Path(config.path or "").expanduser())
+    if not len(examples):
+        raise InputError(f"data.path={config.path} is empty. Give it examples of every class.")
+    classes = max(2, int(examples.targets.max()) + 1)
+    check_limit("classes", classes, f"data.path={config.path}", "Number the classes from 0.")
+    return Data(examples[:0], examples, tuple(map(str, range(classes))), caveats=(_CAVEAT,))
+
+
+def _sizes(roster: Roster) -> list[int]:
+    """`dp_sgd` accounts by each node's number of examples, so one that gives none stays out."""
+    replies = roster.ask(Message(RecordDict(), node, MessageType.QUERY) for node in roster.nodes)
+    sizes = {
+        node: size_in(reply) if reply is not None and reply.has_content() else 0
+        for node, reply in replies.items()
+    }
+    for node in (node for node, size in sizes.items() if not size):
+        roster.unwilling.add(node)
+        if node not in roster.troubles:
+            roster.note(node, "has no examples.")
+    if not any(sizes.values()):
+        raise roster.failure("No node gave its number of examples, which dp=dp_sgd needs.")
+    return [sizes[node] for node in roster.nodes]

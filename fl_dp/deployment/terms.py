@@ -1,0 +1,79 @@
+"""The terms of a run: what a server tells its nodes, and whether a node's policy allows them."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+from fl_dp.config.schema import Config, FinetuneConfig, validated
+from fl_dp.deployment.policy import Policy
+from fl_dp.errors import InputError
+from fl_dp.federation.client import Recipe
+from fl_dp.learning.models import build_model
+from fl_dp.learning.network import Network
+from fl_dp.privacy.combinations import noise_key
+from fl_dp.privacy.planning import make_plan, standalone_population
+
+FORMAT = 1
+# In a request's config: the terms as JSON, and the size that the server accounts by.
+TERMS, EXAMPLES = "terms", "examples"
+
+_SECTIONS = ("seed", "precision", "model", "finetune", "clients", "train", "dp")
+
+
+def stated_terms(recipe: Recipe) -> str:
+    """What a node needs of the config, with the noise already chosen and no path in it."""
+    config, plan = recipe.config, recipe.plan
+    chosen: dict[str, Any] = {noise_key(config.dp): plan.noise}
+    dp = replace(config.dp, target_epsilon=None, min_replies=plan.min_replies or None, **chosen)
+    values = asdict(replace(config, dp=dp, finetune=FinetuneConfig(freeze=config.finetune.freeze)))
+    return json.dumps({"format": FORMAT} | {section: values[section] for section in _SECTIONS})
+
+
+def accepted_recipe(terms: object, policy: Policy) -> Recipe:
+    """The node's own model and plan for `terms`, or an `InputError` that the server may read."""
+    config = _config(terms)
+    for key, asked, allowed in (
+        ("dp.trust", config.dp.trust, policy.trust),
+        ("dp", config.dp.mechanism, policy.mechanisms),
+        ("model", config.model["name"], policy.models),
+    ):
+        check_allowed(key, asked, allowed)
+    config = replace(config, dp=replace(config.dp, secure_rng=True, delta=policy.delta))
+    model = build_model(config.model, tuple(policy.input_shape), policy.classes, config.seed)
+    network = Network(model, config)
+    plan = make_plan(config, network.layout.sizes, standalone_population(config, 0))
+    if plan.schedule.poisson:
+        raise InputError(
+            "A budget would make replies depend on earlier Poisson samples. "
+            "Use clients.sampling=cyclic."
+        )
+    if not plan.effective_noise >= policy.min_noise:
+        raise InputError(
+            f"The noise is {plan.effective_noise:g} times the sensitivity, and the policy has "
+            f"min_noise={policy.min_noise:g}. Raise dp.{noise_key(config.dp)}."
+        )
+    return Recipe(config, plan, network)
+
+
+def check_allowed(key: str, asked: object, allowed: list[Any]) -> None:
+    if asked not in allowed:
+        raise InputError(
+            f"{key}={asked} is against the policy, which allows {', '.join(allowed) or 'nothing'}."
+        )
+
+
+def _config(terms: object) -> Config:
+    try:
+        values = json.loads(terms) if isinstance(terms, str) else None
+    except ValueError:
+        values = None
+    if not isinstance(values, dict) or values.pop("format", None) != FORMAT:
+        raise InputError(f"The terms are not JSON of format {FORMAT}. Use one version of fl-dp.")
+    for key in sorted(values.keys() - _SECTIONS):
+        raise InputError(f"The terms set {key}, which is not a server's to choose.")
+    config = validated(Config, values)
+    if config.model.keys() != {"name"} or config.finetune.weights is not None:
+        raise InputError("A node imports no code and opens no file that a run names.")
+    if config.dp.target_epsilon is not None:
+        raise InputError("The terms must state the noise, and not dp.target_epsilon.")
+    return config

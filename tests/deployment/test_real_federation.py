@@ -1,0 +1,91 @@
+"""A real SuperLink and three SuperNodes, with TLS and node authentication, on loopback."""
+
+import csv
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from fl_dp.deployment.credentials import write_node_key
+from fl_dp.deployment.demo import LEDGER, OVERRIDES, write_nodes
+from fl_dp.deployment.loopback import KEY, LOG, federation
+from fl_dp.engines.reaper import kill_all
+from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.ledger_files import read_key
+from fl_dp.privacy.ledger_store import Store
+
+PATIENCE = 600
+# Enough for two rounds of 20 steps on 1,333 examples, and not for three.
+BUDGET = PrivacyLoss.gaussian(1.0, 64 / 1333, 50).epsilon(1e-5)
+
+
+def charges(node):
+    path = node / LEDGER
+    return Store.inspect(path, read_key(path)).charges if path.exists() else 0
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def outcome(run):
+    with (run / "metrics.csv").open() as table:
+        replies = [int(row["replies"]) for row in csv.DictReader(table)]
+    return json.loads((run / "result.json").read_text()), replies
+
+
+def connects(link, node):
+    """Start the node, and say whether the SuperLink lets it in."""
+    log = node / LOG
+    log.unlink(missing_ok=True)
+    process = link.start(node)
+    wait_until(lambda: "SuperNode ID" in log.read_text() or process.poll() is not None)
+    return process.poll() is None
+
+
+@pytest.mark.slow
+def test_a_federation_survives_a_kill_and_keeps_its_budgets_and_policies(tmp_path):
+    nodes = write_nodes(tmp_path, BUDGET)
+    victim, stranger = nodes[0], tmp_path / "stranger"
+    stranger.mkdir()
+    write_node_key(stranger / KEY)
+    with ThreadPoolExecutor(1) as background, federation(tmp_path) as link:
+        ids = [link.admit(node) for node in nodes]
+        doomed, *_ = [psutil.Process(link.start(node).pid) for node in nodes]
+        first = background.submit(link.run, f"{OVERRIDES} rounds=2", "first")
+
+        # Between its charge and the end of round 1.
+        wait_until(lambda: charges(victim) == 1 or first.done())
+        kill_all({doomed, *doomed.children(recursive=True)})
+
+        assert not connects(link, stranger)
+        assert "Failed to initialize the connection" in (stranger / LOG).read_text()
+
+        assert first.result(PATIENCE)
+        result, replies = outcome(tmp_path / "first")
+        assert result["status"] == "finished" and result["accuracy"] > 0.7
+        assert replies[1] == 2
+
+        # The SuperLink refuses it until it has missed two heartbeats.
+        wait_until(lambda: connects(link, victim))
+        assert f"SuperNode ID: {ids[0]}" in (victim / LOG).read_text()
+        assert [charges(node) for node in nodes] == [1, 2, 2]
+
+        assert not link.run(f"{OVERRIDES} rounds=5 dp.noise_multiplier=0.5", "quiet")
+        result, replies = outcome(tmp_path / "quiet")
+        assert result["status"] == "failed" and "min_noise=1" in result["error"] and replies == [0]
+        assert all("min_noise=1" in (node / LOG).read_text() for node in nodes)
+        assert [charges(node) for node in nodes] == [1, 2, 2]
+
+        assert link.run(f"{OVERRIDES} rounds=1", "second")
+        assert outcome(tmp_path / "second")[1] == [1]
+        assert all("Its budget is spent" in (node / LOG).read_text() for node in nodes[1:])
+        assert [charges(node) for node in nodes] == [2, 2, 2]
+        started = psutil.Process().children(recursive=True)
+    _, alive = psutil.wait_procs(started, timeout=60)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
