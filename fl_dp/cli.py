@@ -63,7 +63,9 @@ def _job(composed: DictConfig) -> None:
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         run_job(lambda: _train(composed))
     else:
-        print(_train(composed))
+        # Here, because Hydra adds a line of its own to any error that reaches it.
+        with _exit_on_error():
+            print(_train(composed))
 
 
 def _train(composed: DictConfig) -> "Result":
