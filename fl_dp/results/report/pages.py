@@ -38,7 +38,7 @@ _MAIN_KEYS = (
 def run_page(run: StoredRun, svg: bytes | None) -> str:
     record = run.record
     settings = {"seed": record["config"].get("seed")} | settings_of(run)
-    return _template(templates.RUN).render(
+    return template(templates.RUN).render(
         title="Report of a run",
         about=_about(settings),
         run=run,
@@ -50,7 +50,7 @@ def run_page(run: StoredRun, svg: bytes | None) -> str:
             if record[key] is not None
         ],
         pair=[_words(name, record["privacy"][name], record["risk"][name]) for name in ADVERSARIES],
-        plot=_embedded(svg),
+        plot=embedded(svg),
         settings=settings,
     )
 
@@ -68,12 +68,12 @@ def comparison_page(comparison: Comparison, svg: bytes | None, folder: Path) -> 
     first = groups[0].settings if groups else {}
     shared = {key: value for key, value in first.items() if key not in comparison.keys}
     rows, footnotes = main_table(comparison)
-    return _template(templates.COMPARISON).render(
+    return template(templates.COMPARISON).render(
         title="What privacy costs",
         about=_about(shared),
         comparison=comparison,
         located=located,
-        plot=_embedded(svg),
+        plot=embedded(svg),
         rows=rows,
         footnotes=footnotes,
         given=any(group.record["given"] for group in groups),
@@ -90,12 +90,12 @@ def _words(adversary: str, stated: dict[str, Any], risk: dict[str, float] | None
     return [headline(adversary, stated), meaning(adversary, stated, risk)]
 
 
-def _embedded(svg: bytes | None) -> str | None:
+def embedded(svg: bytes | None) -> str | None:
     return f"data:image/svg+xml;base64,{b64encode(svg).decode()}" if svg else None
 
 
 @cache
-def _template(source: str) -> Template:
+def template(source: str) -> Template:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["value"] = value_text
     return environment.from_string(source)

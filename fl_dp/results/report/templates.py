@@ -1,6 +1,6 @@
 """The pages' Jinja templates. They are Python strings because Flower's bundle drops .html files."""
 
-_BASE = """<!doctype html>
+BASE = """<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -49,7 +49,7 @@ summary { cursor: pointer; margin: .4rem 0 }
 """
 
 RUN = (
-    _BASE
+    BASE
     + """
 <p class="aside">{{ about }}</p>
 {% if run.status != "finished" %}<p class="alert">{{ ending }} {{ run.error or "" }}</p>{% endif %}
@@ -88,7 +88,7 @@ Signal-to-noise is the norm of a round's clipped sum over the norm of its noise.
 )
 
 COMPARISON = (
-    _BASE
+    BASE
     + """
 {% macro link(run) %}
 {% set text, address = located(run) %}
