@@ -57,6 +57,8 @@ def rendered(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, by
         figure, files = draw(), {name: io.BytesIO() for name in formats}
         for name, file in files.items():
             figure.savefig(file, format=name)
+            # Laid out now, and doing that again for each format would double the time.
+            figure.set_layout_engine(None)
     return {name: file.getvalue() for name, file in files.items()}
 
 

@@ -1,0 +1,70 @@
+import csv
+
+import pytest
+from command_line import TINY, result_in
+
+from fl_dp.commands.study import sweep_arguments
+
+
+def studied(fl_dp, tmp_path, overrides):
+    study = fl_dp(f"study {TINY} hydra.sweep.dir=study {overrides}")
+    assert study.code == 0, study.err
+    with (tmp_path / "study/summary.csv").open(newline="") as file:
+        none, clipped, *ladder = rows = list(csv.DictReader(file))
+    assert none["setting"].startswith("No DP") and clipped["setting"].startswith("Clipping only")
+    for row, target in zip(ladder, (1, 2, 4, 8, 16), strict=True):
+        assert 0.99 * target < float(row["epsilon_public"]) <= target
+    return rows
+
+
+def test_a_study_has_both_baselines_and_a_ladder(fl_dp, tmp_path):
+    rows = studied(fl_dp, tmp_path, "seed=3")
+    assert {row["seeds"] for row in rows} == {"3"}
+    assert result_in(tmp_path / "study/0")["config"]["engine"] == "batched"
+    assert (tmp_path / "study/tradeoff.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "study/tradeoff.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "dp=update_laplace",
+        "dp=post_training_gaussian",
+        "dp=dp_sgd",
+        "dp.trust=distributed",
+        "dp.trust=central dp.bands=2",
+        "dp.trust=central clients.count=400 clients.sampling=cyclic dp.adaptive.enabled=true",
+    ],
+)
+def test_a_study_of_another_mechanism_or_trust(fl_dp, tmp_path, overrides):
+    studied(fl_dp, tmp_path, f"seed=0 {overrides}")
+
+
+def test_three_seeds_and_the_users_own_engine():
+    arguments = sweep_arguments([*TINY.split(), "engine=inprocess"])
+    assert [text for text in arguments if text.startswith(("seed", "engine"))] == [
+        "engine=inprocess",
+        "seed=0,1,2",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("dp.noise_multiplier=1", "dp.noise_multiplier clashes"),
+        ("++dp.target_epsilon=3", "dp.target_epsilon clashes"),
+        ("dp={laplace_scale:1}", "dp.laplace_scale clashes"),
+        ("dp=none", "dp=none clashes"),
+        ("budget.max_epsilon=5", "budget.max_epsilon clashes"),
+        ("resume=run", "resume clashes"),
+        ("model=mlp,cnn", "model=mlp,cnn"),
+        ("dp=dp_sgd dp.trust=central", "dp.trust"),
+        ("clients.count=100000", "clients.count"),
+    ],
+)
+def test_a_study_refuses_before_it_starts(fl_dp, tmp_path, overrides, named):
+    study = fl_dp(f"study {overrides}")
+    [message] = study.err.splitlines()
+    assert study.code == 2 and named in message
+    assert not list(tmp_path.iterdir())

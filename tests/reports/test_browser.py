@@ -1,0 +1,47 @@
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from command_line import PATIENCE
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FLAGS = [
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    # No name or address resolves, so the pages have only themselves.
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--allow-file-access-from-files",
+    *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+]
+# Shows each report in a frame, and writes down what the browser made of it.
+VIEWER = """<!doctype html>
+<iframe src="run.html" width="1000"></iframe><iframe src="sweep.html" width="1000"></iframe>
+<script>
+onload = () => document.body.append([...document.querySelectorAll("iframe")].map(frame => {
+  const page = frame.contentDocument, plot = page.querySelector("img");
+  return `[plot ${plot.naturalWidth > 0 && plot.width > 800}, ` +
+    `fits ${page.documentElement.scrollWidth <= 1000}, ` +
+    `both ${/Against the server: ε/.test(page.body.innerText) &&
+            /Against the public: ε/.test(page.body.innerText)}]`;
+}).join(""));
+</script>
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(CHROMIUM is None, reason="chromium is not installed")
+def test_reports_render_alone_with_no_network(fl_dp, stored, tmp_path):
+    run = stored()
+    stored({"config.dp.noise_multiplier": 9, "privacy.public.epsilon": 0.1})
+    assert fl_dp("report runs").code == 0
+    for name, folder in {"run.html": run, "sweep.html": run.parent}.items():
+        page = shutil.copy(folder / "report.html", tmp_path / name).read_text()
+        assert not re.search(r'src="(?!data:)|https?:|<link|<script|url\(|@import', page)
+    (tmp_path / "viewer.html").write_text(VIEWER)
+    profile, viewer = f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "viewer.html").as_uri()
+    shown = subprocess.run(
+        [CHROMIUM, *FLAGS, profile, "--dump-dom", viewer], capture_output=True, timeout=PATIENCE
+    )
+    assert shown.stdout.count(b"[plot true, fits true, both true]") == 2, shown.stderr
