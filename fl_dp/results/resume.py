@@ -30,12 +30,15 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
         for key, value in asked.items()
         if (key in named or value != defaults.get(key)) and value != stored.get(key)
     }
+    # Where the workers run changes no release, and a cluster's address may have moved.
+    moved = [key for key in changes if key.startswith("flower.")]
+    flower = replace(original.flower, **{k.removeprefix("flower."): changes.pop(k) for k in moved})
     for key in sorted(changes.keys() - _MAY_CHANGE):
         raise InputError(
             f"resume cannot change {key} from {stored.get(key)!r} to {changes[key]!r}: old noise "
             "on new updates would void the guarantee. Only rounds and eval_every may change."
         )
-    resumed = replace(original, **changes)
+    resumed = replace(original, flower=flower, **changes)
     if original.dp.target_epsilon is not None and resumed.rounds != original.rounds:
         raise InputError(
             f"resume cannot change rounds: dp.target_epsilon set the noise for {original.rounds} "
