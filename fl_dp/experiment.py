@@ -11,6 +11,7 @@ from fl_dp.config.compose import Overrides, load_config, override_list, run_fold
 from fl_dp.config.schema import Config
 from fl_dp.engines.base import Engine
 from fl_dp.engines.choice import open_engine
+from fl_dp.errors import InputError
 from fl_dp.federation.simulated import SimulatedClients
 from fl_dp.learning.network import Loss
 from fl_dp.preparation import Given, prepare
@@ -37,6 +38,9 @@ def run(
 
     Bad input raises a `ValueError` before training, and a failure later a `RuntimeError`.
     """
+    for name, function in (("loss", loss), ("on_round", on_round)):
+        if function is not None and not callable(function):
+            raise InputError(f"{name}={function!r} is not valid. It must be a function.")
     overrides = override_list(overrides)
     given = Given(model, train_data, test_data, loss)
     return execute(load_config(overrides), overrides, run_folder(overrides), given, on_round)

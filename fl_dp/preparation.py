@@ -1,5 +1,7 @@
 """From a config to all that a run needs. Whatever is wrong with the input shows here."""
 
+import json
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -46,26 +48,42 @@ class Setup:
     data: Data
     partition: Partition
     given: dict[str, str] = field(default_factory=dict)
+    # What looked odd as the data was read.
+    warnings: tuple[str, ...] = ()
 
     @property
     def clients(self) -> SimulatedClients:
         return SimulatedClients(self.recipe, self.data.train, self.partition)
 
     def fingerprint(self) -> str:
-        """Covers what a resumed run must keep: the data, the model's tensors and the plan."""
-        layout = self.recipe.network.layout
-        described = (self.recipe.plan.digest, layout.names, layout.shapes, sorted(self.given))
-        checksum = xxh3_128(repr(described).encode())
+        """Covers what a resumed run must keep beside its config: data, model, loss and noise.
+
+        Stored checkpoints hold it, so any change here needs a new checkpoint format.
+        """
+        network = self.recipe.network
+        described = [
+            float(self.recipe.plan.noise),
+            network.layout.names,
+            network.layout.shapes,
+            [slot.entries for slot in network.layout.slots],
+            [type(layer).__name__ for layer in network.module.modules()],
+            self.given.get("loss"),
+        ]
+        checksum = xxh3_128(json.dumps(described).encode())
         checksum.update(self.partition.rows.tobytes() + self.partition.offsets.tobytes())
-        for tensor in (self.data.train.inputs, self.data.train.targets):
-            checksum.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        for examples in (self.data.train, self.data.held_out):
+            for tensor in (examples.inputs, examples.targets):
+                checksum.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
         return checksum.hexdigest()
 
 
 def prepare(config: Config, given: Given | None = None, *, sample_features: bool = False) -> Setup:
     given = given or Given()
     check_combination(config)
-    data = _data(config, given)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        data = _data(config, given)
+    doubts = tuple(str(w.message) for w in caught if w.category is UserWarning)
     shares = partition(config.partition, data, config.clients.count, config.seed)
     config = with_cohort(config, len(shares))
     check_combination(config)
@@ -76,10 +94,12 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     if model is None:
         shape = tuple(data.train.inputs.shape[1:])
         model = build_model(config.model, shape, len(data.classes), config.seed)
+        if "_target_" not in config.model and not data.train.inputs.is_floating_point():
+            data = _with_float_inputs(data)
     network = Network(model, config, given.loss)
     check_model(network, data.held_out[:4], len(data.classes), config.dp.mechanism)
     plan = make_plan(config, network.layout.sizes, shares.sizes())
-    return Setup(Recipe(config, plan, network), data, shares, given.names())
+    return Setup(Recipe(config, plan, network), data, shares, given.names(), doubts)
 
 
 def plan_only(config: Config) -> PrivacyPlan:
@@ -93,3 +113,9 @@ def _data(config: Config, given: Given) -> Data:
     if given.test_data is not None:
         raise InputError("test_data was given without train_data. Give both, or neither.")
     return load_data(config.data)
+
+
+def _with_float_inputs(data: Data) -> Data:
+    """Integers stay integers for an embedding, but the built-in models have none."""
+    train, held_out = (replace(e, inputs=e.inputs.float()) for e in (data.train, data.held_out))
+    return replace(data, train=train, held_out=held_out)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -20,7 +20,16 @@ from fl_dp.preparation import Setup
 from fl_dp.privacy.advice import caveats_for, warnings_for
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.results.checkpoint import Checkpoint
-from fl_dp.results.folder import COLUMNS, MODEL, REPORT, Row, write_metrics, write_result
+from fl_dp.results.folder import (
+    CHECKPOINT,
+    COLUMNS,
+    MODEL,
+    REPORT,
+    RESULT,
+    Row,
+    write_metrics,
+    write_result,
+)
 from fl_dp.results.outcome import Result
 from fl_dp.results.progress import epsilons_text, progress, warn
 from fl_dp.results.record import privacy_record, versions
@@ -43,18 +52,18 @@ class Run:
         self._rows: list[Row] = []
         self._warnings: list[str] = []
         self._masked = False
-        self._mid_round = False
+        # The last round whose releases the server may have seen. A lost one has no row.
+        self._exposed = 0
         if self._config.resume is not None:
-            begun = self._restore().next_round_begun
-            # Seeded noise replays the lost round exactly. Secure noise cannot, so it stays spent.
-            if begun and self._plan.dp.secure_rng and self._forfeit_next_round():
-                self._warn(f"Round {len(self._rows)} was cut short. It is charged, and not redone.")
-        self._save(next_round_begun=False)
+            checkpoint = self._restore()
+            self._exposed = len(self._rows) + checkpoint.next_round_begun
+            self._warnings = checkpoint.warnings
 
     def train(self, engine: AbstractContextManager[Engine], on_round: OnRound | None) -> Result:
-        """Leaves a readable result behind even when it raises."""
+        """Leaves a readable result behind even when it raises, if the disk allows."""
         try:
-            for warning in warnings_for(self._plan):
+            self._save()
+            for warning in (*self._setup.warnings, *warnings_for(self._plan)):
                 self._warn(warning)
             planned, schedule = self._plan.planned(), self._plan.schedule
             print(
@@ -66,27 +75,44 @@ class Run:
             with engine as opened:
                 self._masked = opened.masks_shares
                 status = self._rounds(opened, on_round)
-            self._save(next_round_begun=False)
+            self._save()
         except KeyboardInterrupt:
-            print(self._end_early("interrupted", None))
+            if result := self._end_early("interrupted", None):
+                print(result)
             raise
         except Exception as error:
             self._end_early("failed", cause_of(error))
             if isinstance(error, InputError | RunError):
                 raise
-            raise RunError(cause_of(error)) from error
-        return self._conclude(status, None)
+            raise self._failure(error) from error
+        try:
+            return self._conclude(status, None, self._evaluate())
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> RunError:
+        if isinstance(error, OSError) and (self._folder / CHECKPOINT).exists():
+            return RunError(f"{cause_of(error)}. Mend that, and go on with resume={self._folder}")
+        return RunError(cause_of(error))
 
     def _rounds(self, engine: Engine, on_round: OnRound | None) -> str:
         config, strategy = self._config, self._strategy
-        self._save(next_round_begun=len(self._rows) < config.rounds)
+        if len(self._rows) < config.rounds:
+            # After a kill, these would state an earlier, lower ε.
+            for name in (RESULT, REPORT):
+                (self._folder / name).unlink(missing_ok=True)
+            # Seeded noise replays a lost round exactly. Secure noise cannot, so it stays spent.
+            if self._plan.dp.secure_rng and (lost := self._forfeit_lost_round()):
+                self._rows.append(self._row(lost, Diagnostics()))
+                self._warn(f"Round {len(self._rows)} was cut short. It is charged, and not redone.")
+            self._save(going_on=True)
         with progress(len(self._rows), config.rounds) as show:
             for number in range(len(self._rows) + 1, config.rounds + 1):
                 started = time.perf_counter()
                 current = strategy.begin_round(number)
                 if current is None:
                     return "budget_exhausted"
-                self._mid_round = True
+                self._exposed = number
                 present = [c for c in current.cohort if not drops_out(config, c, number)]
                 diagnostics = engine.run_round(strategy, present, self._ledgers)
                 row = self._row(strategy.finish_round(), diagnostics)
@@ -95,8 +121,7 @@ class Run:
                     scores = self._evaluate()
                     row |= {"accuracy": scores.accuracy, "loss": scores.loss}
                 self._rows.append(row)
-                self._save(next_round_begun=number < config.rounds)
-                self._mid_round = False
+                self._save(going_on=True)
                 write_metrics(self._folder, self._rows)
                 self._warn_about(current, diagnostics)
                 show(row)
@@ -142,54 +167,63 @@ class Run:
             self._setup.recipe.network, self._strategy.final_model(), data.held_out, data.classes
         )
 
-    def _save(self, *, next_round_begun: bool) -> None:
+    def _save(self, *, going_on: bool = False) -> None:
+        """`going_on` marks the next round as begun, which a kill would leave no time to do."""
+        completed = len(self._rows)
+        begun = self._exposed > completed or (going_on and completed < self._config.rounds)
         config = asdict(replace(self._config, resume=None))
         state = self._strategy.state()
         Checkpoint(
-            config, self._fingerprint, state, self._ledgers, self._rows, next_round_begun
+            config, self._fingerprint, state, self._ledgers, self._rows, self._warnings, begun
         ).save(self._folder)
 
     def _restore(self) -> Checkpoint:
         checkpoint = Checkpoint.load(self._folder)
         if checkpoint.fingerprint != self._fingerprint:
             raise InputError(
-                f"resume: the data or the model is not what {self._folder} was trained with. "
+                f"resume: the data, the model or the loss is not what {self._folder} was trained with. "
                 "Give it the same ones, or start a new run."
             )
         self._strategy.restore(checkpoint.strategy)
         self._ledgers, self._rows = checkpoint.ledgers, checkpoint.rows
         return checkpoint
 
-    def _forfeit_next_round(self) -> bool:
-        """Charge the round that was lost. A trusted server's was never released, so it is free."""
-        strategy = self._strategy
-        if self._plan.server_adds_noise or not (
-            current := strategy.begin_round(len(self._rows) + 1)
-        ):
-            return False
-        for client in current.cohort:
-            refusal = self._setup.clients.charge(
-                client, strategy.arrays, current.request, self._ledgers
-            )
-            if refusal is not None:
-                strategy.receive(client, refusal)
-        strategy.forfeit_round()
-        self._rows.append(self._row(current, Diagnostics()))
-        return True
+    def _forfeit_lost_round(self) -> Round | None:
+        """Charge a round that has no row. A trusted server's was never released, so it is free."""
+        strategy, number = self._strategy, len(self._rows) + 1
+        if self._exposed < number or self._plan.server_adds_noise:
+            return None
+        if lost := strategy.begin_round(number):
+            for client in lost.cohort:
+                refusal = self._setup.clients.charge(
+                    client, strategy.arrays, lost.request, self._ledgers
+                )
+                if refusal is not None:
+                    strategy.receive(client, refusal)
+            strategy.forfeit_round()
+        return lost
 
-    def _end_early(self, status: str, error: str | None) -> Result:
-        if self._mid_round:
-            # Back to the last whole round, with an ε that counts the broken one too.
-            completed = len(self._restore().rows)
-            if completed < self._config.rounds:
-                self._forfeit_next_round()
-            del self._rows[completed:]
-        else:
-            self._save(next_round_begun=False)
-        return self._conclude(status, error)
+    def _end_early(self, status: str, error: str | None) -> Result | None:
+        """Ends from the checkpoint, because what is in memory may be half updated."""
+        try:
+            self._restore()
+            with suppress(OSError):
+                self._save()
+            scores = Evaluation()
+            # The model's own error may be what ended the run.
+            with suppress(Exception):
+                scores = self._evaluate()
+            return self._conclude(status, error, scores)
+        except Exception as failure:
+            if (self._folder / CHECKPOINT).exists():
+                warn(f"{RESULT} was not written. {cause_of(failure)}")
+            return None
 
-    def _conclude(self, status: str, error: str | None) -> Result:
-        setup, plan, scores = self._setup, self._plan, self._evaluate()
+    def _conclude(self, status: str, error: str | None, scores: Evaluation) -> Result:
+        setup, plan = self._setup, self._plan
+        # For this result only: the checkpoint keeps the round open, to be replayed or charged.
+        if lost := self._forfeit_lost_round():
+            self._warn(f"Round {lost.request.round} was cut short, and the ε includes it.")
         if self._rows:
             self._rows[-1] |= {"accuracy": scores.accuracy, "loss": scores.loss}
         record = {

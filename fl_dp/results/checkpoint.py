@@ -22,6 +22,7 @@ class Checkpoint:
     strategy: dict[str, Any]
     ledgers: dict[int, bytes]
     rows: list[Row]
+    warnings: list[str]
     # Whether the next round may have begun, so that the server may have seen its releases.
     next_round_begun: bool
 
@@ -51,12 +52,13 @@ class Checkpoint:
             ) from error
         try:
             sealed = torch.load(io.BytesIO(stored), weights_only=True)
-            version = sealed["format"]
+            version = int(sealed["format"])
         except Exception as error:
             raise damaged from error
         if version != CHECKPOINT_FORMAT:
             raise InputError(f"resume: {path} has the unknown format {version}. Upgrade fl-dp.")
-        contents = sealed.get("contents", torch.empty(0)).numpy().tobytes()
+        packed = sealed.get("contents")
+        contents = packed.numpy().tobytes() if isinstance(packed, torch.Tensor) else b""
         if hashlib.sha256(contents).hexdigest() != sealed.get("sha256"):
             raise damaged
         return cls(**torch.load(io.BytesIO(contents), weights_only=True))
