@@ -32,7 +32,7 @@ def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (outcome := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
+        time.sleep(0.5)
     return outcome
 
 

@@ -33,3 +33,9 @@ def test_too_few_nodes_for_secure_aggregation_name_the_option(tmp_path, monkeypa
     monkeypatch.setattr(grid_module, "_REGISTRATION_SECONDS", 0)
     with pytest.raises(RunError, match="num-supernodes=4"):
         MemoryGrid(2).run(f"{SMALL} dp.trust=distributed", tmp_path / "grid")
+
+
+def test_a_resumed_run_may_change_where_its_workers_run(run):
+    first = run(f"{SMALL} rounds=0 flower.address=127.0.0.1:1 flower.cpus=2")
+    resumed = run(f"resume={first.folder} rounds=1 flower.address=null")
+    assert resumed.config["flower"] == {"address": None, "cpus": 2, "gpus": None}
