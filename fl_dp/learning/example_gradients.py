@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, linear
 
 from fl_dp.data.examples import Examples
-from fl_dp.learning.chain import as_kernels, channels_last, patches
+from fl_dp.learning.chain import as_images, as_kernels, as_matrix, channels_last, patches, through
 from fl_dp.learning.network import Network
 from fl_dp.privacy.contributions import Contributions, Dense, product
 
@@ -18,11 +18,25 @@ def chain_gradients(layers: list[nn.Module], batch: Examples) -> list[Contributi
     weighted, inputs, outputs = [], [], []
     activations = batch.inputs
     for layer in layers:
-        before, activations = activations, channels_last(layer(activations))
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            weighted.append(layer)
-            inputs.append(before.detach())
-            outputs.append(activations)
+        if not isinstance(layer, nn.Linear | nn.Conv2d):
+            activations = through([layer], activations)
+            continue
+        if isinstance(layer, nn.Linear):
+            seen, activations = activations, layer(activations)
+        elif weighted:
+            seen, activations = (
+                patches(layer, activations.detach()),
+                channels_last(layer(activations)),
+            )
+        else:
+            # Nothing flows back past the first layer, so its patches can serve both passes.
+            seen = patches(layer, activations)
+            activations = as_images(
+                layer, linear(seen, as_matrix(layer), layer.bias), activations.shape
+            )
+        weighted.append(layer)
+        inputs.append(seen.detach())
+        outputs.append(activations)
     loss = cross_entropy(activations, batch.targets, reduction="sum")
     gradients: list[Contributions] = []
     for layer, seen, slopes in zip(
@@ -30,7 +44,7 @@ def chain_gradients(layers: list[nn.Module], batch: Examples) -> list[Contributi
     ):
         if isinstance(layer, nn.Conv2d):
             slopes = slopes.flatten(2)
-            gradients.append(Dense(as_kernels(layer, slopes @ patches(layer, seen))))
+            gradients.append(Dense(as_kernels(layer, slopes @ seen)))
             slopes = slopes.sum(dim=2)
         else:
             gradients.append(product(slopes[:, None], seen[:, None]))

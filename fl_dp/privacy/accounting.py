@@ -6,7 +6,7 @@ Every figure errs on the side of more loss.
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -111,6 +111,22 @@ class PrivacyLoss:
         return np.array([_gaussian_delta(mu, epsilon) for epsilon in epsilons])
 
 
+def worst_of(noise: float, samplings: Sequence[tuple[float, int]], delta: float) -> PrivacyLoss:
+    """The greatest loss among (rate, steps) pairs, given with rates falling and steps rising."""
+    worst, spans = PrivacyLoss(), [samplings] if samplings else []
+    while spans:
+        span = spans.pop()
+        # The first rate with the last steps bounds a whole span, so most need no closer look.
+        bound = PrivacyLoss.gaussian(noise, span[0][0], span[-1][1])
+        if worst != PrivacyLoss() and bound.epsilon(delta) <= worst.epsilon(delta):
+            continue
+        if len(span) == 1:
+            worst = bound
+        else:
+            spans += [span[len(span) // 2 :], span[: len(span) // 2]]
+    return worst
+
+
 @lru_cache(maxsize=4096)
 def _epsilon(loss: PrivacyLoss, delta: float) -> float:
     ceiling = _gaussian_epsilon(math.sqrt(loss._unsampled_mu_squared()), delta)
@@ -163,7 +179,7 @@ def _distribution(loss: PrivacyLoss) -> Any:
     if loss.mu_squared:
         parts.append(SampledSteps(loss.mu_squared**-0.5, 1.0, 1))
     interval = max(_interval(noise, rate) for noise, rate, _ in parts)
-    first, *others = (_one_step(z, q, interval).self_compose(steps) for z, q, steps in parts)
+    first, *others = (_steps(*part, interval) for part in parts)
     for other in others:
         first = first.compose(other)
     return first
@@ -176,6 +192,17 @@ def _interval(noise: float, rate: float) -> float:
     width = min(reach, 2 * exponent)
     spread = rate * math.sqrt(math.expm1(min(noise**-2, 100)))
     return max(min(spread / 16, width / 1000), width / 20_000)
+
+
+@lru_cache(maxsize=128)
+def _steps(noise: float, rate: float, steps: int, interval: float) -> Any:
+    """A run asks for one more step each round, and adding one is cheaper than starting over."""
+    one = _one_step(noise, rate, interval)
+    if steps == 1:
+        return one
+    if steps % 8 == 0:
+        return one.self_compose(steps)
+    return _steps(noise, rate, steps - 1, interval).compose(one)
 
 
 @lru_cache(maxsize=512)

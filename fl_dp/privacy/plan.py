@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl_dp.config.schema import BudgetConfig, DpConfig
-from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.accounting import PrivacyLoss, worst_of
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.combinations import is_laplace
 from fl_dp.privacy.guarantee import Guarantee, Guarantees, Relation, Unit
@@ -261,13 +261,12 @@ class PrivacyPlan:
         holding = self.client_sizes > 0
         kinds = np.unique(np.stack([self.client_sizes, releases])[:, holding], axis=1)
         # Small clients sample at higher rates, so a larger one matters only if it takes more steps.
-        contenders, most_steps = [PrivacyLoss()], 0
+        contenders = [(1.0, 0)]
         for size, count in kinds.T.tolist():
-            steps = self.example_sampling(size)[1] * count
-            if steps > most_steps:
-                most_steps = steps
-                contenders.append(self.client_loss(size, count))
-        return max(contenders, key=lambda loss: loss.epsilon(self.dp.delta))
+            rate, steps = self.example_sampling(size)
+            if steps * count > contenders[-1][1]:
+                contenders.append((rate, steps * count))
+        return worst_of(self._noise_per_sensitivity, contenders[1:], self.dp.delta)
 
     def _affordable_releases(self, examples: int) -> int:
         return self._affordable(

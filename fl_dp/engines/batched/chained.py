@@ -7,6 +7,7 @@ from fl_dp.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
 from fl_dp.engines.batched.layers import Stacked, factoring_pays, stacked
 from fl_dp.engines.batched.steps import Step
+from fl_dp.learning.chain import through
 from fl_dp.learning.network import Network
 from fl_dp.privacy.contributions import Contributions
 
@@ -52,11 +53,11 @@ class ChainTrainer:
 
     def _step(self, stacks: list[Stacked], step: Step) -> None:
         clients, batch = len(step.rows), self._network.on_device(self._examples[step.rows.view(-1)])
-        activations, spans = _through(self._prelude, batch.inputs), []
+        activations, spans = through(self._prelude, batch.inputs), []
         # Autograd covers only the layers without weights, from each product to the next.
         for stack, (_, following) in zip(stacks, self._stages, strict=True):
             product = stack.forward(activations.detach(), clients).requires_grad_()
-            activations = _through(following, product)
+            activations = through(following, product)
             spans.append((product, activations))
         changes: Tensor | None = self._logit_changes(activations.detach(), batch.targets, step)
         for stack, (product, activations) in zip(stacks[::-1], spans[::-1], strict=True):
@@ -70,9 +71,3 @@ class ChainTrainer:
         weights = (is_real / lengths * -self._settings.lr).view(-1, 1)
         errors = logits.softmax(dim=1).scatter_add_(1, targets[:, None], -torch.ones_like(weights))
         return errors.mul_(weights)
-
-
-def _through(layers: list[nn.Module], activations: Tensor) -> Tensor:
-    for layer in layers:
-        activations = layer(activations)
-    return activations

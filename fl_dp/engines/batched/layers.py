@@ -6,12 +6,12 @@ client's matrices alone, so examples of different clients never meet.
 
 from torch import Tensor, nn
 
-from fl_dp.learning.chain import as_kernels, patches
+from fl_dp.learning.chain import as_images, as_kernels, as_matrix, patches
 from fl_dp.privacy.contributions import Contributions, Dense, product
 
 
 class StackedLinear:
-    """Keeps each client's weight matrix."""
+    """Keeps each client's weight matrix, transposed: products are faster that way round."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, clients: int) -> None:
         self._weight, self._bias = weight, bias
@@ -37,20 +37,20 @@ class StackedLinear:
         return [self._weight_updates(), *biases]
 
     def _allocate(self, clients: int) -> None:
-        self._weights = self._weight.expand(clients, -1, -1).clone()
+        self._weights = self._weight.T.repeat(clients, 1, 1)
 
     def _multiply(self, inputs: Tensor) -> Tensor:
         self._inputs = inputs
-        return inputs @ self._weights[: len(inputs)].mT
+        return inputs @ self._weights[: len(inputs)]
 
     def _multiply_back(self, changes: Tensor) -> Tensor:
-        return changes @ self._weights[: len(changes)]
+        return changes @ self._weights[: len(changes)].mT
 
     def _step(self, changes: Tensor) -> None:
-        self._weights[: len(changes)].baddbmm_(changes.mT, self._inputs)
+        self._weights[: len(changes)].baddbmm_(self._inputs.mT, changes)
 
     def _weight_updates(self) -> Contributions:
-        return Dense(self._weights.sub_(self._weight))
+        return Dense(self._weights.mT.sub_(self._weight))
 
 
 class FactoredLinear(StackedLinear):
@@ -107,16 +107,12 @@ class StackedConvolution:
 
     def __init__(self, layer: nn.Conv2d, clients: int) -> None:
         self._layer = layer
-        matrix = layer.weight.detach().permute(0, 2, 3, 1).flatten(1)
-        self._linear = StackedLinear(matrix, _bias_of(layer), clients)
+        self._linear = StackedLinear(as_matrix(layer).detach(), _bias_of(layer), clients)
 
     def forward(self, images: Tensor, clients: int) -> Tensor:
-        layer, self._shape = self._layer, images.shape
-        height = (
-            images.shape[2] + 2 * int(layer.padding[0]) - layer.kernel_size[0]
-        ) // layer.stride[0] + 1
-        outputs = self._linear.forward(patches(layer, images), clients)
-        return outputs.view(len(images), height, -1, layer.out_channels).permute(0, 3, 1, 2)
+        self._shape = images.shape
+        outputs = self._linear.forward(patches(self._layer, images), clients)
+        return as_images(self._layer, outputs, images.shape)
 
     def backward(self, changes: Tensor, clients: int, *, to_inputs: bool) -> Tensor | None:
         by_patch = self._linear.backward(changes.permute(0, 2, 3, 1), clients, to_inputs=to_inputs)
