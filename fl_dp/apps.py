@@ -7,7 +7,6 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.superlink.grid import InMemoryGrid
 
 from fl_dp.config.compose import load_config, override_list, run_folder
 from fl_dp.deployment import node as deployed_node
@@ -21,6 +20,8 @@ client_app = ClientApp()
 @server_app.main()
 def serve(grid: Grid, context: Context) -> None:
     # Not at the top: a SuperNode imports this module anew for each message.
+    from flwr.superlink.grid import InMemoryGrid
+
     from fl_dp.deployment.server import run_deployed
     from fl_dp.engines.grid import grid_engine
     from fl_dp.experiment import execute

@@ -15,8 +15,8 @@ from fl_dp.errors import RunError
 NODES = 3
 LEDGER = "node.ledger"
 OVERRIDES = (
-    f"clients.count={NODES} clients.per_round={NODES} model=linear dp=dp_sgd "
-    "train.batch_size=64 server.lr=1 server.momentum=0"
+    f"clients.count={NODES} clients.per_round={NODES} model=linear train.batch_size=64 "
+    "server.lr=1 server.momentum=0"
 )
 
 _POLICY = f"""\
@@ -25,33 +25,35 @@ data = "data.npz"
 input_shape = [1, 28, 28]
 classes = 10
 ledger = "{LEDGER}"
-max_epsilon = {{max_epsilon}}
 delta = 1e-5
+"""
+_LIMITS = """\
+max_epsilon = 4.0
 min_noise = 1.0
 mechanisms = ["dp_sgd"]
 """
 
 
-def write_nodes(folder: Path, max_epsilon: float) -> list[Path]:
-    """A folder for each node, with its policy and its part of the bundled digits."""
+def write_nodes(folder: Path, limits: str) -> list[Path]:
+    """A folder for each node, with its part of the digits and a policy that ends in `limits`."""
     digits = load_data(DataConfig()).train
     nodes = [folder / f"node-{number}" for number in range(NODES)]
     for number, node in enumerate(nodes):
         node.mkdir(parents=True)
         own = digits[number::NODES]
         np.savez(node / "data.npz", x=own.inputs.numpy(), y=own.targets.numpy())
-        (node / POLICY).write_text(_POLICY.format(max_epsilon=max_epsilon))
+        (node / POLICY).write_text(_POLICY + limits)
     return nodes
 
 
 def demo(folder: Path) -> None:
-    nodes = write_nodes(folder, max_epsilon=4.0)
+    nodes = write_nodes(folder, _LIMITS)
     print(f"Starting a SuperLink and {NODES} SuperNodes. Their files are in {folder}.", flush=True)
     with federation(folder) as link:
         for node in nodes:
             link.admit(node)
             link.start(node)
-        if not link.run(f"{OVERRIDES} rounds=3", "run"):
+        if not link.run(f"{OVERRIDES} dp=dp_sgd rounds=3", "run"):
             raise RunError(f"The run failed. See the log above, and those in {folder}.")
     print("\nAll processes have ended. The first node's ledger:")
     ledger.main([str(nodes[0] / LEDGER)])

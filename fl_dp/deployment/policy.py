@@ -65,7 +65,10 @@ def _checked(values: dict[str, object]) -> Policy:
     if found is None:
         raise InputError(f"format is missing. Begin the file with format = {FORMAT}.")
     if type(found) is not int or found != FORMAT:
-        raise InputError(f"format={found!r} is unknown: this fl-dp reads {FORMAT}. Upgrade it.")
+        raise InputError(
+            f"format={found!r} is unknown: this fl-dp reads format = {FORMAT}, without quotes. "
+            "A later format needs a later fl-dp."
+        )
     keys = [known.name for known in fields(Policy)]
     for key in sorted(values.keys() - keys):
         raise InputError(f"{key!r} is not a policy key. Use those of {', '.join(keys)}.")

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -8,9 +9,12 @@ from flwr.app import Context, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from fl_dp.apps import client_app, server_app
+from fl_dp.config.compose import load_config
 from fl_dp.privacy.ledger_files import read_key
 from fl_dp.privacy.ledger_store import Store
 from fl_dp.privacy.release_ledger import spending
+
+composed = cache(load_config)
 
 POLICY = {
     "format": 1,
@@ -84,9 +88,11 @@ class Network:
         return replies
 
     def run(self, overrides="", timeout=0.01):
-        self.output, count = self.folder / f"run-{next(self._numbers)}", len(self.nodes)
+        count = len(self.nodes)
+        if "resume=" not in overrides:
+            self.output = self.folder / f"run-{next(self._numbers)}"
         settings = {
-            "overrides": f"{RUN} data.path='{self.folder}/held_out.npz' report=false "
+            "overrides": f"{RUN} data.path=held_out.npz report=false "
             f"clients.count={count} clients.per_round={count} {overrides}",
             "output-dir": str(self.output),
             "reply-timeout": timeout,
@@ -109,4 +115,7 @@ def network(tmp_path, monkeypatch):
     # Flower stamps each new message with these.
     for name in ("run_id", "node_id", "task_id"):
         monkeypatch.setattr(TaskIdentity, f"_{name}", 1)
+    monkeypatch.chdir(tmp_path)
+    # Hydra takes longer to compose a config than these runs take.
+    monkeypatch.setattr("fl_dp.apps.load_config", lambda overrides: composed(tuple(overrides)))
     return lambda count=1, **policy: Network(tmp_path, count, **policy)

@@ -141,15 +141,12 @@ def test_a_second_run_draws_on_the_same_budget(network):
 def test_a_run_resumes_on_the_same_nodes_only(network):
     net = network(2)
     net.run()
-    first = net.output
-    overrides = f"resume='{first}' rounds=2"
+    overrides = f"resume='{net.output}' rounds=2"
     net.nodes[0].id = 7
     with pytest.raises(InputError, match="resume"):
         net.run(overrides)
     net.nodes[0].id = 100
-    with pytest.raises(FileNotFoundError):
-        net.run(overrides)
-    net.output = first
+    net.run(overrides)
     assert net.replies() == [2, 2]
     assert net.nodes[0].spent() == (2, pytest.approx(epsilons(net.result())[0]))
 

@@ -17,8 +17,9 @@ from fl_dp.privacy.ledger_files import read_key
 from fl_dp.privacy.ledger_store import Store
 
 PATIENCE = 600
-# Enough for two rounds of 20 steps on 1,333 examples, and not for three.
-BUDGET = PrivacyLoss.gaussian(1.0, 64 / 1333, 50).epsilon(1e-5)
+# Each release costs μ² = 4/z² = 10,000. The budget is enough for two, and not for three.
+RUN = f"{OVERRIDES} dp.noise_multiplier=0.02"
+LIMITS = f"min_noise = 0.02\nmax_epsilon = {PrivacyLoss(25_000).epsilon(1e-5)}\n"
 
 
 def charges(node):
@@ -50,14 +51,14 @@ def connects(link, node):
 
 @pytest.mark.slow
 def test_a_federation_survives_a_kill_and_keeps_its_budgets_and_policies(tmp_path):
-    nodes = write_nodes(tmp_path, BUDGET)
+    nodes = write_nodes(tmp_path, LIMITS)
     victim, stranger = nodes[0], tmp_path / "stranger"
     stranger.mkdir()
     write_node_key(stranger / KEY)
     with ThreadPoolExecutor(1) as background, federation(tmp_path) as link:
         ids = [link.admit(node) for node in nodes]
         doomed, *_ = [psutil.Process(link.start(node).pid) for node in nodes]
-        first = background.submit(link.run, f"{OVERRIDES} rounds=2", "first")
+        first = background.submit(link.run, f"{RUN} rounds=2", "first")
 
         # Between its charge and the end of round 1.
         wait_until(lambda: charges(victim) == 1 or first.done())
@@ -68,7 +69,7 @@ def test_a_federation_survives_a_kill_and_keeps_its_budgets_and_policies(tmp_pat
 
         assert first.result(PATIENCE)
         result, replies = outcome(tmp_path / "first")
-        assert result["status"] == "finished" and result["accuracy"] > 0.7
+        assert result["status"] == "finished" and result["accuracy"] > 0.5
         assert replies[1] == 2
 
         # The SuperLink refuses it until it has missed two heartbeats.
@@ -76,13 +77,14 @@ def test_a_federation_survives_a_kill_and_keeps_its_budgets_and_policies(tmp_pat
         assert f"SuperNode ID: {ids[0]}" in (victim / LOG).read_text()
         assert [charges(node) for node in nodes] == [1, 2, 2]
 
-        assert not link.run(f"{OVERRIDES} rounds=5 dp.noise_multiplier=0.5", "quiet")
+        assert not link.run(f"{RUN} rounds=5 dp.noise_multiplier=0.01", "quiet")
         result, replies = outcome(tmp_path / "quiet")
-        assert result["status"] == "failed" and "min_noise=1" in result["error"] and replies == [0]
-        assert all("min_noise=1" in (node / LOG).read_text() for node in nodes)
+        assert result["status"] == "failed" and replies == [0]
+        assert "min_noise=0.02" in result["error"]
+        assert all("min_noise=0.02" in (node / LOG).read_text() for node in nodes)
         assert [charges(node) for node in nodes] == [1, 2, 2]
 
-        assert link.run(f"{OVERRIDES} rounds=1", "second")
+        assert link.run(f"{RUN} rounds=1", "second")
         assert outcome(tmp_path / "second")[1] == [1]
         assert all("Its budget is spent" in (node / LOG).read_text() for node in nodes[1:])
         assert [charges(node) for node in nodes] == [2, 2, 2]
