@@ -58,6 +58,7 @@ class Aggregator:
         self._averaging = settings.averaging
         self._retired: set[int] = set()
         self._last_round = 0
+        self._stopped = False
         self.set_model(initial)
         self._average = self._weights.double()
 
@@ -82,14 +83,22 @@ class Aggregator:
         return self.round
 
     def begin_round(self, number: int) -> Round | None:
-        """None when the budgets allow no further round."""
+        """None when the budgets, or the target, allow no further round."""
         if number <= self._last_round:
             raise RunError(f"Round {number} was aggregated already, and is released only once.")
         plan = self.plan
         cohort = plan.schedule.cohort(number, plan.stream("cohort", 0, number))
         left = plan.schedule.population - len(self._retired)
-        if left < max(plan.min_replies, 1) or not plan.server_can_afford(self.log, cohort):
+        affordable = plan.covers_round(number) and plan.server_can_afford(self.log, cohort)
+        # For good: Flower's servers go on to later rounds, which would leave a gap in the schedule.
+        self._stopped = self._stopped or left < max(plan.min_replies, 1) or not affordable
+        if self._stopped:
             return None
+        if plan.dp.bands > 1 and number != self.log.aggregates + 1:
+            raise RunError(
+                f"Round {self.log.aggregates + 1} was skipped, which brings one client's rounds "
+                f"closer than dp.bands={plan.dp.bands} allows. Aggregate every round, in order."
+            )
         request = Request(number, self.run, plan.digest, self.clipping_norm)
         cohort = [client for client in cohort if client not in self._retired]
         total = torch.zeros(len(self._weights), dtype=torch.float64)
@@ -187,7 +196,7 @@ class Aggregator:
         self.log = SpendingLog(
             state["releases"].numpy(), state["shares"].numpy(), state["aggregates"]
         )
-        self._retired = set(state["retired"])
+        self._retired, self._stopped = set(state["retired"]), False
 
     def _update_in(self, reply: Reply) -> Tensor | None:
         if not self.layout.fits(reply.arrays):

@@ -74,7 +74,8 @@ class PrivateClient(NumPyClient):
     ) -> "PrivateClient":
         """A client that trains a copy of `model` on `data`, a `Dataset` of (input, label) pairs.
 
-        Give each client of a federation its own `client_id`, counting from 0.
+        Give each client of a federation its own `client_id`, counting from 0. It is for
+        simulation: its ledger lasts as long as the object, and an error in training is raised.
         """
         config = load_config(overrides)
         network, examples = Network(model, config, loss), stacked(data, "data")

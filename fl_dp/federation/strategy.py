@@ -21,7 +21,7 @@ from fl_dp.config.compose import Overrides, load_config
 from fl_dp.config.schema import ServerConfig
 from fl_dp.errors import InputError, RunError
 from fl_dp.federation.aggregator import Aggregator
-from fl_dp.federation.protocol import Reply
+from fl_dp.federation.protocol import SPENT_FOR_GOOD, Reply, declined
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.network import Network
 from fl_dp.privacy.plan import PrivacyPlan
@@ -92,8 +92,12 @@ class PrivateFedAvg(Aggregator, FedAvg):
         current = self.begin_round(server_round)
         if current is None:
             return []
+        # Flower may rebuild a client for each message, and with it an empty in-memory ledger.
+        for client in current.cohort:
+            if not self.plan.client_can_afford(self.log, client):
+                self.receive(client, declined(SPENT_FOR_GOOD))
         instructions = FitIns(parameters, current.request.as_config())
-        asked = [proxies[client] for client in current.cohort if client in proxies]
+        asked = [proxies[client] for client in sorted(current.awaited) if client in proxies]
         if not asked and self.plan.server_adds_noise:
             # Flower skips a round with nobody to ask, but an empty one must still add its noise.
             asked = list(proxies.values())[:1]
