@@ -18,7 +18,7 @@ from fl_dp.learning.optimizer import LocalOptimizer
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.contributions import clip_and_sum
 from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.privacy.mechanism import draw_noise
+from fl_dp.privacy.mechanism import draw_noise, key_torch
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import Stream
 
@@ -42,6 +42,7 @@ def train_privately(
     rate, steps = plan.example_sampling(len(examples))
     # Dropout masks follow an example's place in its batch, so they are as secret as the sample.
     with network.seeded(int(stream.uniform(1)[0] * 2**32)), torch.enable_grad():
+        key_torch(stream, network.device)
         for _ in range(steps):
             rows = torch.from_numpy(stream.poisson_sample(len(examples), rate))
             total = clipped_gradient_sum(network, examples, rows, plan.clipper, diagnostics)

@@ -72,6 +72,6 @@ def caveats_for(plan: PrivacyPlan, *, masked: bool) -> list[str]:
         )
     diagnostics = "clipped_fraction, median_update_norm and signal_to_noise"
     if plan.schedule.poisson:
-        diagnostics = f"replies, {diagnostics}"
+        diagnostics = f"seconds, replies, {diagnostics}"
     found.append(f"The diagnostics {diagnostics} in metrics.csv lie outside the guarantee.")
     return found

@@ -63,7 +63,7 @@ def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Co
     `right_gram` is right·rightᵀ, if the caller has it.
     """
     if left.shape[1] == 1:
-        return Factored(left, right, norm_bounds(left) * norm_bounds(right))
+        return Factored(left, right, _factor_norms(left) * _factor_norms(right))
     if right_gram is None:
         right_gram = right @ right.mT
     terms = (left @ left.mT).double() * right_gram
@@ -86,6 +86,11 @@ def clip_and_sum(
     factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
     sums = [t.weighted_sum(column) for t, column in zip(tensors, factors.T, strict=True)]
     return torch.cat([total.reshape(-1) for total in sums]).double(), clipped
+
+
+def _factor_norms(factor: Tensor) -> Tensor:
+    """Tiny values vanish when squared, which matters when the other factor is huge."""
+    return norm_bounds(factor) + (factor.shape[2] * torch.finfo(factor.dtype).tiny) ** 0.5
 
 
 def _weighted_rows(factors: Tensor, *stacks: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:

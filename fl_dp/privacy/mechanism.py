@@ -9,6 +9,9 @@ from fl_dp.privacy.clipping import Clipped
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import SeededStream, Stream
 
+# Where torch's saved CPU generator holds its Mersenne Twister, in 64-bit words.
+_TWISTER_START, _TWISTER_WORDS = 3, 624
+
 
 @dataclass(frozen=True)
 class Release:
@@ -31,6 +34,19 @@ def draw_noise(stream: Stream, scale: float, like: Tensor, *, laplace: bool = Fa
     draws = stream.laplace(like.numel()) if laplace else stream.normal(like.numel())
     draws *= scale
     return torch.from_numpy(draws).to(like.device).view(like.shape)
+
+
+def key_torch(stream: Stream, device: torch.device) -> None:
+    """Make the draws of layers such as dropout as hard to guess as those of a secure `stream`."""
+    if isinstance(stream, SeededStream):
+        return
+    words = torch.from_numpy(stream.uniform(_TWISTER_WORDS) * 2**32).long()
+    # A seed sets only 32 bits of the CPU's generator, few enough to try them all.
+    state = torch.get_rng_state()
+    state.view(torch.int64)[_TWISTER_START : _TWISTER_START + _TWISTER_WORDS] = words
+    torch.set_rng_state(state)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(int(words[0]) << 32 | int(words[1]))
 
 
 def privatise(
