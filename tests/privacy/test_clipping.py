@@ -1,0 +1,47 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy.contributions import Dense, clip_and_sum, product
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(
+    values=st.lists(st.floats(width=32) | st.floats(-3, 3, width=32), min_size=5, max_size=5),
+    bound=st.sampled_from([1e-9, 1.0, 1e30]),
+    order=st.sampled_from([1, 2]),
+    scope=st.sampled_from(["global", "per_layer"]),
+)
+def test_whatever_goes_in_comes_out_finite_and_bounded(values, bound, order, scope):
+    clipper, vector = Clipper(bound, order, scope, (3, 2)), torch.tensor(values)
+    stacked = [Dense(part[None]) for part in vector.split([3, 2])]
+    for clipped in (clipper.clip(vector)[0], clip_and_sum(clipper, stacked)[0]):
+        for part in clipped.split([3, 2] if scope == "per_layer" else [5]):
+            size = math.hypot(*part.tolist()) if order == 2 else sum(map(abs, part.tolist()))
+            assert size <= bound * (1 + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1.0, torch.float32), (1e30, torch.float32), (1e200, torch.float64)]
+)
+def test_a_finite_update_keeps_its_direction_however_large(size, dtype):
+    clipper, vector = Clipper(1.0, 2, "global", (2,)), size * torch.tensor([3, -4], dtype=dtype)
+    for clipped in (clipper.clip(vector)[0], clip_and_sum(clipper, [Dense(vector[None])])[0]):
+        assert clipped.tolist() == pytest.approx([0.6, -0.8], rel=1e-5)
+
+
+@pytest.mark.parametrize("value", [0.0, math.nan, math.inf])
+@pytest.mark.parametrize("scope", ["global", "per_layer"])
+def test_a_zero_or_non_finite_update_becomes_zero(value, scope):
+    vector = torch.tensor([value, 0.0, 1.0 if value else 0.0])
+    assert Clipper(1.0, 2, scope, (2, 1)).clip(vector)[0].tolist() == [0, 0, 0]
+
+
+def test_a_tiny_slope_times_a_huge_input_is_still_clipped():
+    slopes, inputs = torch.full((1, 1, 4), 1e-25), torch.full((1, 1, 3), 1e30)
+    total, _ = clip_and_sum(Clipper(1.0, 2, "global", (12,)), [product(slopes, inputs)])
+    assert total.norm() <= 1

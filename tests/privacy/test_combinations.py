@@ -1,0 +1,141 @@
+import re
+
+import pytest
+from privacy.plans import plan_for
+
+from fl_dp.config.compose import load_config
+from fl_dp.errors import InputError
+from fl_dp.privacy.advice import caveats_for
+from fl_dp.privacy.combinations import REFUSALS
+
+CENTRAL = {"trust": "central"}
+ADAPTIVE = {"adaptive": {"enabled": True}}
+POISSON = {"clients": {"sampling": "poisson"}}
+LAPLACES = ("update_laplace", "post_training_laplace")
+LOCAL_ONLY = (*LAPLACES, "post_training_gaussian", "dp_sgd")
+NO_NOISE = [
+    {"mechanism": "none"},
+    {"noise_multiplier": 0.0},
+    {"mechanism": "update_laplace", "laplace_scale": 0.0},
+]
+# For 12 clients, 4 a round: the key that the message must name, and the settings to refuse.
+REFUSED = {
+    "mechanism_needs_local_trust": (
+        "dp.trust=local",
+        [
+            {"mechanism": mechanism, "trust": trust, "laplace_scale": 1.0}
+            for mechanism in LOCAL_ONLY
+            for trust in ("central", "distributed")
+        ],
+    ),
+    "laplace_needs_its_scale": (
+        "dp.laplace_scale",
+        [{"mechanism": mechanism, "noise_multiplier": 1.0} for mechanism in LAPLACES],
+    ),
+    "bound_out_of_range": ("dp.clipping_norm", [{"clipping_norm": c} for c in (1e-40, 1e40)]),
+    "adaptive_needs_central_global": (
+        "dp.adaptive.enabled",
+        [
+            ADAPTIVE,
+            {**ADAPTIVE, "trust": "distributed"},
+            {**ADAPTIVE, **CENTRAL, "clip_scope": "per_layer"},
+            {**ADAPTIVE, **CENTRAL, "mechanism": "none"},
+        ],
+    ),
+    "bands_need_central_cyclic": (
+        "clients.sampling=cyclic",
+        [{"bands": 2}, {"bands": 2, "trust": "distributed"}, {"bands": 2, **CENTRAL, **POISSON}],
+    ),
+    "bands_need_fixed_bound": ("dp.adaptive.enabled=false", [{"bands": 2, **CENTRAL, **ADAPTIVE}]),
+    "bands_exceed_gap": ("least gap", [{"bands": 4, **CENTRAL}]),
+    "poisson_needs_central_trust": (
+        "clients.sampling=poisson",
+        [POISSON, {**POISSON, "trust": "distributed"}, {**POISSON, "mechanism": "dp_sgd"}],
+    ),
+    "target_needs_noise": ("dp.target_epsilon", [{**n, "target_epsilon": 1.0} for n in NO_NOISE]),
+    "cap_needs_noise": (
+        "budget.max_epsilon",
+        [{**none, "budget": {"max_epsilon": 1.0}} for none in NO_NOISE],
+    ),
+    "no_target_against_trusted_server": (
+        "dp.target_adversary=server",
+        [{**CENTRAL, "target_epsilon": 1.0, "target_adversary": "server"}],
+    ),
+    "release_cap_needs_cyclic": (
+        "budget.max_releases",
+        [{**CENTRAL, "budget": {"max_releases": 1}}],
+    ),
+    "period_needs_release_cap": ("budget.period_rounds", [{"budget": {"period_rounds": 2}}]),
+    "cohort_exceeds_clients": ("clients.per_round=13", [{"clients": {"per_round": 13}}]),
+    "min_replies_exceeds_cohort": ("dp.min_replies=5", [{"min_replies": 5}]),
+}
+
+
+def plan(**settings):
+    return plan_for([8] * 12, per_round=4, **settings)
+
+
+@pytest.mark.parametrize("name", sorted(REFUSALS.keys() | REFUSED.keys()))
+def test_every_refusal_fires_and_says_why(name):
+    key, cases = REFUSED[name]
+    wording = max(re.split(r"\{.*?\}", REFUSALS[name].message), key=len)
+    for settings in cases:
+        with pytest.raises(InputError) as refusal:
+            plan(**settings)
+        assert key in str(refusal.value)
+        assert wording in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"mechanism": mechanism, "laplace_scale": 1.0} for mechanism in LOCAL_ONLY),
+        {"trust": "distributed", "min_replies": 4},
+        {**CENTRAL, **ADAPTIVE, "clients": {"sampling": "cyclic"}},
+        {**CENTRAL, "bands": 3},
+        {**CENTRAL, "bands": 3, "budget": {"max_releases": 1, "period_rounds": 2}},
+    ],
+)
+def test_the_neighbours_of_refused_settings_have_a_guarantee(settings):
+    assert 0 < plan(**settings).planned().public.epsilon < 1000
+
+
+def test_the_count_of_adaptive_clipping_may_not_take_all_the_noise():
+    with pytest.raises(InputError, match=r"dp\.adaptive\.count_std"):
+        plan(**CENTRAL, noise_multiplier=2.0, adaptive={"enabled": True, "count_std": 1.0})
+
+
+def test_noise_that_would_overflow_is_refused():
+    with pytest.raises(InputError, match="overflow"):
+        plan(noise_multiplier=1e20, clipping_norm=1e20)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "dp.noise_multiplier=-1",
+        "dp.noise_multiplier=nan",
+        "dp.laplace_scale=-1",
+        "dp.clipping_norm=inf",
+        "dp.clipping_norm=0",
+        "dp.delta=1",
+        "dp.target_epsilon=0",
+        "dp.secure_rng=2",
+        "budget.max_epsilon=inf",
+        "dp.noise_multipler=1",
+        "+dp.noise_multipler=1",
+    ],
+)
+def test_config_never_fails_open(override):
+    with pytest.raises(InputError, match=override.lstrip("+").partition("=")[0]):
+        load_config([override])
+
+
+def test_a_sum_that_was_not_masked_is_called_simulated():
+    distributed = plan(trust="distributed")
+    assert any("was simulated" in c for c in caveats_for(distributed, masked=False))
+    assert not any("was simulated" in c for c in caveats_for(distributed, masked=True))
+
+
+def test_whatever_reveals_the_size_of_a_poisson_cohort_is_marked():
+    assert "seconds, replies" in caveats_for(plan(**CENTRAL), masked=False)[-1]

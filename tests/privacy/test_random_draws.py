@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+from privacy.plans import plan_for
+from scipy import stats
+
+from fl_dp.privacy.mechanism import key_torch
+from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
+
+# Secure draws cannot be seeded, so each check allows one false alarm in a billion.
+UNLIKELY = 1e-9
+
+
+class Scripted(Stream):
+    """Gives each of `values` for one call, and then one half."""
+
+    def __init__(self, *values):
+        self._values = iter(values)
+
+    def uniform(self, size):
+        return np.full(size, next(self._values, 0.5))
+
+
+@pytest.fixture(params=["seeded", "secure"])
+def stream(request):
+    return (
+        SeededStream(seeded_generator(0, "test")) if request.param == "seeded" else SecureStream()
+    )
+
+
+def test_draws_have_their_distributions(stream):
+    normal = stream.normal(100_001)
+    assert stats.kstest(normal, "norm").pvalue > UNLIKELY
+    assert abs(np.corrcoef(normal[:50_000], normal[50_001:])[0, 1]) < 0.03
+    assert stats.kstest(stream.laplace(100_000), "laplace").pvalue > UNLIKELY
+
+
+def test_a_poisson_sample_includes_each_member_independently(stream):
+    included = np.zeros((3000, 20))
+    for row in included:
+        row[stream.poisson_sample(20, 0.2)] = 1
+    assert included.mean(axis=0) == pytest.approx(0.2, abs=0.055)
+    assert included.sum(axis=1).var() == pytest.approx(20 * 0.2 * 0.8, rel=0.2)
+
+
+@pytest.mark.parametrize("uniform", [0.0, 2.0**-53, 1 - 2.0**-53])
+def test_noise_is_finite_at_the_ends_of_the_uniform_draw(uniform):
+    assert np.isfinite(Scripted(uniform, uniform).laplace(3)).all()
+    assert np.isfinite(Scripted(uniform, uniform).normal(3)).all()
+
+
+def test_laplace_tails_reach_beyond_what_one_uniform_draw_can_resolve():
+    assert abs(Scripted(*[0.0] * 10).laplace(1)[0]) > 2 * 53 * np.log(2)
+
+
+def test_each_seed_purpose_client_and_round_has_its_own_stream():
+    keys = [
+        (seed, purpose, client, number)
+        for seed in (0, 1, 2**32, 2**63)
+        for purpose in ("noise", "training")
+        for client in (1, 11, 2**32 + 1)
+        for number in (1, 11)
+    ]
+    assert len({seeded_generator(*key).random() for key in keys}) == len(keys)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_only_seeded_cohorts_can_be_predicted(secure):
+    plan = plan_for([1] * 200, per_round=100, trust="central", secure_rng=secure)
+    first, second = (plan.schedule.cohort(1, plan.stream("cohort", 0, 1)) for _ in range(2))
+    assert (first != second) == secure
+
+
+def test_secure_dropout_masks_do_not_follow_from_a_seed():
+    def draws():
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            key_torch(SecureStream(), torch.device("cpu"))
+            return torch.rand(5000, dtype=torch.float64).numpy()
+
+    first, second = draws(), draws()
+    assert (first != second).all()
+    assert stats.kstest(first, "uniform").pvalue > UNLIKELY
+
+
+@pytest.mark.parametrize(("clients", "per_round"), [(10, 3), (7, 7), (12, 4), (9, 5), (5, 1)])
+def test_the_cyclic_walk_keeps_its_turns_and_its_gap(clients, per_round):
+    schedule, asked = plan_for([1] * clients, per_round=per_round).schedule, np.zeros((23, clients))
+    for number, row in enumerate(asked, 1):
+        row[schedule.cohort(number, None)] = 1
+    assert (asked.sum(axis=1) == per_round).all()
+    assert (asked.sum(axis=0) == schedule.turns(23)).all()
+    assert asked.sum(axis=0).max() == -(-23 * per_round // clients)
+    assert min(np.diff(np.flatnonzero(turns)).min() for turns in asked.T) == clients // per_round
