@@ -1,0 +1,191 @@
+"""The rules of an audit: the claim, who holds canaries, and how often the run is repeated.
+
+All of it follows from the plan, before a coin is tossed.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_dp.config.schema import Adversary, Config
+from fl_dp.errors import InputError
+from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.guarantee import Guarantee
+from fl_dp.privacy.plan import PrivacyPlan
+
+# Each canary has its own place in each tensor, so more canaries at once make every step slower.
+_CANARIES_AT_ONCE = 512
+_EXAMPLES_AT_ONCE = 2048
+# Work is counted in training steps of a tiny model, which take about a millisecond.
+_MOST_WORK = 1_000_000
+_VALUES_PER_STEP = 30_000
+_FLOWER_ROUND_STEPS = 50
+_MASKED_SHARE_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Game:
+    """The user's run, repeated until `canaries` have been through it."""
+
+    plan: PrivacyPlan
+    adversary: Adversary
+    claim: Guarantee
+    loss: PrivacyLoss
+    canaries: int
+    # The client that holds each canary of one run.
+    holders: NDArray[np.int64]
+
+    @property
+    def width(self) -> int:
+        return len(self.holders)
+
+    @property
+    def runs(self) -> int:
+        return math.ceil(self.canaries / self.width)
+
+    @property
+    def sees_releases(self) -> bool:
+        """Whether the attacker sees each client's release, and not just the global models."""
+        return self.plan.dp.trust == "local" and self.claim.relation != "zero_out"
+
+    @property
+    def needs_cohort(self) -> bool:
+        """Whether the claim counts on other clients' noise, so that they must take part."""
+        return not self.sees_releases and not self.plan.server_adds_noise
+
+    @property
+    def tails(self) -> int:
+        """What a canary sends on tails, where heads is 1: its opposite, or nothing."""
+        return -1 if self.claim.relation == "replace_one" else 0
+
+    @property
+    def tensors(self) -> int:
+        """How many tensors a canary moves. Spreading costs power against Laplace noise only."""
+        spread = self.plan.dp.clip_scope == "per_layer" or not self.plan.laplace
+        return len(self.plan.clipper.sizes) if spread else 1
+
+    @property
+    def turns(self) -> int:
+        """The most rounds in which one canary may take part."""
+        if self.plan.schedule.poisson:
+            return self.plan.rounds
+        return int(self.plan.schedule.turns(self.plan.rounds)[self.holders].max())
+
+    @property
+    def flipping(self) -> NDArray[np.bool_]:
+        """Which canaries change sign at each turn: every other one, if noise could repeat."""
+        looks = self.turns if self.sees_releases else self.plan.rounds
+        return (np.arange(self.runs * self.width) % 2 == 1) & (looks > 1)
+
+    @property
+    def sampling(self) -> tuple[float, int]:
+        """The chance that a step includes a canary, and the steps in one of its turns."""
+        plan = self.plan
+        if plan.unit == "example":
+            return plan.example_sampling(int(plan.client_sizes[self.holders[0]]))
+        return plan.schedule.rate if plan.schedule.poisson else 1.0, 1
+
+
+def make_game(
+    config: Config, plan: PrivacyPlan, canaries: int, adversary: Adversary | None = None
+) -> Game:
+    """Refuses a plan that promises nothing, or that cannot be audited in reasonable time."""
+    if adversary is None:
+        hidden = plan.dp.trust == "central" or config.engine == "batched"
+        adversary = "public" if hidden else "server"
+    claim: Guarantee = getattr(plan.planned(), adversary)
+    if claim.loss is None or math.isinf(claim.epsilon):
+        remedy = "Use --adversary public" if plan.noise and claim.loss is None else "Add noise"
+        raise InputError(
+            f"There is no guarantee against the {adversary} to audit, because {claim.reason}. "
+            f"{remedy}; `fl-dp epsilon` shows what a config claims."
+        )
+    if claim.loss == PrivacyLoss():
+        raise InputError(
+            "This run releases nothing, so there is nothing to audit. Raise rounds, or the budget."
+        )
+    if plan.dp.mechanism == "post_training_laplace" and plan.budget.max_epsilon:
+        raise InputError(
+            "budget.max_epsilon cannot be audited with dp=post_training_laplace: the charge for a "
+            "release depends on the model's size, and canaries have their own model. Drop the cap."
+        )
+    holders = _holders(plan, claim, claim.loss)[:canaries]
+    # Runs of equal width, so that the last wastes few canaries.
+    width = math.ceil(canaries / math.ceil(canaries / len(holders)))
+    game = Game(plan, adversary, claim, claim.loss, canaries, holders[:width])
+    _check_work(_work(game, config.engine))
+    return game
+
+
+def _holders(plan: PrivacyPlan, claim: Guarantee, loss: PrivacyLoss) -> NDArray[np.int64]:
+    """The claim is for the worst clients, so those hold the canaries."""
+    if plan.schedule.poisson:
+        return np.arange(min(plan.schedule.population, _CANARIES_AT_ONCE))
+    turns = plan.schedule.turns(plan.rounds)
+    if plan.unit == "example":
+        return _example_holders(plan, turns, loss)
+    busiest = np.flatnonzero(turns == turns.max())
+    if plan.server_adds_noise or claim.relation != "zero_out":
+        return busiest[:_CANARIES_AT_ONCE]
+    # The whole cohort has to train anyway, so as many of it as possible hold canaries.
+    if plan.planned_replies == plan.schedule.per_round:
+        return busiest
+    return _within_planned_replies(plan, busiest)
+
+
+def _example_holders(
+    plan: PrivacyPlan, turns: NDArray[np.int64], loss: PrivacyLoss
+) -> NDArray[np.int64]:
+    sizes = plan.client_sizes
+    worst = np.zeros(len(sizes), bool)
+    for size, count in np.unique(np.stack([sizes, turns]), axis=1).T.tolist():
+        # A budget may stop a client before its last turn.
+        if any(plan.client_loss(size, releases) == loss for releases in range(count, 0, -1)):
+            worst |= (sizes == size) & (turns == count)
+    holders = np.repeat(np.flatnonzero(worst), sizes[worst])
+    return holders[: np.clip(sizes[holders[0]], _CANARIES_AT_ONCE, _EXAMPLES_AT_ONCE)]
+
+
+def _within_planned_replies(plan: PrivacyPlan, clients: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Some of `clients`, so chosen that no round asks more of them than the plan counts on."""
+    _check_work(plan.rounds * plan.schedule.per_round / 10)
+    rounds_of = defaultdict(list)
+    for number in range(1, plan.rounds + 1):
+        for client in plan.schedule.cohort(number, plan.stream("cohort", 0, number)):
+            rounds_of[client].append(number)
+    asked, chosen = np.zeros(plan.rounds + 1, np.int64), []
+    for client in clients.tolist():
+        if asked[rounds_of[client]].max() < plan.planned_replies:
+            asked[rounds_of[client]] += 1
+            chosen.append(client)
+    return np.array(chosen)
+
+
+def _work(game: Game, engine: str) -> float:
+    plan, (rate, steps) = game.plan, game.sampling
+    size = game.width * len(plan.clipper.sizes) / _VALUES_PER_STEP
+    step = 1 + size
+    if game.needs_cohort:
+        fits = float(plan.rounds * plan.planned_replies)
+        if engine == "flower" and plan.dp.trust == "distributed":
+            step += _MASKED_SHARE_STEPS + plan.schedule.per_round
+    elif plan.unit == "example":
+        fits = len(np.unique(game.holders)) * game.turns
+        step += size * rate * plan.client_sizes[game.holders[0]] / 8
+    else:
+        fits = game.width * game.turns * rate
+    # Each round also keeps a figure for each canary, so this limits memory too.
+    each_round = game.width * game.tensors / 100 if plan.laplace else game.width / 100
+    each_round += _FLOWER_ROUND_STEPS if engine == "flower" else 1
+    return game.runs * (fits * steps * step + plan.rounds * each_round)
+
+
+def _check_work(work: float) -> None:
+    if work > _MOST_WORK:
+        raise InputError(
+            f"This audit would be too slow: it needs the work of about {work:,.0f} training steps, "
+            f"and the limit is {_MOST_WORK:,}. Lower --canaries, rounds or clients.per_round."
+        )

@@ -1,0 +1,123 @@
+"""An audit's outcome as data and in plain words."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from fl_dp.audit.game import Game
+from fl_dp.audit.verdict import Audit, Verdict
+from fl_dp.config.schema import Config
+from fl_dp.privacy.guarantee import describe, epsilon_text
+from fl_dp.results.record import privacy_record, versions
+
+AUDIT_FORMAT = 1
+
+_TESTS = {
+    "f_dp": "The test is the f-DP test. Its refutation is valid for any mechanism, and its figure "
+    "is a lower bound on ε if the true trade-off curve is Gaussian.",
+    "steinke": "The test is that of Steinke, Nasr and Jagielski, which holds for any mechanism. "
+    "On Gaussian noise with sampling it finds only large errors.",
+}
+
+
+def audit_record(verdict: Verdict, config: Config) -> dict[str, Any]:
+    audit, game = verdict.audit, verdict.audit.game
+    return {
+        "format": AUDIT_FORMAT,
+        "claimed_epsilon": game.claim.epsilon,
+        "epsilon_lower_bound": verdict.epsilon_lower_bound,
+        "confidence": audit.confidence,
+        "refuted": verdict.refuted,
+        "adversary": game.adversary,
+        "test": audit.test,
+        "greatest_possible_bound": audit.reach,
+        "trials": [
+            {"kind": finding.kind, **asdict(finding.tally), "epsilon_lower_bound": finding.epsilon}
+            for finding in verdict.findings
+        ],
+        "notes": [_TESTS[audit.test], *_differences(game, config)],
+        **privacy_record(game.plan, game.plan.planned()),
+        "config": asdict(replace(config, resume=None)),
+        "versions": versions(),
+    }
+
+
+def out_of_reach(audit: Audit) -> str | None:
+    """A warning if the claim is too weak for any outcome to refute it."""
+    game = audit.game
+    if audit.reach > game.claim.epsilon:
+        return None
+    remedy = "more noise, fewer rounds or more --canaries"
+    if game.plan.planned().public.epsilon < game.claim.epsilon:
+        remedy = f"--adversary public, {remedy}"
+    return (
+        f"No outcome can refute ε = {epsilon_text(game.claim.epsilon)}: with {game.canaries:,} "
+        f"canaries a perfect attack shows only {bound_text(audit.reach)}. Audit with {remedy}."
+    )
+
+
+def bound_text(epsilon: float) -> str:
+    """Rounded down, so that it is still a lower bound."""
+    return f"{math.floor(epsilon * 100) / 100:.2f}"
+
+
+def conclusion(record: dict[str, Any]) -> str:
+    figures = (
+        f"Against the {record['adversary']} the claim is ε = "
+        f"{epsilon_text(record['claimed_epsilon'])}, and the attack shows ε ≥ "
+        f"{bound_text(record['epsilon_lower_bound'])} at "
+        f"{100 * record['confidence']:g}% confidence."
+    )
+    if record["refuted"]:
+        return (
+            f"Refuted. {figures} A sound mechanism is refuted in up to "
+            f"{100 * (1 - record['confidence']):.6g}% of audits, so confirm with another seed."
+        )
+    return f"Not refuted. {figures} That does not prove the claim."
+
+
+def audit_text(record: dict[str, Any]) -> str:
+    trials = (
+        f"{trial['canaries']:,} {trial['kind']} canaries: {trial['correct']:,} of "
+        f"{trial['guesses']:,} guesses were right."
+        for trial in record["trials"]
+    )
+    notes = (f"- {note}" for note in record["notes"])
+    guarantees = describe(record["privacy"], record["risk"])
+    return "\n".join([guarantees, "", *trials, *notes, "", conclusion(record)])
+
+
+def _differences(game: Game, config: Config) -> list[str]:
+    """What the audit ran, and each way in which that is not the user's run."""
+    plan = game.plan
+    notes = [
+        f"The run was played {game.runs:,} time{'s' * (game.runs > 1)} on engine={config.engine}, "
+        "with your noise, clipping, schedule and budgets. The data, the model and the optimisers "
+        f"were the audit's own; its model has as many tensors as yours ({len(plan.clipper.sizes)})."
+    ]
+    if game.sees_releases and game.adversary == "public":
+        notes.append(
+            "The public claim is the server's here, so the attacker had the server's view."
+        )
+    if game.sees_releases and config.engine == "batched" and plan.unit == "client":
+        notes.append("The batched engine ran one client at a time, to show each release.")
+    if game.needs_cohort and plan.planned_replies < plan.schedule.per_round:
+        notes.append(f"Replies were held to the {plan.planned_replies:,} a round that ε counts on.")
+    if config.clients.dropout:
+        notes.append("No canary dropped out, which is the worst case.")
+    if plan.unit == "example" and game.sampling[1] > 1:
+        notes.append(
+            "The claim allows for an attacker who sees each step; this one saw each round."
+        )
+    if plan.dp.adaptive.enabled:
+        notes.append(
+            "The claim also pays for the count of clipped updates, which was not attacked."
+        )
+    if plan.dp.mechanism == "post_training_laplace":
+        notes.append(
+            "The claim pays for a change in every weight, and a canary moves one in a tensor, so "
+            "expect a bound far below the claim."
+        )
+    if plan.dp.trust == "distributed":
+        notes.append("The attacker saw each round's sum. The masks of shares were not attacked.")
+    return notes
