@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fl_dp.config.compose import Overrides, load_config, override_list, run_folder
+from fl_dp.config.compose import Overrides, config_and_folder, override_list
 from fl_dp.config.schema import Config
 from fl_dp.engines.base import Engine
 from fl_dp.engines.choice import open_engine
@@ -42,8 +42,8 @@ def run(
         if function is not None and not callable(function):
             raise InputError(f"{name}={function!r} is not valid. It must be a function.")
     overrides = override_list(overrides)
-    given = Given(model, train_data, test_data, loss)
-    return execute(load_config(overrides), overrides, run_folder(overrides), given, on_round)
+    config, folder = config_and_folder(overrides)
+    return execute(config, overrides, folder, Given(model, train_data, test_data, loss), on_round)
 
 
 def execute(

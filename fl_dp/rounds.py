@@ -181,8 +181,8 @@ class Run:
         checkpoint = Checkpoint.load(self._folder)
         if checkpoint.fingerprint != self._fingerprint:
             raise InputError(
-                f"resume: the data, the model or the loss is not what {self._folder} was trained with. "
-                "Give it the same ones, or start a new run."
+                f"resume: the data, the model or the loss is not what {self._folder} was trained "
+                "with. Give it the same ones, or start a new run."
             )
         self._strategy.restore(checkpoint.strategy)
         self._ledgers, self._rows = checkpoint.ledgers, checkpoint.rows

@@ -12,7 +12,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from fl_dp.config.schema import Config, unknown_key, validated
@@ -44,11 +44,18 @@ def load_config(overrides: Overrides = ()) -> Config:
         return from_hydra(compose("config", override_list(overrides)))
 
 
-def run_folder(overrides: Overrides = ()) -> Path:
-    """Where Hydra would put this run."""
+def config_and_folder(overrides: Overrides = ()) -> tuple[Config, Path]:
+    """The config, and where Hydra would put its run. Composing is slow, so it is done once."""
     with plain_errors(), _own_hydra():
         composed = compose("config", override_list(overrides), return_hydra_config=True)
-        return Path(str(composed.hydra.run.dir))
+        folder = Path(str(composed.hydra.run.dir))
+        with open_dict(composed):
+            del composed["hydra"]
+        return from_hydra(composed), folder
+
+
+def run_folder(overrides: Overrides = ()) -> Path:
+    return config_and_folder(overrides)[1]
 
 
 def from_hydra(composed: DictConfig) -> Config:

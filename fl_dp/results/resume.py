@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 
 from fl_dp.config.compose import load_config
@@ -22,7 +23,7 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
         return config
     checkpoint = Checkpoint.load(Path(config.resume))
     original = validated(Config, checkpoint.config)
-    stored, asked, defaults = (flattened(asdict(c)) for c in (original, config, load_config()))
+    stored, asked, defaults = (flattened(asdict(c)) for c in (original, config, _defaults()))
     named = {override.partition("=")[0].lstrip("+~") for override in overrides}
     named = {_GROUP_KEYS.get(key, key) for key in named}
     changes = {
@@ -50,3 +51,8 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
             f"{config.resume} has completed. Raise it."
         )
     return resumed
+
+
+@cache
+def _defaults() -> Config:
+    return load_config()

@@ -1,13 +1,17 @@
 """A tiny experiment, and the comparisons that tests of whole runs share."""
 
 import json
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-import fl_dp
+from fl_dp.config.compose import load_config, override_list
+from fl_dp.experiment import execute
+from fl_dp.preparation import Given
 
 SMALL = "report=false clients.count=6 clients.per_round=2 train.batch_size=4 rounds=5"
 STATEFUL = "server.optimizer=adam server.lr=0.05 server.averaging=0.5 dp.noise_multiplier=1.0"
@@ -24,17 +28,22 @@ def tiny_model(activation=nn.Tanh):
         return nn.Sequential(nn.Linear(4, 5), activation(), nn.Dropout(0.1), nn.Linear(5, 3))
 
 
+# Hydra takes far longer than these runs do.
+composed = cache(load_config)
+
+
 def start(folder, overrides="", **given):
-    return _run(f"{SMALL} {overrides} hydra.run.dir={folder}", given)
+    overrides = f"{SMALL} {overrides}"
+    return _run(composed(overrides), overrides, folder, **given)
 
 
 def resume(folder, overrides="", **given):
-    return _run(f"resume={folder} {overrides}", given)
+    return _run(replace(composed(overrides), resume=str(folder)), overrides, folder, **given)
 
 
-def _run(overrides, given):
+def _run(config, overrides, folder, on_round=None, **given):
     usual = {"model": tiny_model(), "train_data": examples(54, 0), "test_data": examples(30, 1)}
-    return fl_dp.run(overrides, **usual | given)
+    return execute(config, override_list(overrides), Path(folder), Given(**usual | given), on_round)
 
 
 def interrupt_after(number):

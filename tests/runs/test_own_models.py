@@ -103,8 +103,6 @@ def test_a_custom_model_comes_from_the_current_directory_and_follows_the_seed(
         ("", {"model": nn.LazyLinear(3)}, "lazy"),
         ("", {"model": nn.Linear(50_000, 50_000, device="meta")}, "limit is 2,000,000,000"),
         ("", {"loss": nn.CrossEntropyLoss(reduction="none")}, "loss"),
-        ("", {"loss": "mse"}, "loss='mse'"),
-        ("", {"on_round": []}, "on_round"),
         ("", {"train_data": None}, "without train_data"),
     ],
 )
@@ -118,6 +116,12 @@ def test_a_mistake_is_refused_before_a_folder_is_made(
     with pytest.raises(InputError, match=named):
         start("run", overrides, **given)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("keyword", ["loss", "on_round"])
+def test_a_callback_must_be_callable(keyword):
+    with pytest.raises(InputError, match=f"{keyword}='mse'"):
+        fl_dp.run(**{keyword: "mse"})
 
 
 def test_a_built_in_model_past_the_limit_is_refused_without_allocating_it():

@@ -65,7 +65,7 @@ def lose_round(monkeypatch, folder, overrides, number=3):
 )
 def test_a_run_broken_in_and_between_rounds_resumes_exactly(setting, tmp_path, monkeypatch):
     overrides = f"{STATEFUL} {setting}"
-    # The batched engine runs no dropout.
+    # engine=batched takes only a plain chain of layers.
     model = nn.Sequential(*tiny_model()[::3]) if "batched" in setting else tiny_model()
     whole = start(tmp_path / "whole", overrides, model=model)
     folder = tmp_path / "broken"

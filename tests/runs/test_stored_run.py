@@ -1,0 +1,31 @@
+"""A run folder in format 1 must open and resume for ever. Never write this fixture again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from runs.run_cases import record_in
+
+import fl_dp
+from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.results.report.reading import read_run
+
+
+def test_a_format_1_folder_opens_and_resumes_with_its_budgets(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/run_v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    stored, weights = record_in("run"), torch.load("run/model.pt", weights_only=True)
+    assert read_run(Path("run")).record["rounds_completed"] == 2
+
+    reopened = fl_dp.run("resume=run")
+    torch.testing.assert_close(reopened.state_dict, weights, rtol=0, atol=0)
+    assert reopened.loss == pytest.approx(stored["loss"], rel=1e-4)
+    for adversary, guarantee in stored["privacy"].items():
+        assert reopened.privacy[adversary]["epsilon"] == pytest.approx(guarantee["epsilon"])
+
+    # Both clients have used two of their three releases, each with μ = 2/z = 1.
+    longer = fl_dp.run("resume=run rounds=9")
+    assert longer.status == "budget_exhausted"
+    assert [row["replies"] for row in longer.metrics if row["replies"]] == [2, 2, 2]
+    assert longer.privacy["server"]["epsilon"] == pytest.approx(PrivacyLoss(3).epsilon(1e-5))
