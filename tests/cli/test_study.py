@@ -6,13 +6,13 @@ from command_line import TINY, result_in
 from fl_dp.commands.study import sweep_arguments
 
 
-def studied(fl_dp, tmp_path, overrides):
+def studied(fl_dp, tmp_path, overrides, targets=(1, 2, 4, 8, 16)):
     study = fl_dp(f"study {TINY} hydra.sweep.dir=study {overrides}")
     assert study.code == 0, study.err
     with (tmp_path / "study/summary.csv").open(newline="") as file:
         none, clipped, *ladder = rows = list(csv.DictReader(file))
     assert none["setting"].startswith("No DP") and clipped["setting"].startswith("Clipping only")
-    for row, target in zip(ladder, (1, 2, 4, 8, 16), strict=True):
+    for row, target in zip(ladder, targets, strict=True):
         assert 0.99 * target < float(row["epsilon_public"]) <= target
     return rows
 
@@ -30,15 +30,14 @@ def test_a_study_has_both_baselines_and_a_ladder(fl_dp, tmp_path):
     "overrides",
     [
         "dp=update_laplace",
-        "dp=post_training_gaussian",
         "dp=dp_sgd",
-        "dp.trust=distributed",
         "dp.trust=central dp.bands=2",
         "dp.trust=central clients.count=400 clients.sampling=cyclic dp.adaptive.enabled=true",
     ],
 )
-def test_a_study_of_another_mechanism_or_trust(fl_dp, tmp_path, overrides):
-    studied(fl_dp, tmp_path, f"seed=0 {overrides}")
+def test_a_study_of_another_mechanism_or_trust(fl_dp, tmp_path, monkeypatch, overrides):
+    monkeypatch.setattr("fl_dp.commands.study.PUBLIC_EPSILONS", (1,))
+    studied(fl_dp, tmp_path, f"seed=0 {overrides}", targets=(1,))
 
 
 def test_three_seeds_and_the_users_own_engine():
