@@ -55,8 +55,8 @@ def guess_count(game: Game, canaries: int, bound: LowerBound, significance: floa
     false_rates = np.concatenate([[0], np.geomspace(1e-7, 1, 200)])
     twice = game.loss + game.loss
     curves = [loss.true_positive_rate(false_rates) for loss in (game.loss, twice + twice)]
-    # Under sampling only heads is guessed.
-    each_side = canaries / 2 if game.loss.sampled else canaries
+    # Under sampling only heads is guessed, so the guesses must stay below the number of heads.
+    each_side, most = (canaries / 2, 0.4 * canaries) if game.loss.sampled else (canaries, canaries)
 
     def bound_with(guesses: int, wrong: float) -> float:
         tally = Tally(canaries, guesses, guesses - round(wrong))
@@ -68,7 +68,7 @@ def guess_count(game: Game, canaries: int, bound: LowerBound, significance: floa
         sound, broken = (bound_with(guesses, errors) for errors in wrong)
         return 2 * sound + broken
 
-    counts = np.unique(np.geomspace(min(16, canaries), canaries, 24).round().astype(int)).tolist()
+    counts = np.unique(np.geomspace(min(16, most), most, 24).round().astype(int)).tolist()
     enough_to_refute = [count for count in counts if bound_with(count, 1) > game.claim.epsilon]
     return int(max(reversed(enough_to_refute or counts), key=merit))
 

@@ -72,7 +72,10 @@ def roc_figure(verdict: Verdict) -> Figure:
     linear.set(xlim=(-0.01, 1), ylim=(0, 1.01), title="The whole curve")
     logarithmic.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.1))
     logarithmic.set_title("At few false alarms")
-    linear.legend(loc="lower right")
+    for axis in (logarithmic.xaxis, logarithmic.yaxis):
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    figure.legend(*linear.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 

@@ -54,6 +54,7 @@ def test_json_is_alone_on_stdout_and_claims_what_epsilon_does(command, tmp_path)
     plot = base64.b64decode(re.search(r'base64,([^"]+)', page)[1]).decode()
     assert "The attack on steady canaries" in plot
     assert "allows" in plot
+    assert "mathdefault" not in plot
 
     status, out, error = command(f"audit {PUBLIC} --canaries 100")
     assert (status, out) == (2, "")
