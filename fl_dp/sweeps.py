@@ -129,9 +129,10 @@ def _conclude(folder: Path) -> list[_Note]:
 
     notes = _notes(folder)
     comparison = compare(_runs(folder, notes))
-    show(comparison)
+    # The files first, because the terminal may have gone during a long sweep.
     write_comparison(comparison, folder)
     shutil.rmtree(folder / _NOTES, ignore_errors=True)
+    show(comparison)
     print(f"Report: {folder / REPORT}", flush=True)
     return notes
 
