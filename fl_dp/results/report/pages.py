@@ -77,7 +77,7 @@ def comparison_page(comparison: Comparison, svg: bytes | None, folder: Path) -> 
         rows=rows,
         footnotes=footnotes,
         given=any(group.record["given"] for group in groups),
-        pairs=[[_words(a, g.stated(a), g.risk(a)) for a in reversed(ADVERSARIES)] for g in groups],
+        pairs=[[_words(a, g.stated(a), g.risk(a)) for a in ADVERSARIES] for g in groups],
         shared=shared,
     )
 

@@ -18,7 +18,7 @@ from fl_dp.results.report.reading import StoredRun
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "osD^vP*"
-_GREYS = ("#222222", "#888888", "#6b4f2a", "#5a4a8a", "#2f6b6b")
+_GREYS = ("#222222", "#555555", "#6b4f2a", "#5a4a8a", "#2f6b6b")
 _STYLE = {
     # A $ in a user's text is a dollar.
     "text.parse_math": False,

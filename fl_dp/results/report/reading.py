@@ -15,7 +15,7 @@ from fl_dp.errors import InputError
 from fl_dp.privacy.guarantee import Relation, Unit
 from fl_dp.results.folder import CHECKPOINT, COLUMNS, METRICS, RESULT, RESULT_FORMAT, Row, is_stub
 
-ADVERSARIES = ("server", "public")
+ADVERSARIES = ("public", "server")
 # The runs whose scores are final.
 COMPLETE = ("finished", "budget_exhausted")
 

@@ -37,7 +37,7 @@ def main_table(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
         rows.append(
             [
                 comparison.name(group) + mark,
-                *(epsilon_text(group.stated(name)["epsilon"]) for name in ("public", "server")),
+                *(epsilon_text(group.stated(name)["epsilon"]) for name in ADVERSARIES),
                 *(str(group.score(name) or "none") for name in scores),
                 str(len(group.runs)),
             ]
@@ -48,7 +48,7 @@ def main_table(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
 def _kind(group: Group) -> str:
     return " ".join(
         f"ε {adversary}: {terms(stated)}."
-        for adversary in ("public", "server")
+        for adversary in ADVERSARIES
         if (stated := group.stated(adversary))["epsilon"] is not None
     )
 

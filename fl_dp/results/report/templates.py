@@ -13,7 +13,7 @@ body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff;
   max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 h1 { font-size: 1.6rem; margin-bottom: .2rem }
 h2 { font-size: 1.2rem; margin: 2rem 0 .5rem }
-img { width: 100% }
+img { width: 100%; margin-top: 1rem }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem 1.4rem .3rem 0; text-align: left; vertical-align: top;
@@ -124,7 +124,7 @@ the seeds, and is for one run: publishing several runs on the same data costs mo
 <h2>What each ε means</h2>
 {% for group in comparison.groups %}
 <p style="margin-bottom: 0"><strong>{{ rows[loop.index][0] }}</strong>
-<span class="aside">Runs: {% for run in group.runs %}{{ link(run) }} {% endfor %}</span></p>
+<span class="aside">Folders: {% for run in group.runs %}{{ link(run) }} {% endfor %}</span></p>
 {{ guarantees(pairs[loop.index0]) }}
 {% endfor %}
 {% endif %}
