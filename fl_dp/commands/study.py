@@ -50,7 +50,8 @@ def _shared(overrides: list[str]) -> tuple[list[str], set[str]]:
     """The overrides without a list of seeds, and the keys that any of them names."""
     with plain_errors():
         parsed = OverridesParser.create().parse_overrides(overrides)
-    shared, named = [], set()
+    shared = []
+    named: set[str] = set()
     for text, override in zip(overrides, parsed, strict=True):
         key = override.key_or_group
         if not override.is_sweep_override():
