@@ -50,7 +50,7 @@ class DeployedEngine:
         willing = len(self._roster.nodes) - len(self._roster.unwilling)
         if willing < self._quorum and row["round"] < self._plan.rounds:
             raise self._roster.failure(
-                f"{willing} nodes accept this run, and a round needs {self._quorum}."
+                f"Too few nodes accept this run: {willing}, and a round needs {self._quorum}."
             )
 
     @contextmanager

@@ -80,5 +80,6 @@ def holds_masked_share(reply: Message, values: int) -> bool:
 
 def size_in(reply: Message) -> int:
     """The node's number of examples, or 0 if it gave none that makes sense."""
-    size = reply.content.config_records.get(EXAMPLES, {}).get(EXAMPLES)
+    record = reply.content.config_records.get(EXAMPLES)
+    size = record.get(EXAMPLES) if record else None
     return size if type(size) is int and 0 < size < 2**31 else 0

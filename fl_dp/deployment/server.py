@@ -90,8 +90,10 @@ def run_deployed(
         roster = Roster(grid, timeout)
         roster.enrol(config.clients.count or 0)
         sizes = _sizes(roster) if config.dp.mechanism == "dp_sgd" else [0] * len(roster.nodes)
-        recipe = Recipe(config, make_plan(config, network.layout.sizes, sizes), network)
-        check_secure_sum(recipe.plan)
+        plan = make_plan(config, network.layout.sizes, sizes)
+        check_secure_sum(plan)
+        # Any real node may fail or decline, so the planned ε cannot count on a full cohort.
+        recipe = Recipe(config, replace(plan, planned_replies=max(plan.min_replies, 1)), network)
         no_rows = Partition(np.empty(0, np.int64), np.zeros(len(sizes) + 1, np.int64))
         setup = _DeployedSetup(recipe, data, no_rows, nodes=tuple(roster.nodes))
         engine = DeployedEngine(roster, recipe)

@@ -115,7 +115,8 @@ def test_a_node_that_comes_back_keeps_its_place(network):
 def test_a_node_that_objects_is_shown_and_not_asked_again(network, capsys):
     net = network(2)
     net.nodes[0].set_policy(min_noise=5)
-    assert net.run("rounds=3")["status"] == "finished"
+    result = net.run("rounds=3")
+    assert result["status"] == "finished" and result["planned_privacy"] == result["privacy"]
     assert net.replies() == [1, 1, 1] and len(net.nodes[0].asked) == 1
     assert "Node 100 declined: The noise is 0.125 times" in capsys.readouterr().err
 
@@ -123,7 +124,7 @@ def test_a_node_that_objects_is_shown_and_not_asked_again(network, capsys):
 def test_a_run_ends_once_too_few_nodes_accept_it(network):
     net = network(2)
     net.nodes[0].set_policy(min_noise=5)
-    with pytest.raises(RunError, match="1 nodes accept this run, and a round needs 2"):
+    with pytest.raises(RunError, match="accept this run: 1, and a round needs 2"):
         net.run("rounds=9 dp.min_replies=2")
     assert net.nodes[1].spent() == (1, pytest.approx(epsilons(net.result())[0]))
 

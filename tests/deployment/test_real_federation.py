@@ -13,7 +13,7 @@ from fl_dp.deployment.demo import LEDGER, OVERRIDES, write_nodes
 from fl_dp.deployment.loopback import KEY, LOG, federation
 from fl_dp.engines.reaper import kill_all
 from fl_dp.privacy.accounting import PrivacyLoss
-from fl_dp.privacy.ledger_files import read_key
+from fl_dp.privacy.ledger_files import key_file, read_key
 from fl_dp.privacy.ledger_store import Store
 
 PATIENCE = 600
@@ -24,14 +24,14 @@ LIMITS = f"min_noise = 0.02\nmax_epsilon = {PrivacyLoss(25_000).epsilon(1e-5)}\n
 
 def charges(node):
     path = node / LEDGER
-    return Store.inspect(path, read_key(path)).charges if path.exists() else 0
+    return Store.inspect(path, read_key(path)).charges if key_file(path).exists() else 0
 
 
 def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(0.05)
 
 
 def outcome(run):
