@@ -69,8 +69,8 @@ def guess_count(game: Game, canaries: int, bound: LowerBound, significance: floa
         return 2 * sound + broken
 
     counts = np.unique(np.geomspace(min(16, most), most, 24).round().astype(int)).tolist()
-    enough_to_refute = [count for count in counts if bound_with(count, 1) > game.claim.epsilon]
-    return int(max(reversed(enough_to_refute or counts), key=merit))
+    refuting = [count for count in counts if bound_with(count, 1) > game.claim.epsilon]
+    return int(max(reversed(refuting or counts), key=merit))
 
 
 def _whitened(game: Game, by_round: Floats) -> Floats:
