@@ -105,7 +105,8 @@ class PrivateClient(NumPyClient):
         if request.plan not in ("", plan.digest):
             raise ValueError(
                 "The server planned another mechanism, noise or model than this client's, so its "
-                "ε would be wrong. Build both from the same overrides."
+                "ε would be wrong. Build both from the same overrides. Under dp_sgd with unequal "
+                "clients, give dp.noise_multiplier: each would turn a target into another noise."
             )
         if not layout.fits(parameters):
             raise ValueError("The parameters do not have the shapes of the model's state_dict.")

@@ -3,6 +3,7 @@
 A contribution is stacked along the first dimension, and never touches another before the sum.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -66,7 +67,8 @@ def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Co
         return Factored(left, right, _factor_norms(left) * _factor_norms(right))
     if right_gram is None:
         right_gram = right @ right.mT
-    terms = (left @ left.mT).double() * right_gram
+    grams = (left @ left.mT).double(), right_gram.double()
+    terms = grams[0] * grams[1]
     squares = terms.sum(dim=(1, 2))
     # Rows can cancel, so the error scales with the sum of their norms and not with the result.
     mass = terms.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1)
@@ -75,7 +77,10 @@ def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Co
     # Written so that an overflow, which gives NaN here, also takes the safe path.
     if not (slack <= _MOST_SLACK * squares).all() or not squares.isfinite().all():
         return Dense(left.mT @ right)
-    return Factored(left, right, (squares + slack).sqrt())
+    # Tiny rows on one side can underflow to nothing, and hide huge ones on the other.
+    row_norms = sum(gram.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1) for gram in grams)
+    hidden = row_norms * math.sqrt(length * torch.finfo(left.dtype).tiny)
+    return Factored(left, right, (squares + slack).sqrt() + hidden)
 
 
 def clip_and_sum(

@@ -198,6 +198,12 @@ def test_gradients_that_nearly_cancel_never_pass_the_bound(dtype, leftover, scal
         assert isinstance(update, Factored)
 
 
+def test_slopes_that_underflow_cannot_hide_huge_inputs():
+    update = product(torch.full((1, 3, 16), 1e-23), torch.full((1, 3, 16), 1e18))
+    total, _ = clip_and_sum(Clipper(1e-6, 2, "global", (256,)), [update])
+    assert 0 < total.norm() <= 1e-6
+
+
 class Counting(nn.Linear):
     def __init__(self):
         super().__init__(784, 10)
