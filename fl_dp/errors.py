@@ -1,4 +1,6 @@
-"""The two ways in which a run goes wrong."""
+"""How a run says that something is wrong."""
+
+import sys
 
 
 class InputError(ValueError):
@@ -14,3 +16,7 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, InputError | RunError):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr, flush=True)

@@ -11,7 +11,7 @@ import torch
 
 from fl_dp.atomic import replacing
 from fl_dp.engines.base import Engine
-from fl_dp.errors import InputError, RunError, cause_of
+from fl_dp.errors import InputError, RunError, cause_of, warn
 from fl_dp.federation.aggregator import Round
 from fl_dp.federation.simulated import Ledgers, drops_out
 from fl_dp.federation.strategy import PrivateFedAvg
@@ -31,7 +31,7 @@ from fl_dp.results.folder import (
     write_result,
 )
 from fl_dp.results.outcome import Result
-from fl_dp.results.progress import epsilons_text, progress, warn
+from fl_dp.results.progress import epsilons_text, progress
 from fl_dp.results.record import privacy_record, versions
 
 OnRound = Callable[[Row], object]
@@ -67,7 +67,7 @@ class Run:
                 self._warn(warning)
             planned, schedule = self._plan.planned(), self._plan.schedule
             print(
-                f"{schedule.population:,} clients, {schedule.per_round:,} a round, "
+                f"Clients: {schedule.population:,}, with {schedule.per_round:,} a round. "
                 f"dp={self._plan.dp.mechanism}, {self._plan.dp.trust} trust. "
                 f"Planned {epsilons_text(planned.server.epsilon, planned.public.epsilon)}",
                 flush=True,

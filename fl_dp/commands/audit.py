@@ -9,10 +9,9 @@ from typing import Any
 
 from fl_dp.config.compose import load_config, run_folder
 from fl_dp.config.schema import Config
-from fl_dp.errors import InputError
+from fl_dp.errors import InputError, warn
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.results.folder import claimed
-from fl_dp.results.progress import warn
 
 _LEAST_CANARIES, _MOST_CANARIES = 100, 1_000_000
 

@@ -8,9 +8,9 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from fl_dp.config.compose import load_config
+from fl_dp.errors import warn
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.guarantee import describe, epsilon_text
-from fl_dp.results.progress import warn
 
 if TYPE_CHECKING:
     from fl_dp.privacy.plan import PrivacyPlan

@@ -10,7 +10,7 @@ from typing import Any
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
-from fl_dp.errors import RunError
+from fl_dp.errors import RunError, warn
 from fl_dp.federation.aggregator import Aggregator
 from fl_dp.federation.records import Answer, Work, diagnostics_in, ledgers_in
 from fl_dp.federation.secure_sum import (
@@ -23,7 +23,6 @@ from fl_dp.federation.secure_sum import (
 from fl_dp.federation.simulated import Ledgers, SimulatedClients
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.results.progress import warn
 
 # A message holds about this much of replies, and a node has two in flight at most.
 _MESSAGE_BYTES = 2**24

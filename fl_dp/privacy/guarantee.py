@@ -104,7 +104,7 @@ def meaning(adversary: str, stated: Mapping[str, Any], risk: Mapping[str, float]
         words = f"{who} may be able to tell {question}: an ε this large promises little."
     else:
         words = f"{who} has a limited ability to tell {question}."
-    if risk is None or risk["true_positive_rate"] > 0.999:
+    if risk is None:
         return words
     return (
         f"{words} At {risk['false_positive_rate']:.0%} false alarms the best possible attacker "

@@ -1,6 +1,5 @@
 """What the terminal shows during a run: a bar, or plain lines when it is not a terminal."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,10 +8,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.folder import Row
-
-
-def warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr, flush=True)
 
 
 def epsilons_text(server: float | None, public: float | None) -> str:
