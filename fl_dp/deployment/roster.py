@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from fl_dp.deployment.replies import STATES, exchange, explained, refusal_in
 from fl_dp.errors import RunError
-from fl_dp.results.progress import warn
+from fl_dp.errors import warn
 
 _POLL_SECONDS = 0.5
 

@@ -37,7 +37,7 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
     for key in sorted(changes.keys() - _MAY_CHANGE):
         raise InputError(
             f"resume cannot change {key} from {stored.get(key)!r} to {changes[key]!r}: old noise "
-            "on new updates would void the guarantee. Only rounds and eval_every may change."
+            "on new updates would void the guarantee. Only rounds and reporting keys may change."
         )
     resumed = replace(original, flower=flower, **changes)
     if original.dp.target_epsilon is not None and resumed.rounds != original.rounds:
