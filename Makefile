@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run flwr-run deploy-demo test test-slow lint
+.PHONY: run flwr-run deploy-demo test test-slow lint bench reproduce
 
 run: $(INSTALLED)
 	$(BIN)/fl-dp $(ARGS)
@@ -16,15 +16,22 @@ deploy-demo: $(INSTALLED)
 	$(BIN)/python -m fl_dp.deployment.demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Beside pfl, Flower and Opacus. Both targets need Fashion-MNIST, and this one an idle machine.
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+reproduce: $(INSTALLED)
+	$(BIN)/python benchmarks/reproduce.py $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,0 +1,109 @@
+"""fl-dp's engines beside their peers and the floor, and how they scale. Run it on an idle machine.
+
+`compare.py [SECTION ...]` runs only those sections. Each contender gets a process of its own.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from fl_dp.engines.guard import quiet_environment
+
+HERE = Path(__file__).parent
+PFL = "pfl==0.6.0"
+
+Figures = dict[str, float]
+
+
+def pfl_python() -> str:
+    """pfl pins an older dp-accounting, so it gets an environment that shares only what is left."""
+    home = HERE / ".venv-pfl"
+    python = str(home / "bin" / "python")
+    if not (home / "ready").exists():
+        venv.create(home, with_pip=True, symlinks=True)
+        packages = next(home.glob("lib/*/site-packages"))
+        (packages / "project.pth").write_text(f"{sysconfig.get_path('purelib')}\n{HERE.parent}\n")
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", "--no-warn-conflicts", PFL], check=True
+        )
+        (home / "ready").touch()
+    return python
+
+
+def measure(script: str, arguments: str, python: str = sys.executable) -> Figures:
+    with quiet_environment() as environment:
+        command = [python, str(HERE / script), *arguments.split()]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{script} {arguments} failed:\n{done.stderr[-3000:]}")
+    figures = json.loads(next(s for s in done.stdout.splitlines()[::-1] if s.startswith("{")))
+    threads = f", threads {figures['threads']}" if "threads" in figures else ""
+    print(
+        f"  {script} {arguments}: {figures['seconds'] * 1000:,.0f} ms, "
+        f"peak {figures['peak_mb']:,.0f} MB{threads}",
+        flush=True,
+    )
+    return figures
+
+
+def ratio(title: str, upper: Figures, lower: Figures, key: str = "seconds") -> None:
+    print(f"{title}: {upper[key] / lower[key]:.2f}", flush=True)
+
+
+def fastest(contenders: list[Figures]) -> Figures:
+    return min(contenders, key=lambda figures: figures["seconds"])
+
+
+def against_pfl(model: str, trusts: tuple[str, ...], batched_rounds: int) -> None:
+    floor = measure("floor.py", model)
+    for trust in trusts:
+        peer, name = measure("peer_pfl.py", f"{model} {trust}", pfl_python()), f"{model}, {trust}"
+        settings = f"model={model} dp.trust={trust}"
+        batched = measure("ours.py", f"{settings} engine=batched rounds={batched_rounds}")
+        ratio(f"{name}: pfl / batched", peer, batched)
+        ratio(f"{name}: batched / floor", batched, floor)
+        ratio(f"{name}: pfl / inprocess", peer, measure("ours.py", f"{settings} engine=inprocess"))
+
+
+def against_flower() -> None:
+    stock = fastest(
+        [measure("peer_flower.py", str(n)) for n in sorted({1, min(2, os.cpu_count() or 1)})]
+    )
+    ratio("mlp: Flower's stock simulation / flower", stock, measure("ours.py", "engine=flower"))
+
+
+def against_opacus() -> None:
+    peer = fastest([measure("peer_opacus.py", mode) for mode in ("hooks", "ghost")])
+    ratio("cnn: Opacus / dp_sgd", peer, measure("ours.py", "model=cnn dp=dp_sgd"))
+
+
+def scaling() -> None:
+    for engine, rounds in (("batched", 12), ("inprocess", 3)):
+        settings = f"engine={engine} rounds={rounds}"
+        small, large = (
+            measure("ours.py", f"{settings} clients.per_round={n}") for n in (100, 1000)
+        )
+        ratio(f"{engine}: time for 10 times the cohort", large, small)
+        ratio(f"{engine}: memory for 10 times the cohort", large, small, "peak_mb")
+        measure("ours.py", f"engine={engine} rounds=2 clients.count=60000 clients.per_round=6000")
+        # One example each, from 4,000 digits and from 60,000 images of the same size.
+        few = measure("ours.py", f"engine={engine} rounds=21 data=mnist_5k clients.count=4000")
+        many = measure("ours.py", f"engine={engine} rounds=21 clients.count=60000")
+        ratio(f"{engine}: time for 15 times the clients, with the same cohort", many, few)
+
+
+SECTIONS = {
+    "mlp": lambda: against_pfl("mlp", ("local", "central"), batched_rounds=31),
+    "cnn": lambda: against_pfl("cnn", ("local",), batched_rounds=8),
+    "flower": against_flower,
+    "dp_sgd": against_opacus,
+    "scaling": scaling,
+}
+
+if __name__ == "__main__":
+    for section in sys.argv[1:] or SECTIONS:
+        SECTIONS[section]()

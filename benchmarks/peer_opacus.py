@@ -1,0 +1,36 @@
+"""A round of DP-SGD on `cnn` in Opacus: `peer_opacus.py MODE`, where MODE is `hooks` or `ghost`."""
+
+import sys
+
+import torch
+import workload
+from opacus import PrivacyEngine
+
+
+def rounds(mode: str) -> list[float]:
+    examples, model = workload.training_set()[: workload.SGD_EXAMPLES], workload.network("cnn")
+    criterion = torch.nn.CrossEntropyLoss()
+    model, optimizer, *wrapped, _ = PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=workload.LEARNING_RATE),
+        criterion=criterion,
+        data_loader=torch.utils.data.DataLoader(range(len(examples)), workload.SGD_BATCH),
+        noise_multiplier=1.0,
+        max_grad_norm=workload.CLIP,
+        grad_sample_mode=mode,
+    )
+    criterion = wrapped[0] if wrapped else criterion
+
+    def one_round() -> None:
+        # Sampled here and not by its DataLoader, whose collation would count against it.
+        for _ in range(len(examples) // workload.SGD_BATCH):
+            batch = examples[torch.rand(len(examples)) < workload.SGD_BATCH / len(examples)]
+            optimizer.zero_grad()
+            criterion(model(batch.inputs), batch.targets).backward()
+            optimizer.step()
+
+    return workload.timed(one_round, 4)
+
+
+if __name__ == "__main__":
+    workload.report(workload.at_best_threads(lambda: rounds(sys.argv[1])))

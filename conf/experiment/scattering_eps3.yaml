@@ -1,0 +1,22 @@
+# @package _global_
+# Client-level ε=3 under a trusted server, on scattering features.
+defaults:
+  - override /data: fashion_mnist
+  - override /features: scattering
+  - override /model: linear
+
+engine: batched
+rounds: 200
+eval_every: 10
+clients:
+  count: 6000
+  per_round: 600
+train:
+  lr: 1
+server:
+  lr: 0.12
+  momentum: 0.9
+  averaging: 0.96
+dp:
+  trust: central
+  target_epsilon: 3
