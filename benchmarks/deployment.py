@@ -17,8 +17,8 @@ from flwr.common import FitIns, ndarrays_to_parameters
 from flwr.compat.common.recorddict_compat import fitins_to_recorddict
 from flwr.supercore.task_identity import TaskIdentity
 
+from fl_dp.commands.deploy_demo import write_nodes
 from fl_dp.config.compose import load_config
-from fl_dp.deployment.demo import write_nodes
 from fl_dp.deployment.loopback import POLICY
 from fl_dp.deployment.node import answer
 from fl_dp.deployment.replies import release_in

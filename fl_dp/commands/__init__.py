@@ -1,1 +1,1 @@
-"""The subcommands of `fl-dp`. Each module has `main(arguments) -> exit code`."""
+"""The subcommands of `fl-dp`, and the deployment demo."""

@@ -8,8 +8,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fl_dp.deployment.replies import STATES, exchange, explained, refusal_in
-from fl_dp.errors import RunError
-from fl_dp.errors import warn
+from fl_dp.errors import RunError, warn
 
 _POLL_SECONDS = 0.5
 

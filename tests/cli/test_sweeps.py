@@ -50,7 +50,8 @@ def test_failed_jobs_are_named_and_the_others_finish(fl_dp, tmp_path):
     sweep = fl_dp(f"{FATED}breaks,exits,works train.lr=-1,0.1")
     assert sweep.code == 1
     assert statuses(tmp_path / "sweep") == [*["failed"] * 5, "finished"]
-    *failures, last = sweep.err.splitlines()
+    warning, *failures, last = sweep.err.splitlines()
+    assert warning == "Warning: Round 1 was cut short, and the ε includes it."
     assert last == "Error: 5 of 6 jobs failed." and len(failures) == 5
     page = (tmp_path / "sweep/report.html").read_text()
     for job, (overrides, cause) in enumerate(

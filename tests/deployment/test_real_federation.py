@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from fl_dp.commands.deploy_demo import LEDGER, OVERRIDES, write_nodes
 from fl_dp.deployment.credentials import write_node_key
-from fl_dp.deployment.demo import LEDGER, OVERRIDES, write_nodes
 from fl_dp.deployment.loopback import KEY, LOG, federation
 from fl_dp.engines.reaper import kill_all
 from fl_dp.privacy.accounting import PrivacyLoss

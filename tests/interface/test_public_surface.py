@@ -1,0 +1,143 @@
+"""What has been released. Add to these lists, and never take from them."""
+
+import inspect
+import re
+import subprocess
+import sys
+from dataclasses import asdict
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+import fl_dp
+import fl_dp.service
+from fl_dp.config.compose import CONF_DIR, load_config
+from fl_dp.config.schema import flattened
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+# Positional parameters in order, then after a star those that are given by keyword.
+SIGNATURES = {
+    "run": "overrides * model train_data test_data loss on_round",
+    "PrivateClient.from_overrides": "overrides * model data client_id loss",
+    "PrivateFedAvg.from_overrides": "overrides * model client_sizes",
+    "ClientLedger": "epsilon_per_value max_distinct_values epoch_id device_key * path",
+    "ClientLedger.report": "self cell randomise",
+    "ClientLedger.spent": "self",
+    "ClientLedger.remaining": "self",
+    "ClientLedger.rotate": "self new_epoch_id",
+    "ClientLedger.memo_digest": "self",
+    "ClientLedger.lifetime_spent": "self",
+    "ClientLedger.close": "self",
+    "RandomisedResponse": "categories epsilon",
+    "service.resolve_dp_config": "runtime",
+    "service.apply_dp_mechanism": "trained_state_dict dp_config reference_state_dict",
+    "service.clip_state_dict": "state_dict clipping_norm clip_scope",
+    "service.add_gaussian_noise": "weights sigma",
+    "service.add_laplace_noise": "weights scale",
+    "service.train_client_model": "genesis_model_ipfs_hash account_address effective_network "
+    "initial_model_ipfs_hash model_base_dir gi runtime * allow_pickle model_factory train budget",
+}
+COMMANDS = {
+    "epsilon": "--json",
+    "report": "--output",
+    "audit": "--json --canaries --confidence --adversary",
+    "ledger": "",
+    "policy": "",
+}
+CHOICES = {
+    "dp": "update_gaussian update_laplace post_training_gaussian post_training_laplace dp_sgd none",
+    "data": "mnist_5k mnist fashion_mnist cifar10 file",
+    "features": "none scattering custom",
+    "partition": "iid dirichlet shards natural",
+    "model": "mlp cnn linear custom",
+    "experiment": "central_eps3 central_eps1 banded_eps3 scattering_eps3 tramer_boneh "
+    "tramer_boneh_scattering",
+}
+KEYS = {
+    "": "seed rounds eval_every report engine device precision resume",
+    "data.": "name root normalize validation path test_path label client ignore categorical "
+    "decimal image_size",
+    "partition.": "name alpha shards_per_client",
+    "features.": "name",
+    "model.": "name",
+    "finetune.": "weights freeze",
+    "clients.": "count per_round sampling dropout",
+    "train.": "epochs batch_size lr momentum optimizer proximal_mu",
+    "server.": "lr momentum optimizer schedule averaging",
+    "dp.": "mechanism trust clipping_norm clip_scope noise_multiplier laplace_scale delta "
+    "target_epsilon target_adversary min_replies bands secure_rng",
+    "dp.adaptive.": "enabled quantile lr count_std",
+    "budget.": "max_epsilon max_releases period_rounds",
+    "flower.": "address cpus gpus",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_python_names_keep_their_parameters(name):
+    positional, _, keywords = SIGNATURES[name].partition("*")
+    signature = inspect.signature(attrgetter(name)(fl_dp))
+    signature.bind(*positional.split(), **dict.fromkeys(keywords.split()))
+    assert list(signature.parameters)[: len(positional.split())] == positional.split()
+
+
+def test_classes_keep_their_bases():
+    from flwr.client import NumPyClient
+    from flwr.server.strategy import FedAvg
+
+    assert issubclass(fl_dp.PrivateClient, NumPyClient)
+    assert issubclass(fl_dp.PrivateFedAvg, FedAvg)
+    assert isinstance(fl_dp.PrivateFedAvg.privacy, property)
+    assert issubclass(fl_dp.BudgetExhausted, RuntimeError)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_commands_keep_their_flags(command, capsys):
+    with pytest.raises(SystemExit) as ended:
+        import_module(f"fl_dp.commands.{command}").main(["--help"])
+    assert ended.value.code == 0
+    assert set(COMMANDS[command].split()) <= set(re.findall(r"--[a-z]+", capsys.readouterr().out))
+
+
+def test_help_and_docs_list_every_command():
+    shown = subprocess.check_output([sys.executable, "-m", "fl_dp", "--help"], text=True)
+    for command in [*COMMANDS, "study"]:
+        assert f"fl-dp {command}" in shown
+        assert f"`fl-dp {command}" in (DOCS / "interface.md").read_text()
+
+
+def test_groups_keep_their_choices():
+    for group, choices in CHOICES.items():
+        assert set(choices.split()) <= {path.stem for path in (CONF_DIR / group).glob("*.yaml")}
+
+
+def test_config_keeps_its_keys_and_documents_each():
+    keys = set(flattened(asdict(load_config())))
+    assert keys == {prefix + key for prefix, names in KEYS.items() for key in names.split()}
+    assert keys <= set(re.findall(r"`([\w.]+)`", (DOCS / "config.md").read_text()))
+
+
+def test_every_public_name_is_documented():
+    page = (DOCS / "interface.md").read_text()
+    assert all(f"`fl_dp.{name}`" in page for name in fl_dp.__all__)
+    assert all(f"`{name}`" in page for name in fl_dp.service.__all__)
+
+
+def test_the_documented_client_test_passes():
+    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / "interface.md").read_text(), re.DOTALL)
+    names = {}
+    exec(source, names)
+    names["test_client_adds_its_noise"]()
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, f"{page.name} links to {path}#{anchor}"
