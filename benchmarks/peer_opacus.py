@@ -9,12 +9,13 @@ from opacus import PrivacyEngine
 
 def rounds(mode: str) -> list[float]:
     examples, model = workload.training_set()[: workload.SGD_EXAMPLES], workload.network("cnn")
+    pairs = torch.utils.data.TensorDataset(examples.inputs, examples.targets)
     criterion = torch.nn.CrossEntropyLoss()
     model, optimizer, *wrapped, _ = PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=workload.LEARNING_RATE),
         criterion=criterion,
-        data_loader=torch.utils.data.DataLoader(range(len(examples)), workload.SGD_BATCH),
+        data_loader=torch.utils.data.DataLoader(pairs, workload.SGD_BATCH),
         noise_multiplier=1.0,
         max_grad_norm=workload.CLIP,
         grad_sample_mode=mode,

@@ -24,7 +24,7 @@ from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import privatise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import make_plan, standalone_population
-from fl_dp.privacy.randomness import seeded_generator
+from fl_dp.privacy.randomness import training_generator
 from fl_dp.privacy.release_ledger import ReleaseLedger
 
 _log = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ class PrivateClient(NumPyClient):
 
     def _trained(self, parameters: Arrays, start: Tensor, request: Request) -> Tensor:
         config = self._recipe.config
-        generator = seeded_generator(config.seed, "training", self._id, request.round)
+        generator = training_generator(config.seed, self._id, request.round)
         try:
             return train(self._recipe.network, parameters, self._examples, config.train, generator)
         except Exception:

@@ -52,6 +52,8 @@ class Network:
         for parameter in self.module.parameters():
             parameter.requires_grad_(id(parameter) in released)
         self.trainable = [state[slot.name] for slot in self.layout.slots if not slot.is_buffer]
+        # A layer may replace its buffer as it runs, so only without any can the lookup be kept.
+        self._fixed_tensors = None if list(self.module.buffers()) else state
         self._unsaved_buffers = {
             name: buffer.clone()
             for name, buffer in self.module.named_buffers()
@@ -98,5 +100,4 @@ class Network:
             yield
 
     def _tensors(self) -> dict[str, Tensor]:
-        # Looked up each time, because a layer may replace its buffer as it runs.
-        return self.module.state_dict(keep_vars=True)
+        return self._fixed_tensors or self.module.state_dict(keep_vars=True)

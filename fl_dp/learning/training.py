@@ -1,5 +1,7 @@
 """One client's ordinary local training."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,6 +12,8 @@ from fl_dp.data.examples import Examples
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.network import Network
 from fl_dp.learning.optimizer import LocalOptimizer
+
+_BATCHES_GATHERED_AT_ONCE = 16
 
 
 def epoch_orders(
@@ -31,14 +35,20 @@ def train(
     examples = network.on_device(examples)
     optimizer = LocalOptimizer(network.trainable, settings)
     orders = torch.from_numpy(epoch_orders(len(examples), settings, generator))
-    steps = [rows for order in orders for rows in order.split(settings.batch_size) if len(rows)]
     updating_norms = [layer for layer in network.running_norms if layer.training]
     with network.seeded(int(generator.integers(2**32))), torch.enable_grad():
-        for rows in steps:
+        for inputs, targets in _batches(examples, orders, settings.batch_size):
             # One example has no variance, so it is normalised by the running statistics.
             for layer in updating_norms:
-                layer.train(len(rows) > 1)
-            batch = examples[rows]
-            loss = network.loss(network.module(batch.inputs), batch.targets)
+                layer.train(len(targets) > 1)
+            loss = network.loss(network.module(inputs), targets)
             optimizer.step(torch.autograd.grad(loss, network.trainable, materialize_grads=True))
     return network.vector()
+
+
+def _batches(examples: Examples, orders: Tensor, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    for order in orders if len(examples) else ():
+        for rows in order.split(size * _BATCHES_GATHERED_AT_ONCE):
+            some = examples[rows]
+            # Each batch gets its own version counter, so that a layer may work in place on it.
+            yield from zip(some.inputs.unsafe_split(size), some.targets.split(size), strict=True)

@@ -62,6 +62,14 @@ class Clipper:
     def clip(self, vector: Tensor) -> tuple[Tensor, Clipped]:
         """One flat contribution, clipped in float64."""
         vector = vector.double()
+        if self.scope == "global" and self.order == 2:
+            # The usual case, in a third of the time. What is not finite or overflows goes on below.
+            norm = math.sqrt(vector @ vector) * _allowance(len(vector), 2, vector.dtype)
+            if math.isfinite(norm):
+                factor = self.bound / norm if norm > self.bound else 1.0
+                measured = torch.tensor([factor, norm], dtype=torch.float64)
+                scaled_down = vector if factor == 1 else vector * factor
+                return scaled_down, Clipped(measured[None, :1], measured[1:])
         parts = vector.split(self._groups)
         clipped = self.scaling(torch.stack([norm_bounds(p[None], self.order) for p in parts], 1))
         factors = clipped.factors[0].tolist()
@@ -83,7 +91,12 @@ def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
     if norms.dim() > 1:
         norms = _norms(norms, order, (1,))
     terms = math.prod(stacked.shape[dim] for dim in inner)
-    return norms * (1 + (terms / order + 4) * torch.finfo(stacked.dtype).eps)
+    return norms * _allowance(terms, order, stacked.dtype)
+
+
+def _allowance(terms: int, order: int, dtype: torch.dtype) -> float:
+    """The factor that covers the rounding in a norm of so many terms."""
+    return 1 + (terms / order + 4) * torch.finfo(dtype).eps
 
 
 def _norms(values: Tensor, order: int, dims: tuple[int, ...]) -> Tensor:

@@ -67,19 +67,19 @@ def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Co
         return Factored(left, right, _factor_norms(left) * _factor_norms(right))
     if right_gram is None:
         right_gram = right @ right.mT
-    grams = (left @ left.mT).double(), right_gram.double()
+    grams = left @ left.mT, right_gram
     terms = grams[0] * grams[1]
-    squares = terms.sum(dim=(1, 2))
+    squares = terms.sum(dim=2).double().sum(dim=1)
     # Rows can cancel, so the error scales with the sum of their norms and not with the result.
-    mass = terms.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1)
-    length = left.shape[2] + right.shape[2] + 2 * left.shape[1] + 8
+    mass = terms.diagonal(dim1=1, dim2=2).double().sqrt().sum(dim=1)
+    length = left.shape[2] + right.shape[2] + 3 * left.shape[1] + 8
     slack = mass.square() * (length * torch.finfo(left.dtype).eps / 2)
     # Written so that an overflow, which gives NaN here, also takes the safe path.
     if not (slack <= _MOST_SLACK * squares).all() or not squares.isfinite().all():
         return Dense(left.mT @ right)
     # Tiny rows on one side can underflow to nothing, and hide huge ones on the other.
-    row_norms = sum(gram.diagonal(dim1=1, dim2=2).sqrt().sum(dim=1) for gram in grams)
-    hidden = row_norms * math.sqrt(length * torch.finfo(left.dtype).tiny)
+    row_norms = sum(gram.diagonal(dim1=1, dim2=2).double().sqrt().sum(dim=1) for gram in grams)
+    hidden = (row_norms + left.shape[1]) * math.sqrt(length * torch.finfo(left.dtype).tiny)
     return Factored(left, right, (squares + slack).sqrt() + hidden)
 
 

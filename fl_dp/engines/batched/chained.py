@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from fl_dp.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
-from fl_dp.engines.batched.layers import Stacked, factoring_pays, stacked
-from fl_dp.engines.batched.steps import Step
+from fl_dp.engines.batched.layers import FirstLinear, Stacked, factoring_pays, stacked
+from fl_dp.engines.batched.steps import Step, every_row
 from fl_dp.learning.chain import through
 from fl_dp.learning.network import Network
 from fl_dp.privacy.contributions import Contributions
@@ -46,20 +46,35 @@ class ChainTrainer:
 
     def updates(self, clients: int, steps: list[Step]) -> list[Contributions]:
         rows = sum(step.rows.shape[1] for step in steps)
-        stacks = [stacked(layer, clients, rows) for layer, _ in self._stages]
+        first, *others = (layer for layer, _ in self._stages)
+        stacks = [stacked(layer, clients, rows) for layer in others]
+        if isinstance(first, nn.Linear) and factoring_pays(first, rows):
+            inputs = self._inputs(every_row(steps).view(-1))
+            stacks.insert(0, FirstLinear(first, inputs.view(clients, rows, -1)))
+        else:
+            stacks.insert(0, stacked(first, clients, rows))
         for step in steps:
             self._step(stacks, step)
         return [update for stack in stacks for update in stack.updates()]
 
+    def _inputs(self, rows: Tensor) -> Tensor:
+        return through(self._prelude, self._network.on_device(self._examples[rows]).inputs)
+
     def _step(self, stacks: list[Stacked], step: Step) -> None:
-        clients, batch = len(step.rows), self._network.on_device(self._examples[step.rows.view(-1)])
-        activations, spans = through(self._prelude, batch.inputs), []
+        clients, rows = len(step.rows), step.rows.view(-1)
+        spans: list[tuple[Tensor, Tensor]] = []
         # Autograd covers only the layers without weights, from each product to the next.
         for stack, (_, following) in zip(stacks, self._stages, strict=True):
-            product = stack.forward(activations.detach(), clients).requires_grad_()
-            activations = through(following, product)
-            spans.append((product, activations))
-        changes: Tensor | None = self._logit_changes(activations.detach(), batch.targets, step)
+            if isinstance(stack, FirstLinear):
+                product = stack.next_outputs(*step.rows.shape)
+            else:
+                product = stack.forward(
+                    spans[-1][1].detach() if spans else self._inputs(rows), clients
+                )
+            spans.append((product, through(following, product.requires_grad_())))
+        logits = spans[-1][1].detach()
+        targets = self._examples.targets[rows].to(logits.device)
+        changes: Tensor | None = self._logit_changes(logits, targets, step)
         for stack, (product, activations) in zip(stacks[::-1], spans[::-1], strict=True):
             (slopes,) = torch.autograd.grad(activations, product, changes)
             changes = stack.backward(slopes, clients, to_inputs=stack is not stacks[0])

@@ -16,10 +16,10 @@ from fl_dp.learning.training import epoch_orders
 from fl_dp.privacy.cohort_mechanism import CohortMechanism
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.privacy.randomness import seeded_generator
+from fl_dp.privacy.randomness import training_generator
 
 # Memory stays bounded whatever the cohort. On a CPU, a chunk should also fit the cache.
-_CHUNK_VALUES = {"cpu": 2**23, "cuda": 2**28}
+_CHUNK_VALUES = {"cpu": 12 * 2**20, "cuda": 2**28}
 
 
 class BatchedEngine:
@@ -67,6 +67,8 @@ class BatchedEngine:
             held = self._trainer.values_held(max(1, int(self._sizes[clients[0]]))) + formed
             chunks_left = -(-len(clients) // max(1, room // held))
             size = -(-len(clients) // chunks_left)
+            # Clients without examples take no step, so they go in chunks of their own.
+            size = int(np.count_nonzero(self._sizes[clients[:size]])) or size
             yield clients[:size]
             clients = clients[size:]
 
@@ -86,5 +88,5 @@ class BatchedEngine:
         config, rows = self._recipe.config, self._clients.partition[client]
         if self._trainer.ignores_order and len(rows) <= config.train.batch_size:
             return rows[None].repeat(config.train.epochs, axis=0)
-        generator = seeded_generator(config.seed, "training", client, round_number)
+        generator = training_generator(config.seed, client, round_number)
         return rows[epoch_orders(len(rows), config.train, generator)]

@@ -19,10 +19,7 @@ class StackedLinear:
         self._allocate(clients)
 
     def forward(self, inputs: Tensor, clients: int) -> Tensor:
-        outputs = self._multiply(inputs.view(clients, -1, inputs.shape[-1]))
-        if self._bias is not None:
-            outputs += self._bias + self._bias_changes[:clients]
-        return outputs.flatten(0, 1)
+        return self._with_bias(self._multiply(inputs.view(clients, -1, inputs.shape[-1])))
 
     def backward(self, changes: Tensor, clients: int, *, to_inputs: bool) -> Tensor | None:
         """Take the step, given the output gradients times -lr, and pass them on if asked."""
@@ -35,6 +32,11 @@ class StackedLinear:
     def updates(self) -> list[Contributions]:
         biases = [] if self._bias is None else [Dense(self._bias_changes[:, 0])]
         return [self._weight_updates(), *biases]
+
+    def _with_bias(self, outputs: Tensor) -> Tensor:
+        if self._bias is not None:
+            outputs += self._bias + self._bias_changes[: len(outputs)]
+        return outputs.flatten(0, 1)
 
     def _allocate(self, clients: int) -> None:
         self._weights = self._weight.T.repeat(clients, 1, 1)
@@ -73,11 +75,8 @@ class FactoredLinear(StackedLinear):
 
     def _multiply(self, inputs: Tensor) -> Tensor:
         clients, past, end = len(inputs), self._used, self._used + inputs.shape[1]
-        if (clients, end - past) == self._seen.shape[:2]:
-            self._seen = inputs
-        else:
-            self._seen[:clients, past:end] = inputs
-            self._seen[clients:, past:end] = 0
+        self._seen[:clients, past:end] = inputs
+        self._seen[clients:, past:end] = 0
         overlaps = inputs @ self._seen[:clients, :end].mT
         self._gram[:clients, past:end, :end] = overlaps
         outputs = inputs @ self._weight.T
@@ -100,6 +99,22 @@ class FactoredLinear(StackedLinear):
 
     def _weight_updates(self) -> Contributions:
         return product(self._changes, self._seen, self._gram)
+
+
+class FirstLinear(FactoredLinear):
+    """Its inputs are the data, so those of all steps are known, and multiplied, beforehand."""
+
+    def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
+        super().__init__(layer.weight.detach(), _bias_of(layer), *inputs.shape[:2])
+        self._seen, self._gram = inputs, inputs @ inputs.mT
+        self._shared = inputs @ self._weight.T
+
+    def next_outputs(self, clients: int, rows: int) -> Tensor:
+        past, now = slice(self._used), slice(self._used, self._used + rows)
+        outputs = self._shared[:clients, now].baddbmm(
+            self._gram[:clients, now, past], self._changes[:clients, past]
+        )
+        return self._with_bias(outputs)
 
 
 class StackedConvolution:

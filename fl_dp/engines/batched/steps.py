@@ -35,3 +35,13 @@ def side_by_side(orders: Sequence[NDArray[np.int64]], settings: TrainConfig) -> 
         places = first[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
         steps.append(Step(torch.from_numpy(rows[places]), torch.from_numpy(lengths)))
     return steps
+
+
+def every_row(steps: Sequence[Step]) -> Tensor:
+    """All steps' rows, a client a row. One that has finished repeats its own first example."""
+    firsts = steps[0].rows[:, :1]
+    blocks = [
+        torch.cat([step.rows, firsts[len(step.rows) :].expand(-1, step.rows.shape[1])])
+        for step in steps
+    ]
+    return torch.cat(blocks, dim=1)
