@@ -54,7 +54,8 @@ class Clipper:
 
     def scaling(self, tensor_norms: Tensor) -> Clipped:
         """From float64 upper bounds on the norms, with a column for each tensor."""
-        totals = _norms(tensor_norms, self.order, (1,))[:, None]
+        single = tensor_norms.shape[1] == 1
+        totals = tensor_norms if single else _norms(tensor_norms, self.order, (1,))[:, None]
         bounded = tensor_norms if self.scope == "per_layer" else totals.expand_as(tensor_norms)
         factors = torch.where(bounded > self.bound, self.bound / bounded, 1.0)
         return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
@@ -62,16 +63,8 @@ class Clipper:
     def clip(self, vector: Tensor) -> tuple[Tensor, Clipped]:
         """One flat contribution, clipped in float64."""
         vector = vector.double()
-        if self.scope == "global" and self.order == 2:
-            # The usual case, in a third of the time. What is not finite or overflows goes on below.
-            norm = math.sqrt(vector @ vector) * _allowance(len(vector), 2, vector.dtype)
-            if math.isfinite(norm):
-                factor = self.bound / norm if norm > self.bound else 1.0
-                measured = torch.tensor([factor, norm], dtype=torch.float64)
-                scaled_down = vector if factor == 1 else vector * factor
-                return scaled_down, Clipped(measured[None, :1], measured[1:])
         parts = vector.split(self._groups)
-        clipped = self.scaling(torch.stack([norm_bounds(p[None], self.order) for p in parts], 1))
+        clipped = self.scaling(vector.new_tensor([[self._norm_bound(part) for part in parts]]))
         factors = clipped.factors[0].tolist()
         if all(factor == 1 for factor in factors):
             return vector, clipped
@@ -79,6 +72,12 @@ class Clipper:
             return torch.zeros_like(vector), clipped
         scaled = [part * factor for part, factor in zip(parts, factors, strict=True)]
         return scaled[0] if len(scaled) == 1 else torch.cat(scaled), clipped
+
+    def _norm_bound(self, part: Tensor) -> float:
+        # A dot product is the quickest way, where it does not overflow.
+        if self.order == 2 and math.isfinite(norm := math.sqrt(part @ part)):
+            return norm * _allowance(len(part), 2, part.dtype)
+        return float(norm_bounds(part[None], self.order))
 
 
 def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
