@@ -15,7 +15,8 @@ from fl_dp.privacy.contributions import Contributions, Dense, product
 
 def chain_gradients(layers: list[nn.Module], batch: Examples) -> list[Contributions]:
     """From one ordinary backward pass, which gives each layer's inputs and output gradients."""
-    weighted, inputs, outputs = [], [], []
+    weighted: list[nn.Linear | nn.Conv2d] = []
+    inputs, outputs = [], []
     activations = batch.inputs
     for layer in layers:
         if not isinstance(layer, nn.Linear | nn.Conv2d):

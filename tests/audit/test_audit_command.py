@@ -45,6 +45,8 @@ def test_json_is_alone_on_stdout_and_claims_what_epsilon_does(command, tmp_path)
     assert record["claimed_epsilon"] == stated["privacy"]["public"]["epsilon"]
     assert 0.5 < record["epsilon_lower_bound"] < record["claimed_epsilon"]
     assert record["format"] == 1
+    stored = json.loads((Path(__file__).parents[1] / "fixtures/audit_v1.json").read_text())
+    assert stored["format"] == 1 and stored.keys() <= record.keys()
     assert json.loads((tmp_path / "out/audit.json").read_text()) == record
 
     page = (tmp_path / "out/audit.html").read_text()
