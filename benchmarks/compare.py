@@ -101,6 +101,7 @@ SECTIONS = {
     "cnn": lambda: against_pfl("cnn", ("local",), batched_rounds=8),
     "flower": against_flower,
     "dp_sgd": against_opacus,
+    "text": lambda: subprocess.run([sys.executable, str(HERE / "text.py")], check=True),
     "scaling": scaling,
 }
 

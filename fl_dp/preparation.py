@@ -1,7 +1,6 @@
 """From a config to all that a run needs. Whatever is wrong with the input shows here."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,17 @@ from fl_dp.algorithms.choice import clipped_sizes, requested_algorithm
 from fl_dp.config.schema import Config
 from fl_dp.core.recipe import Recipe
 from fl_dp.core.simulated import SimulatedClients
-from fl_dp.data.datasets import from_datasets
-from fl_dp.data.examples import Data, Examples, Partition
+from fl_dp.data.datasets import from_datasets, is_labelled
+from fl_dp.data.examples import Data, Partition
 from fl_dp.data.features import with_features
-from fl_dp.data.forms import as_tensor, inputs_and_label
 from fl_dp.data.loading import load_data
 from fl_dp.data.partition import partition, partition_caveats
 from fl_dp.errors import InputError
-from fl_dp.learning.models import build_model
 from fl_dp.learning.network import choose_device
+from fl_dp.learning.pretrained import Pretrained
 from fl_dp.learning.readying import ready_network
+from fl_dp.modelling import modelled, pinned_base, sizes_model
+from fl_dp.pretrained.hub import Base
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.noise import Noise
 from fl_dp.privacy.plan import PrivacyPlan
@@ -37,10 +37,11 @@ from fl_dp.tasks.base import Loss, Task
 from fl_dp.tasks.choice import (
     builtin_task,
     inference_caveats,
-    outputs_for,
     reading_for,
     requested_task,
 )
+from fl_dp.tasks.feeding import is_causal_language_model
+from fl_dp.tasks.language_model import LanguageModel
 
 # More whole numbers than this may well be a quantity.
 _MANY_CLASSES = 20
@@ -78,6 +79,7 @@ class Setup:
     # What looked odd as the data was read.
     warnings: tuple[str, ...] = ()
     score_names: tuple[str, ...] = ()
+    pretrained: Pretrained | None = None
 
     @property
     def clients(self) -> SimulatedClients:
@@ -93,9 +95,12 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     requested = requested_task(config, given.task, given.loss)
     algorithm = requested_algorithm(config, given.algorithm)
     resumed = Checkpoint.load(Path(config.resume)) if config.resume else None
+    config, base = pinned_base(config)
+    if requested == "auto" and _is_language_modelling(config, given, base):
+        requested = "language_model"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        data = _data(config, given, requested)
+        data = _data(config, given, requested, base)
     doubts = [str(w.message) for w in caught if w.category is UserWarning]
     config, data, division = _divided(config, given, data)
     began_in_0_1 = resumed is not None and resumed.first_format == 1
@@ -104,12 +109,16 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     if sample_features:
         data = replace(data, train=data.train[:4], held_out=data.held_out[:4])
     data = with_features(data, config.features, choose_device(config.device))
-    model, data = _model(config, given, task, data)
+    made = modelled(config, given.model, base, task, data)
+    task, data = made.task, made.data
     before = dict(vars(task))
     network, found, scores = ready_network(
-        model,
+        made.model,
         task,
-        config,
+        # A pretrained model has taken any starting weights already.
+        replace(config, finetune=replace(config.finetune, weights=None))
+        if made.pretrained
+        else config,
         data,
         division.sizes(),
         noises_constants=began_in_0_1,
@@ -136,7 +145,7 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     if given.task is not None:
         # What the trial changed is a counter or a cache, and no setting.
         names["task"] = described(task, [k for k, v in vars(task).items() if before.get(k) is v])
-    return Setup(recipe, data, division, names, tuple(doubts), tuple(scores))
+    return Setup(recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained)
 
 
 def plan_only(config: Config) -> PrivacyPlan:
@@ -144,15 +153,28 @@ def plan_only(config: Config) -> PrivacyPlan:
     return prepare(config, sample_features=True).recipe.plan
 
 
-def _data(config: Config, given: Given, task: Task | str) -> Data:
+def _is_language_modelling(config: Config, given: Given, base: Base | None) -> bool:
+    """Text without labels. Their values have no say in it."""
+    if given.loss is not None:
+        return False
+    if given.train_data is None:
+        return config.data.text is not None and not config.data.labels
+    if given.model is not None:
+        return is_causal_language_model(given.model)
+    return base is not None and not base.takes_images and not is_labelled(given.train_data)
+
+
+def _data(config: Config, given: Given, task: Task | str, base: Base | None) -> Data:
     if given.train_data is None:
         if given.test_data is not None:
             raise InputError("test_data was given without train_data. Give both, or neither.")
-        return load_data(config.data, task if isinstance(task, str) else task.labels_as)
-    built_in = _builds_model(config, given)
+        labels_as = task if isinstance(task, str) else task.labels_as
+        return load_data(config.data, labels_as, pictures=base is not None and base.takes_images)
+    built_in = sizes_model(config, given.model)
     needs_labels = built_in or config.partition.name in ("dirichlet", "shards")
     how = reading_for(task, lazy=config.data.lazy, needs_labels=needs_labels)
-    data = from_datasets(given.train_data, given.test_data, config.data.validation, how)
+    how = replace(how, collates=how.collates or base is not None)
+    data = from_datasets(given.train_data, given.test_data, config.data, how)
     # The last layer of the user's own model says how many classes they mean.
     if built_in and task == "auto" and len(data.classes) > _MANY_CLASSES:
         warnings.warn(
@@ -178,7 +200,7 @@ def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Pa
     if count is None and config.clients.per_round == "all" and data.owners is None:
         count = min(_DEFAULT_SITES, len(data.train))
     division = partition(config.partition, data, count, config.seed)
-    own_data = given.train_data is not None or config.data.name == "file"
+    own_data = given.train_data is not None or config.data.is_users
     caveats = partition_caveats(config.partition, own_data=own_data)
     config = with_cohort(config, len(division))
     check_combination(config)
@@ -188,6 +210,8 @@ def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Pa
 def _task(requested: Task | str, loss: Loss | None, data: Data, began_in_0_1: bool) -> Task:
     if isinstance(requested, Task):
         return requested
+    if requested == "language_model":
+        return LanguageModel()
     assert data.known_labels is not None
     if began_in_0_1 and loss is None:
         # Its default loss was cross-entropy, whatever the labels.
@@ -195,43 +219,6 @@ def _task(requested: Task | str, loss: Loss | None, data: Data, began_in_0_1: bo
     return builtin_task(
         requested, data.known_labels, loss, data.classes, [std for _, std in data.target_scale]
     )
-
-
-def _builds_model(config: Config, given: Given) -> bool:
-    return given.model is None and "_target_" not in config.model
-
-
-def _model(config: Config, given: Given, task: Task, data: Data) -> tuple[nn.Module, Data]:
-    if given.model is not None:
-        return given.model, data
-    if not _builds_model(config, given):
-        return build_model(config.model, (), 0, config.seed), data
-    train, held_out = data.train, data.held_out
-    if isinstance(train, Examples) and isinstance(held_out, Examples):
-        train, held_out = (_with_float_inputs(examples) for examples in (train, held_out))
-        data = replace(data, train=train, held_out=held_out)
-    shape, outputs = _input_shape(data), outputs_for(task, data.known_labels, data.classes)
-    return build_model(
-        config.model, shape or (), 0 if shape is None else outputs, config.seed
-    ), data
-
-
-def _with_float_inputs(examples: Examples) -> Examples:
-    """Integers stay integers for an embedding, but the built-in models have none."""
-    inputs = examples.inputs
-    return examples if inputs.is_floating_point() else replace(examples, inputs=inputs.float())
-
-
-def _input_shape(data: Data) -> tuple[int, ...] | None:
-    """That of an example's one input, if it has just one."""
-    if isinstance(data.held_out, Examples):
-        return tuple(data.held_out.inputs.shape[1:])
-    inputs, _ = inputs_and_label(data.held_out[:1].read()[0], "An example")
-    if isinstance(inputs, Mapping):
-        inputs, *others = (value for value in inputs.values() if not isinstance(value, str))
-        if others:
-            return None
-    return tuple(as_tensor(inputs, "The input of an example").shape)
 
 
 def check_score_names(names: list[str]) -> None:

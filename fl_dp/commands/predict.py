@@ -13,7 +13,7 @@ from fl_dp.results.folder import METRICS
 def main(arguments: list[str]) -> int:
     parser = command_parser("predict", "Predictions for new rows, images or arrays, as CSV.")
     parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a run or an export")
-    parser.add_argument("file", type=Path, metavar="FILE", help="a table, arrays, or images")
+    parser.add_argument("file", type=Path, metavar="FILE", help="a table, arrays or images")
     parser.add_argument("--output", type=Path, metavar="OUT.csv", help="default: standard output")
     parser.add_argument(
         "--decimal", choices=("point", "comma"), help="default: as in the run's own table"

@@ -67,6 +67,8 @@ Trust = Literal["local", "distributed", "central"]
 Adversary = Literal["server", "public"]
 ClipScope = Literal["global", "per_layer"]
 Optimizer = Literal["sgd", "adam"]
+Precision = Literal["float32", "float64", "bfloat16"]
+DataName = Literal["mnist_5k", "mnist", "fashion_mnist", "cifar10", "file", "huggingface"]
 
 
 class Section:
@@ -77,7 +79,7 @@ class Section:
 
 @dataclass(frozen=True)
 class DataConfig(Section):
-    name: Literal["mnist_5k", "mnist", "fashion_mnist", "cifar10", "file"] = "mnist_5k"
+    name: DataName = "mnist_5k"
     root: Text | None = None
     normalize: bool = True
     validation: Fraction = 0.0
@@ -95,6 +97,16 @@ class DataConfig(Section):
     missing: Literal["refuse", "drop", "impute"] = "refuse"
     schema: Text | None = None
     groups: Texts = field(default_factory=list)
+    text: Text | None = None
+    max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+    split: Literal["rows", "clients"] = "rows"
+    test_fraction: Probability = 0.2
+    subset: Text | None = None
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it names data of the user's choosing, and not a public set of ours."""
+        return self.name in ("file", "huggingface")
 
     @property
     def labels(self) -> list[str]:
@@ -109,9 +121,28 @@ class PartitionConfig(Section):
 
 
 @dataclass(frozen=True)
+class PretrainedConfig(Section):
+    """What `model` holds under `model=huggingface`."""
+
+    name: Literal["huggingface"] = "huggingface"
+    pretrained: Text | None = None
+    revision: Text | None = None
+    dropout: bool = True
+
+
+@dataclass(frozen=True)
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=1, le=4096)] | None = None
+    alpha: Positive | None = None
+    targets: Texts = field(default_factory=list)
+    freeze_a: bool = False
+
+
+@dataclass(frozen=True)
 class FinetuneConfig(Section):
     weights: Text | None = None
     freeze: Texts = field(default_factory=list)
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass(frozen=True)
@@ -135,6 +166,7 @@ class TrainConfig(Section):
     momentum: Fraction = 0.0
     optimizer: Optimizer = "sgd"
     proximal_mu: NonNegative = 0.0
+    max_examples: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -209,7 +241,7 @@ class Config(Section):
     compare_sites: bool = False
     engine: Literal["inprocess", "flower", "batched"] = "inprocess"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["float32", "float64"] = "float32"
+    precision: Precision = "float32"
     resume: Text | None = None
     data: DataConfig = field(default_factory=DataConfig)
     partition: PartitionConfig = field(default_factory=PartitionConfig)
@@ -227,6 +259,10 @@ class Config(Section):
     dp: DpConfig = field(default_factory=DpConfig)
     budget: BudgetConfig = field(default_factory=BudgetConfig)
     flower: FlowerConfig = field(default_factory=FlowerConfig)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model.get("name") == PretrainedConfig.name
 
 
 SectionT = TypeVar("SectionT", bound=Section)
@@ -267,6 +303,8 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def unknown_key(key: str) -> InputError:
     group = key.partition(".")[0]
+    if key in flattened({"model": asdict(PretrainedConfig())}):
+        return InputError(f"{key} is a key of model=huggingface. Add that, or leave it out.")
     if group in OPEN_GROUPS and group != key:
         return InputError(
             f"{key} is not a config key. With {group}=custom, set {group}._target_ "

@@ -24,7 +24,7 @@ from fl_dp.data.examples import AnyExamples
 from fl_dp.errors import RunError
 from fl_dp.learning.dp_sgd import private_steps
 from fl_dp.learning.layout import Arrays
-from fl_dp.learning.training import Steps, descend, ordinary_steps
+from fl_dp.learning.training import Steps, descend, examples_used, ordinary_steps
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import clipped_change, privatise
 from fl_dp.privacy.randomness import Stream, training_generator
@@ -107,7 +107,7 @@ class Client:
             if plan.dp.adaptive.enabled:
                 metrics[WITHIN_BOUND] = bool(release.clipped.within_bound)
         by_size = not plan.private and recipe.algorithm.weights_by_size
-        weight = len(self._examples) if by_size else 1
+        weight = int(examples_used(len(self._examples), recipe.config.train)) if by_size else 1
         return Reply(recipe.reply_layout.with_values(unchanged, weights), weight, metrics)
 
     def _bound(self, request: Request) -> float | None:

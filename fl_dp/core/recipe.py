@@ -10,6 +10,7 @@ from fl_dp.algorithms.choice import reply_layout
 from fl_dp.config.schema import Config
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.network import Network
+from fl_dp.learning.precision import weight_type
 from fl_dp.privacy.plan import PrivacyPlan
 
 
@@ -36,4 +37,4 @@ class Recipe:
         """The arrays of a reply that adds nothing to the model `arrays`."""
         if not self.extra_size:
             return arrays
-        return [*arrays, np.zeros(self.extra_size, self.config.precision)]
+        return [*arrays, np.zeros(self.extra_size, weight_type(self.config.precision))]

@@ -96,20 +96,17 @@ class ArrayEncoding(Section):
 
     def inputs(self, path: Path) -> NDArray[Any]:
         """From .npy, .npz or LEAF's JSON; or an image, or a folder or a Parquet table of them."""
-        from fl_dp.data.image_tables import image_column, pictures_of
         from fl_dp.data.leaf import is_leaf, leaf_inputs
 
         if not path.exists():
             raise InputError(f"{path}: there is no such file or folder. Check the path.")
         if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
-            return self.encode(self._loaded(path), str(path))
+            return self.encode(self.loaded(path), str(path))
         if is_leaf(path):
             return self.encode(leaf_inputs(path), str(path))
         if self.dtype != "pixels" or self.shape[0] not in (1, 3):
             raise InputError(f"The run was trained on arrays. Save {path} as .npy or .npz.")
-        if name := image_column(path, DataConfig()):
-            return self._of_images(pictures_of(path, name), path)
-        return self._of_images([(str(file), file) for file in _image_files(path)], path)
+        return self._of_images(images_in(path), path)
 
     def names(self, path: Path) -> list[str] | None:
         """Each image's file within `path`, in the order of `inputs`, where they are files."""
@@ -195,7 +192,7 @@ class ArrayEncoding(Section):
             )
         return self._scaled(pixels, str(root))
 
-    def _loaded(self, path: Path) -> NDArray[Any]:
+    def loaded(self, path: Path) -> NDArray[Any]:
         if path.suffix.lower() == ".npy":
             with reading(path, "an .npy array"), path.open("rb") as file:
                 return archives.safe_array(file, str(path))
@@ -220,6 +217,15 @@ class ArrayEncoding(Section):
 @dataclass(frozen=True)
 class ImageEncoding(ArrayEncoding):
     kind: Literal["arrays", "images"] = "images"
+
+
+def images_in(path: Path) -> list[Picture]:
+    """Those of a file, a folder or a Parquet table."""
+    from fl_dp.data.image_tables import image_column, pictures_of
+
+    if name := image_column(path, DataConfig()):
+        return pictures_of(path, name)
+    return [(str(file), file) for file in _image_files(path)]
 
 
 def _image_files(path: Path) -> list[Path]:

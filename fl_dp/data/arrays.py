@@ -73,12 +73,12 @@ def read_arrays(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
 
 
 def targets_of(
-    sets: Sequence[Sequence[Column]], task: str, exact: bool = False
+    sets: Sequence[Sequence[Column]], task: str, exact: bool = False, training: int = 1
 ) -> tuple[NDArray[Any], tuple[str, ...], tuple[str, ...]]:
-    """The targets of a training set and any test set, the classes, and the targets' names."""
+    """The targets of so many `training` sets and any for tests, the classes, and their names."""
     if task in COLUMN_TASKS:
         return read_targets(sets, task), (), tuple(column.name for column in sets[0])
-    return *read_labels([columns[0] for columns in sets], exact, task), ()
+    return *read_labels([columns[0] for columns in sets], exact, task, training), ()
 
 
 def label_columns(values: NDArray[Any], name: str, path: Path) -> list[Column]:

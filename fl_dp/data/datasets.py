@@ -18,10 +18,11 @@ from torch.utils.data import (
     default_collate,
 )
 
+from fl_dp.config.schema import DataConfig
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records
-from fl_dp.data.forms import as_tensor, flat_if_single, inputs_and_label, stacked_labels
+from fl_dp.data.forms import LABEL_KEYS, as_tensor, flat_if_single, inputs_and_label, stacked_labels
 from fl_dp.data.limits import check_limit
-from fl_dp.data.splits import Rows, held_out_name, own_split
+from fl_dp.data.splits import Rows, client_split, held_out_name, own_split
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 
 # Clients' `TensorDataset`s are joined up to this size. Larger ones may be mapped from a disk.
@@ -53,7 +54,7 @@ class _Gathered:
     clients: dict[str, Rows] = field(default_factory=dict)
 
 
-def from_datasets(train: Any, test: Any, validation: float, how: Reading | None = None) -> Data:
+def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None = None) -> Data:
     """Each source is a Dataset, or a mapping from client id to Dataset."""
     how = how or Reading()
     own = _gathered(train, "train_data", how)
@@ -75,9 +76,17 @@ def from_datasets(train: Any, test: Any, validation: float, how: Reading | None 
     strata = np.zeros(len(examples), np.int64) if owners is None else owners
     if classes and owners is None and labels is not None and not own.lazy:
         strata = labels.long().reshape(-1).numpy()
-    kept, held, caveats = own_split(
-        strata, has_test=test is not None, validation=validation, source="train_data"
-    )
+    how_held: Any = {"has_test": test is not None, "source": "train_data"}
+    if config.split == "clients":
+        kept, held, caveats = client_split(owners, config, **how_held)
+    else:
+        kept, held, caveats = own_split(strata, config, **how_held)
+    ids = tuple(own.clients)
+    if owners is not None:
+        owners = owners[kept]
+        if config.split == "clients":
+            taking_part, owners = np.unique(owners, return_inverse=True)
+            ids = tuple(ids[client] for client in taking_part)
     if held is not None:
         examples, held_out = examples[kept], examples[held]
     if labels is None:
@@ -90,11 +99,11 @@ def from_datasets(train: Any, test: Any, validation: float, how: Reading | None 
         examples,
         held_out,
         classes,
-        held_out_name(validation),
-        None if owners is None else owners[kept],
+        held_out_name(config.validation),
+        owners,
         tuple(caveats),
         labels=labels,
-        client_ids=tuple(own.clients),
+        client_ids=ids,
         held_out_clients=scored.clients if held is None else {},
     )
 
@@ -114,6 +123,16 @@ def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
         if isinstance(pair, list) and [type(part) for part in pair] == [Tensor, Tensor]:
             return Examples(*pair)
     return Records.of(items)
+
+
+def is_labelled(source: Any) -> bool:
+    """Whether the first example is a pair, or a dict with one label and not one for each token."""
+    sets = source.values() if isinstance(source, Mapping) else [source]
+    example = next((each[0] for each in sets if _is_indexable(each) and len(each)), None)
+    if not isinstance(example, Mapping):
+        return isinstance(example, tuple) and len(example) > 1
+    by_token = np.shape(example.get("labels", 0)) == np.shape(example.get("input_ids", [[]]))
+    return any(key in example for key in LABEL_KEYS) and not by_token
 
 
 def stacked(pairs: Any, name: str) -> Examples:

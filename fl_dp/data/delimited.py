@@ -33,7 +33,12 @@ def open_grid(path: Path, config: DataConfig, names: Sequence[str]) -> Grid:
         raise InputError(f"{path} is empty. Give it a header and a row for each example.")
     separator = _separator(heads, config, config.columns or names)
     uncut = all(len(cells) == 1 for _, cells in heads[separator])
-    if uncut and len(config.columns or names) != 1 and (names or not config.header):
+    if (
+        uncut
+        and not config.text
+        and len(config.columns or names) != 1
+        and (names or not config.header)
+    ):
         # Older sets line their columns up with spaces.
         content, separator = re.sub(rb"(?<=\S) +(?=\S)", b"\t", content), "\t"
     body = partial(_body, path, content, lines, separator, config)
@@ -76,6 +81,9 @@ def _separator(heads: dict[str, list[Record]], config: DataConfig, names: Sequen
     """The one under which the header is widest, or else one that cuts most rows."""
     found = {mark: header_in(head, config, names) for mark, head in heads.items()}
     headers = {mark: filled(record[1]) for mark, record in found.items() if record}
+    if config.text and max(headers.values() if config.header else [len(names)], default=0) == 1:
+        # A lone column of text has no separator, so take one that leaves its rows whole.
+        return min(heads, key=lambda mark: sum(len(cells) for _, cells in heads[mark]))
     if headers and config.header:
         return max(headers, key=headers.__getitem__)
     widths = {mark: median_low([len(c) for _, c in heads[mark][-9:]] or [1]) for mark in "\t;,|"}

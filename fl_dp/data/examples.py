@@ -49,6 +49,11 @@ class Records:
     def __getitem__(self, rows: Tensor | slice | NDArray[np.int64]) -> "Records":
         return Records(self.source, self.rows[rows.numpy() if isinstance(rows, Tensor) else rows])
 
+    @property
+    def are_listed(self) -> bool:
+        """Whether they lie in plain lists, so that reading runs no code and draws nothing."""
+        return all(type(each) is list for each in getattr(self.source, "datasets", [self.source]))
+
     def read(self) -> list[Any]:
         return [self.source[row] for row in self.rows.tolist()]
 

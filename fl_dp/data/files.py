@@ -17,17 +17,27 @@ from fl_dp.data.images import read_images
 from fl_dp.data.keys import COLUMN_TASKS, listed, refuse_column_task, refuse_other_keys
 from fl_dp.data.leaf import is_leaf, read_leaf
 from fl_dp.data.public_table import publicly_scaled, scale_of
+from fl_dp.data.raw import as_records
 from fl_dp.data.sites import holds_tables
 from fl_dp.data.source import Source
-from fl_dp.data.splits import Rows, held_out_name, own_split, rows_by_name, site_splits
+from fl_dp.data.splits import (
+    Rows,
+    client_split,
+    held_out_name,
+    own_split,
+    rows_by_name,
+    site_splits,
+)
 from fl_dp.data.table_files import TABLE_SUFFIXES, is_table
 from fl_dp.data.tables import read_tables
 from fl_dp.data.targets import TARGET_SCALING_CAVEAT, Scale, standardised, warn_of_constants
+from fl_dp.data.texts import read_texts
 from fl_dp.errors import InputError
 
 _TABLE, _ARCHIVE, _IMAGES = "a table", "an .npz archive", "a folder of images"
-_LEAF, _IMAGE_TABLE = "LEAF's JSON", "a table of images"
-# The keys that each kind heeds.
+_LEAF, _IMAGE_TABLE, _TEXT = "LEAF's JSON", "a table of images", "a table of text"
+_FOR_EVERY_FILE = ("path", "test_path", "split", "test_fraction")
+# The other keys that each kind heeds.
 _KEYS = {
     _TABLE: (
         *("label", "client", "ignore", "categorical", "decimal"),
@@ -37,12 +47,16 @@ _KEYS = {
     _IMAGES: ("image_size",),
     _IMAGE_TABLE: ("label", "client", "ignore", "categorical", "image_size"),
     _LEAF: (),
+    _TEXT: (
+        *("text", "max_length", "label", "client", "ignore", "categorical", "decimal"),
+        *("header", "columns", "groups"),
+    ),
 }
 _READERS = {
     _TABLE: read_tables,
     _ARCHIVE: read_arrays,
     _LEAF: read_leaf,
-    _IMAGE_TABLE: read_image_table,
+    _TEXT: read_texts,
 }
 _LABEL_CAVEAT = "The set of labels was taken from the data, outside the guarantee."
 _CLIENT_CAVEAT = "The set of clients was taken from the data, and the guarantee does not hide it."
@@ -50,13 +64,14 @@ _CLIENT_CAVEAT = "The set of clients was taken from the data, and the guarantee 
 _MOST_SCORED_CLIENTS = 1000
 
 
-def load_file(config: DataConfig, task: str) -> Data:
+def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
+    """With `pictures`, images in files are left for a pretrained model's own preprocessing."""
     if not config.path:
         raise InputError(
             "data=file needs data.path: a table, an .npz file, or a folder of tables or images."
         )
     try:
-        source = _read(config, config.path, task)
+        source = _read(config, config.path, task, pictures)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or config.path}: {error.strerror}. Check data.path and "
@@ -66,7 +81,8 @@ def load_file(config: DataConfig, task: str) -> Data:
     rows = np.concatenate([train, held_out])
     with np.errstate(over="ignore", invalid="ignore"):
         inputs, encoding = source.inputs(rows, len(train))
-    if not np.isfinite([inputs.min(), inputs.max()]).all():
+    is_raw = inputs.dtype == object
+    if not is_raw and not np.isfinite([inputs.min(), inputs.max()]).all():
         raise InputError(f"{config.path} has inputs too large for float32. Rescale them.")
     targets, scale = _targets(source, rows, len(train), config, task)
     if (source.classes or scale) and not source.public_targets:
@@ -74,16 +90,23 @@ def load_file(config: DataConfig, task: str) -> Data:
     if source.owners is not None and not source.by_site:
         caveats.append(_CLIENT_CAVEAT)
     owners, names, held_out_clients = _clients(source, train, held_out)
-    examples = Examples(torch.from_numpy(inputs), torch.from_numpy(targets))
+    labels = torch.from_numpy(targets)
+    training, scored = (
+        as_records([*inputs[part]], labels[part])
+        if is_raw
+        else Examples(torch.from_numpy(inputs[part]), labels[part])
+        for part in (slice(len(train)), slice(len(train), None))
+    )
     return Data(
-        examples[: len(train)],
-        examples[len(train) :],
+        training,
+        scored,
         source.classes,
         held_out_name(config.validation),
         owners,
         (*source.caveats, *caveats),
         target_names=source.target_names,
         target_scale=scale,
+        labels=labels[: len(train)] if is_raw and labels.numel() else None,
         owner_names=names,
         held_out_clients=held_out_clients,
         held_out_groups={
@@ -99,12 +122,14 @@ def _split(source: Source, config: DataConfig, name: str) -> tuple[Rows, Rows, l
     if source.classes and not source.public_targets:
         _check_classes(source, size, name)
     strata = source.targets[:size] if source.classes else np.zeros(size, dtype=np.int64)
-    has_test, validation = source.test_size > 0, config.validation
-    if source.by_site and source.owners is not None:
+    has_test = source.test_size > 0
+    if config.split == "clients":
+        split = client_split(source.owners, config, has_test=has_test, source=name)
+    elif source.by_site and source.owners is not None:
         sites = rows_by_name(source.owners, source.owner_names)
-        split = site_splits(strata, sites, has_test=has_test, validation=validation)
+        split = site_splits(strata, sites, config, has_test=has_test)
     else:
-        split = own_split(strata, has_test=has_test, validation=validation, source=name)
+        split = own_split(strata, config, has_test=has_test, source=name)
     train, held_out, caveats = split
     return train, np.arange(size, len(source.targets)) if held_out is None else held_out, caveats
 
@@ -145,7 +170,7 @@ def _clients(
     return owners, names, {name: held[name] for name in names if name in held}
 
 
-def _read(config: DataConfig, name: str, task: str) -> Source:
+def _read(config: DataConfig, name: str, task: str, pictures: bool) -> Source:
     paths = [Path(os.path.expanduser(name))]
     kind = _kind(paths[0], "data.path", config)
     if config.test_path is not None:
@@ -157,22 +182,28 @@ def _read(config: DataConfig, name: str, task: str) -> Source:
                 "data.test_path is the same as data.path, so scores would be on training "
                 "examples. Leave it out, and a test split is held back."
             )
-    refuse_other_keys(config, ("path", "test_path", *_KEYS[kind]), kind, "Leave it out.")
+    refuse_other_keys(config, (*_FOR_EVERY_FILE, *_KEYS[kind]), kind, "Leave it out.")
+    if task == "language_model" and kind != _TEXT:
+        raise InputError("task=language_model needs a table, and data.text to name its text.")
     if kind == _IMAGES:
         refuse_column_task(task, kind)
-        return read_images(paths, config)
+        return read_images(paths, config, raw=pictures)
     if config.labels[1:] and task not in COLUMN_TASKS:
         raise InputError(
             f"data.label names {len(config.labels)} targets, and an example has only one class. "
             "Set task=multilabel if each is a yes or a no, or task=regression if they are "
             "quantities."
         )
+    if kind == _IMAGE_TABLE:
+        return read_image_table(paths, config, task, raw=pictures)
     return _READERS[kind](paths, config, task)
 
 
 def _kind(path: Path, key: str, config: DataConfig) -> str:
     if not (path.is_dir() or path.is_file()):
         raise InputError(f"{key}={path}: there is no such file or folder. Check the path.")
+    if config.text is not None and (is_table(path) or (path.is_dir() and holds_tables(path))):
+        return _TEXT
     if is_table(path):
         return _IMAGE_TABLE if is_image_table(path, config) else _TABLE
     if is_leaf(path):

@@ -90,6 +90,8 @@ class Grid:
         found = header_in(self.head, config, names)
         widest = max((cells for _, cells in self.head), key=filled)
         if filled(widest) < 2 and not (found and _among(found[1], names)):
+            if config.text:
+                raise not_found("data.text", config.text, self.head[0][1], f"{self.path}'s header")
             raise InputError(
                 f"{self.path} has only one column. It needs features and a label, separated by "
                 "commas, semicolons or tabs."
@@ -98,10 +100,11 @@ class Grid:
         row, cells = found or next(
             r for r in self.head if filled(r[1]) >= max(2, filled(widest) - 1)
         )
-        if found is None and config.labels:
+        if found is None and (config.labels or config.text):
             header = [name.strip() for name in cells if name.strip()]
             source = f"the columns in the header of {self.path}"
-            error = not_found("data.label", config.labels[0], header, source)
+            key, name = ("label", config.labels[0]) if config.labels else ("text", config.text)
+            error = not_found(f"data.{key}", name, header, source)
             raise InputError(f"{error} {_NO_HEADER}") if any(map(is_number, cells)) else error
         if not names or len(_among(cells, names)) < len(names) or len({*cells}) < filled(cells):
             self._refuse_example_as_header(row, cells, _among(cells, config.labels or names))

@@ -1,20 +1,18 @@
 """Parquet tables whose one feature is a column of images, as Hugging Face writes them."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 import pyarrow.compute as pc
 
 from fl_dp.config.schema import DataConfig
-from fl_dp.data.array_encoding import ImageEncoding
 from fl_dp.data.arrays import targets_of
 from fl_dp.data.columns import Column
-from fl_dp.data.images import image_caveats
+from fl_dp.data.images import image_inputs
 from fl_dp.data.keys import check_roles, folded, listed, not_found, shown
 from fl_dp.data.labels import named_owners
 from fl_dp.data.parquet import is_parquet, parquet_schema, read_parquet
-from fl_dp.data.pixels import Picture, stacked
+from fl_dp.data.pixels import Picture
 from fl_dp.data.source import Source
 from fl_dp.data.typed import is_image
 from fl_dp.errors import InputError
@@ -37,7 +35,9 @@ def pictures_of(path: Path, name: str) -> list[Picture]:
     return _pictures(_named(path, DataConfig())[folded(name)])
 
 
-def read_image_table(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
+def read_image_table(
+    paths: Sequence[Path], config: DataConfig, task: str, *, raw: bool = False
+) -> Source:
     tables = [_named(path, config) for path in paths]
     train, source = tables[0], f"the columns of {paths[0]}"
     names = [column.name for column in train.values()]
@@ -57,15 +57,15 @@ def read_image_table(paths: Sequence[Path], config: DataConfig, task: str) -> So
     sets = [[table[label] for label in labels] for table in tables]
     targets, classes, target_names = targets_of(sets, task, labels[0] in exact)
     pictures = [picture for table in tables for picture in _pictures(table[image])]
-    pixels = stacked(pictures, config.image_size, paths[0])
+    inputs, caveats = image_inputs(pictures, config, paths[0], raw)
     owners, owner_names = named_owners([train[client]], client in exact) if client else (None, ())
     return Source(
-        partial(ImageEncoding(side=config.image_size).fit, pixels, config),
+        inputs,
         targets,
         classes,
         len(targets) - len(train[image]),
         owners,
-        image_caveats(config),
+        caveats,
         target_names,
         owner_names,
     )

@@ -12,14 +12,15 @@ from fl_dp.data.array_encoding import ImageEncoding
 from fl_dp.data.keys import folded
 from fl_dp.data.limits import check_limit
 from fl_dp.data.packing import entries
-from fl_dp.data.pixels import IMAGE_SUFFIXES, class_order, image_files, stacked
-from fl_dp.data.source import SCALING_CAVEAT, Source
+from fl_dp.data.pixels import IMAGE_SUFFIXES, Picture, class_order, image_files, stacked
+from fl_dp.data.raw import PictureEncoding
+from fl_dp.data.source import SCALING_CAVEAT, Inputs, Source
 from fl_dp.errors import InputError
 
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
 
-def read_images(paths: Sequence[Path], config: DataConfig) -> Source:
+def read_images(paths: Sequence[Path], config: DataConfig, *, raw: bool = False) -> Source:
     roots = [_class_folders(path) for path in paths]
     keys = sorted(roots[0], key=class_order)
     if unseen := sorted(roots[-1].keys() - keys):
@@ -31,19 +32,25 @@ def read_images(paths: Sequence[Path], config: DataConfig) -> Source:
         for root in roots
     ]
     files, targets = zip(*(example for part in parts for example in part), strict=True)
-    pixels = stacked([(str(file), file) for file in files], config.image_size, paths[0])
+    inputs, caveats = image_inputs([(str(file), file) for file in files], config, paths[0], raw)
     return Source(
-        partial(ImageEncoding(side=config.image_size).fit, pixels, config),
+        inputs,
         np.array(targets, dtype=np.int64),
         tuple(unicodedata.normalize("NFC", roots[0][key].name) for key in keys),
         len(files) - len(parts[0]),
-        caveats=image_caveats(config),
+        caveats=caveats,
     )
 
 
-def image_caveats(config: DataConfig) -> tuple[str, ...]:
+def image_inputs(
+    pictures: Sequence[Picture], config: DataConfig, root: Path, raw: bool
+) -> tuple[Inputs, tuple[str, ...]]:
+    """With their caveats. `raw` ones are left for a pretrained model's own preprocessing."""
+    if raw:
+        return partial(PictureEncoding(config.image_size).fit, pictures), ()
+    pixels = stacked(pictures, config.image_size, root)
     taken = "number of channels" if config.image_size else "size and number of channels"
-    return (
+    return partial(ImageEncoding(side=config.image_size).fit, pixels, config), (
         *[SCALING_CAVEAT] * config.normalize,
         f"The {taken} of the images came from the data, outside the guarantee: one image in "
         "colour gives the model three channels.",

@@ -31,7 +31,7 @@ def refuse_other_keys(config: DataConfig, used: Collection[str], source: str, re
 
 
 def refuse_column_task(task: str, source: str) -> None:
-    if task in COLUMN_TASKS:
+    if task in (*COLUMN_TASKS, "language_model"):
         raise InputError(
             f"task={task} does not apply to {source}, which has one class for each example. Leave "
             "task out, or give data=file a table or an .npz file."
@@ -81,6 +81,7 @@ def check_roles(config: DataConfig, names: Sequence[str], source: str) -> None:
     for key, wanted in [
         *(("data.label", name) for name in config.labels),
         ("data.client", config.client),
+        ("data.text", config.text),
         *(("data.ignore", name) for name in config.ignore),
         *(("data.categorical", name) for name in config.categorical),
         *(("data.groups", name) for name in config.groups),

@@ -18,14 +18,16 @@ if TYPE_CHECKING:
 SCALING_CAVEAT = (
     "The inputs were scaled by a mean and deviation taken from the data, outside the guarantee."
 )
+# inputs(rows, n) gives those rows and their encoding, which is fitted on the first n. Text, and
+# pictures that are left raw, come as an array of objects.
+Inputs = Callable[[Rows, int], tuple[NDArray[Any], Encoding | None]]
 
 
 @dataclass(frozen=True)
 class Source:
     """The rows of `data.path`, followed by those of a test set if there is one."""
 
-    # inputs(rows, n) gives those rows and their encoding, which is fitted on the first n.
-    inputs: Callable[[Rows, int], tuple[NDArray[Any], Encoding | None]]
+    inputs: Inputs
     # Class indices, or with no `classes` a column for each of `target_names`.
     targets: NDArray[Any]
     classes: tuple[str, ...]

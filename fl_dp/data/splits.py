@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from fl_dp.config.schema import DataConfig
 from fl_dp.errors import InputError
 from fl_dp.privacy.randomness import seeded_generator
 
 Rows = NDArray[np.int64]
-
-TEST_FRACTION = 0.2
 
 
 def stratified(strata: Rows, held: int) -> tuple[Rows, Rows]:
@@ -22,18 +21,18 @@ def stratified(strata: Rows, held: int) -> tuple[Rows, Rows]:
     return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
-def validation_split(strata: Rows, fraction: float) -> tuple[Rows, Rows]:
+def validation_split(strata: Rows, fraction: float, unit: str = "examples") -> tuple[Rows, Rows]:
     held = round(fraction * len(strata))
     if not 0 < held < len(strata):
         raise InputError(
-            f"data.validation={fraction} holds out {held} of {len(strata)} training examples. "
+            f"data.validation={fraction} holds out {held} of {len(strata)} training {unit}. "
             "Choose a fraction that leaves some on both sides."
         )
     return stratified(strata, held)
 
 
 def own_split(
-    strata: Rows, *, has_test: bool, validation: float, source: str
+    strata: Rows, config: DataConfig, *, has_test: bool, source: str, unit: str = "examples"
 ) -> tuple[Rows, Rows | None, list[str]]:
     """The training rows of private data, the rows to evaluate on, and the caveats.
 
@@ -41,13 +40,14 @@ def own_split(
     validation split replaces it, so that tuning never sees it.
     """
     train: Rows = np.arange(len(strata))
-    held_out = None
+    held_out, validation = None, config.validation
     if not has_test:
         if len(strata) < 2:
-            raise InputError(f"{source} has too few examples to train and test on. Add more.")
-        train, held_out = stratified(strata, max(1, round(TEST_FRACTION * len(strata))))
+            raise InputError(f"{source} has too few {unit} to train and test on. Add more.")
+        held_count = min(max(1, round(config.test_fraction * len(strata))), len(strata) - 1)
+        train, held_out = stratified(strata, held_count)
     if validation:
-        kept, held = validation_split(strata[train], validation)
+        kept, held = validation_split(strata[train], validation, unit)
         train, held_out = train[kept], train[held]
     if held_out is None:
         return train, None, []
@@ -58,15 +58,35 @@ def own_split(
     return train, held_out, [caveat]
 
 
+def client_split(
+    owners: Rows | None, config: DataConfig, *, has_test: bool, source: str
+) -> tuple[Rows, Rows | None, list[str]]:
+    """`own_split` of the clients, each of which goes to one side with all of its rows."""
+    if owners is None:
+        raise InputError(
+            f"data.split=clients holds whole clients out, and {source} names none. Set "
+            "data.client, or give a table or a Dataset for each client."
+        )
+    clients = np.unique(owners)
+    kept, held, caveats = own_split(
+        np.zeros_like(clients), config, has_test=has_test, source=source, unit="clients"
+    )
+
+    def rows_of(chosen: Rows) -> Rows:
+        return np.flatnonzero(np.isin(owners, clients[chosen]))
+
+    return rows_of(kept), None if held is None else rows_of(held), caveats
+
+
 def site_splits(
-    strata: Rows, sites: dict[str, Rows], *, has_test: bool, validation: float
+    strata: Rows, sites: dict[str, Rows], config: DataConfig, *, has_test: bool
 ) -> tuple[Rows, Rows | None, list[str]]:
     """`own_split` within the rows of each site, so that no site's split depends on another."""
     kept, held, caveats = [], [], list[str]()
     for name, rows in sites.items():
         try:
             train, held_out, caveats = own_split(
-                strata[rows], has_test=has_test, validation=validation, source="It"
+                strata[rows], config, has_test=has_test, source="It"
             )
         except InputError as error:
             raise InputError(f"The site {name!r} cannot be split. {error}") from None

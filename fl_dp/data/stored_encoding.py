@@ -4,10 +4,18 @@ from typing import Any
 
 from fl_dp.data.array_encoding import ArrayEncoding, ImageEncoding
 from fl_dp.data.encoding import Encoding
+from fl_dp.data.raw import PictureEncoding
 from fl_dp.data.table_encoding import TableEncoding
+from fl_dp.data.texts import TextEncoding
 from fl_dp.errors import InputError
 
-_KINDS: dict[str, Any] = {"table": TableEncoding, "arrays": ArrayEncoding, "images": ImageEncoding}
+_KINDS: dict[str, Any] = {
+    "table": TableEncoding,
+    "arrays": ArrayEncoding,
+    "images": ImageEncoding,
+    "text": TextEncoding,
+    "pictures": PictureEncoding,
+}
 
 
 def encoding_from(stored: Any) -> Encoding:

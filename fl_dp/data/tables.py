@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,11 @@ from fl_dp.config.schema import DataConfig
 from fl_dp.data.columns import Column, joined
 from fl_dp.data.fields import MISSING, UNLISTED, Choice, Field, codes_of, encoded, numbers_or_gaps
 from fl_dp.data.fitting import Categories, Numbers, read_feature
-from fl_dp.data.groups import read_groups
 from fl_dp.data.keys import COLUMN_TASKS, check_roles, folded, listed, not_found, shown
-from fl_dp.data.labels import named_owners, read_labels
+from fl_dp.data.labels import read_labels
 from fl_dp.data.limits import check_limit
 from fl_dp.data.missing import (
-    DROPPED_CAVEAT,
     FILLING_CAVEAT,
-    UNLABELLED_CAVEAT,
     Mask,
     absent,
     settled,
@@ -29,11 +26,11 @@ from fl_dp.data.missing import (
 from fl_dp.data.named_columns import Table, is_unnamed, named_columns, wanted_columns
 from fl_dp.data.public_table import PublicTable
 from fl_dp.data.schema import Listed, Range, read_schema
-from fl_dp.data.sites import site_tables
 from fl_dp.data.source import SCALING_CAVEAT, Source
 from fl_dp.data.splits import Rows
 from fl_dp.data.table_encoding import TableEncoding
-from fl_dp.data.table_files import is_table, read_table
+from fl_dp.data.table_files import read_table
+from fl_dp.data.table_sets import Tables, finished_source, table_sets
 from fl_dp.data.targets import read_targets
 from fl_dp.errors import InputError
 
@@ -44,33 +41,13 @@ _DRAFT_CAVEAT = (
 )
 
 
-@dataclass(frozen=True)
-class _Tables:
-    """Those for training, and then any for testing."""
-
-    tables: list[Table]
-    training: int
-
-    def __getitem__(self, name: str) -> list[Column]:
-        return [table[folded(name)] for table in self.tables]
-
-    @property
-    def sizes(self) -> list[int]:
-        return [len(next(iter(table.values()))) for table in self.tables]
-
-    @property
-    def test_size(self) -> int:
-        return sum(self.sizes[self.training :])
-
-
 def read_tables(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
     """Each path is a table or a folder of them, the second for testing. Columns match by name."""
     public, config = _public_table(config, task)
-    # A lone table is no site, and so has no name.
-    sets = [{"": path} if is_table(path) else site_tables(path, paths) for path in paths]
+    sets = table_sets(paths)
     files = [file for sites in sets for file in sites.values()]
     read = _fitted_tables if public is None else partial(_described_tables, public)
-    whole = _Tables(read(files, config), len(sets[0]))
+    whole = Tables(read(files, config), len(sets[0]))
     names = tuple(column.name for column in whole.tables[0].values())
     encoding = TableEncoding((), names, tuple(config.labels), config.header, config.decimal)
     tables = _without_gaps(whole, config, public)
@@ -78,13 +55,7 @@ def read_tables(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
         source = _fitted_source(tables, config, task, encoding)
     else:
         source = _public_source(tables, public, encoding)
-    if config.missing == "drop":
-        source = replace(source, caveats=(*source.caveats, DROPPED_CAVEAT))
-    elif tables.sizes[: tables.training] != whole.sizes[: tables.training]:
-        source = replace(source, caveats=(*source.caveats, UNLABELLED_CAVEAT))
-    exact = set(map(folded, config.categorical))
-    groups = {name: read_groups(tables[name], folded(name) in exact) for name in config.groups}
-    return _with_owners(replace(source, groups=groups), tables, config, sets)
+    return finished_source(source, whole, tables, config, sets)
 
 
 def _public_table(config: DataConfig, task: str) -> tuple[PublicTable | None, DataConfig]:
@@ -150,7 +121,7 @@ def _described_tables(
     return tables
 
 
-def _without_gaps(whole: _Tables, config: DataConfig, public: PublicTable | None) -> _Tables:
+def _without_gaps(whole: Tables, config: DataConfig, public: PublicTable | None) -> Tables:
     exact = set(map(folded, config.categorical))
     described = {} if public is None else {folded(n): k for n, k in public.schema.columns.items()}
     features = _feature_keys(whole, config) if public is None else [f.name for f in public.fields]
@@ -172,16 +143,16 @@ def _without_gaps(whole: _Tables, config: DataConfig, public: PublicTable | None
         keys = essential if config.missing == "impute" else essential + checked
         found = {key: gaps(table[key]) for key in keys}
         tables.append(settled(table, found, essential, config.missing))
-    return _Tables(tables, whole.training)
+    return Tables(tables, whole.training)
 
 
-def _feature_keys(tables: _Tables, config: DataConfig) -> list[str]:
+def _feature_keys(tables: Tables, config: DataConfig) -> list[str]:
     others = set(map(folded, (*config.labels, config.client or "", *config.ignore)))
     return [key for key in tables.tables[0] if key not in others]
 
 
 def _fitted_source(
-    tables: _Tables, config: DataConfig, task: str, encoding: TableEncoding
+    tables: Tables, config: DataConfig, task: str, encoding: TableEncoding
 ) -> Source:
     exact = set(map(folded, config.categorical))
     labels = [tables[label] for label in config.labels]
@@ -217,7 +188,7 @@ def _fitted_source(
     return Source(inputs, targets, classes, tables.test_size, None, (*caveats,), target_names)
 
 
-def _public_source(tables: _Tables, public: PublicTable, encoding: TableEncoding) -> Source:
+def _public_source(tables: Tables, public: PublicTable, encoding: TableEncoding) -> Source:
     schema = public.schema
     _check_size(sum(tables.sizes), public.width, str(schema.path))
     labels = [_joined(partial(_label, public, name), tables[name]) for name in public.labels]
@@ -274,39 +245,3 @@ def _described(field: Field, column: Column) -> NDArray[Any]:
 def _check_size(rows: int, width: int, source: str | None) -> None:
     remedy = "Each category counts as a column. Use fewer rows, or data.ignore."
     check_limit("values", rows * width, str(source), remedy)
-
-
-def _with_owners(
-    source: Source, tables: _Tables, config: DataConfig, sets: Sequence[dict[str, Path]]
-) -> Source:
-    """A column of clients comes before the names of a folder's files."""
-    training, sizes = tables.training, tables.sizes
-    if config.client:
-        key = folded(config.client)
-        exact = key in map(folded, config.categorical)
-        owners, names = named_owners([table[key] for table in tables.tables[:training]], exact)
-        spellings = [(name,) for name in names]
-        tested = [
-            codes_of(table[key], spellings, exact) if key in table else np.full(size, UNLISTED)
-            for table, size in zip(tables.tables[training:], sizes[training:], strict=True)
-        ]
-        test_owners = np.concatenate(tested) if tested else None
-        return replace(source, owners=owners, owner_names=names, test_owners=test_owners)
-    if "" in sets[0]:
-        return source
-    places = {folded(name): place for place, name in enumerate(sets[0])}
-    test_sites = [name for sites in sets[1:] for name in sites]
-    if strangers := [name for name in test_sites if name and folded(name) not in places]:
-        warnings.warn(
-            f"data.path has no site named {listed(strangers)}, so those test rows count only in "
-            "the overall scores.",
-            stacklevel=1,
-        )
-    tested_places = [places.get(folded(name), UNLISTED) for name in test_sites]
-    return replace(
-        source,
-        owners=np.repeat(np.arange(training), sizes[:training]),
-        owner_names=tuple(sets[0]),
-        test_owners=np.repeat(tested_places, sizes[training:]) if test_sites else None,
-        by_site=True,
-    )

@@ -18,7 +18,13 @@ from fl_dp.errors import InputError
 
 def named_keys(config: DataConfig, names: Sequence[str]) -> set[str]:
     """The columns that the user or the caller asks for by name."""
-    roles = [*config.labels, config.client or "", *config.ignore, *config.categorical]
+    roles = [
+        *config.labels,
+        config.client or "",
+        config.text or "",
+        *config.ignore,
+        *config.categorical,
+    ]
     return set(map(folded, [*roles, *config.groups, *names])) - {""}
 
 

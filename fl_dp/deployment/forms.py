@@ -68,6 +68,10 @@ def table_form(
 
 def labels_as(task: Task | str) -> str:
     name = task if isinstance(task, str) else task.labels_as
+    if name == "language_model":
+        raise InputError(
+            "A node's examples have a label each. Use another task than language_model."
+        )
     return name if name in COLUMN_TASKS else "classification"
 
 

@@ -22,10 +22,11 @@ from fl_dp.deployment.held_out import servers_data
 from fl_dp.deployment.places import Places, how_to_name_nodes, read_places
 from fl_dp.deployment.replies import size_in
 from fl_dp.deployment.roster import Roster
-from fl_dp.deployment.terms import check_stays_in_range
+from fl_dp.deployment.terms import NO_MIXED_PRECISION, check_stays_in_range
 from fl_dp.errors import InputError, RunError
 from fl_dp.flower.secure_sum import check_secure_sum, uses_secure_sum
 from fl_dp.learning.evaluation import evaluate
+from fl_dp.learning.precision import is_mixed
 from fl_dp.learning.preflight import explained
 from fl_dp.preparation import Setup, check_score_names
 from fl_dp.privacy.choices import mechanism_of
@@ -49,6 +50,12 @@ _REFUSALS = (
         lambda c: c.noise not in ({}, {"name": "auto"}),
         "No node imports noise=custom, or charges its ledger on the word of one. Set noise=auto.",
     ),
+    Refusal(
+        lambda c: c.is_pretrained or c.data.name == "huggingface" or c.data.text is not None,
+        "A node downloads nothing, and reads no text. Deploy a model that its policy lists, on "
+        "token ids.",
+    ),
+    Refusal(lambda c: is_mixed(c.precision), NO_MIXED_PRECISION),
     Refusal(
         lambda c: c.features != {"name": "none"},
         "Nodes compute no features. Save them in the data files, and set features=none.",
@@ -113,7 +120,9 @@ def run_deployed(
     data, form = servers_data(config, labels_as(task))
     network, warnings = tried_network(config, form, task)
     with explained(network, data.held_out):
-        scores = tuple(evaluate(network, network.initial, data, config.train.batch_size).scores)
+        scores = tuple(
+            evaluate(network, network.initial, data.held_out, config.train.batch_size).scores
+        )
     check_score_names(list(scores))
     clipped = clipped_sizes(algorithm, network.layout, config)
     with claimed(folder, resuming=config.resume is not None):

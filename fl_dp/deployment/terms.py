@@ -16,6 +16,7 @@ from fl_dp.deployment.installed import built_work, with_listed_work
 from fl_dp.deployment.policy import Policy
 from fl_dp.errors import InputError
 from fl_dp.learning.layout import Arrays
+from fl_dp.learning.precision import is_mixed
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
 from fl_dp.privacy.combinations import noise_key
 from fl_dp.privacy.plan import PrivacyPlan
@@ -24,6 +25,8 @@ from fl_dp.privacy.planning import make_plan, standalone_population
 FORMAT = 1
 # In a request's config: the terms as JSON, and the size that the server accounts by.
 TERMS, EXAMPLES = "terms", "examples"
+
+NO_MIXED_PRECISION = "precision=bfloat16 is for simulation. Nodes take float32 or float64."
 
 _TABLE = "table"
 _SECTIONS = ("seed", "precision", "model", "finetune", "clients", "train", "dp")
@@ -161,6 +164,8 @@ def _read(terms: object) -> tuple[Config, object]:
     config = validated(Config, values)
     if config.finetune.weights is not None:
         raise InputError("A node opens no file that a run names.")
+    if is_mixed(config.precision):
+        raise InputError(NO_MIXED_PRECISION)
     if config.dp.has_target:
         raise InputError("The terms must state the noise, and not a target for ε.")
     return config, table

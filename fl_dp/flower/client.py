@@ -27,6 +27,8 @@ from fl_dp.privacy.planning import make_plan, standalone_population
 from fl_dp.privacy.randomness import Stream
 from fl_dp.tasks.base import Loss, Task
 from fl_dp.tasks.choice import client_task, reading_for, requested_task
+from fl_dp.tasks.feeding import token_feed
+from fl_dp.tasks.language_model import LanguageModel
 
 _LABELS_SEEN = 64
 
@@ -117,7 +119,11 @@ class PrivateClient(Client, NumPyClient):
 def _network(
     model: nn.Module, config: Config, task: Task | str, loss: Loss | None, examples: AnyExamples
 ) -> Network:
-    if isinstance(task, str) and len(examples):
+    if task == "language_model":
+        # A text stands in for the examples, so that none of them has a say in how all are read.
+        inputs = "" if config.data.text is not None else None
+        task = LanguageModel(token_feed(model, None, config.data, inputs))
+    elif isinstance(task, str) and len(examples):
         task = client_task(task, labels_in(examples, "data", _LABELS_SEEN), loss)
     network = Network(model, config, task if isinstance(task, Task) else None)
     if len(examples) and mechanism_of(config.dp).clips_examples:

@@ -2,19 +2,21 @@
 
 import hashlib
 import io
+import json
 import secrets
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fl_dp.atomic import replacing
 from fl_dp.errors import InputError
 from fl_dp.handover.alerts import bars_to_release
 from fl_dp.handover.ended import read_ended
-from fl_dp.handover.preparation import PREPARATION
+from fl_dp.handover.preparation import PREPARATION, Preparation, StoredBase
 from fl_dp.handover.statement import NOT_FOR_RELEASE, statement_of
 from fl_dp.handover.statement_files import write_statement
-from fl_dp.results.folder import MODEL
+from fl_dp.results.folder import ADAPTER, MODEL
 
 
 def export(folder: Path, destination: Path) -> list[str]:
@@ -30,7 +32,10 @@ def export(folder: Path, destination: Path) -> list[str]:
     _check_is_free(destination)
     run = replace(run, model=_tensors_alone(run.model, folder))
     assert run.preparation is not None
-    digests = {"model_sha256": hashlib.sha256(run.model).hexdigest(), "result_sha256": None}
+    adapter, placeless = _adapter(folder, run.preparation), _without_path(run.preparation.base)
+    digests: dict[str, Any] = {"base": placeless}
+    digests["adapter_sha256"] = {n: hashlib.sha256(c).hexdigest() for n, c in adapter.items()}
+    digests |= {"model_sha256": hashlib.sha256(run.model).hexdigest(), "result_sha256": None}
     statement = statement_of(run)
     place = destination.resolve()
     draft = place.with_name(f".{place.name}.{secrets.token_hex(6)}.tmp")
@@ -38,6 +43,9 @@ def export(folder: Path, destination: Path) -> list[str]:
         draft.mkdir(parents=True)
         with replacing(draft / MODEL) as file:
             file.write(run.model)
+        for name, content in adapter.items():
+            (draft / ADAPTER).mkdir(exist_ok=True)
+            (draft / ADAPTER / name).write_bytes(content)
         run.preparation.model_copy(update=digests).save(draft)
         write_statement(statement, draft)
         # It takes the place of an empty folder, and of no other.
@@ -49,6 +57,32 @@ def export(folder: Path, destination: Path) -> list[str]:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return list(statement["cautions"])
+
+
+def _adapter(folder: Path, preparation: Preparation) -> dict[str, bytes]:
+    """Its files as the run wrote them, but for the path of a base that is a folder."""
+    files = {}
+    for name, digest in preparation.adapter_sha256.items():
+        path = folder / ADAPTER / Path(name).name
+        files[path.name] = content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise InputError(
+                f"{path} is not the adapter that {PREPARATION} was written for. Rewrite both with "
+                f"`fl-dp resume={folder}`."
+            )
+        if path.suffix == ".json":
+            settings, key = json.loads(content), "base_model_name_or_path"
+            if _is_path(settings.get(key)):
+                files[path.name] = json.dumps(settings | {key: None}, indent=2).encode()
+    return files
+
+
+def _without_path(base: StoredBase | None) -> StoredBase | None:
+    return base.model_copy(update={"name": None}) if base and _is_path(base.name) else base
+
+
+def _is_path(name: str | None) -> bool:
+    return bool(name and (Path(name).is_absolute() or Path(name).exists()))
 
 
 def _check_is_free(destination: Path) -> None:

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from fl_dp.data.features import features_of
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.handover.answers import answers
+from fl_dp.handover.fed import fed_predictions, is_fed
 from fl_dp.handover.new_examples import read_new
 from fl_dp.handover.preparation import PREPARATION, Preparation, damaged, read_preparation
 from fl_dp.handover.weights import factory_settings, trained_model
 from fl_dp.learning.generators import seeded
 from fl_dp.learning.network import choose_device
+from fl_dp.learning.precision import arithmetic, weight_type
 from fl_dp.results.folder import CHECKPOINT, MODEL
 from fl_dp.tasks.supervised import Supervised
 
@@ -38,7 +40,8 @@ def predict(
     as the data that the run was given. No code that the folder names is imported, so for a model
     of your own pass `model`: an `nn.Module`, which is copied, or the name of its factory.
     `features` likewise names the factory of `features=custom`. `decimal` is for a table whose
-    numbers are spelled otherwise than the run's. Bad input raises a `ValueError`.
+    numbers are spelled otherwise than the run's. Under `model=huggingface`, `model` may name
+    another place of the base model. Bad input raises a `ValueError`.
     """
     if not isinstance(run, str | os.PathLike):
         raise InputError("run must be the path of a folder, such as a result's `folder`.")
@@ -51,11 +54,15 @@ def predict(
         {"name": stored.name} if stored.name else factory_settings("features", stored, features)
     )
     with seeded(0, device), torch.no_grad():
+        if is_fed(preparation):
+            table, files = fed_predictions(folder, preparation, data, model, device)
+            return _placed(table, files, data)
         network = trained_model(folder, preparation, model).to(device)
         inputs, files = read_new(data, preparation, folder, decimal)
         inputs = _as_trained(features_of(inputs, settings, device), preparation)
         batches = (batch.to(device, copy=True) for batch in inputs.split(_BATCH))
-        outputs = torch.cat([_outputs(network, batch, preparation) for batch in batches])
+        with arithmetic(preparation.precision, device):
+            outputs = torch.cat([_outputs(network, batch, preparation) for batch in batches])
     if preparation.task.name is None:
         warnings.warn(
             "Only this run's own task or loss knows what the model's outputs mean, so they are "
@@ -66,6 +73,10 @@ def predict(
         table = answers(outputs, preparation.task)
     except (IndexError, RuntimeError, ValueError) as error:
         raise damaged(folder, f"its task does not suit the model: {error}") from None
+    return _placed(table, files, data)
+
+
+def _placed(table: pd.DataFrame, files: list[str] | None, data: Any) -> pd.DataFrame:
     if files:
         table.insert(0, "file", files)
     return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
@@ -100,7 +111,7 @@ def _as_trained(inputs: Tensor, preparation: Preparation) -> Tensor:
         return inputs.long()
     if shape is None and not inputs.is_floating_point():
         return inputs
-    return inputs.to(getattr(torch, preparation.precision))
+    return inputs.to(getattr(torch, weight_type(preparation.precision)))
 
 
 def _outputs(network: nn.Module, batch: Tensor, preparation: Preparation) -> Tensor:
@@ -109,6 +120,7 @@ def _outputs(network: nn.Module, batch: Tensor, preparation: Preparation) -> Ten
         if len(outputs) != len(batch):
             raise ValueError(f"it gave {len(outputs)} rows")
         outputs = outputs.reshape(len(batch), -1).cpu()
+        outputs = outputs.float() if outputs.dtype == torch.bfloat16 else outputs
     except Exception as error:
         if is_out_of_memory(error):
             raise

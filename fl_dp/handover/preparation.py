@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fl_dp.atomic import write_text
+from fl_dp.config.schema import Precision
 from fl_dp.errors import InputError
 from fl_dp.results.folder import MODEL
 
@@ -20,6 +21,7 @@ _STATED_KEYS = (
     *("seeded_noise", "noise_multiplier", "laplace_scale"),
     *("caveats", "warnings", "config", "versions"),
 )
+_PRETRAINED_KEYS = ("base", "max_length", "adapter_sha256")
 
 Size = Annotated[int, Field(ge=1, lt=2**31)]
 
@@ -58,7 +60,7 @@ class StoredTask(_Part):
     """How to read the model's outputs."""
 
     # None where only the user's own task or loss knows what they mean.
-    name: Literal["classification", "multilabel", "regression"] | None = None
+    name: Literal["classification", "multilabel", "regression", "language_model"] | None = None
     classes: list[str] = []
     target_names: list[str] = []
     # Each target's mean and deviation, if it was standardised.
@@ -66,6 +68,18 @@ class StoredTask(_Part):
     # As in `Supervised`.
     output: Annotated[int, Field(ge=0)] = 0
     probabilities: bool = False
+
+
+class StoredBase(_Part):
+    """The pretrained model that `model.pt` is a part of."""
+
+    # On the hub, or the path of a folder. An export has no path.
+    name: str | None
+    revision: str | None
+    digest: str
+    head: Literal["language_model", "text", "images"]
+    # As `finetune.lora`.
+    lora: dict[str, Any]
 
 
 class Preparation(_Part):
@@ -81,14 +95,21 @@ class Preparation(_Part):
     model: StoredModule = StoredModule()
     # How many a built-in model gives.
     outputs: Size | None = None
-    precision: Literal["float32", "float64"] = "float32"
+    precision: Precision = "float32"
     task: StoredTask = StoredTask()
+    base: StoredBase | None = None
+    # Where the model takes tokens: the most that a text gives.
+    max_length: Size | None = None
+    # Of each file in `adapter/`.
+    adapter_sha256: dict[str, str] = {}
     model_sha256: str
     # It ties a run's files together. An export has none, as it is a digest of the seed too.
     result_sha256: str | None = None
 
     def save(self, folder: Path) -> None:
-        write_text(folder / PREPARATION, json.dumps(self.model_dump(), indent=2) + "\n")
+        unused = {key for key in _PRETRAINED_KEYS if not getattr(self, key)}
+        stored = self.model_dump(exclude=unused)
+        write_text(folder / PREPARATION, json.dumps(stored, indent=2) + "\n")
 
     def check_model(self, stored: bytes, folder: Path) -> None:
         if hashlib.sha256(stored).hexdigest() != self.model_sha256:

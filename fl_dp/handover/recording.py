@@ -3,6 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +13,50 @@ from torch.utils._pytree import tree_leaves
 from fl_dp.core.recipe import Recipe
 from fl_dp.data.examples import Data, Examples
 from fl_dp.handover.limits import touches_preparation
-from fl_dp.handover.preparation import Preparation, StoredModule, StoredTask, result_digest
-from fl_dp.results.folder import MODEL, RESULT
+from fl_dp.handover.preparation import (
+    Preparation,
+    StoredBase,
+    StoredModule,
+    StoredTask,
+    result_digest,
+)
+from fl_dp.learning.pretrained import Pretrained
+from fl_dp.results.folder import ADAPTER, MODEL, RESULT
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.feeds import TokenFeed
+from fl_dp.tasks.language_model import LanguageModel
 from fl_dp.tasks.multilabel import Multilabel
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.supervised import Supervised
 
-_TASK_NAMES = {Classification: "classification", Multilabel: "multilabel", Regression: "regression"}
+_TASK_NAMES = {
+    LanguageModel: "language_model",
+    Classification: "classification",
+    Multilabel: "multilabel",
+    Regression: "regression",
+}
 
 
-def write_preparation(folder: Path, recipe: Recipe | None = None, data: Data | None = None) -> None:
+def write_preparation(
+    folder: Path,
+    recipe: Recipe | None = None,
+    data: Data | None = None,
+    pretrained: Pretrained | None = None,
+) -> None:
     """Without a recipe and data it only ties `model.pt` to the result, which an export needs."""
     record = json.loads((folder / RESULT).read_bytes())
     with (folder / MODEL).open("rb") as file:
         model_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     known = {} if recipe is None or data is None else _parts(recipe, data, record["given"])
+    if recipe is not None and pretrained is not None:
+        lora = asdict(recipe.config.finetune.lora)
+        known["base"] = StoredBase(**pretrained.as_json(), head=pretrained.head, lora=lora)
+        known["outputs"] = pretrained.outputs or None
+    known["adapter_sha256"] = {
+        file.name: hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in sorted((folder / ADAPTER).glob("adapter_*"))
+    }
     Preparation(**known, model_sha256=model_sha256, result_sha256=result_digest(record)).save(
         folder
     )
@@ -46,6 +74,10 @@ def _parts(recipe: Recipe, data: Data, given: dict[str, str]) -> dict[str, Any]:
         "precision": config.precision,
         "task": _stored_task(task, data),
     }
+    if isinstance(feed := getattr(task, "feed", None), TokenFeed):
+        parts["max_length"] = feed.max_length
+    if config.is_pretrained or feed is not None:
+        return parts
     if (inputs := _some_inputs(recipe, data, model)) is not None:
         parts["input_shape"] = list(inputs.shape[1:])
         parts["integer_inputs"] = model.name is None and not inputs.is_floating_point()

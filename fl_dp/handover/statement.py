@@ -219,7 +219,7 @@ def _limits(run: EndedRun) -> list[str]:
     found, public = limits_from(run.record["caveats"]), run.record["privacy"]["public"]
     if run.prepared_from_data and not any(map(touches_preparation, run.record["caveats"])):
         found.append("Part of the preparation was read from the data.")
-    reads_files = run.settings.get("data.name") == "file" and not run.deployed
+    reads_files = run.settings.get("data.name") in ("file", "huggingface") and not run.deployed
     if reads_files and (fault := _DROPPED_FOR.get(run.settings.get("data.missing", ""))):
         found.append(
             f"Any row of a table with {fault} was dropped, so the clients' sizes may follow their "

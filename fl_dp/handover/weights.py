@@ -12,6 +12,7 @@ from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.factories import custom_object
 from fl_dp.handover.preparation import Preparation, StoredModule, damaged, model_bytes
 from fl_dp.learning.models import BUILT_IN
+from fl_dp.learning.precision import weight_type
 from fl_dp.results.folder import MODEL
 
 
@@ -41,7 +42,9 @@ def trained_model(folder: Path, preparation: Preparation, own: nn.Module | str |
     else:
         model = custom_object("model", factory_settings("model", preparation.model, own), nn.Module)
     try:
-        model.to(getattr(torch, preparation.precision)).load_state_dict(state, assign=built_in)
+        model.to(getattr(torch, weight_type(preparation.precision))).load_state_dict(
+            state, assign=built_in
+        )
     except RuntimeError as error:
         raise InputError(
             f"{folder / MODEL} does not fit the model. Give the one that was trained. "

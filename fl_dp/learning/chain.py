@@ -25,7 +25,7 @@ def chain_of(network: Network, examples: Examples) -> list[nn.Module] | None:
     layers = list(_leaves(network.module))
     stock = all(map(is_stock_layer, network.module.modules()))
     weights = [id(weight) for layer in layers for weight in layer.parameters()]
-    if not stock or not isinstance(network.task, Supervised):
+    if not stock or network.mixed or not isinstance(network.task, Supervised):
         return None
     if weights != [id(weight) for weight in network.trainable]:
         return None

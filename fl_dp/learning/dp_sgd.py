@@ -39,7 +39,9 @@ def private_steps(
             rows = torch.from_numpy(stream.poisson_sample(len(examples), rate))
             seed = _seed(stream) if isinstance(examples, Records) else 0
             with secret(), torch.enable_grad():
-                chunks = example_gradients(network, examples, rows, seed, note)
+                chunks = example_gradients(
+                    network, examples, rows, seed, note, rate * len(examples)
+                )
                 total = noisy_gradient_sum(plan, chunks, stream, network.device, diagnostics)
             # The expected batch size, because the real one is private.
             yield network.layout.split((total / (rate * len(examples))).to(network.dtype))

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from fl_dp.data.examples import AnyExamples, Data, Examples
+from fl_dp.data.examples import AnyExamples, Data, Examples, Records
 from fl_dp.errors import InputError
 from fl_dp.learning.layout import Arrays
+from fl_dp.learning.micro_batches import micro_batches
 from fl_dp.learning.network import Network
 from fl_dp.tasks.supervised import Supervised
 
@@ -49,19 +50,25 @@ class _Batches:
 
 
 def evaluate(
-    network: Network, arrays: Arrays, data: Data, batch_size: int, *, by_client: bool = False
+    network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int
 ) -> Evaluation:
-    if not len(data.held_out):
+    if not len(examples):
         return Evaluation()
     network.load(arrays, training=False)
-    scores, per_class = scores_on(network, data.held_out, batch_size)
-    by_client = by_client and len(data.owner_names) <= _MOST_OWNERS_SCORED
-    per_client = {
+    return Evaluation(*scores_on(network, examples, batch_size))
+
+
+def client_scores(
+    network: Network, arrays: Arrays, data: Data, batch_size: int
+) -> dict[str, dict[str, Any]]:
+    if not len(data.held_out) or len(data.owner_names) > _MOST_OWNERS_SCORED:
+        return {}
+    network.load(arrays, training=False)
+    return {
         client: {"examples": len(rows)}
         | (scores_on(network, data.held_out[rows], batch_size)[0] if len(rows) else {})
-        for client, rows in (data.held_out_clients if by_client else {}).items()
+        for client, rows in data.held_out_clients.items()
     }
-    return Evaluation(scores, per_class, per_client)
 
 
 def scores_on(
@@ -71,8 +78,12 @@ def scores_on(
     task = network.task
     built_in = isinstance(examples, Examples) and isinstance(task, Supervised)
     batches = _Batches(network, examples, _BATCH if built_in else batch_size)
-    with torch.no_grad(), network.seeded(0):
-        given = task.scores(network.module, batches)
+    with torch.no_grad(), network.seeded(0), network.arithmetic():
+        if (fed := network.fed_task) and isinstance(examples, Records):
+            with network.kernels.in_use():
+                given = task.scores(network.module, micro_batches(network, fed, examples))
+        else:
+            given = task.scores(network.module, batches)
         scores = _checked(given)
         loss = scores.pop("loss") if "loss" in scores else _mean_loss(batches)
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from fl_dp.data.examples import AnyExamples, Examples, Records
+from fl_dp.learning.bucketed import Buckets
 from fl_dp.learning.chain import (
     as_images,
     as_kernels,
@@ -23,23 +25,35 @@ from fl_dp.learning.chain import (
 from fl_dp.learning.network import Network
 from fl_dp.learning.vectorising import stacked_gradients
 from fl_dp.privacy.contributions import Contributions, Dense, product
+from fl_dp.tasks.feeds import Encoded
 
 # Gradients are held for this many examples at most, or as many as make up _CHUNK_VALUES.
 _CHUNK_EXAMPLES = 256
 _CHUNK_VALUES = 2**24
 # Examples that are read from a Dataset may be of any size.
 _CHUNK_RECORDS = 32
+# Between the seeds of neighbouring rows.
+_STRIDE = 0x9E3779B1
 
 OnError = Callable[[Exception], None]
 
 
 def example_gradients(
-    network: Network, examples: AnyExamples, rows: Tensor, seed: int, on_error: OnError
+    network: Network,
+    examples: AnyExamples,
+    rows: Tensor,
+    seed: int,
+    on_error: OnError,
+    expected: float = 0,
 ) -> Iterator[list[Contributions]]:
     """Those of all `rows`, some at a time. How one is formed and measured depends on no other.
 
-    An example that raises gets NaN, which clipping turns to zero. `seed` is for augmentation.
+    An example that raises gets NaN, which clipping turns to zero. `seed` is for augmentation,
+    and `expected` the public size of a batch.
     """
+    if network.bucketed and (task := network.fed_task) and isinstance(examples, Records):
+        yield from _in_buckets(Buckets(network, task, expected), examples[rows], seed, on_error)
+        return
     layers = _chain(network, examples) if isinstance(examples, Examples) else None
     # A chain's linear layers never form their gradients.
     convolutions = (layer for layer in layers or () if isinstance(layer, nn.Conv2d))
@@ -96,6 +110,32 @@ def _of_singles(
         yield _looped(network, singles, on_error)
 
 
+def _in_buckets(
+    buckets: Buckets, examples: Records, seed: int, on_error: OnError
+) -> Iterator[list[Contributions]]:
+    network, task, unread = buckets.network, buckets.task, 0
+    own_seed = None if examples.are_listed else seed
+
+    def encoded() -> Iterator[Encoded]:
+        nonlocal unread
+        for one in _each(network, examples, lambda r: task.encoded(*r.read()), own_seed, on_error):
+            if one is None:
+                unread += 1
+            else:
+                yield one
+
+    def alone(group: list[Encoded]) -> list[Contributions]:
+        singles = [network.moved(task.stacked([one], one.length)) for one in group]
+        return _looped(network, singles, on_error)
+
+    for group in buckets.groups(encoded()):
+        if buckets.treats_rows_alike(group):
+            yield from _halving(group, buckets.gradients, alone)
+        else:
+            yield from (alone([one]) for one in group)
+    yield from (_looped(network, [None], on_error) for _ in range(unread))
+
+
 def _halving(
     examples: Any, at_once: Callable[[Any], list[Contributions]], alone: Callable[[Any], Any]
 ) -> Iterator[list[Contributions]]:
@@ -114,17 +154,28 @@ def _halving(
 def _alike(network: Network, examples: Records, seed: int, on_error: OnError) -> list[list[Any]]:
     """Each example as a batch of its own, so that none is padded for another, grouped by form."""
     groups: dict[Any, list[Any]] = defaultdict(list)
+    for single in _each(network, examples, network.batch, seed, on_error):
+        groups[_form(single) if _vectorises(network, single) else None].append(single)
+    return list(groups.values())
+
+
+def _each(
+    network: Network,
+    examples: Records,
+    read: Callable[[Records], Any],
+    seed: int | None,
+    on_error: OnError,
+) -> Iterator[Any]:
+    """What `read` makes of each example alone, or None for one that raises."""
     for place, row in enumerate(examples.rows.tolist()):
         try:
             # Its own seed, so that how many draws another example takes cannot matter.
-            with network.seeded((seed + 0x9E3779B1 * row) % 2**32):
-                single = network.batch(examples[place : place + 1])
+            with nullcontext() if seed is None else network.seeded((seed + _STRIDE * row) % 2**32):
+                single = read(examples[place : place + 1])
         except Exception as error:
             on_error(error)
             single = None
-        form = _form(single)
-        groups[form if _vectorises(network, single) else None].append(single)
-    return list(groups.values())
+        yield single
 
 
 def _form(single: Any) -> tuple[Any, ...] | None:
@@ -138,9 +189,10 @@ def _form(single: Any) -> tuple[Any, ...] | None:
 def _vectorises(network: Network, single: Any, *, may_loop: bool = False) -> bool:
     """Whether vmap can run the model on batches of this form. It is tried on ones, not on data.
 
-    On the small stacks that unequal examples make, vmap's own looping is slower than ours.
+    On the small stacks that unequal examples make, vmap's own looping is slower than ours. In
+    bfloat16, the size of a stack would change each member's rounding by too much.
     """
-    form = _form(single)
+    form = None if network.mixed else _form(single)
     if form is not None and form not in network.vectorisable:
         try:
             with network.seeded(0):
@@ -219,7 +271,8 @@ def batch_loss(network: Network) -> Callable[[list[Tensor], Any], Tensor]:
         network.attributes.restore()
         tensors = {f"model.{name}": buffer.clone() for name, buffer in buffers.items()}
         tensors.update(zip(names, weights, strict=True))
-        return functional_call(with_loss, tensors, (batch,))
+        with network.arithmetic():
+            return functional_call(with_loss, tensors, (batch,))
 
     return loss
 

@@ -1,7 +1,8 @@
 """The built-in networks, and the user's own."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -60,8 +61,7 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {"mlp": mlp, "cnn": cnn
 def build_model(settings: Mapping[str, Any], shape: Shape, classes: int, seed: int) -> nn.Module:
     """The configured model for inputs of `shape`, with starting weights that follow `seed`."""
     name = builtin_name("model", settings, BUILT_IN)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(seeded_generator(seed, "model").integers(2**32)))
+    with seeded_weights(seed):
         if name is None:
             return custom_object("model", settings, nn.Module)
         if not classes:
@@ -75,6 +75,13 @@ def build_model(settings: Mapping[str, Any], shape: Shape, classes: int, seed: i
         return BUILT_IN[name](shape, classes)
 
 
+@contextmanager
+def seeded_weights(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(seeded_generator(seed, "model").integers(2**32)))
+        yield
+
+
 def check_size(model: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("model has lazy layers of unknown size. Call it on one input first.")
@@ -86,9 +93,9 @@ def check_size(model: nn.Module) -> None:
         )
 
 
-def load_weights(model: nn.Module, path: str) -> None:
+def stored_weights(path: str) -> Any:
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except OSError as error:
         raise InputError(f"finetune.weights={path} cannot be read: {error.strerror}.") from error
     except Exception as error:
@@ -96,6 +103,11 @@ def load_weights(model: nn.Module, path: str) -> None:
             f"finetune.weights={path} is damaged, or holds more than tensors. "
             "Save it with torch.save(model.state_dict(), PATH)."
         ) from error
+
+
+def load_weights(model: nn.Module, path: str, state: Any = None) -> None:
+    """`state` stands for the file's, where the caller has added to that."""
+    state = stored_weights(path) if state is None else state
     try:
         model.load_state_dict(state)
     except (RuntimeError, TypeError, AttributeError) as error:

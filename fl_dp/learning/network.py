@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +18,15 @@ from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.learning.generators import seeded
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.models import check_size, load_weights
+from fl_dp.learning.precision import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
+from fl_dp.learning.products import Kernels
 from fl_dp.learning.resident import Attributes, Resident, is_stock_layer
+from fl_dp.pretrained.libraries import is_adapted, transformer_in
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.feeds import FedTask
+from fl_dp.tasks.language_model import LanguageModel
 from fl_dp.tasks.supervised import Supervised
 
 
@@ -53,7 +59,12 @@ class Network:
     ) -> None:
         """`constants` are buffers to freeze; `volatile`, frozen tensors that training changes."""
         self.device = choose_device(config.device)
-        self.dtype: torch.dtype = getattr(torch, config.precision)
+        self.dtype: torch.dtype = getattr(torch, weight_type(config.precision))
+        self._precision, self.mixed = config.precision, is_mixed(config.precision)
+        if config.finetune.lora.rank and not is_adapted(model):
+            raise InputError(
+                "finetune.lora applies in a run of fl-dp's own. Here, wrap the model with peft."
+            )
         self.module = _copy_of(model).to(self.device, self.dtype)
         if config.finetune.weights:
             load_weights(self.module, config.finetune.weights)
@@ -66,14 +77,17 @@ class Network:
 
         state = self.module.state_dict(keep_vars=True)
         self.initial = [state[name].detach().cpu().numpy().copy() for name in self.layout.names]
+        released = {id(state[slot.name]) for slot in layout.slots}
+        for parameter in self.module.parameters():
+            parameter.requires_grad_(id(parameter) in released)
+        # Those that travel do so as NumPy's arrays, which have no such type.
+        if self.mixed and not whole:
+            narrow_frozen_matrices(self.module)
         travelling = {id(state[name]) for name in self.layout.names}
         self.resident = Resident(
             {name: tensor for name, tensor in state.items() if id(tensor) not in travelling},
             {*volatile, *constants},
         )
-        released = {id(state[slot.name]) for slot in layout.slots}
-        for parameter in self.module.parameters():
-            parameter.requires_grad_(id(parameter) in released)
         self.trainable = [state[slot.name] for slot in self.layout.slots if not slot.is_buffer]
         # A layer may replace its buffer as it runs, so only without any can the lookup be kept.
         self._fixed_tensors = None if list(self.module.buffers()) else state
@@ -96,12 +110,44 @@ class Network:
         # By the form of a batch, the model as a chain of known layers, and whether vmap runs it.
         self.chains: dict[Any, list[nn.Module] | None] = {}
         self.vectorisable: dict[Any, bool] = {}
+        # Whether DP-SGD runs in buckets, which a trial decides, and which of their shapes may.
+        self.bucketed = False
+        self.steady_shapes: dict[Any, bool] = {}
         self.running_norms = [
             layer
             for layer in self.module.modules()
             if isinstance(layer, _NormBase) and layer.track_running_stats
         ]
         self._frozen_norms = [n for n in self.running_norms if id(n.running_mean) not in released]
+
+    @property
+    def fed_task(self) -> FedTask | None:
+        """The task, if it is a built-in one with its own loss, and has a feed."""
+        task = self.task
+        if isinstance(task, Supervised) and task.feed is not None and task.loss_function is None:
+            return task
+        is_transformer = isinstance(task, LanguageModel) and transformer_in(self.module) is not None
+        return cast(FedTask, task) if is_transformer else None
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return Kernels(self.module)
+
+    @cached_property
+    def trainable_layers(self) -> list[nn.Module]:
+        return [
+            layer
+            for layer in self.module.modules()
+            if any(weight.requires_grad for weight in layer.parameters(recurse=False))
+        ]
+
+    def arithmetic(self) -> AbstractContextManager[Any]:
+        """Every forward pass runs inside this."""
+        return arithmetic(self._precision, self.device)
+
+    def loss(self, batch: Any) -> Tensor:
+        with self.arithmetic():
+            return self.task.loss(self.module, batch)
 
     def load(self, arrays: Arrays, *, training: bool) -> None:
         state = self.tensors()
@@ -143,7 +189,10 @@ class Network:
         """All of `examples`, read if need be, as the task wants them."""
         if isinstance(examples, Examples):
             return [self._moved(examples.inputs), self._moved(examples.targets)]
-        batch = self.task.collate(examples.read())
+        return self.moved(self.task.collate(examples.read()))
+
+    def moved(self, batch: Any) -> Any:
+        """To the model's device, with floats in its type."""
         return tree_map(self._moved, batch, is_leaf=lambda part: isinstance(part, PackedSequence))
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:

@@ -81,7 +81,7 @@ def _check_statistics(network: Network, sample: AnyExamples) -> None:
     network.load(network.initial, training=True)
     before = {name: digest_of(tensor) for name, tensor in network.tensors().items()}
     with network.seeded(0), torch.enable_grad():
-        network.task.loss(network.module, network.batch(sample[np.arange(len(sample))]))
+        network.loss(network.batch(sample[np.arange(len(sample))]))
     for name, tensor in network.tensors().items():
         if digest_of(tensor) != before[name]:
             raise InputError(
@@ -95,14 +95,16 @@ def _check_outputs_stay_apart(network: Network, sample: AnyExamples) -> None:
     outputs = []
     for rows in (np.arange(len(sample)), np.arange(1)):
         network.load(network.initial, training=False)
-        with network.seeded(0), torch.no_grad():
+        with network.seeded(0), torch.no_grad(), network.arithmetic():
             found = outputs_of(network.module, network.batch(sample[rows])[0])
         outputs.append([leaf for leaf in tree_leaves(found) if isinstance(leaf, Tensor)])
     for together, alone in zip(*outputs, strict=False):
         if together.dim() and together[:1].shape == alone.shape and len(together) == len(sample):
+            coarsest = torch.bfloat16 if network.mixed else alone.dtype
             tolerance = max(
-                1e-3, 4 * torch.finfo(alone.dtype).eps if alone.is_floating_point() else 0
+                1e-3, 4 * torch.finfo(coarsest).eps if coarsest.is_floating_point else 0
             )
+            tolerance *= max(1, float(alone.abs().max())) if network.mixed else 1
             if not torch.allclose(together[:1], alone, tolerance, tolerance, equal_nan=True):
                 raise InputError(
                     "dp=dp_sgd cannot run this model: one example's output depends on the others "
@@ -116,7 +118,7 @@ def _is_a_mean(network: Network, sample: AnyExamples) -> bool:
     def gradient(rows: list[int]) -> Tensor:
         network.load(network.initial, training=False)
         with network.seeded(0), torch.enable_grad():
-            loss = network.task.loss(network.module, network.batch(sample[np.array(rows)]))
+            loss = network.loss(network.batch(sample[np.array(rows)]))
         parts = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
         return torch.cat([part.to_dense().reshape(-1) for part in parts]).double()
 

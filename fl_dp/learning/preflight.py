@@ -12,12 +12,19 @@ from torch import Tensor, nn
 from fl_dp.config.schema import Config, TrainConfig
 from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.errors import InputError, RunError, cause_of
+from fl_dp.learning.bucketed import trains_in_buckets
 from fl_dp.learning.network import Network
 from fl_dp.learning.per_example import check_layers, fit_for_single_examples
 from fl_dp.learning.resident import digest_of
 from fl_dp.learning.training import descend, ordinary_steps
 from fl_dp.privacy.choices import mechanism_of
+from fl_dp.tasks.language_model import LanguageModel
 from fl_dp.tasks.supervised import Supervised
+
+_NO_BUCKETS = (
+    "One pass of this model does not give each example's gradient, so dp=dp_sgd takes a slower "
+    "way. Linear layers, embeddings and norms have the fast one, and so has plain LoRA."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ def check_model(
                 check_layers(network)
                 check_single_example(network, sample, "dp=dp_sgd takes examples one by one")
                 doubts += fit_for_single_examples(network, sample)
+                network.bucketed = trains_in_buckets(network)
+                doubts += [_NO_BUCKETS] * (network.fed_task is not None and not network.bucketed)
             constants = () if by_example else _constant_buffers(network, sample)
     except RunError:
         # A frozen tensor that changed ends the trial, and the caller can make room for it.
@@ -64,8 +73,11 @@ def check_model(
 def fit_task(network: Network, sample: AnyExamples) -> None:
     network.load(network.initial, training=False)
     if isinstance(network.task, Supervised):
-        with network.seeded(0), torch.enable_grad():
+        with network.seeded(0), torch.enable_grad(), network.arithmetic():
             network.task = network.task.fitted_to(network.module, network.batch(_copy(sample)))
+    elif isinstance(network.task, LanguageModel):
+        with network.seeded(0), torch.no_grad(), network.arithmetic():
+            network.task.check_is_causal(network.module, network.device)
 
 
 def check_single_example(network: Network, sample: AnyExamples, reason: str) -> None:
@@ -89,7 +101,9 @@ def explained(network: Network, sample: AnyExamples) -> Iterator[None]:
         if isinstance(sample, Examples):
             given = f"inputs of shape {tuple(sample.inputs.shape[1:])}"
         remedy = "It must map a batch to a tensor that the loss accepts"
-        if not isinstance(network.task, Supervised):
+        if isinstance(network.task, LanguageModel):
+            remedy = "It must map a batch of token ids to the vocabulary's scores at each position"
+        elif not isinstance(network.task, Supervised):
             remedy = f"Check collate and loss of {type(network.task).__name__}"
         raise InputError(f"model cannot train on {given}: {cause_of(error)}. {remedy}.") from error
 
@@ -102,7 +116,7 @@ def _copy(sample: AnyExamples) -> AnyExamples:
 def _loss(network: Network, sample: AnyExamples) -> Tensor:
     network.load(network.initial, training=False)
     with network.seeded(0), torch.enable_grad():
-        return network.task.loss(network.module, network.batch(_copy(sample)))
+        return network.loss(network.batch(_copy(sample)))
 
 
 def _check_gradients(

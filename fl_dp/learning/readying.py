@@ -10,6 +10,7 @@ from fl_dp.data.keys import listed
 from fl_dp.learning.evaluation import scores_on
 from fl_dp.learning.network import Network
 from fl_dp.learning.preflight import check_model, check_single_example, explained
+from fl_dp.learning.training import examples_used
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.supervised import Supervised
 
@@ -47,7 +48,7 @@ def ready_network(
             "them at every step."
         )
     size = config.train.batch_size
-    if size == 1 or (client_sizes % size == 1).any():
+    if size == 1 or (examples_used(client_sizes, config.train) % size == 1).any():
         check_single_example(network, sample, "some client's last batch is one")
     with explained(network, sample):
         network.load(network.initial, training=False)

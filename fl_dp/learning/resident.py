@@ -82,9 +82,13 @@ class Attributes:
 
 
 def is_stock_layer(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.") and not has_hooks(layer)
+
+
+def has_hooks(layer: nn.Module) -> bool:
     forward = layer._forward_hooks or layer._forward_pre_hooks
     backward = layer._backward_hooks or layer._backward_pre_hooks
-    return type(layer).__module__.startswith("torch.") and not (forward or backward)
+    return bool(forward or backward)
 
 
 def _holds_data(value: object) -> bool:

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.config.schema import TrainConfig
-from fl_dp.data.examples import AnyExamples, Examples
+from fl_dp.data.examples import AnyExamples, Examples, Records
 from fl_dp.learning.generators import torch_seeded
 from fl_dp.learning.layout import Arrays
+from fl_dp.learning.micro_batches import accumulated_gradients
 from fl_dp.learning.network import Network
 from fl_dp.learning.optimizer import LocalOptimizer
 
@@ -26,11 +27,18 @@ class Steps(NamedTuple):
     gradients: Iterator[Sequence[Tensor]]
 
 
+def examples_used(held: Any, settings: TrainConfig) -> Any:
+    """How many examples a client, or each of an array of them, trains on in a round."""
+    return held if settings.max_examples is None else np.minimum(held, settings.max_examples)
+
+
 def epoch_orders(
     examples: int, settings: TrainConfig, generator: np.random.Generator
 ) -> NDArray[np.int64]:
     """The order of the examples, an epoch a row. Every engine trains in this order."""
-    return np.array([generator.permutation(examples) for _ in range(settings.epochs)])
+    used = examples_used(examples, settings)
+    rows = examples if used == examples else generator.choice(examples, used, replace=False)
+    return np.array([generator.permutation(rows) for _ in range(settings.epochs)])
 
 
 @contextmanager
@@ -43,7 +51,7 @@ def ordinary_steps(
     own_algorithm: bool = False,
 ) -> Iterator[Steps]:
     orders = torch.from_numpy(epoch_orders(len(examples), settings, generator))
-    count = settings.epochs * -(-len(examples) // settings.batch_size)
+    count = settings.epochs * -(-orders.shape[1] // settings.batch_size)
     only_torch = network.is_stock and isinstance(examples, Examples) and not own_algorithm
     with (torch_seeded if only_torch else network.seeded)(int(generator.integers(2**32))):
         yield Steps(count, _gradients(network, examples, orders, settings.batch_size))
@@ -74,12 +82,17 @@ def _gradients(
     network: Network, examples: AnyExamples, orders: Tensor, size: int
 ) -> Iterator[Sequence[Tensor]]:
     updating_norms = [layer for layer in network.running_norms if layer.training]
+    # Batch statistics need the batch whole.
+    if (task := network.fed_task) and isinstance(examples, Records) and not updating_norms:
+        for rows in (rows for order in orders if len(order) for rows in order.split(size)):
+            yield accumulated_gradients(network, task, examples[rows])
+        return
     for batch, count in _batches(network, examples, orders, size):
         # One example has no variance, so it is normalised by the running statistics.
         for layer in updating_norms:
             layer.train(count > 1)
         with torch.enable_grad():
-            loss = network.task.loss(network.module, batch)
+            loss = network.loss(batch)
         yield torch.autograd.grad(loss, network.trainable, materialize_grads=True)
 
 

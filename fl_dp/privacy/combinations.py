@@ -119,6 +119,12 @@ REFUSALS = {
         "dp.calibrate=per_client finds each client's noise from a target. Set dp.target_epsilon "
         "or dp.client_epsilon, or dp.calibrate=shared to use dp.noise_multiplier.",
     ),
+    "examples_must_not_displace": Refusal(
+        lambda c: c.train.max_examples is not None and mechanism_of(c.dp).clips_examples,
+        "train.max_examples draws a fixed number of examples, so one would displace another, which "
+        "dp={c.dp.mechanism} does not account for. Set it to null, and lower train.batch_size or "
+        "rounds.",
+    ),
     "cap_needs_noise": Refusal(
         lambda c: c.budget.max_epsilon is not None and _has_no_noise(c.dp),
         "budget.max_epsilon cannot be kept with dp=none or with the noise set to 0. "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fl_dp.privacy.clipping import Clipped, Clipper, norm_bounds, rounded_inwards
+from fl_dp.privacy.sequence_ghost import SequenceGhost
 
 # How much of a squared norm may be allowance for rounding before the product is formed instead.
 _MOST_SLACK = 0.02
@@ -82,7 +83,7 @@ class Ghost:
         return Dense(self.left[self.unsafe].mT @ self.right[self.unsafe])
 
 
-Contributions = Dense | Ghost
+Contributions = Dense | Ghost | SequenceGhost
 
 
 def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Ghost:
@@ -111,14 +112,24 @@ def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Gh
 
 
 def clip_and_sum(
-    clipper: Clipper, tensors: Sequence[Contributions], weights: Tensor | None = None
+    clipper: Clipper,
+    tensors: Sequence[Contributions],
+    weights: Tensor | None = None,
+    onto: Tensor | None = None,
 ) -> tuple[Tensor, Clipped]:
-    """The flat float64 sum of the clipped contributions, given tensor by tensor."""
+    """The flat float64 sum of the clipped contributions, given tensor by tensor.
+
+    It is added `onto` an earlier sum in place, which spares a large model two copies.
+    """
     clipped = clipper.scaling(torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
     factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
     columns = zip(tensors, factors.T, strict=True)
-    sums = [t.weighted_sum(column, clipper.order) for t, column in columns]
-    return torch.cat([total.reshape(-1) for total in sums]).double(), clipped
+    sums = (t.weighted_sum(column, clipper.order).reshape(-1) for t, column in columns)
+    if onto is None:
+        return torch.cat(list(sums)).double(), clipped
+    for earlier, total in zip(onto.split(clipper.sizes), sums, strict=True):
+        earlier += total
+    return onto, clipped
 
 
 def _factor_norms(factor: Tensor) -> Tensor:

@@ -66,6 +66,8 @@ class NoisySum:
 
     def add_many(self, tensors: Sequence[Contributions], weights: Tensor | None = None) -> Clipped:
         """Stacked contributions, tensor by tensor. Only `dp=none` may weight them."""
+        if self._made_here and len(tensors) == len(self._clipper.sizes):
+            return clip_and_sum(self._clipper, tensors, weights, self._total)[1]
         total, clipped = clip_and_sum(self._clipper, tensors, weights)
         self._include(total)
         return clipped

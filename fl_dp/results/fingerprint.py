@@ -43,6 +43,10 @@ def fingerprint(recipe: Recipe, data: Data, partition: Partition, given: Mapping
     task = network.task
     if not isinstance(task, Classification) and not getattr(task, "loss_function", None):
         facts.append(given.get("task", type(task).__name__))
+    if recipe.config.is_pretrained or recipe.config.data.text is not None:
+        # Another tokeniser or preprocessing makes other inputs of the same examples.
+        with network.seeded(0):
+            facts.append(_of_example(network.batch(data.held_out[:_RECORDS_READ])))
     if type(recipe.algorithm) is not Algorithm:
         facts.append(described(recipe.algorithm))
     facts += [data.client_ids] if data.client_ids else []
@@ -75,8 +79,7 @@ def _is_plain(value: object) -> bool:
 
 def _of_records(examples: Records, network: Network) -> str:
     """Nothing for a Dataset that gives something else each time, whatever the seed."""
-    sources = getattr(examples.source, "datasets", [examples.source])
-    if all(type(source) is list for source in sources):
+    if examples.are_listed:
         return xxh3_128("".join(map(_of_example, examples.read())).encode()).hexdigest()
     places = np.unique(np.linspace(0, len(examples) - 1, _RECORDS_READ).astype(np.int64))
 

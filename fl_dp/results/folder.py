@@ -14,7 +14,7 @@ from fl_dp.errors import InputError, unwritable
 RESULT_FORMAT = 1
 RESULT, METRICS, MODEL, CHECKPOINT = "result.json", "metrics.csv", "model.pt", "checkpoint.pt"
 REPORT, JOURNAL, NOT_STARTED = "report.html", "checkpoint.rows", "not_started.json"
-FROZEN = "frozen.pt"
+FROZEN, ADAPTER = "frozen.pt", "adapter"
 STATEMENTS = ("statement.html", "statement.yaml")
 # Those of every metrics.csv. The task's other scores follow them.
 COLUMNS = (

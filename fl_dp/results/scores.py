@@ -13,6 +13,7 @@ _TITLES = {
 }
 # Every result.json and summary.csv has these, whatever the task.
 STANDING_SCORES = tuple(_TITLES)
+_TITLES["perplexity"] = "Perplexity"
 
 
 def score_names(all_scores: Iterable[Iterable[str]]) -> list[str]:

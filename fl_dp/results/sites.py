@@ -13,7 +13,7 @@ FEW_SITES = 50
 CLIENT_FACTS = ("examples", "training_examples", "epsilon", "noise_multiplier")
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 # Whether more of a score is better. Of a user's own we cannot know, and go by the loss.
-DIRECTIONS = {"accuracy": 1, "f1": 1, "rmse": -1, "loss": -1}
+DIRECTIONS = {"accuracy": 1, "f1": 1, "rmse": -1, "perplexity": -1, "loss": -1}
 
 OUTSIDE = (
     "The scores for each client or group, and any models trained alone or on pooled data, come "

@@ -3,14 +3,27 @@
 from contextlib import suppress
 from dataclasses import asdict, replace
 
+from torch import Tensor
+
 from fl_dp.atomic import replacing
 from fl_dp.errors import cause_of, warn
 from fl_dp.handover.recording import write_preparation
 from fl_dp.learning.evaluation import Evaluation
+from fl_dp.pretrained.libraries import is_adapted
+from fl_dp.pretrained.lora import adapter_files
 from fl_dp.results import tensor_files
 from fl_dp.results.advice import caveats_for
 from fl_dp.results.attendance import ATTENDANCE_CAVEAT
-from fl_dp.results.folder import CHECKPOINT, FROZEN, MODEL, REPORT, RESULT, STATEMENTS, write_result
+from fl_dp.results.folder import (
+    ADAPTER,
+    CHECKPOINT,
+    FROZEN,
+    MODEL,
+    REPORT,
+    RESULT,
+    STATEMENTS,
+    write_result,
+)
 from fl_dp.results.metrics import MetricsFile, empty_row
 from fl_dp.results.outcome import Result
 from fl_dp.results.record import client_privacy, privacy_record, versions
@@ -71,19 +84,46 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         "warnings": state.warnings,
         **({"attendance": state.attendance} if state.attendance else {}),
         "given": setup.given,
+        **({"base_model": setup.pretrained.as_json()} if setup.pretrained else {}),
         "config": asdict(replace(state.config, resume=None)),
         "versions": versions(),
     }
-    state_dict = setup.recipe.network.state_dict(state.strategy.final_model())
-    with replacing(folder / MODEL) as file:
-        tensor_files.save(state_dict, file)
+    state_dict = _write_model(state)
     (folder / FROZEN).unlink(missing_ok=True)
     MetricsFile(folder).update(rows)
     # Those of a resumed run would state the earlier, lower ε.
     for name in (REPORT, *STATEMENTS):
         (folder / name).unlink(missing_ok=True)
     write_result(folder, record)
-    write_preparation(folder, setup.recipe, setup.data)
+    write_preparation(folder, setup.recipe, setup.data, setup.pretrained)
     if state.config.report:
         write_report(folder)
     return Result(folder, state_dict, rows, record)
+
+
+def _write_model(state: RunState) -> dict[str, Tensor]:
+    """A pretrained model's holds only what its base lacks. An adapter is also written for peft."""
+    network, pretrained = state.setup.recipe.network, state.setup.pretrained
+    tensors, layout = network.state_dict(state.strategy.final_model()), network.whole_layout
+    trained = {layout.names[entry] for slot in layout.slots for entry in slot.entries}
+    if pretrained is not None:
+        whole, tensors = tensors, pretrained.own_part(tensors, trained)
+        tensors = {
+            n: t.to(network.dtype) if t.is_floating_point() else t for n, t in tensors.items()
+        }
+    if is_adapted(network.module):
+        _write_adapter(state, tensors if pretrained is None else whole | tensors, trained)
+    with replacing(state.folder / MODEL) as file:
+        tensor_files.save(tensors, file)
+    return tensors
+
+
+def _write_adapter(state: RunState, tensors: dict[str, Tensor], trained: set[str]) -> None:
+    files = adapter_files(state.setup.recipe.network.module, tensors, trained)
+    if files is None:
+        state.warn(f"Weights outside the adapter were trained, so only {MODEL} has the whole.")
+        return
+    (state.folder / ADAPTER).mkdir(exist_ok=True)
+    for name, content in files.items():
+        with replacing(state.folder / ADAPTER / name) as file:
+            file.write(content)

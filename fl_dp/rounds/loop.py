@@ -10,6 +10,7 @@ from fl_dp.core.aggregator import Round
 from fl_dp.core.simulated import drops_out
 from fl_dp.engines.base import Engine
 from fl_dp.errors import InputError, RunError, cause_of, is_out_of_memory
+from fl_dp.learning.evaluation import Evaluation
 from fl_dp.preparation import Setup
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.results.advice import warnings_for
@@ -33,6 +34,8 @@ class Run:
     def __init__(self, setup: Setup, folder: Path) -> None:
         check_room(setup.recipe, folder)
         self._state = RunState(setup, folder)
+        # Of the model as the latest round left it, if that was evaluated.
+        self._latest: Evaluation | None = None
 
     @escaping_output()
     def train(self, engine: AbstractContextManager[Engine], on_round: OnRound | None) -> Result:
@@ -47,7 +50,7 @@ class Run:
                 state.masked = opened.masks_shares
                 status = self._rounds(opened, on_round)
             state.save()
-            evaluation = state.final_evaluation()
+            evaluation = state.final_evaluation(self._latest)
         except KeyboardInterrupt:
             if result := end_early(state, "interrupted", None):
                 print(result)
@@ -88,7 +91,8 @@ class Run:
                 diagnostics = engine.run_round(strategy, present, state.disks)
                 row = self._row(strategy.finish_round(), diagnostics)
                 row["seconds"] = time.perf_counter() - started
-                scores = state.evaluate().scores if self._evaluates(number) else {}
+                self._latest = state.evaluate() if self._evaluates(number) else None
+                scores = self._latest.scores if self._latest else {}
                 empty = empty_row(empty, scores)
                 row = empty | row | scores
                 state.rows.append(row)
@@ -109,7 +113,7 @@ class Run:
         if not state.rows:
             # It serves only a warning, and an evaluation that fails will do so again.
             with suppress(Exception):
-                state.initial_loss = state.evaluate().scores.get("loss")
+                state.initial_loss = state.watched_loss()
         # After a kill, these would state an earlier, lower ε.
         for name in (RESULT, REPORT, *STATEMENTS):
             (state.folder / name).unlink(missing_ok=True)

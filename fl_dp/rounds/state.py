@@ -4,10 +4,13 @@ import math
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
+
 from fl_dp.core.aggregator import Aggregator, Round
 from fl_dp.core.simulated import Disks
+from fl_dp.data.examples import AnyExamples
 from fl_dp.errors import InputError, warn
-from fl_dp.learning.evaluation import Evaluation, evaluate
+from fl_dp.learning.evaluation import Evaluation, client_scores, evaluate
 from fl_dp.preparation import Setup
 from fl_dp.privacy.curator import Curator
 from fl_dp.results import frozen
@@ -20,6 +23,8 @@ from fl_dp.results.folder import Row
 from fl_dp.results.journal import Journal
 from fl_dp.rounds.breakdown import broken_down
 from fl_dp.signals import uninterrupted
+
+_SAMPLE = 128
 
 
 class RunState:
@@ -67,17 +72,28 @@ class RunState:
             self.warnings.append(warning)
             warn(warning)
 
-    def evaluate(self, *, by_client: bool = False) -> Evaluation:
+    def evaluate(self, examples: AnyExamples | None = None) -> Evaluation:
+        examples = self.setup.data.held_out if examples is None else examples
         model, size = self.strategy.final_model(), self.config.train.batch_size
-        return evaluate(
-            self.setup.recipe.network, model, self.setup.data, size, by_client=by_client
-        )
+        return evaluate(self.setup.recipe.network, model, examples, size)
 
-    def final_evaluation(self) -> Evaluation:
-        """With a warning if training has done harm."""
-        final = self.evaluate(by_client=True)
-        began, ended = self.initial_loss if self.rows else None, final.scores.get("loss")
-        if began is not None and (ended is None or ended > began):
+    def watched_loss(self, whole: Evaluation | None = None) -> float | None:
+        """What shows whether training did harm. A pretrained model's is taken on a sample."""
+        held_out = self.setup.data.held_out
+        if self.setup.recipe.network.fed_task and len(held_out) > _SAMPLE:
+            whole = self.evaluate(held_out[np.arange(_SAMPLE) * len(held_out) // _SAMPLE])
+        return (whole or self.evaluate()).scores.get("loss")
+
+    def final_evaluation(self, overall: Evaluation | None = None) -> Evaluation:
+        """With a warning if training has done harm. The last round may have given `overall`."""
+        network, size = self.setup.recipe.network, self.config.train.batch_size
+        final = overall or self.evaluate()
+        per_client = client_scores(network, self.strategy.final_model(), self.setup.data, size)
+        final, began = (
+            replace(final, per_client=per_client),
+            self.initial_loss if self.rows else None,
+        )
+        if began is not None and ((ended := self.watched_loss(final)) is None or ended > began):
             self.warn(
                 f"The loss ended at {ended or math.inf:.4g}, above the {began:.4g} at which it "
                 "began. Lower train.lr, server.lr or the noise."
@@ -107,7 +123,8 @@ class RunState:
             self.attendance,
         )
         with uninterrupted():
-            if isinstance(self._frozen, str):
+            # A pretrained model's are its base's, or follow from the seed.
+            if isinstance(self._frozen, str) and self.setup.pretrained is None:
                 frozen.store(self.setup.recipe.network.resident.values(), self.folder)
             checkpoint.save(self.folder, self._journal if going_on else None)
 

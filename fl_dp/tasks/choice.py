@@ -16,13 +16,17 @@ from fl_dp.tasks.multilabel import Multilabel
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.supervised import Supervised
 
-_NAMES = ("auto", "classification", "multilabel", "regression")
+_NAMES = ("auto", "classification", "multilabel", "regression", "language_model")
 
 
 def requested_task(config: Config, given: Any, loss: Loss | None) -> Task | str:
     """The user's own task, or the name of a built-in one."""
     settings = config.task or {"name": "auto"}
     if given is None and (name := builtin_name("task", settings, _NAMES)):
+        if name == "language_model" and loss is not None:
+            raise InputError(
+                "task=language_model has its own loss. For another, write an fl_dp.Task."
+            )
         return name
     task = custom_object("task", settings, Task) if given is None else given
     if not isinstance(task, Task):
@@ -40,6 +44,8 @@ def requested_task(config: Config, given: Any, loss: Loss | None) -> Task | str:
 
 
 def reading_for(task: Task | str, *, lazy: bool, needs_labels: bool = False) -> Reading:
+    if task == "language_model":
+        return Reading(lazy, "custom", collates=True)
     if isinstance(task, str):
         return Reading(lazy, task, needs_labels=needs_labels)
     return Reading(lazy, "custom", type(task).collate is not Task.collate, needs_labels)

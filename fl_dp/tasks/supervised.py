@@ -15,6 +15,7 @@ from fl_dp.data.forms import as_tensor, inputs_and_label, padded, stacked_labels
 from fl_dp.data.keys import listed
 from fl_dp.errors import InputError
 from fl_dp.tasks.base import Loss, Task
+from fl_dp.tasks.feeds import Encoded
 
 _AFTERTHOUGHTS = (
     "Squeeze",
@@ -48,13 +49,38 @@ class Supervised(Task):
     probabilities: bool = False
     # What the user should know of how the outputs are read.
     notes: tuple[str, ...] = ()
+    # For a pretrained model: what prepares its inputs, and zeros in the form of a label.
+    feed: Any = None
+    blank_label: Any = None
 
     def collate(self, examples: list[Any]) -> Any:
+        if self.feed is not None:
+            encoded = list(map(self.encoded, examples))
+            return self.stacked(encoded, max(example.length for example in encoded))
         inputs, labels = zip(*(inputs_and_label(e, "An example") for e in examples), strict=True)
-        targets = stacked_labels([as_tensor(label, "A label") for label in labels], "Labels")
-        if self.single_labels and not targets.is_floating_point():
-            targets = targets.view(len(targets))
-        return [_collated(inputs), targets]
+        return [_collated(inputs), self._targets([as_tensor(each, "A label") for each in labels])]
+
+    def encoded(self, example: Any) -> Encoded:
+        given, label = inputs_and_label(example, "An example")
+        inputs, label = self.feed.inputs(given), as_tensor(label, "A label")
+        # Stacking would give all labels of a batch the widest type among them.
+        label = label.to(self.blank_label.dtype).reshape(self.blank_label.shape)
+        return Encoded(inputs, label, self.feed.length(inputs))
+
+    def stacked(self, examples: Sequence[Encoded], width: int) -> Any:
+        inputs = self.feed.stacked([example.inputs for example in examples], width)
+        return [inputs, self._targets([example.label for example in examples])]
+
+    def stand_in(self, length: int, generator: torch.Generator) -> Encoded:
+        return self.encoded((self.feed.stand_in(length, generator), self.blank_label))
+
+    def example_losses(self, model: nn.Module, batch: Any) -> Tensor:
+        inputs, targets = batch
+        predictions = _widened(self._predictions(outputs_of(model, inputs)))
+        return torch.vmap(self._default_loss)(predictions[:, None], targets[:, None])
+
+    def weight(self, batch: Any) -> int:
+        return len(batch[1])
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         inputs, targets = batch
@@ -80,7 +106,8 @@ class Supervised(Task):
         """This task, once it has seen how `model` gives its predictions for a `batch`."""
         inputs, targets = batch
         takes_labels = "labels" in _parameters(_kind_of(model))[0] and isinstance(inputs, Mapping)
-        if takes_labels and targets.dim() > 1 and not (self.loss_function or self.single_labels):
+        is_settled = self.loss_function or self.single_labels or self.feed is not None
+        if takes_labels and targets.dim() > 1 and not is_settled:
             raise InputError(
                 "The model's forward takes labels, and may shift or mask them as a built-in task "
                 "would not. Write an fl_dp.Task whose loss is model(**batch).loss."
@@ -97,13 +124,14 @@ class Supervised(Task):
         except Unscorable as error:
             if not (self.inferred and self.loss_function):
                 raise InputError(str(error)) from None
-        return Supervised(self.loss_function, self.inferred, self.single_labels)
+        bare = Supervised(self.loss_function, self.inferred, self.single_labels)
+        return replace(bare, feed=self.feed, blank_label=self.blank_label)
 
     def doubts(self, model: nn.Module, singles: list[Any]) -> list[str]:
         """What the user should know of how examples reach `model`, given some batches of one."""
         found, inputs = list(self.notes), singles[0][0]
         shapes = [[getattr(leaf, "shape", None) for leaf in tree_leaves(one)] for one in singles]
-        if any(each != shapes[0] for each in shapes):
+        if self.feed is None and any(each != shapes[0] for each in shapes):
             found.append(
                 "Examples differ in length, so a batch's inputs are padded with 0 and its labels "
                 "with -100. The model must ignore that padding; an fl_dp.Task can pad otherwise."
@@ -121,6 +149,11 @@ class Supervised(Task):
         """Whether the loss on so many outputs is torch's plain one, which fast paths know."""
         return False
 
+    def _targets(self, labels: list[Tensor]) -> Tensor:
+        targets = stacked_labels(labels, "Labels")
+        is_index = self.single_labels and not targets.is_floating_point()
+        return targets.view(len(targets)) if is_index else targets
+
     def _default_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -137,7 +170,7 @@ class Supervised(Task):
     def _loss(self, outputs: Any, targets: Tensor) -> Tensor:
         if self.loss_function is not None:
             return self.loss_function(outputs, targets)
-        return self._default_loss(self._predictions(outputs), targets)
+        return self._default_loss(_widened(self._predictions(outputs)), targets)
 
     def _predictions(self, outputs: Any) -> Tensor:
         if isinstance(outputs, Tensor):

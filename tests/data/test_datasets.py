@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
+from fl_dp.config.schema import DataConfig
 from fl_dp.data.datasets import from_datasets, stacked
 from fl_dp.errors import InputError
 
@@ -52,16 +53,21 @@ def test_stacked_takes_empty_and_non_finite_sets():
 
 
 def test_tuning_never_sees_the_test_split():
-    plain, tuned = from_datasets(PAIRS, None, 0), from_datasets(PAIRS, None, 0.25)
+    plain, tuned = (
+        from_datasets(PAIRS, None, DataConfig()),
+        from_datasets(PAIRS, None, DataConfig(validation=0.25)),
+    )
     assert (len(plain.held_out), len(tuned.held_out), len(tuned.train)) == (10, 10, 30)
     assert not torch.isin(plain.held_out.inputs, tuned.held_out.inputs).any()
     assert not torch.isin(plain.held_out.inputs, tuned.train.inputs).any()
     assert "test split" in plain.caveats[0]
-    assert not any("split" in caveat for caveat in from_datasets(PAIRS, PAIRS, 0).caveats)
+    assert not any(
+        "split" in caveat for caveat in from_datasets(PAIRS, PAIRS, DataConfig()).caveats
+    )
 
 
 def test_float_targets_have_no_classes():
-    data = from_datasets([(x, y / 2) for x, y in PAIRS], None, 0)
+    data = from_datasets([(x, y / 2) for x, y in PAIRS], None, DataConfig())
     assert (data.classes, data.train.targets.dtype) == ((), torch.float32)
 
 
@@ -81,4 +87,4 @@ def test_float_targets_have_no_classes():
 )
 def test_bad_datasets(train, test, message):
     with pytest.raises(InputError, match=message):
-        from_datasets(train, test, 0)
+        from_datasets(train, test, DataConfig())

@@ -76,15 +76,15 @@ COMMANDS = {
 }
 CHOICES = {
     "dp": "update_gaussian update_laplace post_training_gaussian post_training_laplace dp_sgd none",
-    "data": "mnist_5k mnist fashion_mnist cifar10 file",
+    "data": "mnist_5k mnist fashion_mnist cifar10 file huggingface",
     "features": "none scattering custom",
     "partition": "iid dirichlet shards natural auto",
-    "model": "mlp cnn linear custom",
-    "task": "auto classification multilabel regression custom",
+    "model": "mlp cnn linear custom huggingface",
+    "task": "auto classification multilabel regression custom language_model",
     "algorithm": "fedavg scaffold trimmed_mean median custom",
     "noise": "auto custom",
     "experiment": "central_eps3 central_eps1 banded_eps3 scattering_eps3 tramer_boneh "
-    "tramer_boneh_scattering silos",
+    "tramer_boneh_scattering silos shakespeare_eps8 sst2_eps3",
 }
 KEYS = {
     "task.": "name",
@@ -92,13 +92,15 @@ KEYS = {
     "noise.": "name",
     "": "name seed rounds eval_every report compare_sites engine device precision resume",
     "data.": "name root normalize validation path test_path label client ignore categorical "
-    "decimal image_size lazy header columns missing schema groups",
+    "decimal image_size lazy header columns missing schema groups text max_length split "
+    "test_fraction subset",
     "partition.": "name alpha shards_per_client",
     "features.": "name",
     "model.": "name",
     "finetune.": "weights freeze",
+    "finetune.lora.": "rank alpha targets freeze_a",
     "clients.": "count per_round sampling dropout",
-    "train.": "epochs batch_size lr momentum optimizer proximal_mu",
+    "train.": "epochs batch_size lr momentum optimizer proximal_mu max_examples",
     "server.": "lr momentum optimizer schedule averaging",
     "dp.": "mechanism trust clipping_norm clip_scope noise_multiplier laplace_scale delta "
     "target_epsilon target_adversary min_replies bands secure_rng calibrate client_epsilon",

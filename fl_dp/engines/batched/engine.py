@@ -13,7 +13,7 @@ from fl_dp.core.simulated import Disks, SimulatedClients
 from fl_dp.data.examples import Examples
 from fl_dp.engines.batched.trainers import cannot_batch, choose_trainer
 from fl_dp.errors import RunError, cause_of
-from fl_dp.learning.training import epoch_orders
+from fl_dp.learning.training import epoch_orders, examples_used
 from fl_dp.privacy.cohort_mechanism import CohortMechanism
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.privacy.diagnostics import Diagnostics
@@ -28,9 +28,11 @@ class BatchedEngine:
 
     def __init__(self, clients: SimulatedClients) -> None:
         self._clients, self._recipe = clients, clients.recipe
-        self._sizes = clients.partition.sizes()
+        self._sizes = examples_used(clients.partition.sizes(), self._recipe.config.train)
         if not isinstance(clients.examples, Examples):
             raise cannot_batch("its examples are lazy, or not (input, label) pairs of one shape")
+        if self._recipe.network.mixed:
+            raise cannot_batch("in bfloat16, a client's rounding would follow from its chunk")
         if not trains_plainly(self._recipe.algorithm) or not sums(self._recipe.algorithm):
             raise cannot_batch("its algorithm has its own training, or needs each client's reply")
         self._trainer = choose_trainer(
@@ -100,7 +102,10 @@ class BatchedEngine:
 
     def _order(self, client: int, round_number: int) -> NDArray[np.int64]:
         config, rows = self._recipe.config, self._clients.partition[client]
-        if self._trainer.ignores_order and len(rows) <= config.train.batch_size:
+        if (
+            self._trainer.ignores_order
+            and self._sizes[client] == len(rows) <= config.train.batch_size
+        ):
             return rows[None].repeat(config.train.epochs, axis=0)
         generator = training_generator(config.seed, client, round_number)
         return rows[epoch_orders(len(rows), config.train, generator)]

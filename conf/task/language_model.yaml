@@ -1,0 +1,1 @@
+name: language_model

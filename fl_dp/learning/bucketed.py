@@ -1,0 +1,139 @@
+"""DP-SGD's gradients for a transformer, in micro-batches of examples of about one length.
+
+An example is padded to a bucket that its own length sets. In bfloat16, where rounding is not small,
+each micro-batch is also filled to one shape, so nothing in its arithmetic follows from the others.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fl_dp.errors import is_out_of_memory
+from fl_dp.learning.layer_gradients import layer_gradients
+from fl_dp.learning.micro_batches import most_positions
+from fl_dp.learning.network import Network
+from fl_dp.learning.resident import has_hooks
+from fl_dp.pretrained.libraries import is_library_layer, transformer_in
+from fl_dp.privacy.contributions import Contributions
+from fl_dp.tasks.feeds import Encoded, FedTask
+
+# A batch is spread over about so many buckets, and filling a wider micro-batch would be waste.
+_BUCKETS = 8
+_TRIAL_LENGTHS = (7, 5, 6)
+# How far a gradient may be from a plain loop's, in float32 and in bfloat16, and from itself.
+_AS_LOOP, _AS_LOOP_MIXED, _AS_ITSELF = 1e-3, 0.2, 1e-5
+
+
+@dataclass(frozen=True)
+class Buckets:
+    network: Network
+    task: FedTask
+    # The expected size of a batch, which is public.
+    batch_size: float
+
+    def groups(self, examples: Iterable[Encoded]) -> Iterator[list[Encoded]]:
+        waiting: dict[int, list[Encoded]] = defaultdict(list)
+        for example in examples:
+            width = self.task.feed.bucket(example.length)
+            waiting[width].append(example)
+            if len(waiting[width]) == self._rows(width):
+                yield waiting.pop(width)
+        yield from waiting.values()
+
+    def gradients(self, group: Sequence[Encoded]) -> list[Contributions]:
+        width, filled = self.task.feed.bucket(group[0].length), list(group)
+        if self.network.mixed:
+            # Always one more, since transformers takes another kernel if no row has padding.
+            filler = self.task.stand_in(1, torch.Generator().manual_seed(0))
+            filled += [filler] * (self._rows(width) + 1 - len(group))
+        batch = self.network.moved(self.task.stacked(filled, width))
+        return layer_gradients(self.network, self.task, batch, len(group))
+
+    def treats_rows_alike(self, group: Sequence[Encoded]) -> bool:
+        """Whether a row's place leaves its rounding alone. It is tried on made-up examples."""
+        if not self.network.mixed:
+            return True
+        width = self.task.feed.bucket(group[0].length)
+        shape = (self._rows(width), width, torch.get_num_threads())
+        if shape not in self.network.steady_shapes:
+            self.network.steady_shapes[shape] = self._is_steady(*shape[:2])
+        return self.network.steady_shapes[shape]
+
+    def _rows(self, width: int) -> int:
+        rows = max(1, most_positions(self.network) // width)
+        return min(rows, 1 + int(self.batch_size // _BUCKETS)) if self.network.mixed else rows
+
+    def _is_steady(self, rows: int, width: int) -> bool:
+        generator = torch.Generator().manual_seed(0)
+        examples = [self.task.stand_in(width, generator) for _ in range(rows)]
+        with _without_dropout(self.network):
+            before, after = (
+                torch.stack([tensor.norms(2) for tensor in self.gradients(order)]).norm(dim=0)
+                for order in (examples, examples[1:] + examples[:1])
+            )
+        return torch.allclose(before, after.roll(1), rtol=_AS_ITSELF / 10, atol=0)
+
+
+def trains_in_buckets(network: Network) -> bool:
+    """Whether one pass gives each example the gradient that it has alone, on made-up examples."""
+    task, layers = network.fed_task, list(network.module.modules())
+    if task is None or transformer_in(network.module) is None:
+        return False
+    if not all(map(is_library_layer, layers)) or any(map(has_hooks, layers)):
+        return False
+    generator = torch.Generator().manual_seed(0)
+    network.load(network.initial, training=False)
+    try:
+        # An adapter starts with zeros, behind which a wrong gradient would hide.
+        with torch.no_grad():
+            for weight in network.trainable:
+                weight += 0.01 * torch.randn(weight.shape, generator=generator).to(weight)
+        with network.seeded(0), torch.enable_grad():
+            return _agrees_with_loop(network, task, generator)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    finally:
+        network.load(network.initial, training=False)
+
+
+def _agrees_with_loop(network: Network, task: FedTask, generator: torch.Generator) -> bool:
+    examples = [task.stand_in(length, generator) for length in _TRIAL_LENGTHS * 2]
+    width, half = task.feed.bucket(examples[0].length), len(_TRIAL_LENGTHS)
+
+    def middle_one(group: list[Encoded]) -> list[Tensor]:
+        batch = network.moved(task.stacked(group, width))
+        alone = torch.eye(half, dtype=torch.float64, device=network.device)[1]
+        return [t.weighted_sum(alone, 2) for t in layer_gradients(network, task, batch, half)]
+
+    unit = examples[1]
+    together = middle_one(examples[:half])
+    if not _are_close(middle_one([examples[3], unit, examples[5]]), together, _AS_ITSELF):
+        return False
+    loss = network.loss(network.moved(task.stacked([unit], unit.length)))
+    looped = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
+    return _are_close(together, looped, _AS_LOOP_MIXED if network.mixed else _AS_LOOP)
+
+
+def _are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> bool:
+    """Tensor by tensor, but for those whose gradient is no more than rounding."""
+    norms = torch.stack([tensor.norm() for tensor in wanted])
+    pairs = zip(found, wanted, strict=True)
+    errors = torch.stack([(one.flatten() - other.flatten()).norm() for one, other in pairs])
+    return bool(norms.any() and (errors <= tolerance * (norms + 0.01 * norms.norm())).all())
+
+
+@contextmanager
+def _without_dropout(network: Network) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in network.module.modules()]
+    network.module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training

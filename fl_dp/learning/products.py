@@ -1,0 +1,84 @@
+"""Quicker kernels for a transformer's large layers on a CPU. They change only the rounding."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu, linear
+
+from fl_dp.pretrained.libraries import is_conv1d, is_library_layer
+
+# In a smaller product, oneDNN's set-up costs more than it saves.
+_LEAST_WEIGHTS = 2**15
+
+
+class Kernels:
+    """torch gives float32 products to MKL, which on AMD's processors has half oneDNN's speed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._replacements = [
+            (layer, forward)
+            for layer in model.modules()
+            if "forward" not in vars(layer) and (forward := _replacement(layer))
+        ]
+
+    @contextmanager
+    def in_use(self, *, weight_gradients: bool = True) -> Iterator[None]:
+        """For forward passes, but not under `torch.func`, which cannot see into these."""
+        for layer, forward in self._replacements:
+            vars(layer)["forward"] = partial(forward, layer, weight_gradients)
+        try:
+            yield
+        finally:
+            for layer, _ in self._replacements:
+                del vars(layer)["forward"]
+
+
+def _replacement(layer: Any) -> Callable[..., Tensor] | None:
+    if type(layer).__name__ == "NewGELUActivation" and is_library_layer(layer):
+        return _fused_gelu
+    if type(layer) is not nn.Linear and not is_conv1d(layer):
+        return None
+    weight = layer.weight
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
+    return _linear if suits and is_x86 and torch.backends.mkldnn.is_available() else None
+
+
+def _fused_gelu(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
+    """GPT-2's own takes eight passes over its inputs."""
+    return gelu(inputs, approximate="tanh")
+
+
+def _linear(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
+    weight, bias = layer.weight if type(layer) is nn.Linear else layer.weight.T, layer.bias
+    if torch.is_autocast_enabled("cpu") or not inputs.numel():
+        return linear(inputs, weight, bias)
+    if not weight_gradients:
+        weight, bias = weight.detach(), None if bias is None else bias.detach()
+    return _Linear.apply(inputs, weight, bias)
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), (output_gradients,) = context.saved_tensors, gradients
+        rows = output_gradients.reshape(-1, len(weight))
+        for_inputs, for_weight, for_bias = context.needs_input_grad
+        return (
+            _product(output_gradients, weight.T) if for_inputs else None,
+            _product(rows.T, inputs.reshape(len(rows), -1).T) if for_weight else None,
+            rows.sum(dim=0) if for_bias else None,
+        )

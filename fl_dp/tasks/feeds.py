@@ -1,0 +1,187 @@
+"""How text, tokens and pictures become the inputs of a pretrained model.
+
+Each example is prepared alone, by a tokeniser or a preprocessing that is public.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from fl_dp.data.forms import as_tensor
+from fl_dp.data.raw import rgb_image
+from fl_dp.errors import InputError
+
+Inputs = dict[str, Tensor]
+TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+class Encoded(NamedTuple):
+    """One example, ready to be stacked."""
+
+    inputs: Inputs
+    label: Tensor
+    # How many positions the model works on.
+    length: int
+
+
+@dataclass(frozen=True)
+class TokenFeed:
+    tokenizer: Any = None
+    # The key of the text, where an example is a dict.
+    key: str | None = None
+    max_length: int | None = None
+    # The most positions that the model has.
+    limit: int | None = None
+    pad_id: int = 0
+    vocabulary: int = 2
+    # Whether every example is given token types. It must not follow from a batch's members.
+    typed: bool = False
+    # How many examples may be held at once, to be sorted by length.
+    at_once = 1024
+
+    def inputs(self, given: Any) -> Inputs:
+        if (text := text_in(given, self.key)) is not None:
+            return self._tokenised(text)
+        if not isinstance(given, Mapping):
+            given = {"input_ids": given}
+        if "input_ids" not in given:
+            raise InputError(
+                f"An example has the keys {', '.join(map(str, given))}. Give it input_ids, or name "
+                "its text with data.text."
+            )
+        ids = as_tensor(given["input_ids"], "An example's input_ids")
+        if ids.dim() != 1 or (ids.is_floating_point() and len(ids)):
+            raise InputError(
+                f"An example is {ids.dtype} of shape {tuple(ids.shape)}, and this model takes "
+                "text, or one row of token ids."
+            )
+        found = {"input_ids": ids.long()}
+        if self.typed:
+            found["token_type_ids"] = torch.as_tensor(given.get("token_type_ids", ids * 0)).long()
+        kept = self.unpadded(given, len(ids))
+        if self.limit is not None and len(kept) > self.limit:
+            raise InputError(
+                f"An example has {len(kept):,} tokens, and the model takes {self.limit:,}. Set "
+                "data.max_length to cut it."
+            )
+        return {name: values[kept] for name, values in found.items()}
+
+    def unpadded(self, given: Any, length: int) -> Tensor:
+        """The places of an example's own tokens, up to `max_length`."""
+        mask = given.get("attention_mask") if isinstance(given, Mapping) else None
+        places = torch.arange(length) if mask is None else torch.as_tensor(mask).nonzero()[:, 0]
+        return places[: self.max_length]
+
+    def length(self, inputs: Inputs) -> int:
+        return max(1, len(inputs["input_ids"]))
+
+    def bucket(self, length: int) -> int:
+        """A width that follows from this length alone, and is at most a quarter more beyond 16."""
+        step = max(4, 2 ** (length - 1).bit_length() // 8)
+        return min(-(-length // step) * step, self.limit or 2 * length + 4)
+
+    def stacked(self, examples: Sequence[Inputs], width: int) -> Inputs:
+        """Padded on the right. An example without tokens attends to its first padding."""
+        lengths = torch.tensor([*map(self.length, examples)])
+        batch = {
+            name: padded_to(
+                [example[name] for example in examples], width, self.pad_id * (name == "input_ids")
+            )
+            for name in examples[0]
+        }
+        return batch | {"attention_mask": (torch.arange(width) < lengths[:, None]).long()}
+
+    def stand_in(self, length: int, generator: torch.Generator) -> Any:
+        """Made up from a few tokens, so that some repeat."""
+        ids = torch.randint(min(self.vocabulary, 12), (length,), generator=generator)
+        return ids.where(ids != self.pad_id, (self.pad_id + 1) % self.vocabulary)
+
+    def _tokenised(self, text: str) -> Inputs:
+        if self.tokenizer is None:
+            raise InputError(
+                "An example is text, and this model has no tokeniser. Use model=huggingface, or "
+                "give the examples as token ids."
+            )
+        cut = {"truncation": True, "max_length": self.max_length}
+        bare = {"return_attention_mask": False, "return_token_type_ids": False}
+        ids = torch.tensor(self.tokenizer(text, **bare, **cut)["input_ids"], dtype=torch.long)
+        return {"input_ids": ids} | ({"token_type_ids": ids * 0} if self.typed else {})
+
+
+@dataclass(frozen=True)
+class ImageFeed:
+    processor: Any
+    # The length to which both sides are resized first.
+    side: int | None = None
+    at_once = 32
+
+    def inputs(self, given: Any) -> Inputs:
+        if isinstance(given, Mapping):
+            named = (given[key] for key in ("pixel_values", "image", "img") if key in given)
+            given = next(named, next(iter(given.values())))
+        if not isinstance(given, Image.Image):
+            given = as_tensor(given, "An image")
+            if given.is_floating_point():
+                # The user's own transform has prepared it.
+                return {"pixel_values": given}
+        image = rgb_image(given, self.side)
+        return {"pixel_values": self.processor(image, return_tensors="pt")["pixel_values"][0]}
+
+    def length(self, inputs: Inputs) -> int:
+        """In patches of 16×16."""
+        return max(1, inputs["pixel_values"].shape[1:].numel() // 256)
+
+    def bucket(self, length: int) -> int:
+        return length
+
+    def stacked(self, examples: Sequence[Inputs], width: int) -> Inputs:
+        return {"pixel_values": torch.stack([example["pixel_values"] for example in examples])}
+
+    def stand_in(self, length: int, generator: torch.Generator) -> Any:
+        return torch.randint(256, (3, 32, 32), generator=generator, dtype=torch.uint8)
+
+
+Feed = TokenFeed | ImageFeed
+
+
+class FedTask(Protocol):
+    """A built-in task whose examples can go in batches of any width and any members."""
+
+    @property
+    def feed(self) -> Feed: ...
+
+    def encoded(self, example: Any) -> Encoded: ...
+
+    def stacked(self, examples: Sequence[Encoded], width: int) -> Any: ...
+
+    def stand_in(self, length: int, generator: torch.Generator) -> Encoded:
+        """An example that is made up, for trials and to fill a batch."""
+        ...
+
+    def example_losses(self, model: nn.Module, batch: Any) -> Tensor:
+        """What `loss` gives for each example alone."""
+        ...
+
+    def weight(self, batch: Any) -> int:
+        """How many terms the batch's `loss` is the mean of."""
+        ...
+
+
+def text_in(given: Any, key: str | None) -> str | None:
+    """The text that an example is or holds, unless it holds tokens too."""
+    if not isinstance(given, Mapping):
+        return str(given) if isinstance(given, str | np.str_) else None
+    if "input_ids" in given:
+        return None
+    texts = {name: value for name, value in given.items() if isinstance(value, str)}
+    return texts.get(key or (next(iter(texts)) if len(texts) == 1 else "text"))
+
+
+def padded_to(rows: Sequence[Tensor], width: int, filler: int) -> Tensor:
+    stack = nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=filler)
+    return nn.functional.pad(stack, (0, width - stack.shape[1]), value=filler)
