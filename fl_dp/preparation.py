@@ -17,6 +17,7 @@ from fl_dp.data.examples import Data, Partition
 from fl_dp.data.features import with_features
 from fl_dp.data.loading import load_data
 from fl_dp.data.partition import partition, partition_caveats
+from fl_dp.engines.choice import fastest_engine
 from fl_dp.errors import InputError
 from fl_dp.learning.network import choose_device
 from fl_dp.learning.pretrained import Pretrained
@@ -145,7 +146,12 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     if given.task is not None:
         # What the trial changed is a counter or a cache, and no setting.
         names["task"] = described(task, [k for k, v in vars(task).items() if before.get(k) is v])
-    return Setup(recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained)
+    setup = Setup(recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained)
+    if config.engine != "auto":
+        return setup
+    # The config then names it, so a resumed run keeps it.
+    engine: Any = fastest_engine(setup.clients)
+    return replace(setup, recipe=replace(recipe, config=replace(config, engine=engine)))
 
 
 def plan_only(config: Config) -> PrivacyPlan:

@@ -6,6 +6,7 @@ defaults:
   - override /task: language_model
   - override /partition: natural
 
+engine: auto
 rounds: 20
 eval_every: 20
 model:
@@ -22,13 +23,13 @@ data:
   split: clients
   test_fraction: 0.1
 clients:
-  per_round: 128
+  per_round: 256
 train:
   max_examples: 1
   lr: 1.0
 server:
   optimizer: adam
-  lr: 0.01
+  lr: 0.015
   momentum: 0.7
   schedule: linear
 dp:

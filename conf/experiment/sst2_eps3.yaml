@@ -6,14 +6,14 @@ defaults:
   - override /task: classification
   - override /dp: dp_sgd
 
-rounds: 1
+rounds: 2
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2
   dropout: false
 finetune:
   lora:
-    rank: 8
-    targets: [query, value]
+    rank: 4
+    targets: [query, value, dense]
 data:
   text: sentence
   label: label
@@ -22,9 +22,10 @@ clients:
   count: 1
   per_round: 1
 train:
-  batch_size: 1024
+  batch_size: 2048
   optimizer: adam
-  lr: 0.005
+  lr: 0.01
+  schedule: linear
 server:
   lr: 1.0
   momentum: 0.0

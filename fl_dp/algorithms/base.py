@@ -67,7 +67,7 @@ class ClientRound:
         `adjust` gets each gradient, and returns the one to step with.
         """
         self._set(self.start)
-        optimizer = LocalOptimizer(self._weights, self._settings)
+        optimizer = LocalOptimizer(self._weights, self._settings, self.steps)
         for gradients in self._gradients:
             optimizer.step(gradients if adjust is None else self._split(adjust(_flat(gradients))))
         return _flat(self._weights) - self.start

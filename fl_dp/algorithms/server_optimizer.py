@@ -1,11 +1,11 @@
 """The server's step from an averaged update to the next global model."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fl_dp.config.schedules import rate_left
 from fl_dp.config.schema import ServerConfig
 
 _SECOND_MOMENT_DECAY = 0.99
@@ -46,10 +46,5 @@ class ServerOptimizer:
         return mean / (spread + _ADAM_EPSILON)
 
     def _rate(self, round_number: int) -> float:
-        progress = min((round_number - 1) / max(self._rounds, 1), 1.0)
-        decay = {
-            "constant": 1.0,
-            "linear": 1 - progress,
-            "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        }
-        return self._settings.lr * decay[self._settings.schedule]
+        settings = self._settings
+        return settings.lr * rate_left(settings.schedule, round_number - 1, self._rounds)

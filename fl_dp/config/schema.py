@@ -67,6 +67,7 @@ Trust = Literal["local", "distributed", "central"]
 Adversary = Literal["server", "public"]
 ClipScope = Literal["global", "per_layer"]
 Optimizer = Literal["sgd", "adam"]
+Schedule = Literal["constant", "linear", "cosine"]
 Precision = Literal["float32", "float64", "bfloat16"]
 DataName = Literal["mnist_5k", "mnist", "fashion_mnist", "cifar10", "file", "huggingface"]
 
@@ -167,6 +168,7 @@ class TrainConfig(Section):
     optimizer: Optimizer = "sgd"
     proximal_mu: NonNegative = 0.0
     max_examples: Count | None = None
+    schedule: Schedule = "constant"
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,7 @@ class ServerConfig(Section):
     lr: NonNegative = 0.3
     momentum: Fraction = 0.7
     optimizer: Optimizer = "sgd"
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Schedule = "constant"
     averaging: Fraction = 0.0
 
 
@@ -239,7 +241,7 @@ class Config(Section):
     eval_every: Count = 1
     report: bool = True
     compare_sites: bool = False
-    engine: Literal["inprocess", "flower", "batched"] = "inprocess"
+    engine: Literal["inprocess", "flower", "batched", "auto"] = "inprocess"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Precision = "float32"
     resume: Text | None = None

@@ -126,13 +126,17 @@ def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
 
 
 def is_labelled(source: Any) -> bool:
-    """Whether the first example is a pair, or a dict with one label and not one for each token."""
+    """Whether the first example is a pair, or a dict with a label. Its form alone decides."""
     sets = source.values() if isinstance(source, Mapping) else [source]
     example = next((each[0] for each in sets if _is_indexable(each) and len(each)), None)
     if not isinstance(example, Mapping):
         return isinstance(example, tuple) and len(example) > 1
-    by_token = np.shape(example.get("labels", 0)) == np.shape(example.get("input_ids", [[]]))
-    return any(key in example for key in LABEL_KEYS) and not by_token
+    if "input_ids" in example and np.ndim(example.get("labels", 0)):
+        raise InputError(
+            "An example has several labels, which may be its tokens or its targets. Set "
+            "task=language_model, task=multilabel or task=regression."
+        )
+    return any(key in example for key in LABEL_KEYS)
 
 
 def stacked(pairs: Any, name: str) -> Examples:

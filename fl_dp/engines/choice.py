@@ -12,6 +12,7 @@ from fl_dp.errors import InputError
 def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
     """Refuses at once what the engine cannot run. Nothing starts until it is entered."""
     name = clients.recipe.config.engine
+    name = fastest_engine(clients) if name == "auto" else name
     if name == "flower":
         from fl_dp.flower.engine import flower_engine
 
@@ -22,10 +23,10 @@ def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
 def fastest_engine(clients: SimulatedClients) -> str:
     """`batched`, unless it would refuse the model."""
     try:
-        _batched(clients)
+        engine = _batched(clients)
     except InputError:
         return "inprocess"
-    return "batched"
+    return "batched" if isinstance(engine, BatchedEngine) else "inprocess"
 
 
 def _batched(clients: SimulatedClients) -> Engine:

@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_dp.errors import is_out_of_memory
 from fl_dp.learning.layer_gradients import layer_gradients
@@ -23,6 +25,7 @@ from fl_dp.tasks.feeds import Encoded, FedTask
 
 # A batch is spread over about so many buckets, and filling a wider micro-batch would be waste.
 _BUCKETS = 8
+_ROUTING = ("topk", "sort", "argsort", "nonzero", "masked_select", "unique", "histc", "bincount")
 _TRIAL_LENGTHS = (7, 5, 6)
 # How far a gradient may be from a plain loop's, in float32 and in bfloat16, and from itself.
 _AS_LOOP, _AS_LOOP_MIXED, _AS_ITSELF = 1e-3, 0.2, 1e-5
@@ -70,11 +73,15 @@ class Buckets:
     def _is_steady(self, rows: int, width: int) -> bool:
         generator = torch.Generator().manual_seed(0)
         examples = [self.task.stand_in(width, generator) for _ in range(rows)]
-        with _without_dropout(self.network):
-            before, after = (
-                torch.stack([tensor.norms(2) for tensor in self.gradients(order)]).norm(dim=0)
-                for order in (examples, examples[1:] + examples[:1])
-            )
+        try:
+            with _on_trial(self.network):
+                before, after = (
+                    torch.stack([tensor.norms(2) for tensor in self.gradients(order)]).norm(dim=0)
+                    for order in (examples, examples[1:] + examples[:1])
+                )
+        except Exception:
+            # A private example has led here, so this must not end the run.
+            return False
         return torch.allclose(before, after.roll(1), rtol=_AS_ITSELF / 10, atol=0)
 
 
@@ -85,24 +92,31 @@ def trains_in_buckets(network: Network) -> bool:
         return False
     if not all(map(is_library_layer, layers)) or any(map(has_hooks, layers)):
         return False
-    generator = torch.Generator().manual_seed(0)
+    # LayerDrop tosses one coin for a whole batch.
+    holders = (holder for layer in layers for holder in (layer, vars(layer).get("config", layer)))
+    if any("layerdrop" in key and rate for one in holders for key, rate in vars(one).items()):
+        return False
     network.load(network.initial, training=False)
     try:
-        # An adapter starts with zeros, behind which a wrong gradient would hide.
-        with torch.no_grad():
-            for weight in network.trainable:
-                weight += 0.01 * torch.randn(weight.shape, generator=generator).to(weight)
-        with network.seeded(0), torch.enable_grad():
-            return _agrees_with_loop(network, task, generator)
+        with _on_trial(network):
+            return _agrees_with_loop(network, task)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return False
-    finally:
-        network.load(network.initial, training=False)
 
 
-def _agrees_with_loop(network: Network, task: FedTask, generator: torch.Generator) -> bool:
+def draws_in_training(network: Network, task: FedTask) -> bool:
+    """Whether a made-up example's loss differs from one pass to the next."""
+    example = task.stand_in(_TRIAL_LENGTHS[0], torch.Generator().manual_seed(0))
+    batch = network.moved(task.stacked([example] * 2, example.length))
+    with _on_trial(network), torch.no_grad():
+        network.module.train()
+        return not torch.equal(network.loss(batch), network.loss(batch))
+
+
+def _agrees_with_loop(network: Network, task: FedTask) -> bool:
+    generator = torch.Generator().manual_seed(0)
     examples = [task.stand_in(length, generator) for length in _TRIAL_LENGTHS * 2]
     width, half = task.feed.bucket(examples[0].length), len(_TRIAL_LENGTHS)
 
@@ -112,6 +126,8 @@ def _agrees_with_loop(network: Network, task: FedTask, generator: torch.Generato
         return [t.weighted_sum(alone, 2) for t in layer_gradients(network, task, batch, half)]
 
     unit = examples[1]
+    with torch.no_grad(), network.arithmetic(), _WithoutRouting():
+        task.example_losses(network.module, network.moved(task.stacked(examples[:half], width)))
     together = middle_one(examples[:half])
     if not _are_close(middle_one([examples[3], unit, examples[5]]), together, _AS_ITSELF):
         return False
@@ -128,12 +144,36 @@ def _are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: flo
     return bool(norms.any() and (errors <= tolerance * (norms + 0.01 * norms.norm())).all())
 
 
+class _WithoutRouting(TorchDispatchMode):
+    """Where tokens are routed, as among experts, each one's product has the others' number of rows.
+
+    That moves the rounding of only a few examples, so comparing gradients would miss it.
+    """
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function.overloadpacket.__name__.lstrip("_").startswith(_ROUTING):
+            raise ValueError(f"The model routes tokens, with {function}.")
+        return function(*args, **kwargs or {})
+
+
 @contextmanager
-def _without_dropout(network: Network) -> Iterator[None]:
+def _on_trial(network: Network) -> Iterator[None]:
+    """Without dropout, and at weights that follow from the first ones, whenever it is held."""
     modes = [(layer, layer.training) for layer in network.module.modules()]
+    weights = [weight.detach() for weight in network.trainable]
+    current, generator = [weight.clone() for weight in weights], torch.Generator().manual_seed(0)
     network.module.eval()
     try:
-        yield
+        first = network.layout.split(network.layout.flatten(network.initial))
+        for weight, initial in zip(weights, first, strict=True):
+            # An adapter starts with zeros, behind which a wrong gradient would hide.
+            weight.copy_(initial + 0.01 * torch.randn(weight.shape, generator=generator))
+        with network.seeded(0), torch.enable_grad():
+            yield
     finally:
+        for weight, values in zip(weights, current, strict=True):
+            weight.copy_(values)
         for layer, training in modes:
             layer.training = training

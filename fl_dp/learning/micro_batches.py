@@ -20,8 +20,8 @@ _PASS_COST = 48
 def most_positions(network: Network) -> int:
     """In one pass. It follows from the model and the device alone."""
     positions = _POSITIONS[network.device.type]
-    if isinstance(network.task, LanguageModel):
-        return min(positions, positions * _LOGITS_PER_POSITION // network.task.feed.vocabulary)
+    if isinstance(network.task, LanguageModel) and (vocabulary := network.task.feed.vocabulary):
+        return min(positions, positions * _LOGITS_PER_POSITION // vocabulary)
     return positions
 
 

@@ -157,13 +157,17 @@ class Network:
                     torch.from_numpy(array if array.flags.writeable else array.copy())
                 )
             self.resident.restore(state)
-            for name, initial in self._unsaved_buffers.items():
-                owner, _, buffer = name.rpartition(".")
-                setattr(self.module.get_submodule(owner), buffer, initial.clone())
-        self.attributes.restore()
+        self.forget()
         self.module.train(training)
         for layer in self._frozen_norms:
             layer.eval()
+
+    def forget(self) -> None:
+        """Put back what a forward pass may have left outside the state dict."""
+        self.attributes.restore()
+        for name, initial in self._unsaved_buffers.items():
+            owner, _, buffer = name.rpartition(".")
+            setattr(self.module.get_submodule(owner), buffer, initial.detach().clone())
 
     def tensors(self) -> dict[str, Tensor]:
         return self._fixed_tensors or self.module.state_dict(keep_vars=True)

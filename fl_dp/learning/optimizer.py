@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fl_dp.config.schedules import rate_left
 from fl_dp.config.schema import TrainConfig
 
 _BETAS = (0.9, 0.999)
@@ -18,10 +19,11 @@ class LocalOptimizer:
     A client takes only a few steps, so torch.optim's set-up would cost more than they do.
     """
 
-    def __init__(self, weights: Sequence[Tensor], settings: TrainConfig) -> None:
+    def __init__(self, weights: Sequence[Tensor], settings: TrainConfig, steps: int = 0) -> None:
+        """A schedule runs over so many `steps`."""
         self._weights = [weight.detach() for weight in weights]
         self._settings = settings
-        self._steps = 0
+        self._steps, self._total = 0, steps
         adam = settings.optimizer == "adam"
         self._anchors = [w.clone() for w in self._weights] if settings.proximal_mu else []
         self._means = self._zeros() if adam or settings.momentum else []
@@ -30,6 +32,7 @@ class LocalOptimizer:
     def step(self, gradients: Sequence[Tensor], leading: int | None = None) -> None:
         """In a stack, only the `leading` models step: the others have finished."""
         settings = self._settings
+        rate = settings.lr * rate_left(settings.schedule, self._steps, self._total)
         self._steps += 1
 
         def part(tensor: Tensor) -> Tensor:
@@ -46,7 +49,7 @@ class LocalOptimizer:
                 )
             elif self._means:
                 direction = part(self._means[index]).mul_(settings.momentum).add_(direction)
-            weight.sub_(direction, alpha=settings.lr)
+            weight.sub_(direction, alpha=rate)
 
     def _adam(self, gradient: Tensor, mean: Tensor, square: Tensor) -> Tensor:
         mean.lerp_(gradient, 1 - _BETAS[0])

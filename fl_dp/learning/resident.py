@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from xxhash import xxh3_128
 
 from fl_dp.errors import RunError
+from fl_dp.pretrained.libraries import descends_from_transformers
 
 # Up to this size, putting a tensor back costs less than finding out whether that is needed.
 _SMALL = 2**14
+# A layer's tensors, hooks and mode, which are put back by other means. Its children are not.
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_modules"}
 
 
 class Resident:
@@ -65,13 +68,25 @@ class Resident:
 
 
 class Attributes:
-    """The tensors and floats that the user's layers keep as plain attributes, such as `self.h`."""
+    """The tensors and floats that the user's layers keep as plain attributes, such as `self.h`.
+
+    Of transformers' layers it is every attribute: some switch their kind of attention or shrink a
+    window for good, once they have met a short input.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         own = (layer for layer in model.modules() if not is_stock_layer(layer))
         self._initial = [(layer, {k: _copied(v) for k, v in vars(layer).items()}) for layer in own]
+        theirs = [layer for layer in model.modules() if descends_from_transformers(layer)]
+        configs = {id(c): c for layer in theirs if (c := vars(layer).get("config")) is not None}
+        self._settings = [(holder, _settings_of(holder)) for holder in (*theirs, *configs.values())]
 
     def restore(self) -> None:
+        for holder, settings in self._settings:
+            now = vars(holder)
+            for key in now.keys() - settings.keys() - _TORCHS_OWN:
+                del now[key]
+            now.update({key: _shallow(value) for key, value in settings.items()})
         for layer, initial in self._initial:
             now = vars(layer)
             for key in [key for key, value in now.items() if _holds_data(value)]:
@@ -89,6 +104,14 @@ def has_hooks(layer: nn.Module) -> bool:
     forward = layer._forward_hooks or layer._forward_pre_hooks
     backward = layer._backward_hooks or layer._backward_pre_hooks
     return bool(forward or backward)
+
+
+def _settings_of(holder: object) -> dict[str, Any]:
+    return {key: _shallow(value) for key, value in vars(holder).items() if key not in _TORCHS_OWN}
+
+
+def _shallow(value: Any) -> Any:
+    return value.copy() if type(value) in (list, dict, set) else value
 
 
 def _holds_data(value: object) -> bool:

@@ -59,7 +59,7 @@ def ordinary_steps(
 
 def descend(network: Network, steps: Steps, settings: TrainConfig) -> Tensor:
     """Take all `steps` with the configured optimiser, and return the flat weights."""
-    optimizer = LocalOptimizer(network.trainable, settings)
+    optimizer = LocalOptimizer(network.trainable, settings, steps.total)
     for gradients in steps.gradients:
         optimizer.step(gradients)
     return network.vector()

@@ -35,6 +35,8 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
     # A run stores what these came to.
     if config.partition.name == "auto" and original.partition.name in ("iid", "natural"):
         asked["partition.name"] = original.partition.name
+    if config.engine == "auto":
+        asked["engine"] = original.engine
     if config.clients.per_round == "all":
         asked["clients.per_round"] = original.clients.count
     named = {override.partition("=")[0].lstrip("+~") for override in overrides}

@@ -60,7 +60,7 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
         length,
         limit,
         getattr(settings, "pad_token_id", None) or 0,
-        getattr(settings, "vocab_size", 2),
+        getattr(settings, "vocab_size", None),
         typed=isinstance(inputs, Mapping) and "token_type_ids" in inputs,
     )
 

@@ -38,7 +38,8 @@ class TokenFeed:
     # The most positions that the model has.
     limit: int | None = None
     pad_id: int = 0
-    vocabulary: int = 2
+    # Unknown for a model of the user's own.
+    vocabulary: int | None = None
     # Whether every example is given token types. It must not follow from a batch's members.
     typed: bool = False
     # How many examples may be held at once, to be sorted by length.
@@ -69,6 +70,7 @@ class TokenFeed:
                 f"An example has {len(kept):,} tokens, and the model takes {self.limit:,}. Set "
                 "data.max_length to cut it."
             )
+        self.check_known(ids[kept])
         return {name: values[kept] for name, values in found.items()}
 
     def unpadded(self, given: Any, length: int) -> Tensor:
@@ -98,8 +100,14 @@ class TokenFeed:
 
     def stand_in(self, length: int, generator: torch.Generator) -> Any:
         """Made up from a few tokens, so that some repeat."""
-        ids = torch.randint(min(self.vocabulary, 12), (length,), generator=generator)
-        return ids.where(ids != self.pad_id, (self.pad_id + 1) % self.vocabulary)
+        known = min(self.vocabulary or 2, 12)
+        ids = torch.randint(known, (length,), generator=generator)
+        return ids.where(ids != self.pad_id, (self.pad_id + 1) % known)
+
+    def check_known(self, ids: Tensor) -> None:
+        """On a GPU, a lookup out of range would end the run, and not just this example's pass."""
+        if self.vocabulary and ((ids < 0) | (ids >= self.vocabulary)).any():
+            raise InputError(f"An example has a token outside the model's {self.vocabulary:,}.")
 
     def _tokenised(self, text: str) -> Inputs:
         if self.tokenizer is None:
@@ -110,6 +118,7 @@ class TokenFeed:
         cut = {"truncation": True, "max_length": self.max_length}
         bare = {"return_attention_mask": False, "return_token_type_ids": False}
         ids = torch.tensor(self.tokenizer(text, **bare, **cut)["input_ids"], dtype=torch.long)
+        self.check_known(ids)
         return {"input_ids": ids} | ({"token_type_ids": ids * 0} if self.typed else {})
 
 

@@ -63,6 +63,7 @@ class LanguageModel(Task):
             length = len(example["input_ids"])
             labels = torch.as_tensor(example["labels"]).view(length).long()
             labels = labels[self.feed.unpadded(example, length)]
+            self.feed.check_known(labels[_scored(labels)])
         return Encoded({"input_ids": tokens[:-1]}, labels[1:], max(1, len(tokens) - 1))
 
     def stacked(self, examples: Sequence[Encoded], width: int) -> Any:

@@ -100,7 +100,7 @@ KEYS = {
     "finetune.": "weights freeze",
     "finetune.lora.": "rank alpha targets freeze_a",
     "clients.": "count per_round sampling dropout",
-    "train.": "epochs batch_size lr momentum optimizer proximal_mu max_examples",
+    "train.": "epochs batch_size lr momentum optimizer proximal_mu max_examples schedule",
     "server.": "lr momentum optimizer schedule averaging",
     "dp.": "mechanism trust clipping_norm clip_scope noise_multiplier laplace_scale delta "
     "target_epsilon target_adversary min_replies bands secure_rng calibrate client_epsilon",

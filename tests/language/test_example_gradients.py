@@ -123,8 +123,9 @@ def test_an_example_that_fails_counts_as_zero_and_leaves_the_others_alone():
     assert len(errors) == len(bad)
 
 
-def test_a_model_that_routes_tokens_among_experts_goes_example_by_example():
-    model, examples = tiny.built("mixtral", LM), examples_for(LM)[:4]
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all_weights"])
+def test_a_model_that_routes_tokens_among_experts_goes_example_by_example(lora):
+    model, examples = tiny.built("mixtral", LM, lora), examples_for(LM)[:4]
     setup = prepared(model, examples)
     assert not setup.recipe.network.bucketed
     assert any("slower way" in warning for warning in setup.warnings)
@@ -134,6 +135,12 @@ def test_a_model_that_routes_tokens_among_experts_goes_example_by_example():
     wanted = [plain_gradient(model, example) for example in examples]
     total = sum(clip_and_sum(setup.recipe.plan.clipper, chunk)[0] for chunk in chunks)
     assert torch.allclose(total, sum(g * min(1, 0.5 / g.norm()) for g in wanted), atol=1e-5)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_examples_share_no_coin_of_layerdrop(rate):
+    model = tiny.built("opt", LM, True, layerdrop=rate)
+    assert prepared(model, examples_for(LM)).recipe.network.bucketed == (not rate)
 
 
 def test_a_hook_of_the_users_keeps_a_model_out_of_the_buckets():

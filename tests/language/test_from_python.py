@@ -64,6 +64,9 @@ def test_every_form_of_an_example_gives_the_same_run(run, gpt2):
         [padded(ids, left=2) for ids in TOKENS],
     ]
     settings = f"model=huggingface model.pretrained={gpt2} {LEARNING} rounds=1 clients.count=4"
+    with pytest.raises(InputError, match="may be its tokens or its targets"):
+        run(settings, train_data=forms[-1])
+    settings += " task=language_model"
     assert len({run(settings, train_data=examples).loss for examples in forms}) == 1
 
 

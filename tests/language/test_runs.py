@@ -112,6 +112,28 @@ def test_every_mechanism_resumes_to_the_same_model(run, speaking, privacy, tmp_p
     assert all(map(torch.equal, resumed.state_dict.values(), whole.state_dict.values()))
 
 
+@pytest.mark.parametrize("task", ["speaking", "classifying"])
+def test_clients_that_take_one_step_share_their_passes(run, task, request):
+    settings = f"{request.getfixturevalue(task)} train.max_examples=3 precision=float64"
+    settings += " dp.trust=central dp.clipping_norm=0.3 dp.noise_multiplier=0.01 rounds=3"
+    alone, together = run(settings), run(f"{settings} engine=auto")
+    assert together.config["engine"] == "batched"
+    assert together.privacy == alone.privacy
+    for name, tensor in alone.state_dict.items():
+        assert torch.allclose(tensor, together.state_dict[name], rtol=0, atol=1e-9)
+    assert run(f"{settings} engine=auto resume={together.folder} rounds=4").rounds_completed == 4
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["train.epochs=2", "precision=bfloat16", "algorithm=scaffold", "model.pretrained={dropping}"],
+)
+def test_any_other_clients_go_one_by_one(run, speaking, change, tmp_path):
+    dropping = tiny.saved(tmp_path / "base", "gpt2", "ForCausalLM", resid_pdrop=0.1)
+    settings = f"{speaking} train.max_examples=3 rounds=0 {change.format(dropping=dropping)}"
+    assert run(f"{settings} engine=auto").config["engine"] == "inprocess"
+
+
 def test_dropout_is_the_models_own_unless_turned_off(run, speaking, tmp_path):
     base = tiny.saved(tmp_path / "base", "gpt2", "ForCausalLM", resid_pdrop=0.5, attn_pdrop=0.5)
     usual, dropping, without = (
@@ -205,7 +227,7 @@ def test_the_report_leads_with_the_perplexity(run, speaking):
         ("task=regression", "needs data.label"),
         ("finetune.lora.targets=[c_attn,query]", "no layer's name ends in 'query'.*'c_fc'"),
         ("dp=dp_sgd train.max_examples=2", "one would displace another"),
-        ("engine=batched", "Use engine=inprocess"),
+        ("engine=batched", "must take one step of SGD.*Use engine=inprocess"),
     ],
 )
 def test_bad_input_is_named(run, speaking, change, message, bert, tmp_path):

@@ -51,6 +51,9 @@ def settings(kind, width=32, **changes):
             "attention_probs_dropout_prob": 0.0,
         },
         "llama": {"intermediate_size": 2 * width, "tie_word_embeddings": True, "pad_token_id": 0},
+        "opt": {"ffn_dim": width, "word_embed_proj_dim": width},
+        "roberta": {"intermediate_size": width},
+        "big_bird": {"intermediate_size": width, "block_size": 2, "num_random_blocks": 1},
         "mixtral": {"intermediate_size": width, "num_key_value_heads": 2, "num_local_experts": 3},
     }[kind]
     return transformers.AutoConfig.for_model(kind, **shared | own | changes)
@@ -71,6 +74,7 @@ def built(kind, head, lora=False, **changes):
             return model
         task = "CAUSAL_LM" if head == "ForCausalLM" else "SEQ_CLS"
         options = {"init_lora_weights": False, "fan_in_fan_out": kind == "gpt2"}
+        options |= {"target_modules": ["q_proj", "v_proj"]} if kind == "mixtral" else {}
         return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type=task, **options))
 
 

@@ -206,7 +206,7 @@ def opened(clients):
 
 
 @pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize("engine", choices(Config, "engine"))
+@pytest.mark.parametrize("engine", [e for e in choices(Config, "engine") if e != "auto"])
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
 def test_one_unit_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, engine, world):
     check_neighbours(Experiment(config, engine, WORLDS[world]))

@@ -78,13 +78,13 @@ def test_one_text_moves_a_step_of_dp_sgd_by_at_most_the_bound(name, precision, b
     assert 0.9 * BOUND < max(moves) <= ROUNDING * BOUND
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("how", ["precision=float32", "precision=bfloat16", "engine=batched"])
 @pytest.mark.parametrize("name", ["gpt2_lora", "bert_all"])
-def test_one_users_texts_move_a_round_by_at_most_the_bound(name, precision):
+def test_one_users_texts_move_a_round_by_at_most_the_bound(name, how):
     head = MODELS[name][1]
     users = {str(user): crowd(head, 3) for user in range(4)}
     overrides = (
-        f"precision={precision} dp.trust=central clients.sampling=cyclic clients.per_round=4 "
+        f"{how} dp.trust=central clients.sampling=cyclic clients.per_round=4 "
         "server.lr=1 server.momentum=0 train.max_examples=2"
     )
     setup = prepared(name, overrides, users)
@@ -102,3 +102,54 @@ def test_one_users_texts_move_a_round_by_at_most_the_bound(name, precision):
     sums = [noised_sum(TEXTS[text]) for text in ("padded", "longest", "one_token", "empty")]
     moves = [float((one - other).norm()) for one, other in itertools.combinations(sums, 2)]
     assert 0.1 * BOUND < max(moves) <= 2 * BOUND * ROUNDING
+
+
+def summed(setup, examples, errors=None):
+    network, rows = setup.recipe.network, torch.arange(len(examples))
+    note = (lambda _: None) if errors is None else errors.append
+    chunks = example_gradients(network, Records.of(examples), rows, 0, note, len(examples))
+    return sum(clip_and_sum(setup.recipe.plan.clipper, chunk)[0] for chunk in chunks)
+
+
+def in_training(model, examples, overrides=""):
+    config = load_config(f"dp=dp_sgd clients.count=1 {overrides}")
+    setup = prepare(config, Given(model, examples, examples))
+    setup.recipe.network.load(setup.recipe.network.initial, training=False)
+    return setup
+
+
+def test_a_short_text_does_not_switch_the_attention_of_later_clients():
+    head = "ForSequenceClassification"
+    long, short = ([example(row, head)] * 4 for row in tiny.token_rows([30, 3]))
+    network = in_training(tiny.built("big_bird", head), long, "dp=none").recipe.network
+
+    def loss(examples):
+        network.load(network.initial, training=False)
+        return network.loss(network.batch(Records.of(examples))).item()
+
+    before = loss(long)
+    loss(short)
+    assert loss(long) == before
+
+
+def test_a_long_text_does_not_stretch_the_positions_of_later_examples():
+    import peft
+
+    rope = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
+    config = tiny.settings("llama").to_dict() | {"rope_parameters": rope}
+    model = tiny.built("llama", "ForCausalLM")
+    model = type(model)(type(model.config).from_dict(config | {"initializer_range": 0.3}))
+    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=16)
+    others = crowd("ForCausalLM", 4)
+    setup = in_training(peft.get_peft_model(model, prefix), others)
+    before = summed(setup, others)
+    summed(setup, [example(TEXTS["longest"], "ForCausalLM")])
+    assert torch.equal(summed(setup, others), before)
+
+
+def test_a_text_whose_bucket_is_too_wide_for_the_model_still_trains():
+    head, errors = "ForSequenceClassification", []
+    setup = in_training(tiny.built("roberta", head), crowd(head, 4), "precision=bfloat16")
+    assert setup.recipe.network.bucketed
+    assert summed(setup, [example([5] * (tiny.POSITIONS - 4), head)], errors).any()
+    assert not errors

@@ -10,7 +10,6 @@ from fl_dp.algorithms.base import sums, trains_plainly
 from fl_dp.core.account import client_budget
 from fl_dp.core.aggregator import Aggregator
 from fl_dp.core.simulated import Disks, SimulatedClients
-from fl_dp.data.examples import Examples
 from fl_dp.engines.batched.trainers import cannot_batch, choose_trainer
 from fl_dp.errors import RunError, cause_of
 from fl_dp.learning.training import epoch_orders, examples_used
@@ -29,10 +28,6 @@ class BatchedEngine:
     def __init__(self, clients: SimulatedClients) -> None:
         self._clients, self._recipe = clients, clients.recipe
         self._sizes = examples_used(clients.partition.sizes(), self._recipe.config.train)
-        if not isinstance(clients.examples, Examples):
-            raise cannot_batch("its examples are lazy, or not (input, label) pairs of one shape")
-        if self._recipe.network.mixed:
-            raise cannot_batch("in bfloat16, a client's rounding would follow from its chunk")
         if not trains_plainly(self._recipe.algorithm) or not sums(self._recipe.algorithm):
             raise cannot_batch("its algorithm has its own training, or needs each client's reply")
         self._trainer = choose_trainer(

@@ -4,18 +4,30 @@ import numpy as np
 import torch
 
 from fl_dp.config.schema import TrainConfig
-from fl_dp.data.examples import Examples
+from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.engines.batched.chained import ChainTrainer
+from fl_dp.engines.batched.single_step import SingleStepTrainer
 from fl_dp.engines.batched.vectorised import VectorisedTrainer
 from fl_dp.errors import InputError, cause_of
 from fl_dp.learning.chain import chain_of
 from fl_dp.learning.network import Network
 from fl_dp.learning.training import epoch_orders, train
 
-Trainer = ChainTrainer | VectorisedTrainer
+Trainer = ChainTrainer | VectorisedTrainer | SingleStepTrainer
 
 
-def choose_trainer(network: Network, examples: Examples, settings: TrainConfig) -> Trainer:
+def choose_trainer(network: Network, examples: AnyExamples, settings: TrainConfig) -> Trainer:
+    if network.mixed:
+        raise cannot_batch("in bfloat16, a client's rounding would follow from its chunk")
+    if settings.schedule != "constant":
+        raise cannot_batch("under train.schedule, clients of unequal size have unequal rates")
+    if not isinstance(examples, Examples):
+        if network.fed_task is None:
+            raise cannot_batch("its examples are lazy, or not (input, label) pairs of one shape")
+        trainer = SingleStepTrainer(network, network.fed_task, examples, settings)
+        if obstacle := trainer.obstacle():
+            raise cannot_batch(obstacle)
+        return trainer
     layers = chain_of(network, examples)
     plain_sgd = settings.optimizer == "sgd" and not settings.momentum and not settings.proximal_mu
     if layers and plain_sgd and not examples.targets.is_floating_point():

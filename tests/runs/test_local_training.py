@@ -36,3 +36,18 @@ def test_bfloat16_suits_any_model_but_not_a_chunk_of_clients(run, privacy):
     assert narrow.loss != wide.loss == pytest.approx(narrow.loss, rel=0.01)
     with pytest.raises(InputError, match="rounding would follow from its chunk"):
         run(f"{SMALL} precision=bfloat16 engine=batched")
+
+
+@pytest.mark.parametrize(("schedule", "rates"), [("linear", 2.5), ("cosine", 2.5), ("constant", 4)])
+def test_the_local_rate_falls_over_each_rounds_steps(run, schedule, rates):
+    model = torch.nn.Linear(1, 1, bias=False)
+    pairs = [(torch.ones(1), 0.0)] * 4
+    settings = f"train.schedule={schedule} train.batch_size=1 train.lr=1 dp=none rounds=2"
+    result = run(
+        f"{settings} clients.count=1 server.lr=1 server.momentum=0 task=regression",
+        model=model,
+        train_data=pairs,
+        test_data=pairs,
+        loss=lambda outputs, labels: outputs.mean(),
+    )
+    assert (model.weight - result.state_dict["weight"]).item() == pytest.approx(2 * rates)
