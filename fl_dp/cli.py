@@ -14,7 +14,7 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from fl_dp.config.compose import CONF_DIR, from_hydra, plain_errors
+from fl_dp.config.compose import CONF_DIR, RUNG, from_hydra, plain_errors
 from fl_dp.config.isolation import own_hydra
 from fl_dp.errors import (
     InputError,
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 SUBCOMMANDS = (
     "epsilon",
+    "tune",
     "report",
     "audit",
     "ledger",
@@ -68,7 +69,7 @@ def main() -> int:
         if command == "study":
             from fl_dp.commands.study import sweep_arguments
 
-            _run_app(sweep_arguments(arguments))
+            _run_app(sweep_arguments(arguments), brief=True)
         else:
             _run_app(sys.argv[1:])
     return 0
@@ -87,11 +88,11 @@ def _exit_on_error() -> Iterator[None]:
 
 
 @own_hydra()
-def _run_app(arguments: list[str]) -> None:
+def _run_app(arguments: list[str], *, brief: bool = False) -> None:
     app = hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(_job)
     # Hydra takes its arguments from nowhere else.
     sys.argv[1:] = arguments
-    with concluding(), plain_errors():
+    with concluding(brief=brief), plain_errors():
         try:
             app()
         except OSError as error:
@@ -101,7 +102,7 @@ def _run_app(arguments: list[str]) -> None:
             raise unwritable(Path(error.filename), error, "hydra.run.dir") from error
 
 
-def _job(composed: DictConfig) -> None:
+def _job(composed: DictConfig) -> float | None:
     job = HydraConfig.get()
     folder = Path(job.runtime.output_dir)
     # Hydra has made it already, but a refused or resumed run should leave nothing behind.
@@ -109,11 +110,12 @@ def _job(composed: DictConfig) -> None:
         with suppress(OSError):
             folder.rmdir()
     if job.mode == RunMode.MULTIRUN:
-        run_job(lambda: _train(composed, folder))
-    else:
-        # Here, because Hydra adds a line of its own to any error that reaches it.
-        with _exit_on_error(), stoppable():
-            print(_train(composed, folder))
+        objective = OmegaConf.select(composed, "objective", throw_on_resolution_failure=False)
+        return run_job(lambda: _train(composed, folder), objective, quiet=RUNG in composed)
+    # Here, because Hydra adds a line of its own to any error that reaches it.
+    with _exit_on_error(), stoppable():
+        print(_train(composed, folder))
+    return None
 
 
 @naming_lack_of_memory()

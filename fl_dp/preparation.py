@@ -9,7 +9,7 @@ from torch import nn
 
 from fl_dp.algorithms.base import Algorithm, sums
 from fl_dp.algorithms.choice import clipped_sizes, requested_algorithm
-from fl_dp.config.schema import Config
+from fl_dp.config.schema import AdaptiveConfig, ClientsConfig, Config, ProjectionConfig
 from fl_dp.core.recipe import Recipe
 from fl_dp.core.simulated import SimulatedClients
 from fl_dp.data.datasets import from_datasets, is_labelled
@@ -27,13 +27,15 @@ from fl_dp.pretrained.hub import Base
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.noise import Noise
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.planning import make_plan, with_cohort
+from fl_dp.privacy.planning import check_can_run, make_plan, with_cohort
 from fl_dp.results import frozen
 from fl_dp.results.advice import precision_warnings, preset_advice
 from fl_dp.results.checkpoint import Checkpoint
 from fl_dp.results.fingerprint import described, fingerprint
 from fl_dp.results.folder import COLUMNS
-from fl_dp.results.resume import check_same_noise, kept_noise
+from fl_dp.results.objective import check_objective
+from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
+from fl_dp.results.scores import STANDING_SCORES
 from fl_dp.tasks.base import Loss, Task
 from fl_dp.tasks.choice import (
     builtin_task,
@@ -93,6 +95,7 @@ class Setup:
 def prepare(config: Config, given: Given | None = None, *, sample_features: bool = False) -> Setup:
     given = given or Given()
     check_combination(config)
+    check_can_run(config)
     requested = requested_task(config, given.task, given.loss)
     algorithm = requested_algorithm(config, given.algorithm)
     resumed = Checkpoint.load(Path(config.resume)) if config.resume else None
@@ -125,6 +128,8 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
         noises_constants=began_in_0_1,
     )
     check_score_names(scores)
+    # A few examples may have too few classes for an AUC.
+    check_objective(config.objective, scores, STANDING_SCORES if len(data.classes) == 2 else ())
     if resumed is not None:
         frozen.restore(network.resident, resumed, Path(config.resume or ""))
     sizes = clipped_sizes(algorithm, network.layout, config)
@@ -136,6 +141,8 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
         names=data.client_names,
         noise=given.noise,
         summed=sums(algorithm),
+        kept_strategy=kept_strategy(resumed),
+        may_project=True,
     )
     if resumed is not None:
         check_same_noise(config, resumed, plan)
@@ -157,6 +164,20 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
 def plan_only(config: Config) -> PrivacyPlan:
     """The plan that `prepare` makes, without the wait for every example's features."""
     return prepare(config, sample_features=True).recipe.plan
+
+
+def released_sizes(config: Config) -> tuple[int, ...]:
+    """Of the tensors that are clipped, whatever the population."""
+    plain = replace(config.dp, target_epsilon=None, min_replies=None, bands=1, correlation="sqrt")
+    few = replace(
+        config,
+        rounds=0,
+        engine="inprocess",
+        clients=ClientsConfig(sampling="cyclic"),
+        dp=replace(plain, laplace_scale=1.0, noise_multiplier=1.0, adaptive=AdaptiveConfig()),
+        projection=ProjectionConfig(),
+    )
+    return plan_only(few).clipper.sizes
 
 
 def _is_language_modelling(config: Config, given: Given, base: Base | None) -> bool:

@@ -6,7 +6,8 @@ defaults:
   - override /task: classification
   - override /dp: dp_sgd
 
-rounds: 2
+# One round, as Adam's fresh start in a second would undo much of the first.
+rounds: 1
 model:
   pretrained: sentence-transformers/all-MiniLM-L6-v2
   dropout: false
@@ -22,9 +23,9 @@ clients:
   count: 1
   per_round: 1
 train:
-  batch_size: 2048
+  batch_size: 1024
   optimizer: adam
-  lr: 0.01
+  lr: 0.007
   schedule: linear
 server:
   lr: 1.0

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from fl_dp.commands.options import command_parser
 from fl_dp.config.compose import load_config
+from fl_dp.config.schema import Config, DataConfig
 from fl_dp.errors import warn
+from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.sites import client_lines
-from fl_dp.results.wording import describe
+from fl_dp.results.wording import describe, projection_lines
 
 if TYPE_CHECKING:
     from fl_dp.privacy.plan import PrivacyPlan
@@ -27,23 +29,57 @@ def main(arguments: list[str]) -> int:
     if config.resume is None:
         check_combination(config)
 
-    from fl_dp.preparation import prepare
-    from fl_dp.results.advice import preset_advice, warnings_for
-    from fl_dp.results.resume import resumed_config
+    from fl_dp.results.advice import warnings_for
 
     # A user's model may print as it is built.
     with redirect_stdout(sys.stderr):
-        setup = prepare(resumed_config(config, options.overrides), sample_features=True)
-    plan = setup.recipe.plan
-    for warning in (*warnings_for(plan), *preset_advice(setup.recipe.config, setup.data)):
+        needs_data = (
+            config.resume or not config.clients.count or mechanism_of(config.dp).sizes_are_public
+        )
+        plan, names = (
+            _from_data(config, options.overrides)
+            if needs_data
+            else (_for_any_population(config), ())
+        )
+    for warning in warnings_for(plan):
         warn(warning)
-    figures = _figures(plan, setup.data.client_names)
+    figures = _figures(plan, names)
     print(json.dumps(figures, allow_nan=False) if options.json else _text(plan, figures))
     return 0
 
 
+def _from_data(config: Config, overrides: list[str]) -> tuple["PrivacyPlan", tuple[str, ...]]:
+    """With the clients' names."""
+    from fl_dp.preparation import prepare
+    from fl_dp.results.advice import preset_advice
+    from fl_dp.results.resume import resumed_config
+
+    setup = prepare(resumed_config(config, overrides), sample_features=True)
+    for advice in preset_advice(setup.recipe.config, setup.data):
+        warn(advice)
+    return setup.recipe.plan, setup.data.client_names
+
+
+def _for_any_population(config: Config) -> "PrivacyPlan":
+    """The data is read only to build the model, where the guarantee follows that one's size."""
+    from fl_dp.algorithms.base import sums
+    from fl_dp.algorithms.choice import requested_algorithm
+    from fl_dp.privacy.planning import follows_model, make_plan
+
+    sizes: tuple[int, ...] = (1,)
+    # The digits come with the package, and the size lets a hopeless target be warned of.
+    may_be_hopeless = config.dp.has_target and not trust_of(config.dp).trusts_server
+    if follows_model(config) or (may_be_hopeless and config.data == DataConfig()):
+        from fl_dp.preparation import released_sizes
+
+        sizes = released_sizes(config)
+    return make_plan(
+        config, sizes, None, summed=sums(requested_algorithm(config)), may_project=True
+    )
+
+
 def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]:
-    from fl_dp.results.record import client_privacy, privacy_record
+    from fl_dp.results.record import client_privacy, privacy_record, projection_record
 
     planned = plan.planned()
     loss = planned.public.loss
@@ -56,6 +92,7 @@ def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]
     states_std = math.isfinite(plan.distribution.std)
     return {
         **privacy_record(plan, planned),
+        **projection_record(plan, plan.rounds),
         "client_noise_std": plan.client_noise_std if states_std else None,
         "average_noise_std": plan.average_noise_std if states_std else None,
         "rdp_epsilon": rdp if math.isfinite(rdp) else None,
@@ -90,4 +127,4 @@ def _text(plan: "PrivacyPlan", figures: dict[str, Any]) -> str:
             f"Rényi accounting, which papers often quote, gives the looser public ε of "
             f"{epsilon_text(figures['rdp_epsilon'])} for the same run."
         )
-    return "\n".join(lines)
+    return "\n".join([*lines, *projection_lines(figures)])

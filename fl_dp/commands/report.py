@@ -45,8 +45,7 @@ def main(arguments: list[str]) -> int:
         raise InputError(
             f"Cannot write to {output}: {error.strerror}. Choose another --output."
         ) from error
-    show(comparison)
-    print(f"Report: {output / REPORT}")
+    show(comparison, output / REPORT)
     return 0
 
 

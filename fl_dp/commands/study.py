@@ -3,7 +3,7 @@
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from fl_dp.commands.options import command_parser
-from fl_dp.config.compose import load_config, plain_errors
+from fl_dp.config.compose import RUNG, load_config, plain_errors
 from fl_dp.config.schema import Config, flattened
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import mechanism_of
@@ -11,13 +11,11 @@ from fl_dp.privacy.combinations import check_combination, noise_key, samples_by_
 
 PUBLIC_EPSILONS = (1, 2, 4, 8, 16)
 SEEDS = "seed=0,1,2"
-_LADDER_KEYS = (
-    "dp.noise_multiplier",
-    "dp.laplace_scale",
-    "dp.target_epsilon",
-    "dp.target_adversary",
-    "dp.client_epsilon",
-)
+# For a study over populations that is given no target.
+_FIXED_EPSILON = 3
+_POPULATION = "projection.population"
+_TARGET_KEYS = ("dp.target_epsilon", "dp.target_adversary")
+_LADDER_KEYS = ("dp.noise_multiplier", "dp.laplace_scale", "dp.client_epsilon", *_TARGET_KEYS)
 
 
 def sweep_arguments(arguments: list[str]) -> list[str]:
@@ -25,37 +23,38 @@ def sweep_arguments(arguments: list[str]) -> list[str]:
     parser = command_parser(
         "study",
         "No DP, clipping only, and a public ε of "
-        f"{', '.join(map(str, PUBLIC_EPSILONS))}, each with {SEEDS}, as one sweep with its report.",
+        f"{', '.join(map(str, PUBLIC_EPSILONS))}, each with {SEEDS}, as one sweep with its report. "
+        f"Several values of {_POPULATION} take the place of those of ε.",
     )
     parser.add_argument("overrides", nargs="*", help="what all runs share, as KEY=VALUE")
     options = parser.parse_intermixed_args(arguments)
     overrides, config_dir = options.overrides, options.config_dir
-    shared, named = _shared(overrides)
-    config = load_config(shared, config_dir)
+    shared, named, populations = _shared(overrides)
+    first = [f"{_POPULATION}={population}" for population in populations[:1]]
+    config = load_config([*shared, *first], config_dir)
     _check(config)
     added = []
-    if config.dp.bands > 1 and not samples_by_poisson(config):
-        # Without its bands, the run with no DP would change to Poisson sampling.
+    if config.dp.correlated and not samples_by_poisson(config):
+        # With independent noise, the run with no DP would change to Poisson sampling.
         added.append("clients.sampling=cyclic")
-    rungs = _rungs(config)
-    configs = [
-        load_config([*shared, *added, f"++dp={rung}"], config_dir) for rung in (rungs[-1], rungs[0])
-    ]
-    for each in configs:
+    ladder = _by_population(config, populations) if populations else _by_epsilon()
+    rungs = [*_baselines(config), *ladder]
+    configs = [load_config([*shared, *added, f"++{RUNG}={rung}"], config_dir) for rung in rungs]
+    for each in reversed(configs):
         check_combination(each)
-    engine = _engine(configs)
+    engine = _engine([configs[-1], configs[0]])
     added += [] if "engine" in named else [f"engine={engine}"]
     seeds = [] if "seed" in named else [SEEDS]
     searched = [f"--config-dir={config_dir}"] if config_dir else []
-    # With ++, a rung is merged into the user's own choice of dp= and does not replace it.
-    return ["--multirun", *searched, *overrides, *added, f"++dp={','.join(rungs)}", *seeds]
+    kept = [text for text in overrides if text in shared or text.lstrip("+").startswith("seed")]
+    return ["--multirun", *searched, *kept, *added, f"++{RUNG}={','.join(rungs)}", *seeds]
 
 
-def _shared(overrides: list[str]) -> tuple[list[str], set[str]]:
-    """The overrides without a list of seeds, and the keys that any of them names."""
+def _shared(overrides: list[str]) -> tuple[list[str], set[str], list[str]]:
+    """The overrides that have one value, the keys that any of them names, and any populations."""
     with plain_errors():
         parsed = OverridesParser.create().parse_overrides(overrides)
-    shared = []
+    shared, populations = [], []
     named: set[str] = set()
     for text, override in zip(overrides, parsed, strict=True):
         key = override.key_or_group
@@ -64,17 +63,20 @@ def _shared(overrides: list[str]) -> tuple[list[str], set[str]]:
             named |= flattened({key: override.value()}).keys()
         elif key == "seed":
             named.add(key)
+        elif key == _POPULATION and override.is_discrete_sweep():
+            populations = list(override.sweep_string_iterator())
         else:
             raise InputError(
-                f"{text} gives several values, and a study takes those only for seed. Run a study "
-                "for each, and compare them with `fl-dp report DIR DIR`."
+                f"{text} gives several values, and a study takes those only for seed and "
+                f"{_POPULATION}. Run a study for each, and compare them with "
+                "`fl-dp report DIR DIR`."
             )
-    for key in sorted(named.intersection(_LADDER_KEYS)):
+    for key in sorted(named.intersection(_LADDER_KEYS) - set(_TARGET_KEYS if populations else ())):
         raise InputError(
             f"{key} clashes with the study, which sets the noise for each public ε itself. "
             "Drop it, or sweep your own values with `fl-dp -m`."
         )
-    return shared, named
+    return shared, named, populations
 
 
 def _check(config: Config) -> None:
@@ -91,13 +93,25 @@ def _check(config: Config) -> None:
         )
 
 
-def _rungs(config: Config) -> list[str]:
+def _baselines(config: Config) -> list[str]:
     # A preset may have a target of its own.
-    return [
-        "{mechanism:none,target_epsilon:null,bands:1,adaptive:{enabled:false}}",
-        f"{{{noise_key(config.dp)}:0,target_epsilon:null}}",
-        *(f"{{target_epsilon:{epsilon},target_adversary:public}}" for epsilon in PUBLIC_EPSILONS),
-    ]
+    unprojected = "projection:{population:null,per_round:null}"
+    plain = "target_epsilon:null,bands:1,correlation:sqrt,adaptive:{enabled:false}"
+    clipped = f"{noise_key(config.dp)}:0,target_epsilon:null"
+    # Without noise these change nothing, and they may suit only the projected clients.
+    clipped += ",bands:1,min_replies:null" * config.projects
+    plain += ",min_replies:null" * config.projects
+    return [f"{{dp:{{{dp}}},{unprojected}}}" for dp in (f"mechanism:none,{plain}", clipped)]
+
+
+def _by_epsilon() -> list[str]:
+    return [f"{{dp:{{target_epsilon:{e},target_adversary:public}}}}" for e in PUBLIC_EPSILONS]
+
+
+def _by_population(config: Config, populations: list[str]) -> list[str]:
+    epsilon, adversary = config.dp.target_epsilon or _FIXED_EPSILON, config.dp.target_adversary
+    dp = f"dp:{{target_epsilon:{epsilon},target_adversary:{adversary or 'public'}}}"
+    return [f"{{{dp},projection:{{population:{population}}}}}" for population in populations]
 
 
 def _engine(configs: list[Config]) -> str:

@@ -26,6 +26,8 @@ from fl_dp.config.schema import Config, unknown_key, validated
 from fl_dp.errors import InputError
 
 Overrides = str | Sequence[str]
+# Hydra crosses the keys of a sweep, so a study gives those that go together under this one.
+RUNG = "rung"
 
 # Hydra's state is global, and Flower loads a simulation's two apps in different threads.
 _one_at_a_time = threading.RLock()
@@ -68,8 +70,15 @@ def run_folder(overrides: Overrides = (), config_dir: Path | None = None) -> Pat
 
 def from_hydra(composed: DictConfig) -> Config:
     with plain_errors():
-        values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    return validated(Config, cast(dict[str, Any], values))
+        found = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    values = cast(dict[str, Any], found)
+    return validated(Config, _merged(values, values.pop(RUNG, {})))
+
+
+def _merged(values: Any, changes: Any) -> Any:
+    if not (isinstance(values, dict) and isinstance(changes, dict)):
+        return changes
+    return values | {key: _merged(values.get(key), change) for key, change in changes.items()}
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 
 from fl_dp.errors import InputError
 
-MAX_CLIENTS = 10_000_000
+# That a plan can be made for, and that can take part in a run.
+MAX_POPULATION, MAX_CLIENTS = 10_000_000_000, 10_000_000
 # The groups whose choice may be `custom`, with a `_target_`.
 OPEN_GROUPS = ("model", "features", "task", "algorithm", "noise")
 
@@ -20,6 +21,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Population = Annotated[int, Field(ge=1, le=MAX_POPULATION)]
 # Hydra reads `data.label=3` as a number.
 Text = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
 Texts = Annotated[list[Text], BeforeValidator(lambda v: [v] if type(v) in (str, int) else v)]
@@ -47,8 +49,8 @@ def _unquoted(value: Any) -> Any:
 
 
 def _count_or_all(value: Any) -> Any:
-    if value != "all" and not (type(value) is int and 1 <= value < 2**31):
-        raise ValueError("It must be a whole number of at least 1, or all")
+    if value != "all" and not (type(value) is int and 1 <= value <= MAX_POPULATION):
+        raise ValueError(f"It must be a whole number from 1 to {MAX_POPULATION:,}, or all")
     return value
 
 
@@ -148,7 +150,7 @@ class FinetuneConfig(Section):
 
 @dataclass(frozen=True)
 class ClientsConfig(Section):
-    count: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
+    count: Population | None = None
     per_round: CountOrAll | None = None
     sampling: Literal["auto", "cyclic", "poisson"] = "auto"
     dropout: Fraction = 0.0
@@ -205,6 +207,20 @@ class DpConfig(Section):
     secure_rng: bool = False
     calibrate: Literal["shared", "per_client"] = "shared"
     client_epsilon: ByClient = None
+    correlation: Literal["sqrt", "optimised", "blt"] = "sqrt"
+
+    @property
+    def buffered(self) -> bool:
+        return self.correlation == "blt"
+
+    @property
+    def correlated(self) -> bool:
+        return self.buffered or self.bands > 1
+
+    @property
+    def correlated_by(self) -> str:
+        """The setting that makes it so, for messages."""
+        return "dp.correlation=blt" if self.buffered else f"dp.bands={self.bands}"
 
     @property
     def has_target(self) -> bool:
@@ -221,6 +237,12 @@ class BudgetConfig(Section):
     max_epsilon: Positive | None = None
     max_releases: Count | None = None
     period_rounds: Count | None = None
+
+
+@dataclass(frozen=True)
+class ProjectionConfig(Section):
+    population: Population | None = None
+    per_round: Population | None = None
 
 
 @dataclass(frozen=True)
@@ -261,6 +283,12 @@ class Config(Section):
     dp: DpConfig = field(default_factory=DpConfig)
     budget: BudgetConfig = field(default_factory=BudgetConfig)
     flower: FlowerConfig = field(default_factory=FlowerConfig)
+    projection: ProjectionConfig = field(default_factory=ProjectionConfig)
+    objective: Text | None = None
+
+    @property
+    def projects(self) -> bool:
+        return self.projection != ProjectionConfig()
 
     @property
     def is_pretrained(self) -> bool:

@@ -226,6 +226,7 @@ class Aggregator:
 
     def state(self) -> dict[str, Any]:
         """All that a run needs to go on. It holds secrets: who took part, and past noise."""
+        fitted = getattr(self.plan.distribution, "fitted", ())
         return {
             "run": self.run,
             "last_round": self._last_round,
@@ -237,6 +238,7 @@ class Aggregator:
             "shares": torch.tensor(self.log.inverse_replies),
             "aggregates": self.log.aggregates,
             "retired": sorted(self._retired),
+            **({"fitted_strategy": list(fitted)} if fitted else {}),
             **({"client_noises": torch.tensor(own.noises)} if (own := self.plan.by_client) else {}),
         }
 

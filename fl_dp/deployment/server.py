@@ -22,7 +22,7 @@ from fl_dp.deployment.held_out import servers_data
 from fl_dp.deployment.places import Places, how_to_name_nodes, read_places
 from fl_dp.deployment.replies import size_in
 from fl_dp.deployment.roster import Roster
-from fl_dp.deployment.terms import NO_MIXED_PRECISION, check_stays_in_range
+from fl_dp.deployment.terms import NO_LEDGER, NO_MIXED_PRECISION, check_stays_in_range
 from fl_dp.errors import InputError, RunError
 from fl_dp.flower.secure_sum import check_secure_sum, uses_secure_sum
 from fl_dp.learning.evaluation import evaluate
@@ -30,13 +30,14 @@ from fl_dp.learning.precision import is_mixed
 from fl_dp.learning.preflight import explained
 from fl_dp.preparation import Setup, check_score_names
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.combinations import Refusal, check_combination
+from fl_dp.privacy.combinations import NO_PROJECTION, Refusal, check_combination
 from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.privacy.planning import make_plan, with_cohort
+from fl_dp.privacy.planning import check_can_run, make_plan, with_cohort
 from fl_dp.privacy.resolution import check_precision
+from fl_dp.results.checkpoint import Checkpoint
 from fl_dp.results.folder import Row, claimed
 from fl_dp.results.outcome import Result
-from fl_dp.results.resume import kept_noise, resumed_config
+from fl_dp.results.resume import kept_noise, kept_strategy, resumed_config
 from fl_dp.rounds import Run
 from fl_dp.tasks.choice import requested_task
 
@@ -55,6 +56,8 @@ _REFUSALS = (
         "A node downloads nothing, and reads no text. Deploy a model that its policy lists, on "
         "token ids.",
     ),
+    Refusal(lambda c: c.projects, NO_PROJECTION),
+    Refusal(lambda c: c.dp.buffered, NO_LEDGER),
     Refusal(lambda c: is_mixed(c.precision), NO_MIXED_PRECISION),
     Refusal(
         lambda c: c.features != {"name": "none"},
@@ -115,6 +118,7 @@ def run_deployed(
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise InputError(f"reply-timeout={timeout!r} is not valid. Give a number of seconds.")
     config = _deployable(resumed_config(config, overrides))
+    check_can_run(config)
     folder = Path(config.resume or folder).absolute()
     task, algorithm = requested_task(config, None, None), requested_algorithm(config)
     data, form = servers_data(config, labels_as(task))
@@ -137,6 +141,7 @@ def run_deployed(
             kept_noise(config),
             names=data.owner_names,
             summed=sums(algorithm),
+            kept_strategy=kept_strategy(Checkpoint.load(folder) if config.resume else None),
         )
         check_secure_sum(plan)
         if uses_secure_sum(plan):

@@ -27,6 +27,10 @@ FORMAT = 1
 TERMS, EXAMPLES = "terms", "examples"
 
 NO_MIXED_PRECISION = "precision=bfloat16 is for simulation. Nodes take float32 or float64."
+NO_LEDGER = (
+    "Under dp.correlation=blt releases cost more together than apart, so a node's ledger cannot "
+    "add them up. Use dp.bands, with dp.correlation=optimised."
+)
 
 _TABLE = "table"
 _SECTIONS = ("seed", "precision", "model", "finetune", "clients", "train", "dp")
@@ -49,6 +53,8 @@ def stated_terms(recipe: Recipe, table: str | None = None) -> str:
     chosen: dict[str, Any] = {noise_key(config.dp): plan.noise}
     dp = replace(plan.dp, target_epsilon=None, min_replies=plan.min_replies or None, **chosen)
     values = asdict(replace(config, dp=dp, finetune=replace(config.finetune, weights=None)))
+    # Only the server uses the strategy, and a node should spend no time on fitting one.
+    values["dp"]["correlation"] = "sqrt"
     terms, defaults = {section: values[section] for section in _SECTIONS}, asdict(Config())
     for section, first in _FIRST_KEYS.items():
         for key in defaults[section].keys() - first.split():
@@ -85,6 +91,8 @@ def node_recipe(config: Config, policy: Policy) -> DeployedRecipe:
 def check_plan(plan: PrivacyPlan, policy: Policy) -> None:
     """Refuse a release that the policy does not allow. The server may read the error."""
     _check_choices(plan.dp, policy)
+    if not plan.distribution.releases_add_up:
+        raise InputError(NO_LEDGER)
     if plan.sampler.poisson:
         raise InputError(
             "A budget would make replies depend on earlier Poisson samples. "
@@ -164,6 +172,8 @@ def _read(terms: object) -> tuple[Config, object]:
     config = validated(Config, values)
     if config.finetune.weights is not None:
         raise InputError("A node opens no file that a run names.")
+    if config.dp.correlation != "sqrt":
+        raise InputError("The terms set dp.correlation, which a node does not fit.")
     if is_mixed(config.precision):
         raise InputError(NO_MIXED_PRECISION)
     if config.dp.has_target:

@@ -11,8 +11,8 @@ from fl_dp.errors import InputError
 
 def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
     """Refuses at once what the engine cannot run. Nothing starts until it is entered."""
-    name = clients.recipe.config.engine
-    name = fastest_engine(clients) if name == "auto" else name
+    asked = clients.recipe.config.engine
+    name = fastest_engine(clients) if asked == "auto" else asked
     if name == "flower":
         from fl_dp.flower.engine import flower_engine
 

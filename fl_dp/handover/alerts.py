@@ -41,6 +41,11 @@ def cautions(run: EndedRun) -> list[str]:
         )
     if not run.noised:
         return found
+    if run.record["projection"]:
+        found.append(
+            "This model comes from a small simulation of a larger deployment, with less noise than "
+            "the projected ε needs. Only its own ε applies to it."
+        )
     if weak := [name for name in privacy if (privacy[name]["epsilon"] or 0) > _LARGE_EPSILON]:
         found.append(
             f"The ε against the {' and the '.join(weak)} is above {_LARGE_EPSILON}, and promises "

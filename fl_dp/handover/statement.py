@@ -85,6 +85,7 @@ def statement_of(run: EndedRun) -> dict[str, Any]:
         "do_not_release": [NOT_FOR_RELEASE, *bars] if bars else [],
         "cautions": cautions(run),
         "privacy": {adversary: _guarantee(run, adversary) for adversary in ADVERSARIES},
+        **_projection(run),
         "sites": _sites(run),
         "unit": {"name": unit, "meaning": _UNITS[unit] if run.noised else "Nothing is protected."},
         "trust": _trust(run),
@@ -121,6 +122,20 @@ def _guarantee(run: EndedRun, adversary: str) -> dict[str, Any]:
     }
 
 
+def _projection(run: EndedRun) -> dict[str, Any]:
+    if not run.record["projection"]:
+        return {}
+    stated = {
+        adversary: {key: terms[key] for key in ("delta", "unit", "relation")}
+        | {"epsilon": _rounded_up(terms["epsilon"])}
+        for adversary, terms in run.record["projected_privacy"].items()
+    }
+    # Left to its default, the cohort would tell how many clients were simulated.
+    population = run.record["projection"]["population"]
+    heading = f"Projected for {population:,} clients, and not the guarantee of this model"
+    return {"projected_privacy": stated, "projection": heading}
+
+
 def _rate(rate: float) -> float:
     """Rounded up, as in the words beside it."""
     return min(1.0, -(-round(rate * 1000, 6) // 1) / 1000)
@@ -154,14 +169,16 @@ def _mechanism(run: EndedRun) -> dict[str, Any]:
     if not mechanism.private:
         return {"name": dp.mechanism, "meaning": "Nothing is bounded, and no noise is added."}
     # A calibrated noise is a function of the clients' number and sizes.
-    telling = dp.has_target and (mechanism.sizes_are_public or run.clients_from_data)
+    telling = (dp.has_target or run.record["projection"]) and (
+        mechanism.sizes_are_public or run.clients_from_data
+    )
     noise = None if telling else run.record[mechanism.noise_key]
     own = run.record["privacy"]["public"]["claimed_by"]
     bound = f"{dp.clipping_norm:g}"
     if dp.adaptive.enabled:
         bound += " at first, which then adapts by a noised count"
     scope = ", tensor by tensor," if dp.clip_scope != "global" else ""
-    banded = ", correlated across rounds," if dp.bands > 1 else ""
+    banded = ", correlated across rounds," if dp.correlated else ""
     words = (
         f"{_CLIPPED[mechanism.clips]} is clipped{scope} to an L{mechanism.norm} norm of {bound}. "
         f"{'Custom' if own else mechanism.noise.capitalize()} noise{banded} is added"

@@ -71,6 +71,10 @@ below one over the number of units.</p>
 <span><bdi>{{ site }}</bdi>: ε = {{ epsilon_text(epsilon) }}</span>
 {% endfor %}</p>
 {% endif %}
+{% if projection is defined %}<h2>{{ projection }}</h2>
+{{ bullets([headline("public", projected_privacy.public),
+  headline("server", projected_privacy.server)]) }}
+{% endif %}
 <h2>How it is achieved</h2>
 {{ rows({"Unit of privacy": unit.meaning, "Trust model": trust.meaning,
   "Mechanism": mechanism.meaning, "Accountant": accountant, "Randomness": randomness.meaning,

@@ -12,9 +12,9 @@ from fl_dp.config.compose import Overrides, load_config, override_list
 from fl_dp.config.schema import Config
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import mechanism_of, trust_of
-from fl_dp.privacy.combinations import Refusal, check_combination, noise_key
+from fl_dp.privacy.combinations import NO_PROJECTION, Refusal, check_combination, noise_key
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.planning import make_plan, target_adversary
+from fl_dp.privacy.planning import check_can_run, make_plan, target_adversary
 
 _REFUSALS = (
     Refusal(
@@ -33,6 +33,7 @@ _REFUSALS = (
         "clients.count is missing, and the noise for dp.target_epsilon depends on it. Set it to "
         "the number of nodes.",
     ),
+    Refusal(lambda c: c.projects, NO_PROJECTION),
     Refusal(
         lambda c: c.resume is not None,
         "resume does not apply to your own Flower app, which has no checkpoint. Leave it out.",
@@ -48,6 +49,7 @@ def app_config(overrides: Overrides) -> Config:
     for refusal in _REFUSALS:
         if refusal.applies(config):
             raise InputError(refusal.message.format(c=config))
+    check_can_run(config)
     check_combination(config, summed=sums(server_side_algorithm(config, "Your own Flower app")))
     return config
 

@@ -80,11 +80,20 @@ class PrivacyLoss:
 
     def rdp_epsilon(self, delta: float, order: float | None = None) -> float:
         """The looser figure of Rényi accounting (Mironov 2017), at `order` or the best one."""
-        accountant = self._rdp_accountant(None if order is None else [order])
+        accountant = _rdp_accountant(self._event(), None if order is None else [order])
         return self.pure_epsilon + float(accountant.get_epsilon(delta))
 
     def best_rdp_order(self, delta: float) -> float:
-        return float(self._rdp_accountant(None).get_epsilon_and_optimal_order(delta)[1])
+        return float(_rdp_accountant(self._event(), None).get_epsilon_and_optimal_order(delta)[1])
+
+    def best_of_epsilon(self, delta: float, mean: float, shape: float) -> float:
+        """Of the best among a negative binomial number of such runs (Papernot and Steinke 2022)."""
+        from dp_accounting.dp_event import RepeatAndSelectDpEvent
+
+        # ε-DP has at most the Rényi divergences of a Gaussian with μ = ε (Bun and Steinke 2016).
+        run = PrivacyLoss(self.mu_squared + self.pure_epsilon**2, sampled=self.sampled)._event()
+        search = RepeatAndSelectDpEvent(run, float(mean), float(shape))
+        return float(_rdp_accountant(search, None).get_epsilon(delta))
 
     def true_positive_rate(self, false_positive_rate: ArrayLike) -> NDArray[np.float64]:
         """The most that any attacker's test can achieve: the ROC curve that the loss allows."""
@@ -110,17 +119,15 @@ class PrivacyLoss:
         """The μ² of the Gaussian parts if sampling earned nothing."""
         return self.mu_squared + sum(steps / noise / noise for noise, _, steps in self.sampled)
 
-    def _rdp_accountant(self, orders: list[float] | None) -> Any:
-        from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
+    def _event(self) -> Any:
+        """The Gaussian parts, as dp-accounting describes them."""
+        import dp_accounting as events
 
-        # It warns of each order that it leaves out, which only loosens the bound.
-        logging.getLogger("absl").setLevel(logging.ERROR)
-        accountant = rdp.RdpAccountant(orders)
-        if self.mu_squared:
-            accountant.compose(GaussianDpEvent(self.mu_squared**-0.5))
+        parts = [events.GaussianDpEvent(self.mu_squared**-0.5)] if self.mu_squared else []
         for noise, rate, steps in self.sampled:
-            accountant.compose(PoissonSampledDpEvent(rate, GaussianDpEvent(noise)), steps)
-        return accountant
+            step = events.PoissonSampledDpEvent(rate, events.GaussianDpEvent(noise))
+            parts.append(events.SelfComposedDpEvent(step, steps))
+        return events.ComposedDpEvent(parts)
 
     def _has_pld(self) -> bool:
         noises = [part.noise for part in self.sampled]
@@ -178,6 +185,14 @@ class UnlikeClients:
 
     def worst(self, measure: Callable[[PrivacyLoss], float]) -> PrivacyLoss:
         return max(self.losses, key=measure, default=PrivacyLoss())
+
+
+def _rdp_accountant(event: Any, orders: list[float] | None) -> Any:
+    from dp_accounting import rdp
+
+    # It warns of each order that it leaves out, which only loosens the bound.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    return rdp.RdpAccountant(orders).compose(event)
 
 
 @lru_cache(maxsize=4096)

@@ -1,10 +1,11 @@
 """Which settings may go together. Most need only the config, so their refusal comes at once."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from fl_dp.config.schema import Config, DpConfig
+from fl_dp.config.schema import BudgetConfig, Config, DpConfig, ProjectionConfig
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import mechanism_of, trust_of
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 # Within these limits float32 neither loses the bound nor overflows on the noise.
 LEAST_BOUND = 1e-9
 GREATEST_SCALE = 1e30
+# Its sensitivity is a sum over all of them.
+_MOST_BUFFERED_ROUNDS = 1_000_000
 
 
 def noise_key(dp: DpConfig) -> str:
@@ -27,7 +30,7 @@ def stated_noise(dp: DpConfig) -> float:
 
 def samples_by_poisson(config: Config) -> bool:
     if config.clients.sampling == "auto":
-        return trust_of(config.dp).trusts_server and config.dp.bands == 1
+        return trust_of(config.dp).trusts_server and not config.dp.correlated
     return config.clients.sampling == "poisson"
 
 
@@ -72,19 +75,25 @@ REFUSALS = {
         "dp=update_gaussian and dp.clip_scope=global.",
     ),
     "bands_need_central_cyclic": Refusal(
-        lambda c: c.dp.bands > 1 and (not _server_adds_noise(c.dp) or samples_by_poisson(c)),
-        "dp.bands={c.dp.bands} has the server correlate noise over a fixed schedule, so it needs "
+        lambda c: c.dp.correlated and (not _server_adds_noise(c.dp) or samples_by_poisson(c)),
+        "{c.dp.correlated_by} has the server correlate noise over a fixed schedule, so it needs "
         "dp.trust=central, dp=update_gaussian and clients.sampling=cyclic.",
     ),
     "bands_need_fixed_bound": Refusal(
-        lambda c: c.dp.bands > 1 and c.dp.adaptive.enabled,
-        "dp.bands={c.dp.bands} is accounted for with one bound in all rounds. "
-        "Set dp.adaptive.enabled=false or dp.bands=1.",
+        lambda c: c.dp.correlated and c.dp.adaptive.enabled,
+        "{c.dp.correlated_by} is accounted for with one bound in all rounds. "
+        "Set dp.adaptive.enabled=false, or leave the noise independent.",
+    ),
+    "buffers_need_fewer_rounds": Refusal(
+        lambda c: c.dp.buffered and c.rounds > _MOST_BUFFERED_ROUNDS,
+        f"dp.correlation=blt is accounted for over at most {_MOST_BUFFERED_ROUNDS:,} rounds. Lower "
+        "rounds, or use dp.bands.",
     ),
     "bands_exceed_gap": Refusal(
         lambda c: (
             c.clients.count is not None
             and c.clients.cohort is not None
+            and not c.dp.buffered
             and c.dp.bands > max(1, c.clients.count // c.clients.cohort)
         ),
         "dp.bands={c.dp.bands} is more than the least gap between one client's rounds, which is "
@@ -159,6 +168,52 @@ REFUSALS = {
         "so every round would abort. Lower it.",
     ),
 }
+NO_PROJECTION = (
+    "projection.* adds less noise than its ε needs, so it is for fl-dp's own simulations alone. "
+    "Leave it out."
+)
+PROJECTION_REFUSALS = {
+    "projection_needs_population": Refusal(
+        lambda c: c.projection.population is None,
+        "projection.per_round needs projection.population, the clients of the whole deployment.",
+    ),
+    "projection_needs_whole_clients": Refusal(
+        lambda c: mechanism_of(c.dp).clips_examples,
+        "A projection cannot stand in for dp={c.dp.mechanism}, whose noise follows each client's "
+        "own examples and not the cohort. Leave projection.* out.",
+    ),
+    "projection_has_no_budget": Refusal(
+        lambda c: c.budget != BudgetConfig(),
+        "budget.* would cap the simulation's own ε, and not the projected one. Leave it out, and "
+        "set dp.target_epsilon.",
+    ),
+    "simulated_cohort_exceeds_clients": REFUSALS["cohort_exceeds_clients"],
+    "projected_cohort_exceeds_population": Refusal(
+        lambda c: (c.projection.per_round or 0) > (c.projection.population or 0),
+        "projection.per_round={c.projection.per_round} is more than projection.population="
+        "{c.projection.population}. Lower it.",
+    ),
+    "simulated_cohort_exceeds_projected": Refusal(
+        lambda c: (c.clients.cohort or 0) > (projected_cohort(c) or math.inf),
+        "clients.per_round={c.clients.cohort} is more than the projection has in a round. Lower "
+        "it, or raise projection.per_round or projection.population.",
+    ),
+}
+
+
+def projected_cohort(config: Config) -> int | None:
+    """By default the simulation's share of its clients, once that is known."""
+    projection, clients = config.projection, config.clients
+    if projection.per_round or not (projection.population and clients.count and clients.cohort):
+        return projection.per_round
+    return max(1, projection.population * clients.cohort // clients.count)
+
+
+def deployed_config(config: Config) -> Config:
+    """That of the deployment which `config` projects."""
+    cohort, population = projected_cohort(config), config.projection.population
+    clients = replace(config.clients, count=population, per_round=cohort)
+    return replace(config, clients=clients, projection=ProjectionConfig())
 
 
 @dataclass(frozen=True)
@@ -171,9 +226,9 @@ class NoiseRefusal:
 _IF_GAUSSIAN = "If its draws are independent standard normals, set standard_normal = True in it."
 OWN_NOISE_REFUSALS = {
     "own_noise_has_no_bands": NoiseRefusal(
-        lambda c, n: c.dp.bands > 1,
-        "dp.bands={c.dp.bands} is a noise of its own, and cannot be combined with {noise}. Set "
-        "dp.bands=1, and correlate the draws in that class.",
+        lambda c, n: c.dp.correlated,
+        "{c.dp.correlated_by} is a noise of its own, and cannot be combined with {noise}. Set "
+        "dp.bands=1 and dp.correlation=sqrt, and correlate the draws in that class.",
     ),
     "state_needs_central_cyclic": NoiseRefusal(
         lambda c, n: (
@@ -221,6 +276,10 @@ UNSUMMED_REFUSAL = Refusal(
 def check_combination(
     config: Config, noise: "OwnNoise | None" = None, *, summed: bool = True
 ) -> None:
+    for refusal in PROJECTION_REFUSALS.values() if config.projects else ():
+        if refusal.applies(config):
+            raise InputError(refusal.message.format(c=config))
+    config = deployed_config(config) if config.projects else config
     for refusal in (*REFUSALS.values(), *([] if summed else [UNSUMMED_REFUSAL])):
         if refusal.applies(config):
             raise InputError(refusal.message.format(c=config))

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +84,15 @@ class Noise(ABC):
         """Of the Toeplitz matrix that makes rounds independent again. The audit attacks with it."""
         return np.ones(1)
 
+    @property
+    def releases_add_up(self) -> bool:
+        """Whether a ledger may charge for each release alone."""
+        return True
+
+    def vectors_kept(self, rounds: int) -> int:
+        """How many its state holds in a run of so many rounds, as far as is known."""
+        return 0
+
     def draw_on(self, stream: Stream, size: int, device: torch.device) -> Tensor:
         """`draw`, as a float64 tensor that the caller may change."""
         return torch.as_tensor(self.draw(stream, size)).to(device, torch.float64)
@@ -132,38 +140,6 @@ class Laplace(Noise):
         self, multiplier: float, sensitivity: Sensitivity, participation: Participation
     ) -> PrivacyLoss:
         return PrivacyLoss(pure_epsilon=participation.releases * sensitivity.l1 / multiplier)
-
-
-@dataclass(frozen=True)
-class Banded(Gaussian):
-    """Gaussian noise S⁻¹Z, for a banded strategy matrix S (Choquette-Choo et al. 2023).
-
-    S is the banded square root of the prefix sums (Kalinin and Lampert 2024). Its columns have
-    norm at most 1 and one client's never overlap, so the loss is that of independent noise.
-    """
-
-    bands: int
-
-    def correlate(self, fresh: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """By forward substitution. The state is the last `bands` - 1 rows, newest first."""
-        diagonal, *earlier = self.strategy_column.tolist()
-        for weight, past in zip(earlier, state, strict=False):
-            fresh.sub_(past, alpha=weight)
-        noise = torch.div(fresh, diagonal)
-        return noise, [noise, *state][: len(earlier)]
-
-    def total_loss(
-        self, multiplier: float, sensitivity: Sensitivity, participation: Participation
-    ) -> PrivacyLoss:
-        if participation.gap < self.bands:
-            return PrivacyLoss(mu_squared=math.inf)
-        return super().total_loss(multiplier, sensitivity, participation)
-
-    @cached_property
-    def strategy_column(self) -> Floats:
-        steps = np.arange(1, self.bands)
-        weights = np.cumprod(np.concatenate([[1.0], (2 * steps - 1) / (2 * steps)]))
-        return np.asarray(weights / np.linalg.norm(weights))
 
 
 BUILT_IN: dict[str, Noise] = {"gaussian": Gaussian(), "laplace": Laplace()}

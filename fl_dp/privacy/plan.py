@@ -47,7 +47,8 @@ class PrivacyPlan:
     min_replies: int
     # The replies that the planned ε counts on in each round.
     planned_replies: int
-    # Public facts that fix the sampling of `dp_sgd`.
+    # Public facts that fix the sampling of `dp_sgd`. A plan that is never run, for a population
+    # of any size, has one size alone: that client stands for whoever is worst off.
     batch_size: int
     epochs: int
     client_sizes: NDArray[np.int64] = field(compare=False, repr=False)
@@ -58,6 +59,10 @@ class PrivacyPlan:
     by_client: ClientNoise | None = field(default=None, repr=False)
     # In a plan from `for_client`: the releases that this client's noise was calibrated for.
     own_releases: int | None = None
+    # In a plan from `for_trial`: it stands for the sampler's, but for the order of the turns.
+    noise_seed: int | None = None
+    # The deployment whose noise this plan simulates. Its guarantee is not this plan's.
+    projected: "PrivacyPlan | None" = field(default=None, repr=False)
 
     def for_client(self, client: int) -> "PrivacyPlan":
         """The plan that one client follows, with the digest that it would compute alone.
@@ -72,6 +77,15 @@ class PrivacyPlan:
         dp = replace(self.dp, calibrate="shared", client_epsilon=None, target_epsilon=target)
         releases = int(own.releases[client])
         return replace(self, dp=dp, noise=noise, by_client=None, own_releases=releases)
+
+    def for_trial(self, bound: float, seed: int) -> "PrivacyPlan":
+        """With the same guarantee, another bound, and noise that no other seed shares."""
+        return replace(
+            self,
+            dp=replace(self.dp, clipping_norm=bound),
+            clipper=replace(self.clipper, bound=bound) if self.private else self.clipper,
+            noise_seed=seed,
+        )
 
     @property
     def private(self) -> bool:
@@ -115,7 +129,8 @@ class PrivacyPlan:
         """Randomness that the guarantee needs to be secret."""
         if self.dp.secure_rng:
             return SecureStream()
-        return SeededStream(seeded_generator(self.sampler.seed, purpose, client, round_number))
+        seed = self.sampler.seed if self.noise_seed is None else self.noise_seed
+        return SeededStream(seeded_generator(seed, purpose, client, round_number))
 
     # Noise
 
@@ -272,11 +287,13 @@ class PrivacyPlan:
         """The most releases by one client that a target's noise was calibrated for."""
         if self.own_releases is not None or not self.dp.has_target:
             return self.own_releases
-        return self.rounds if self.sampler.poisson else int(self.sampler.turns(self.rounds).max())
+        return self.rounds if self.sampler.poisson else self.sampler.most_turns(self.rounds)
 
     @cached_property
     def planned_log(self) -> SpendingLog:
-        rounds, turns = self.rounds, self.sampler.turns(self.rounds)
+        rounds, sampler = self.rounds, self.sampler
+        is_listed = len(self.client_sizes) == sampler.population
+        turns = sampler.turns(rounds) if is_listed else np.array([sampler.most_turns(rounds)])
         if self.budget.max_releases:
             periods = (
                 math.ceil(rounds / self.budget.period_rounds) if self.budget.period_rounds else 1

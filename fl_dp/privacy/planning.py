@@ -2,14 +2,16 @@
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import bdtr
+from scipy.special import bdtr, betainc
 
-from fl_dp.config.schema import BudgetConfig, Config, DpConfig
+from fl_dp.config.schema import MAX_CLIENTS, BudgetConfig, Config, DpConfig, ProjectionConfig
 from fl_dp.errors import InputError
 from fl_dp.privacy.calibration import least_noise
 from fl_dp.privacy.choices import mechanism_of, trust_of
@@ -17,15 +19,19 @@ from fl_dp.privacy.client_calibration import KeptNoise, calibrated_by_client
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.combinations import (
     GREATEST_SCALE,
+    NO_PROJECTION,
     check_combination,
+    deployed_config,
     noise_key,
     samples_by_poisson,
     stated_noise,
 )
+from fl_dp.privacy.correlated import Banded, Buffered
 from fl_dp.privacy.guarantee import epsilon_text
-from fl_dp.privacy.noise import BUILT_IN, Banded, Noise
+from fl_dp.privacy.noise import BUILT_IN, Noise
 from fl_dp.privacy.own_noise import own_noise
 from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.projection import simulation_of
 from fl_dp.privacy.sampler import Sampler
 
 # The fraction of rounds that dropout may abort when dp.min_replies is left to us.
@@ -44,7 +50,24 @@ def standalone_population(config: Config, examples: int) -> list[int]:
     dp = config.dp
     if config.clients.count is None and (dp.has_target or trust_of(dp).needs_secure_sum):
         raise InputError("clients.count is missing, and this noise depends on it. Set it.")
+    check_can_run(config)
     return [examples] * (config.clients.count or max(config.clients.cohort or 1, dp.bands))
+
+
+def check_can_run(config: Config) -> None:
+    if max(config.clients.count or 0, config.clients.cohort or 0) > MAX_CLIENTS:
+        raise InputError(
+            f"clients.count and clients.per_round may be at most {MAX_CLIENTS:,} in a run. For "
+            "more, use `fl-dp epsilon`, or simulate fewer with projection.population."
+        )
+
+
+def follows_model(config: Config) -> bool:
+    """Whether the guarantee may depend on how many tensors or values are released."""
+    mechanism = mechanism_of(config.dp)
+    other_norm = mechanism.noise == "laplace" and mechanism.norm != 1
+    is_plain = config.dp.clip_scope == "global" and config.noise in ({}, {"name": "auto"})
+    return mechanism.private and (other_norm or not is_plain)
 
 
 def target_adversary(dp: DpConfig) -> str:
@@ -54,12 +77,14 @@ def target_adversary(dp: DpConfig) -> str:
 def make_plan(
     config: Config,
     tensor_sizes: Sequence[int],
-    client_sizes: ArrayLike,
+    client_sizes: ArrayLike | None,
     kept_noise: KeptNoise = None,
     *,
     names: Sequence[str] = (),
     noise: Noise | None = None,
     summed: bool = True,
+    kept_strategy: Sequence[float] = (),
+    may_project: bool = False,
 ) -> PrivacyPlan:
     """The plan for released tensors of `tensor_sizes`, and clients with `client_sizes` examples.
 
@@ -68,15 +93,39 @@ def make_plan(
     numbers. `noise` takes the place of what the config names.
     `summed` is False if the server combines replies by a rule other than their sum. That is
     post-processing of each release, so both adversaries get the server's ε.
+
+    Without `client_sizes` the plan is for `clients.count`, however large, and cannot be run.
+    `kept_strategy` is what was fitted of correlated noise when a resumed run began.
     """
-    sizes = np.asarray(client_sizes, np.int64)
-    config = with_cohort(config, len(sizes))
+    if client_sizes is None and (
+        mechanism_of(config.dp).clips_examples or not config.clients.count
+    ):
+        raise ValueError("This plan needs the clients' sizes.")
+    sizes = np.asarray([0] if client_sizes is None else client_sizes, np.int64)
+    population = len(sizes) if client_sizes is not None else config.clients.count or 0
+    config = with_cohort(config, population)
+    if config.projects:
+        if not may_project:
+            raise InputError(NO_PROJECTION)
+        check_combination(config, summed=summed)
+        shared: Any = {"noise": noise, "summed": summed}
+        deployment = make_plan(
+            deployed_config(config),
+            tensor_sizes,
+            None,
+            kept_noise,
+            kept_strategy=kept_strategy,
+            **shared,
+        )
+        like = make_plan(_simulated(config, deployment), tensor_sizes, client_sizes, **shared)
+        return simulation_of(deployment, like)
     # dp=none adds no noise of any kind, so that a sweep or a study can have it as its baseline.
     own = own_noise(config, noise) if mechanism_of(config.dp).private else None
     check_combination(config, own, summed=summed)
     dp, per_round = config.dp, config.clients.cohort or 1
     mechanism = mechanism_of(dp)
-    distribution = own or (Banded(dp.bands) if dp.bands > 1 else BUILT_IN[mechanism.noise])
+    sampler = Sampler(population, per_round, samples_by_poisson(config), config.seed)
+    distribution = own or _built_in(config, sampler, tuple(kept_strategy))
     adds_up = summed and distribution.standard_normal
     min_replies, planned_replies, notes = _replies(config, per_round, adds_up)
     if own:
@@ -96,7 +145,7 @@ def make_plan(
             dp.clip_scope,
             tuple(tensor_sizes),
         ),
-        sampler=Sampler(len(sizes), per_round, samples_by_poisson(config), config.seed),
+        sampler=sampler,
         rounds=config.rounds,
         min_replies=min_replies,
         planned_replies=planned_replies,
@@ -122,6 +171,39 @@ def make_plan(
     return plan
 
 
+def _built_in(config: Config, sampler: Sampler, kept: tuple[float, ...]) -> Noise:
+    dp, server = config.dp, config.server
+    if not dp.correlated:
+        return BUILT_IN[mechanism_of(dp).noise]
+    if dp.correlation == "sqrt":
+        return Banded(dp.bands)
+    from fl_dp.privacy.strategy_fitting import Workload, fitted_buffers, optimised_bands
+
+    workload = Workload(config.rounds, server.momentum, server.schedule)
+    if dp.buffered:
+        turns = max(1, sampler.most_turns(config.rounds))
+        return Buffered(kept or fitted_buffers(workload, turns, sampler.gap), config.rounds)
+    return Banded(dp.bands, kept or optimised_bands(workload, dp.bands))
+
+
+def _simulated(config: Config, deployment: PrivacyPlan) -> Config:
+    """The small run as it would be without a projection. Its noise is yet to be set."""
+    cohort, dp = config.clients.cohort or 1, config.dp
+    least = max(1, deployment.min_replies * cohort // deployment.sampler.per_round)
+    dp = replace(
+        dp,
+        target_epsilon=None,
+        min_replies=least,
+        bands=1,
+        correlation="sqrt",
+        adaptive=replace(dp.adaptive, count_std=None),
+        **cast(Any, {noise_key(dp): deployment.noise}),
+    )
+    sampling: Any = "poisson" if deployment.sampler.poisson else "cyclic"
+    clients = replace(config.clients, sampling=sampling)
+    return replace(config, dp=dp, clients=clients, projection=ProjectionConfig())
+
+
 def _replies(
     config: Config, per_round: int, noise_adds_up: bool
 ) -> tuple[int, int, tuple[str, ...]]:
@@ -138,8 +220,7 @@ def _replies(
     relies_on_others = hides_in_sum and (trust.needs_secure_sum or public_target)
     least, notes = dp.min_replies or 1, []
     if relies_on_others and dp.min_replies is None:
-        chance_of_at_most = bdtr(np.arange(per_round), per_round, 1 - dropout)
-        least = max(1, int(np.searchsorted(chance_of_at_most, _ABORTED_FRACTION, side="right")))
+        least = max(1, _replies_to_count_on(per_round, dropout))
         if dropout:
             notes.append(
                 f"The noise is planned for {least} replies, and a round with fewer is aborted. "
@@ -153,6 +234,16 @@ def _replies(
         )
     planned = least if may_shrink or (relies_on_others and dp.target_epsilon) else per_round
     return least, planned, tuple(notes)
+
+
+def _replies_to_count_on(per_round: int, dropout: float) -> int:
+    def chance_of_at_most(replies: int) -> float:
+        if per_round <= MAX_CLIENTS:
+            return float(bdtr(replies, per_round, 1 - dropout))
+        # The same, for a cohort beyond what bdtr can count.
+        return float(betainc(per_round - replies, replies + 1, dropout))
+
+    return bisect_right(range(per_round), _ABORTED_FRACTION, key=chance_of_at_most)
 
 
 def calibrated_noise_in(notes: Iterable[str]) -> float | None:

@@ -42,6 +42,9 @@ class Sampler:
         turns[self._order[:remainder]] += 1
         return turns
 
+    def most_turns(self, rounds: int) -> int:
+        return -(-rounds * self.per_round // self.population)
+
     @cached_property
     def _order(self) -> NDArray[np.int64]:
         return seeded_generator(self.seed, "schedule").permutation(self.population)

@@ -26,7 +26,9 @@ def noise_to_signal(plan: PrivacyPlan) -> float:
 
 
 def warnings_for(plan: PrivacyPlan) -> list[str]:
-    """What to say before training."""
+    """What to say before training. Of a projection, it is the deployment that matters."""
+    if plan.projected is not None:
+        return list(dict.fromkeys([*plan.notes, *warnings_for(plan.projected)]))
     dp, found = plan.dp, list(plan.notes)
     if experimental := experimental_warning(dp):
         found.append(experimental)
@@ -80,6 +82,11 @@ def caveats_for(plan: PrivacyPlan, *, masked: bool, diagnosed: bool = True) -> l
     if not plan.noise:
         return []
     found = [plan.own_noise.claim] if plan.own_noise else []
+    if plan.projected is not None:
+        found.append(
+            "The projected guarantee is that of the deployment, and this model does not have it. "
+            "The scores carry over only if the real clients are like the simulated ones."
+        )
     if not plan.dp.secure_rng:
         found.append(
             "The noise is seeded: anyone with this config, or with two runs that share its seed, "

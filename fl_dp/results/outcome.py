@@ -9,7 +9,7 @@ from torch import Tensor
 from fl_dp.results.folder import Row
 from fl_dp.results.scores import scores_text
 from fl_dp.results.sites import summary_lines
-from fl_dp.results.wording import describe
+from fl_dp.results.wording import describe, projection_lines
 from fl_dp.terminal import printable
 
 _ENDINGS = {
@@ -42,6 +42,7 @@ class Result:
             [
                 f"{_ENDINGS[self.status]} {rounds}. {scored if self.scores else 'No scores.'}",
                 describe(self.privacy, self.risk),
+                *projection_lines(self.record),
                 *summary_lines(self.record),
                 *(f"Note: {caveat}" for caveat in self.caveats),
                 f"Results: {self.folder}",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 from typing import Any
@@ -28,6 +29,22 @@ def privacy_record(plan: PrivacyPlan, guarantees: Guarantees) -> dict[str, Any]:
         "privacy": guarantees.as_json(),
         "risk": guarantees.risk(),
         "guarantee_revision": GUARANTEE_REVISION,
+    }
+
+
+def projection_record(plan: PrivacyPlan, rounds: int) -> dict[str, Any]:
+    """What any deployment that `plan` simulates would have spent in so many rounds."""
+    if plan.projected is None:
+        return {}
+    deployment, sampler = replace(plan.projected, rounds=rounds), plan.projected.sampler
+    stated = privacy_record(deployment, deployment.planned())
+    return {
+        "projected_privacy": stated["privacy"],
+        "projection": {
+            "population": sampler.population,
+            "per_round": sampler.per_round,
+            **{key: stated[key] for key in ("noise_multiplier", "laplace_scale", "risk")},
+        },
     }
 
 

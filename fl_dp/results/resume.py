@@ -14,7 +14,7 @@ from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import calibrated_noise_in
 from fl_dp.results.checkpoint import Checkpoint
 
-_MAY_CHANGE = ("rounds", "eval_every", "report", "resume", "name", "compare_sites")
+_MAY_CHANGE = ("rounds", "eval_every", "report", "resume", "name", "compare_sites", "objective")
 # The key that each group's choice sets.
 _GROUP_KEYS = {"dp": "dp.mechanism"} | {
     group: f"{group}.name" for group in ("data", "partition", *OPEN_GROUPS)
@@ -77,6 +77,11 @@ def kept_noise(config: Config, checkpoint: Checkpoint | None = None) -> KeptNois
     if config.dp.per_client:
         return list(checkpoint.strategy["client_noises"].tolist())
     return calibrated_noise_in(checkpoint.warnings)
+
+
+def kept_strategy(checkpoint: Checkpoint | None) -> list[float]:
+    """Another fit, however near, would not cancel the noise of the rounds so far."""
+    return [] if checkpoint is None else list(checkpoint.strategy.get("fitted_strategy", []))
 
 
 def check_same_noise(config: Config, checkpoint: Checkpoint, plan: PrivacyPlan) -> None:

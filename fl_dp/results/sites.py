@@ -12,8 +12,8 @@ FEW_SITES = 50
 # What `per_client` holds beside the scores.
 CLIENT_FACTS = ("examples", "training_examples", "epsilon", "noise_multiplier")
 BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
-# Whether more of a score is better. Of a user's own we cannot know, and go by the loss.
-DIRECTIONS = {"accuracy": 1, "f1": 1, "rmse": -1, "perplexity": -1, "loss": -1}
+# Of a user's own scores we cannot know which way is better, and go by the loss.
+_DECIDING = ("accuracy", "f1", "rmse", "perplexity", "loss")
 
 OUTSIDE = (
     "The scores for each client or group, and any models trained alone or on pooled data, come "
@@ -23,7 +23,7 @@ OUTSIDE = (
 
 def deciding_score(names: Iterable[str]) -> str:
     """The one by which a model is called better than another."""
-    return next((name for name in names if name in DIRECTIONS), "loss")
+    return next((name for name in names if name in _DECIDING), "loss")
 
 
 def summary_lines(record: Mapping[str, Any]) -> list[str]:

@@ -58,5 +58,20 @@ def describe(privacy: Mapping[str, Any], risk: Mapping[str, Any]) -> str:
     )
 
 
+def projection_heading(projection: Mapping[str, Any]) -> str:
+    return (
+        f"Projected for {projection['population']:,} clients with {projection['per_round']:,} a "
+        "round, and not the guarantee of this model"
+    )
+
+
+def projection_lines(record: Mapping[str, Any]) -> list[str]:
+    """Those that follow a run's own guarantees, if it is a projection."""
+    if not record.get("projection"):
+        return []
+    stated = (f"  {headline(name, record['projected_privacy'][name])}" for name in _ADVERSARIES)
+    return [f"{projection_heading(record['projection'])}:", *stated]
+
+
 def _percent(fraction: float) -> str:
     return f"{math.ceil(round(fraction * 1000, 6)) / 10:g}%"

@@ -12,7 +12,8 @@ from fl_dp.learning.evaluation import Evaluation
 from fl_dp.learning.intervals import Estimate, estimate
 from fl_dp.learning.layout import Arrays
 from fl_dp.preparation import Setup
-from fl_dp.results.sites import BETTER, DIRECTIONS, FEW_SITES, UNCLEAR, WORSE, deciding_score
+from fl_dp.results.objective import DIRECTIONS
+from fl_dp.results.sites import BETTER, FEW_SITES, UNCLEAR, WORSE, deciding_score
 
 
 def broken_down(

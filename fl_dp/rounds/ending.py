@@ -26,7 +26,7 @@ from fl_dp.results.folder import (
 )
 from fl_dp.results.metrics import MetricsFile, empty_row
 from fl_dp.results.outcome import Result
-from fl_dp.results.record import client_privacy, privacy_record, versions
+from fl_dp.results.record import client_privacy, privacy_record, projection_record, versions
 from fl_dp.results.report.after_run import write_report
 from fl_dp.results.scores import STANDING_SCORES
 from fl_dp.results.sites import OUTSIDE
@@ -80,6 +80,7 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         "target_scale": [list(scale) for scale in setup.data.target_scale],
         **privacy_record(plan, plan.spent(state.strategy.log)),
         "planned_privacy": plan.planned().as_json(),
+        **projection_record(plan, len(state.rows)),
         "caveats": [*caveats_for(plan, masked=state.masked), *setup.data.caveats, *outside],
         "warnings": state.warnings,
         **({"attendance": state.attendance} if state.attendance else {}),

@@ -1,4 +1,4 @@
-"""Whether there is memory and disk for the past noise that `dp.bands` keeps."""
+"""Whether there is memory and disk for what correlated noise keeps."""
 
 import shutil
 import sys
@@ -20,18 +20,19 @@ _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 def check_room(recipe: Recipe, folder: Path) -> None:
     """Counts the noise alone, so it refuses only what cannot fit."""
     plan = recipe.plan
-    vectors = min(plan.dp.bands - 1, plan.rounds) if plan.noise else 0
+    vectors = plan.distribution.vectors_kept(plan.rounds) if plan.noise else 0
     if not vectors:
         return
     each = _FLOAT64_BYTES * sum(recipe.network.layout.sizes)
+    remedy = "Use" if plan.dp.buffered else "Lower dp.bands, use dp.correlation=blt or"
     # A checkpoint stays until the next is whole.
     places = (("memory", 1, _free_memory()), (f"disk in {folder}", 2, _free_disk(folder)))
     for place, copies, free in places:
         if (needed := copies * vectors * each) > free:
             raise InputError(
-                f"dp.bands={plan.dp.bands} needs {decimal(needed)} of {place} for the noise of "
-                f"{vectors:,} past rounds, and {decimal(free)} is free. Lower dp.bands, use a "
-                "smaller model, or make room."
+                f"{plan.dp.correlated_by} needs {decimal(needed)} of {place} for {vectors:,} "
+                f"vectors of past noise, and {decimal(free)} is free. {remedy} a smaller model, or "
+                "make room."
             )
 
 

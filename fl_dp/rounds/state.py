@@ -23,6 +23,7 @@ from fl_dp.results.folder import Row
 from fl_dp.results.journal import Journal
 from fl_dp.rounds.breakdown import broken_down
 from fl_dp.signals import uninterrupted
+from fl_dp.tasks.classification import Classification
 
 _SAMPLE = 128
 
@@ -82,7 +83,15 @@ class RunState:
         held_out = self.setup.data.held_out
         if self.setup.recipe.network.fed_task and len(held_out) > _SAMPLE:
             whole = self.evaluate(held_out[np.arange(_SAMPLE) * len(held_out) // _SAMPLE])
-        return (whole or self.evaluate()).scores.get("loss")
+        scores = (whole or self.evaluate()).scores
+        if not self._watches_errors:
+            return scores.get("loss")
+        return None if scores.get("loss") is None else 1 - (scores.get("accuracy") or 0)
+
+    @property
+    def _watches_errors(self) -> bool:
+        """Clipping leaves a fine-tuned classifier too sure of itself, so its loss often rises."""
+        return isinstance(self.setup.recipe.network.fed_task, Classification)
 
     def final_evaluation(self, overall: Evaluation | None = None) -> Evaluation:
         """With a warning if training has done harm. The last round may have given `overall`."""
@@ -95,7 +104,8 @@ class RunState:
         )
         if began is not None and ((ended := self.watched_loss(final)) is None or ended > began):
             self.warn(
-                f"The loss ended at {ended or math.inf:.4g}, above the {began:.4g} at which it "
+                f"The {'error rate' if self._watches_errors else 'loss'} ended at "
+                f"{ended or math.inf:.4g}, above the {began:.4g} at which it "
                 "began. Lower train.lr, server.lr or the noise."
             )
             for advice in preset_advice(self.config, self.setup.data, harmed=True):

@@ -1,7 +1,7 @@
 """Sweeps that outlive their failed jobs, under any of Hydra's launchers.
 
-A job may run on another machine, and Hydra drops what it returns. So each job leaves a note in
-the sweep's folder, and the process that began the sweep gathers the notes at its end.
+A job may run on another machine, and only the sweeper gets what it returns. So each job
+leaves a note in the sweep's folder, and the process that began the sweep gathers them at its end.
 """
 
 from fl_dp.sweeps.conclusion import concluding

@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from fl_dp.results.report.reading import StoredRun, find_runs, read_run
 from fl_dp.signals import uninterrupted
 from fl_dp.sweeps.notes import Note, clear_notes, read_notes
 from fl_dp.sweeps.start import Sweep, begun
+from fl_dp.sweeps.watching import one_bar
 
 # Hydra writes it once it has made the sweep's folder.
 _HYDRAS_RECORD = "multirun.yaml"
@@ -21,14 +22,18 @@ _NOT_STARTED = "not-started"
 
 
 @contextmanager
-def concluding() -> Iterator[None]:
-    """If a sweep begins inside, report on it however it ends, and raise if any job failed."""
+def concluding(*, brief: bool = False) -> Iterator[None]:
+    """If a sweep begins inside, report on it however it ends, and raise if any job failed.
+
+    A `brief` one has one bar, in place of its jobs' output.
+    """
     begun.clear()
     try:
-        yield
+        with one_bar() if brief else nullcontext():
+            yield
     except KeyboardInterrupt:
         if begun and (begun[0].folder / _HYDRAS_RECORD).exists():
-            _conclude(begun[0], cut_short=True)
+            _conclude(begun[0], brief, cut_short=True)
         raise
     except Exception as error:
         if not begun:
@@ -40,10 +45,10 @@ def concluding() -> Iterator[None]:
         if isinstance(error, OSError) and _is_about(error, folder) and not read_notes(folder):
             raise unwritable(folder, error, "hydra.sweep.dir") from error
         if (folder / _HYDRAS_RECORD).exists():
-            _conclude(begun[0], cut_short=True)
+            _conclude(begun[0], brief, cut_short=True)
         raise RunError(f"The sweep was cut short. {_launchers_failure(error)}") from error
     if begun:
-        notes = _conclude(begun[0], cut_short=False)
+        notes = _conclude(begun[0], brief, cut_short=False)
         if failed := sum(note.error is not None for note in notes):
             raise RunError(f"{failed} of {len(notes)} jobs failed.")
 
@@ -63,7 +68,7 @@ def _launchers_failure(error: Exception) -> str:
 
 
 @uninterrupted()
-def _conclude(sweep: Sweep, *, cut_short: bool) -> list[Note]:
+def _conclude(sweep: Sweep, brief: bool, *, cut_short: bool) -> list[Note]:
     from fl_dp.results.report.comparison import compare
     from fl_dp.results.report.terminal import show
     from fl_dp.results.report.writing import write_comparison
@@ -76,8 +81,7 @@ def _conclude(sweep: Sweep, *, cut_short: bool) -> list[Note]:
     # The files first, because the terminal may have gone during a long sweep.
     write_comparison(comparison, folder)
     clear_notes(folder)
-    show(comparison)
-    print(f"Report: {folder / REPORT}", flush=True)
+    show(comparison, folder / REPORT, brief=brief)
     return notes
 
 

@@ -25,6 +25,7 @@ CASES = {
         *("public", "f_dp", 2000),
     ),
     "cyclic": (f"{CENTRAL} clients.sampling=cyclic rounds=4", "public", "f_dp", 2000),
+    "blt": (f"{CENTRAL} dp.correlation=blt rounds=4", "public", "f_dp", 2000),
     "banded": (f"{CENTRAL} dp.bands=2 rounds=4", "public", "f_dp", 2000),
     "adaptive": (
         f"{CENTRAL} clients.sampling=cyclic rounds=4 dp.adaptive.enabled=true",

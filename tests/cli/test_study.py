@@ -1,9 +1,13 @@
 import csv
+import re
 
 import pytest
 from command_line import TINY, result_in
 
 from fl_dp.commands.study import sweep_arguments
+from fl_dp.results.report.comparison import compare
+from fl_dp.results.report.plots import tradeoff
+from fl_dp.results.report.reading import find_runs, read_run
 
 
 def studied(fl_dp, tmp_path, overrides, targets=(1, 2, 4, 8, 16)):
@@ -32,6 +36,7 @@ def test_a_study_has_both_baselines_and_a_ladder(fl_dp, tmp_path):
         "dp=update_laplace",
         "dp=dp_sgd",
         "dp.trust=central dp.bands=2",
+        "dp.trust=central dp.correlation=blt",
         "dp.trust=central clients.count=400 clients.sampling=cyclic dp.adaptive.enabled=true",
     ],
 )
@@ -67,3 +72,37 @@ def test_a_study_refuses_before_it_starts(fl_dp, tmp_path, overrides, named):
     [message] = study.err.splitlines()
     assert study.code == 2 and named in message
     assert not list(tmp_path.iterdir())
+
+
+def test_a_study_is_brief_and_ends_with_its_answer(fl_dp, tmp_path):
+    study = fl_dp(f"study {TINY} hydra.sweep.dir=study dp.trust=central name=Ours seed=0,1")
+    lines = (study.out + study.err).splitlines()
+    assert len(lines) <= 40
+    assert [line for line in lines if "14/14" in line] == lines[:1]
+    with (tmp_path / "study/summary.csv").open(newline="") as file:
+        rows = {row["setting"]: float(row["accuracy_mean"]) for row in csv.DictReader(file)}
+    private = rows["Ours, dp.target_epsilon=4"]
+    *_, answer = study.out.splitlines()
+    assert answer.startswith(f"At a public ε of 4, accuracy is {private:.3f} ± ")
+    for baseline, words in (("No DP", "no DP"), ("Clipping only", "clipping alone")):
+        gap = rows[f"Ours, {baseline}"] - private
+        assert re.search(rf"{gap:.3f} ± [\d.]+ below {words}", answer)
+    assert answer in (tmp_path / "study/report.html").read_text()
+    figure = tradeoff(compare([*map(read_run, find_runs([tmp_path / "study"]))]))
+    assert [axes.get_title() for axes in figure.axes] == ["Against anyone who sees the models"]
+    assert figure.legends[0].get_texts()[0].get_text() == "Ours"
+
+
+def test_a_study_over_populations_keeps_one_epsilon(fl_dp, tmp_path):
+    settings = "dp.trust=central dp.target_epsilon=2 projection.population=800,80,80000000 seed=0"
+    study = fl_dp(f"study {TINY} hydra.sweep.dir=study {settings}")
+    assert study.code == 0, study.err
+    assert "At a projected public ε of 2 with 80,000,000 clients, accuracy is" in study.out
+    with (tmp_path / "study/summary.csv").open(newline="") as file:
+        none, clipped, *rows = csv.DictReader(file)
+    assert (none["setting"], clipped["setting"]) == ("No DP", "Clipping only")
+    for row in rows:
+        assert 1.98 < float(row["projected_epsilon_public"]) <= 2 < float(row["epsilon_public"])
+    (axes,) = tradeoff(compare([*map(read_run, find_runs([tmp_path / "study"]))])).axes
+    assert list(axes.containers[0].lines[0].get_xdata()) == [80, 800, 80_000_000]
+    assert axes.get_title().startswith("At a public ε of 2 ")

@@ -15,7 +15,7 @@ MAY_TEST_NAMES = ("privacy", "config")
 
 _NAMES = {*get_args(Mechanism), *get_args(Trust)} - {"none"}
 _SUBJECT = re.compile(r"(mechanisms?|trust|unit|\.clips|\.noise_key)\W*$")
-_CLASSES = {"Gaussian", "Laplace", "Banded", "Local", "Distributed", "Central"}
+_CLASSES = {"Gaussian", "Laplace", "Banded", "Buffered", "Local", "Distributed", "Central"}
 _FLAGS = {"laplace", "is_laplace"}
 
 

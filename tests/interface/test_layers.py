@@ -18,7 +18,7 @@ LAYERS = [
     "results",
     "handover",
     "experiment rounds preparation modelling",
-    "audit deployment service",
+    "audit deployment service tuning",
     "message_api",
     "cli commands sweeps apps __init__ __main__",
 ]

@@ -65,6 +65,7 @@ VIEWS = {
 }
 COMMANDS = {
     "epsilon": "--json",
+    "tune": "--json --trials --direction",
     "report": "--output",
     "audit": "--json --canaries --confidence --adversary",
     "ledger": "",
@@ -90,7 +91,7 @@ KEYS = {
     "task.": "name",
     "algorithm.": "name",
     "noise.": "name",
-    "": "name seed rounds eval_every report compare_sites engine device precision resume",
+    "": "name seed rounds eval_every report compare_sites engine device precision resume objective",
     "data.": "name root normalize validation path test_path label client ignore categorical "
     "decimal image_size lazy header columns missing schema groups text max_length split "
     "test_fraction subset",
@@ -103,7 +104,9 @@ KEYS = {
     "train.": "epochs batch_size lr momentum optimizer proximal_mu max_examples schedule",
     "server.": "lr momentum optimizer schedule averaging",
     "dp.": "mechanism trust clipping_norm clip_scope noise_multiplier laplace_scale delta "
-    "target_epsilon target_adversary min_replies bands secure_rng calibrate client_epsilon",
+    "target_epsilon target_adversary min_replies bands secure_rng calibrate client_epsilon "
+    "correlation",
+    "projection.": "population per_round",
     "dp.adaptive.": "enabled quantile lr count_std",
     "budget.": "max_epsilon max_releases period_rounds",
     "flower.": "address cpus gpus",

@@ -47,13 +47,15 @@ def choices(section, key):
 def table():
     """Every way to add noise that is not refused."""
     keys = ("mechanism", "trust", "clip_scope", "calibrate")
-    for *named, sampling, adaptive, bands in itertools.product(
+    for *named, sampling, adaptive, (bands, correlation) in itertools.product(
         *(choices(DpConfig, key) for key in keys),
         sorted(set(choices(ClientsConfig, "sampling")) - {"auto"}),
         (False, True),
-        (1, 2),
+        [(1, "sqrt"), *((2, kind) for kind in choices(DpConfig, "correlation"))],
     ):
-        dp = DpConfig(noise_multiplier=0.5, laplace_scale=0.01, bands=bands)
+        dp = DpConfig(
+            noise_multiplier=0.5, laplace_scale=0.01, bands=bands, correlation=correlation
+        )
         dp = replace(dp, adaptive=AdaptiveConfig(adaptive, count_std=0.3))
         dp = replace(dp, **dict(zip(keys, named, strict=True)))
         if dp.per_client:
@@ -65,7 +67,7 @@ def table():
         except InputError:
             continue
         if make_plan(config, [1], [1] * 8).noise:
-            name = [*named, sampling, *["adaptive"] * adaptive, *["banded"] * (bands > 1)]
+            name = [*named, sampling, *["adaptive"] * adaptive, *[correlation] * (bands > 1)]
             yield pytest.param(config, id="-".join(name))
 
 
@@ -257,4 +259,5 @@ def test_the_table_has_every_mechanism_and_trust_model():
     settings = [row.values[0].dp for row in table()]
     assert {dp.mechanism for dp in settings} == set(choices(DpConfig, "mechanism")) - {"none"}
     assert {dp.trust for dp in settings} == set(choices(DpConfig, "trust"))
+    assert {dp.correlation for dp in settings} == set(choices(DpConfig, "correlation"))
     assert {dp.calibrate for dp in settings} == set(choices(DpConfig, "calibrate"))

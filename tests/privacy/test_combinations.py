@@ -13,6 +13,7 @@ ADAPTIVE = {"adaptive": {"enabled": True}}
 POISSON = {"clients": {"sampling": "poisson"}}
 LAPLACES = ("update_laplace", "post_training_laplace")
 LOCAL_ONLY = (*LAPLACES, "post_training_gaussian", "dp_sgd")
+BLT = {"correlation": "blt"}
 NO_NOISE = [
     {"mechanism": "none"},
     {"noise_multiplier": 0.0},
@@ -44,9 +45,21 @@ REFUSED = {
     ),
     "bands_need_central_cyclic": (
         "clients.sampling=cyclic",
-        [{"bands": 2}, {"bands": 2, "trust": "distributed"}, {"bands": 2, **CENTRAL, **POISSON}],
+        [
+            {**correlated, **other}
+            for correlated in ({"bands": 2}, BLT)
+            for other in ({}, {"trust": "distributed"}, {**CENTRAL, **POISSON})
+        ],
     ),
-    "bands_need_fixed_bound": ("dp.adaptive.enabled=false", [{"bands": 2, **CENTRAL, **ADAPTIVE}]),
+    "bands_need_fixed_bound": (
+        "dp.adaptive.enabled=false",
+        [{**c, **CENTRAL, **ADAPTIVE} for c in ({"bands": 2}, BLT)],
+    ),
+    "buffers_need_fewer_rounds": ("rounds", [{**BLT, **CENTRAL, "rounds": 10**6 + 1}]),
+    "examples_must_not_displace": (
+        "train.max_examples",
+        [{"mechanism": "dp_sgd", "train": {"max_examples": 2}}],
+    ),
     "bands_exceed_gap": ("least gap", [{"bands": 4, **CENTRAL}]),
     "poisson_needs_central_trust": (
         "clients.sampling=poisson",
@@ -109,6 +122,8 @@ def test_every_refusal_fires_and_says_why(name):
         {"trust": "distributed", "min_replies": 4},
         {**CENTRAL, **ADAPTIVE, "clients": {"sampling": "cyclic"}},
         {**CENTRAL, "bands": 3},
+        {**CENTRAL, "bands": 3, "correlation": "optimised"},
+        {**CENTRAL, "bands": 300, **BLT},
         {**CENTRAL, "bands": 3, "budget": {"max_releases": 1, "period_rounds": 2}},
     ],
 )

@@ -13,7 +13,7 @@ from fl_dp.privacy.combinations import OWN_NOISE_REFUSALS
 CYCLIC = {"trust": "central", "clients": {"sampling": "cyclic"}}
 ADAPTIVE = {**CYCLIC, "adaptive": {"enabled": True}}
 REFUSED = {
-    "own_noise_has_no_bands": (Flagged, [{**CYCLIC, "bands": 2}]),
+    "own_noise_has_no_bands": (Flagged, [{**CYCLIC, "bands": 2}, {**CYCLIC, "correlation": "blt"}]),
     "state_needs_central_cyclic": (
         Echo,
         [{}, {"trust": "distributed"}, {"trust": "central"}, ADAPTIVE],

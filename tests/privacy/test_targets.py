@@ -16,6 +16,7 @@ CLOSED_FORM = {
     "distributed": ("server", {"trust": "distributed"}),
     "central, cyclic": ("public", {"trust": "central", "clients": CYCLIC}),
     "banded": ("public", {"trust": "central", "bands": 2}),
+    "blt": ("public", {"trust": "central", "correlation": "blt"}),
 }
 SAMPLED = {
     "central, poisson": ("public", {"trust": "central"}),

@@ -1,7 +1,7 @@
 import pytest
 
 from fl_dp.results.report.comparison import compare
-from fl_dp.results.report.plots import against_epsilon
+from fl_dp.results.report.plots import tradeoff
 from fl_dp.results.report.reading import read_run
 from fl_dp.results.report.tables import main_table
 
@@ -71,7 +71,7 @@ def test_the_plot_has_the_scores_at_their_epsilon_and_both_baselines(compared):
         {"accuracy": 0.9, "config.dp.mechanism": "none", "noise_multiplier": None} | NO_GUARANTEE,
         {"accuracy": 0.8, "config.dp.noise_multiplier": 0, "noise_multiplier": 0} | NO_GUARANTEE,
     )
-    figure = against_epsilon(comparison)
+    figure = tradeoff(comparison)
     public, _server = figure.axes
     assert public.lines[0].get_xydata().tolist() == [[0.1, 0.3], [2.0, 0.6]]
     assert [line.get_ydata()[0] for line in public.lines[-2:]] == [0.9, 0.8]
@@ -89,6 +89,6 @@ def test_the_plot_has_the_scores_at_their_epsilon_and_both_baselines(compared):
 def test_other_terms_get_their_own_marked_curve(compared, key, value, mark):
     comparison = compared({}, MORE_NOISE | {f"privacy.public.{key}": value})
     assert [len(groups) for groups in comparison.curves("public", "accuracy").values()] == [1, 1]
-    assert [mark in label for label in legend(against_epsilon(comparison))[:2]] == [False, True]
+    assert [mark in label for label in legend(tradeoff(comparison))[:2]] == [False, True]
     rows, footnotes = main_table(comparison)
     assert rows[2][0].endswith("[2]") and mark in footnotes[1]

@@ -95,7 +95,9 @@ def test_the_disk_needs_room_for_two_checkpoints_of_the_rounds_that_will_run(tmp
     # The tiny model has 43 values.
     usage = shutil.disk_usage(tmp_path)._replace(free=2 * 5 * 43 * 8)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(InputError, match=r"dp\.bands=51 needs .* of disk in .* 6 past rounds"):
+    with pytest.raises(
+        InputError, match=r"dp\.bands=51 needs .* of disk in .* 6 vectors of past noise"
+    ):
         start(tmp_path / "refused", f"{BANDED} rounds=6")
     assert start(tmp_path / "silent", f"{BANDED} rounds=6 dp.noise_multiplier=0").metrics
     assert start(tmp_path / "fits", f"{BANDED} rounds=5").status == "finished"

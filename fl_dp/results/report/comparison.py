@@ -40,7 +40,7 @@ def settings_of(run: StoredRun) -> Settings:
     configured = {
         key: value
         for key, value in (stored | missing).items()
-        if key not in ("seed", "resume", "report", "compare_sites")
+        if key not in ("seed", "resume", "report", "compare_sites", "objective")
         and (key == "data.validation" or not key.startswith(replaced))
     }
     return configured | flattened({name: record[name] for name in ("given", "versions")})
@@ -110,9 +110,18 @@ class Group:
             return None
         return Score(statistics.mean(values), statistics.stdev(values) if values[1:] else None)
 
-    def stated(self, adversary: str) -> dict[str, Any]:
+    @property
+    def population(self) -> int | None:
+        """That of the deployment, if these runs project one."""
+        return (self.record["projection"] or {}).get("population")
+
+    def aimed_at(self, adversary: str) -> dict[str, Any]:
+        """The guarantee that the scores are meant to show the price of."""
+        return self.stated(adversary, "projected_privacy" if self.population else "privacy")
+
+    def stated(self, adversary: str, key: str = "privacy") -> dict[str, Any]:
         """The weakest guarantee among the seeds. An ε is never averaged."""
-        stated = [run.record["privacy"][adversary] for run in self.runs]
+        stated = [run.record[key][adversary] for run in self.runs]
         return dict(max(stated, key=lambda s: (s["epsilon"] is None, s["epsilon"] or 0)))
 
     def risk(self, adversary: str) -> dict[str, float] | None:
@@ -136,6 +145,13 @@ class Comparison:
     def scores(self) -> list[str]:
         """The names under which some group has a mean."""
         return [name for name in self.score_names if any(g.score(name) for g in self.groups)]
+
+    @cached_property
+    def by_population(self) -> bool:
+        """Whether curves run along the projected population, and not along ε."""
+        private = [group for group in self.groups if not group.baseline]
+        populations = {group.population for group in private}
+        return None not in populations and len(populations) > 1
 
     @cached_property
     def _namesakes(self) -> dict[str, "Comparison"]:
@@ -172,6 +188,8 @@ class Comparison:
 
     def name(self, group: Group) -> str:
         among = self._namesakes.get(group.settings["name"])
+        if self.by_population and not group.baseline:
+            return ", ".join(filter(None, [self.line_name(group), f"{group.population:,} clients"]))
         if group.baseline or (among and not {*among.keys} & {*_NOISE_KEYS}):
             keys = []
         elif any(group.settings.get(key) is not None for key in _TARGETS):
@@ -186,10 +204,13 @@ class Comparison:
         """What sets this group's line in a plot apart from the others, but for its noise."""
         name = group.settings["name"]
         among = self._namesakes.get(name, self)
+        along: tuple[str, ...] = _NOISE_KEYS
+        if self.by_population and not group.baseline:
+            along = ("projection.population", *(k for k in along if k not in among._private_keys))
         keys = [
             key
             for key in among.keys
-            if key not in _NOISE_KEYS
+            if key not in along
             and (
                 not key.startswith("dp.")
                 or (key in among._clipped_keys and group.baseline != NO_DP)
@@ -200,16 +221,23 @@ class Comparison:
         return ", ".join(filter(None, parts))
 
     def curves(self, adversary: str, score: str) -> dict[tuple[str, str], list[Group]]:
-        """Under its name and terms, each run of groups that differ in noise alone, by rising ε."""
+        """By name and terms, the groups that differ in noise or in population alone, in order."""
         found = defaultdict(list)
         for group in self.groups:
-            stated = group.stated(adversary)
+            stated = group.aimed_at(adversary)
             if stated["epsilon"] is not None and group.score(score):
-                found[self.line_name(group), terms(stated)].append(group)
+                about = terms(stated) + (", projected" if group.population else "")
+                found[self.line_name(group), about].append(group)
         return {
-            key: sorted(groups, key=lambda group: group.stated(adversary)["epsilon"])
+            key: sorted(groups, key=lambda group: self.position(group, adversary))
             for key, groups in found.items()
         }
+
+    def position(self, group: Group, adversary: str) -> float:
+        """Where on its curve."""
+        return float(
+            group.population or 0 if self.by_population else group.aimed_at(adversary)["epsilon"]
+        )
 
     def other_name(self, run: StoredRun) -> str:
         if run.overrides or not run.record:

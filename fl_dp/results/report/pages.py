@@ -12,6 +12,7 @@ from jinja2 import Environment, StrictUndefined, Template
 from fl_dp.results.attendance import OUTCOMES
 from fl_dp.results.folder import REPORT
 from fl_dp.results.report import templates
+from fl_dp.results.report.answer import answer
 from fl_dp.results.report.breakdown import sections
 from fl_dp.results.report.comparison import (
     Comparison,
@@ -23,7 +24,7 @@ from fl_dp.results.report.comparison import (
 from fl_dp.results.report.reading import ADVERSARIES, StoredRun
 from fl_dp.results.report.tables import main_table
 from fl_dp.results.scores import score_label, score_text, score_title
-from fl_dp.results.wording import headline, meaning
+from fl_dp.results.wording import headline, meaning, projection_lines
 
 _ENDINGS = {
     "finished": "",
@@ -50,6 +51,7 @@ def run_page(run: StoredRun, svg: bytes | None) -> str:
         ending=_ENDINGS[run.status],
         sections=sections(record),
         pair=[_words(name, record["privacy"][name], record["risk"][name]) for name in ADVERSARIES],
+        projection=projection_lines(record),
         outcomes=OUTCOMES,
         plot=embedded(svg),
         settings=settings,
@@ -73,6 +75,7 @@ def comparison_page(comparison: Comparison, svg: bytes | None, folder: Path) -> 
         title="What privacy costs",
         about=_about(shared),
         comparison=comparison,
+        answer=answer(comparison),
         located=located,
         plot=embedded(svg),
         rows=rows,

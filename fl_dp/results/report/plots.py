@@ -1,4 +1,4 @@
-"""The two figures: one run by round, and many runs against ε."""
+"""The two figures: one run by round, and many runs against ε or a population."""
 
 import io
 import textwrap
@@ -11,6 +11,7 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.folder import Row
 from fl_dp.results.report.comparison import NO_DP, Comparison, Group, Score
 from fl_dp.results.report.reading import StoredRun
@@ -102,32 +103,43 @@ def _by_round(axes: Axes, rows: Sequence[Row], columns: Sequence[str]) -> None:
         axes.legend()
 
 
-def against_epsilon(comparison: Comparison) -> Figure:
-    """The first of the scores against each adversary's ε, with the baselines as lines across."""
+def tradeoff(comparison: Comparison) -> Figure:
+    """The first score against ε or against the population, with the baselines as lines across.
+
+    An adversary against whom no run has a guarantee gets no panel.
+    """
     score = comparison.scores[0]
+    drawn = {a: curves for a in _ADVERSARIES if (curves := comparison.curves(a, score))}
+    if comparison.by_population or not drawn:
+        drawn = {"public": drawn.get("public", {})}
     figure = Figure(layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
+    panels = figure.subplots(1, len(drawn), sharey=True, squeeze=False)[0]
     looks: dict[str, int] = {}
     legend: dict[str, Any] = {}
-    for axes, (adversary, title) in zip(panels, _ADVERSARIES.items(), strict=True):
-        curves = comparison.curves(adversary, score)
-        all_terms = {terms for _, terms in curves}
+    for axes, (adversary, curves) in zip(panels, drawn.items(), strict=True):
+        all_terms, positions = {terms for _, terms in curves}, []
         for (name, terms), groups in curves.items():
             # The axis states the terms where all curves share them, and otherwise each curve does.
             name = name or str(groups[0].settings.get("dp.mechanism"))
             name += f" ({terms})" if len(all_terms) > 1 else ""
-            look = looks.setdefault(name, len(looks))
-            legend[name] = _curve(axes, groups, adversary, score, look)
-        axes.set_title(title)
-        if curves:
-            about = "terms differ: see the legend" if len(all_terms) > 1 else all_terms.pop()
-            axes.set_xlabel(f"ε {adversary} ({about})")
-            _epsilon_axis(
-                axes, [g.stated(adversary)["epsilon"] for c in curves.values() for g in c]
-            )
-        else:
+            own = [comparison.position(group, adversary) for group in groups]
+            legend[name] = _curve(axes, own, groups, score, looks.setdefault(name, len(looks)))
+            positions += own
+        if not curves:
             axes.set_xticks([])
-            axes.set_xlabel(f"No guarantee against the {adversary}")
+            axes.set_xlabel("No run has a guarantee")
+            continue
+        about = "terms differ: see the legend" if len(all_terms) > 1 else all_terms.pop()
+        axes.set_title(_ADVERSARIES[adversary])
+        axes.set_xlabel(f"ε {adversary} ({about})")
+        if comparison.by_population:
+            epsilons = {
+                epsilon_text(g.aimed_at(adversary)["epsilon"]) for c in curves.values() for g in c
+            }
+            axes.set_xlabel("Clients in the deployment")
+            if len(epsilons) == 1:
+                axes.set_title(f"At a public ε of {epsilons.pop()} ({about})")
+        _rising_axis(axes, positions)
     baselines = [(g, level) for g in comparison.groups if g.baseline and (level := g.score(score))]
     for (group, level), colour in zip(baselines, cycle(_GREYS), strict=False):
         for axes in panels:
@@ -144,10 +156,12 @@ def against_epsilon(comparison: Comparison) -> Figure:
     return figure
 
 
-def _curve(axes: Axes, groups: Sequence[Group], adversary: str, name: str, look: int) -> Any:
+def _curve(
+    axes: Axes, positions: Sequence[float], groups: Sequence[Group], name: str, look: int
+) -> Any:
     scores = [score for group in groups if (score := group.score(name))]
     return axes.errorbar(
-        [group.stated(adversary)["epsilon"] for group in groups],
+        positions,
         [score.mean for score in scores],
         [score.deviation or 0 for score in scores],
         color=_COLOURS[look % len(_COLOURS)],
@@ -164,8 +178,8 @@ def _level(axes: Axes, level: Score, colour: str, dashes: str) -> Any:
     return axes.axhline(level.mean, color=colour, linestyle=dashes, linewidth=1.3)
 
 
-def _epsilon_axis(axes: Axes, epsilons: Sequence[float]) -> None:
-    least, most = min(epsilons), max(epsilons)
+def _rising_axis(axes: Axes, positions: Sequence[float]) -> None:
+    least, most = min(positions), max(positions)
     if least > 0 and most > 4 * least:
         axes.set_xscale("log")
         steps = (1, 2, 5) if most < 300 * least else (1,)
@@ -177,7 +191,7 @@ def _epsilon_axis(axes: Axes, epsilons: Sequence[float]) -> None:
 
 
 def _plain_number(value: float, _position: float) -> str:
-    return f"{value:,g}"
+    return f"{value:,.0f}" if 1e6 <= value <= 1e10 else f"{value:,g}"
 
 
 def _leave_blank(axes: Axes, reason: str) -> None:

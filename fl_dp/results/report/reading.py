@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fl_dp.errors import InputError
 from fl_dp.privacy.guarantee import Relation, Unit
@@ -65,6 +65,14 @@ class _Risk(_Stored):
 class _Risks(_Stored):
     server: _Risk | None
     public: _Risk | None
+
+
+class _Projection(_Stored):
+    population: Annotated[int, Field(ge=1)]
+    per_round: int
+    noise_multiplier: float | None
+    laplace_scale: float | None
+    risk: _Risks
 
 
 class _ClassScore(_Stored):
@@ -145,6 +153,8 @@ class _Result(_Stored):
     laplace_scale: float | None
     privacy: _Guarantees
     risk: _Risks
+    projected_privacy: _Guarantees | None = None
+    projection: _Projection | None = None
     guarantee_revision: int = 1
     caveats: list[str]
     warnings: list[str]
@@ -152,6 +162,12 @@ class _Result(_Stored):
     given: dict[str, str]
     config: dict[str, Any]
     versions: dict[str, str | None]
+
+    @model_validator(mode="after")
+    def _projects_wholly(self) -> Self:
+        if (self.projection is None) != (self.projected_privacy is None):
+            raise ValueError("it has just one of projection and projected_privacy")
+        return self
 
 
 class _Job(_Stored):

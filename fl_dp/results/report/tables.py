@@ -18,6 +18,7 @@ from fl_dp.results.scores import STANDING_SCORES, score_title
 
 _TERMS = ("epsilon", "delta", "unit", "relation")
 _RISKS = ("true_positive_rate", "advantage")
+_PROJECTED = "ε projected is the deployment's, against the public. The others are the simulation's."
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -32,18 +33,25 @@ def main_table(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
     if all(str(g.score("accuracy")) == str(g.score("balanced_accuracy")) for g in groups):
         scores = [name for name in scores if name != "balanced_accuracy"]
     kinds = list(dict.fromkeys(kind for group in groups if (kind := _kind(group))))
-    rows = [["Setting", "ε public", "ε server", *map(score_title, scores), "Seeds"]]
+    projected = ["ε projected"] * any(group.population for group in groups)
+    rows = [["Setting", *projected, "ε public", "ε server", *map(score_title, scores), "Seeds"]]
     for group in groups:
         mark = f" [{kinds.index(_kind(group)) + 1}]" if kinds[1:] and _kind(group) else ""
         rows.append(
             [
                 comparison.name(group) + mark,
+                *(_projected_epsilon(group) for _ in projected),
                 *(epsilon_text(group.stated(name)["epsilon"]) for name in ADVERSARIES),
                 *(str(group.score(name) or "none") for name in scores),
                 str(len(group.runs)),
             ]
         )
-    return rows, [f"[{n}] {kind}" for n, kind in enumerate(kinds, 1)] if kinds[1:] else kinds
+    footnotes = [f"[{n}] {kind}" for n, kind in enumerate(kinds, 1)] if kinds[1:] else kinds
+    return rows, footnotes + [_PROJECTED] * len(projected)
+
+
+def _projected_epsilon(group: Group) -> str:
+    return epsilon_text(group.aimed_at("public")["epsilon"]) if group.population else ""
 
 
 def _kind(group: Group) -> str:
@@ -91,6 +99,11 @@ def summary_csv(comparison: Comparison) -> str:
         *(f"{term}_{adversary}" for adversary in ADVERSARIES for term in (*_TERMS, *_RISKS)),
         *("noise_multiplier", "laplace_scale", *comparison.keys, "error", "folders"),
         *(f"{name}_{part}" for name in own_scores for part in ("mean", "std")),
+        *(
+            f"projected_epsilon_{a}"
+            for a in ADVERSARIES
+            if any(g.population for g in comparison.groups)
+        ),
     ]
     rows = [_group_row(group) | {"setting": comparison.name(group)} for group in comparison.groups]
     for run in comparison.others:
@@ -116,6 +129,8 @@ def _group_row(group: Group) -> dict[str, Any]:
     for adversary in ADVERSARIES:
         figures = group.stated(adversary) | (group.risk(adversary) or {})
         row |= {f"{key}_{adversary}": value for key, value in figures.items()}
+        if group.population:
+            row[f"projected_epsilon_{adversary}"] = group.aimed_at(adversary)["epsilon"]
     return row
 
 

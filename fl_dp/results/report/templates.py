@@ -65,6 +65,7 @@ RUN = (
 <h2>The guarantee</h2>
 {% for correction in run.corrections %}<p class="alert">{{ correction }}</p>{% endfor %}
 {{ guarantees(pair) }}
+{{ bullets(projection[0].removesuffix(":"), projection[1:]) if projection }}
 {{ bullets("Limits", record.caveats) }}
 {{ bullets("Warnings", record.warnings) }}
 {% for section in sections %}
@@ -145,8 +146,10 @@ COMPARISON = (
 {% endfor %}
 </table></div></div>
 {% endif %}
+{% if answer %}<p><strong>{{ answer }}</strong></p>{% endif %}
 {% if plot %}
-<img src="{{ plot }}" alt="The score against ε, for the public and for the server">
+<img src="{{ plot }}"
+  alt="The score against {{ 'the population' if comparison.by_population else 'ε' }}">
 <p class="aside">A smaller ε is more private. Points are means over seeds; bars and bands reach one
 standard deviation each way. The dashed and dotted baselines have no guarantee.</p>
 {% endif %}

@@ -1,6 +1,7 @@
 """A comparison, as the terminal shows it."""
 
 import sys
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -8,12 +9,26 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fl_dp.errors import warn
+from fl_dp.results.report.answer import answer
 from fl_dp.results.report.comparison import Comparison
+from fl_dp.results.report.reading import StoredRun
 from fl_dp.results.report.tables import main_table
+from fl_dp.terminal import printable
+
+# In a brief account, of each kind of line. The report has them all.
+_FEW = 5
 
 
-def show(comparison: Comparison) -> None:
-    """The table on standard output, and each run that is not in it on standard error."""
+def show(comparison: Comparison, report: Path | None = None, *, brief: bool = False) -> None:
+    """The table and then the answer on standard output, and what is amiss on standard error.
+
+    The jobs of a `brief` one printed nothing, so it has their warnings too.
+    """
+
+    def some(lines: list[str]) -> list[str]:
+        more = [f"And {len(lines) - _FEW} more, in the report."]
+        return lines[:_FEW] + more if brief and len(lines) > _FEW + 1 else lines
+
     ((first, *header), *rows), footnotes = main_table(comparison)
     if rows:
         figures = (Column(Text(name), justify="right", no_wrap=True) for name in header)
@@ -21,11 +36,23 @@ def show(comparison: Comparison) -> None:
         for row in rows:
             drawn.add_row(*map(Text, row))
         Console(width=None if sys.stdout.isatty() else 250).print(drawn)
-    for line in [*footnotes, *(f"Note: {caveat}" for caveat in comparison.noted("caveats"))]:
+    for line in [*footnotes, *some([f"Note: {caveat}" for caveat in comparison.noted("caveats")])]:
         print(line, flush=True)
+    # The table has each run's ε, so how a target set its noise is no news.
+    unseen = [w for w in comparison.noted("warnings") if brief and not w.startswith("dp.target_")]
+    for warning in some(unseen):
+        warn(warning)
     for correction, runs in comparison.corrections().items():
         warn(f"{', '.join(str(run.folder) for run in runs)}: {correction}")
-    for run in comparison.others:
-        name = f" ({text})" if (text := comparison.other_name(run)) else ""
-        cause = f": {run.error}" if run.error else ""
-        print(f"{run.status.capitalize()}: {run.folder}{name}{cause}", file=sys.stderr)
+    for line in some([_ending(run, comparison) for run in comparison.others]):
+        print(line, file=sys.stderr)
+    if report is not None:
+        print(f"Report: {report}", flush=True)
+    if found := answer(comparison):
+        print(printable(found), flush=True)
+
+
+def _ending(run: StoredRun, comparison: Comparison) -> str:
+    name = f" ({text})" if (text := comparison.other_name(run)) else ""
+    cause = f": {run.error}" if run.error else ""
+    return f"{run.status.capitalize()}: {run.folder}{name}{cause}"

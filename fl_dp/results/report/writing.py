@@ -9,7 +9,7 @@ from fl_dp.atomic import replacing, write_text
 from fl_dp.results.folder import REPORT
 from fl_dp.results.report.comparison import Comparison
 from fl_dp.results.report.pages import comparison_page, run_page
-from fl_dp.results.report.plots import against_epsilon, learning_curves, rendered
+from fl_dp.results.report.plots import learning_curves, rendered, tradeoff
 from fl_dp.results.report.reading import StoredRun
 from fl_dp.results.report.tables import summary_csv, summary_latex
 
@@ -31,7 +31,7 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
     write_tables(comparison, folder)
     svg, stem = None, folder / "tradeoff"
     if comparison.scores:
-        svg = _plot(lambda: against_epsilon(comparison), stem, PLOT_FORMATS)
+        svg = _plot(lambda: tradeoff(comparison), stem, PLOT_FORMATS)
     write_text(folder / REPORT, comparison_page(comparison, svg, folder))
 
 

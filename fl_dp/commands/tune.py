@@ -1,0 +1,90 @@
+"""`fl-dp tune`: good settings, and what finding them cost in privacy."""
+
+import json
+import shlex
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from rich.console import Console
+
+from fl_dp.commands.options import command_parser
+from fl_dp.config.compose import load_config
+from fl_dp.errors import InputError, warn
+from fl_dp.privacy.combinations import check_combination
+from fl_dp.results.scores import score_label, score_text
+from fl_dp.results.wording import headline
+
+_DIRECTIONS = {"maximize": 1, "minimize": -1}
+_MOST_TRIALS = 10_000
+_CAVEATS = (
+    "The validation examples are not protected, and their score is a little too good.",
+    "The search's ε needs the number of trials to stay secret. How long it took gives that away.",
+    "Training with these settings is one more run, whose ε comes on top of the search's.",
+)
+
+
+def main(arguments: list[str]) -> int:
+    parser = command_parser("tune", "A random search for the clipping norm and the rates.")
+    parser.add_argument("overrides", nargs="*", help="what all trials share, as KEY=VALUE")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--trials", type=float, default=30, help="their mean number; default: 30")
+    parser.add_argument("--direction", choices=_DIRECTIONS, help="for a score of your own")
+    options = parser.parse_intermixed_args(arguments)
+    if not 2 <= options.trials <= _MOST_TRIALS:
+        raise InputError(f"--trials={options.trials:g} is not between 2 and {_MOST_TRIALS:,}.")
+    # The last value of a key counts, so the user's own engine wins.
+    config = load_config(["engine=auto", *options.overrides], options.config_dir)
+    check_combination(config)
+
+    from fl_dp.privacy.selection import SHAPE, Search
+    from fl_dp.results.advice import caveats_for, warnings_for
+    from fl_dp.results.record import projection_record
+    from fl_dp.tuning import best_trial, prepare_search
+
+    search = Search(options.trials)
+    # A user's model may print. No bar shows how far it is, which would give the number away.
+    with redirect_stdout(sys.stderr):
+        setup = prepare_search(config)
+        plan = setup.recipe.plan
+        for warning in (*setup.warnings, *warnings_for(plan)):
+            warn(warning)
+        with Console(stderr=True).status(f"Trying about {options.trials:g} settings"):
+            best = best_trial(setup, search, _DIRECTIONS.get(options.direction))
+    caveats = caveats_for(plan, masked=config.engine == "flower", diagnosed=False)
+    figures = {
+        "overrides": [f"{key}={value:g}" for key, value in best.settings.items()],
+        "objective": best.objective,
+        "score": best.score,
+        "evaluated_on": setup.data.held_out_name,
+        "privacy": plan.planned().as_json(),
+        "search_privacy": search.privacy(plan.planned()),
+        **projection_record(plan, plan.rounds),
+        "trials": {"mean": search.mean, "shape": SHAPE},
+        "caveats": [
+            *_CAVEATS,
+            *(c for c in caveats if "metrics.csv" not in c),
+            *setup.data.caveats,
+        ],
+    }
+    if options.json:
+        print(json.dumps(figures, allow_nan=False))
+        return 0
+    searched = [f"--config-dir={options.config_dir}"] if options.config_dir else []
+    shared = [text for text in options.overrides if text.partition("=")[0] not in best.settings]
+    print(_text(figures, [*searched, *shared]))
+    return 0
+
+
+def _text(figures: dict[str, Any], shared: list[str]) -> str:
+    lines = [
+        f"The best trial has {score_label(figures['objective'])} {score_text(figures['score'])} on "
+        "the validation set:",
+        f"  {shlex.join(['fl-dp', *shared, *figures['overrides']])}",
+    ]
+    for title, key in (("One trial", "privacy"), ("The whole search", "search_privacy")):
+        lines.append(f"{title}:")
+        for adversary, stated in figures[key].items():
+            why = f", because {stated['reason']}" if stated["epsilon"] is None else ""
+            lines.append(f"  {headline(adversary, stated)}{why}")
+    return "\n".join([*lines, *(f"Note: {caveat}" for caveat in figures["caveats"])])

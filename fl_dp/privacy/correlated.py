@@ -1,0 +1,133 @@
+"""Gaussian noise S⁻¹Z, for a lower-triangular Toeplitz strategy matrix S that is fixed beforehand.
+
+The whole run is then one Gaussian release of S times the rounds' sums.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.noise import Gaussian, Participation, Sensitivity
+from fl_dp.privacy.randomness import Floats
+
+
+@dataclass(frozen=True)
+class Banded(Gaussian):
+    """S is banded (Choquette-Choo et al. 2023).
+
+    Its columns have norm at most 1 and one client's never overlap, so the loss is that of
+    independent noise. Unless `fitted`, it is the banded square root of the prefix sums (Kalinin
+    and Lampert 2024).
+    """
+
+    bands: int
+    fitted: tuple[float, ...] = ()
+
+    def correlate(self, fresh: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """By forward substitution. The state is the last `bands` - 1 rows, newest first."""
+        diagonal, *earlier = self.strategy_column.tolist()
+        for weight, past in zip(earlier, state, strict=False):
+            fresh.sub_(past, alpha=weight)
+        noise = torch.div(fresh, diagonal)
+        return noise, [noise, *state][: len(earlier)]
+
+    def total_loss(
+        self, multiplier: float, sensitivity: Sensitivity, participation: Participation
+    ) -> PrivacyLoss:
+        if participation.gap < self.bands:
+            # Only a projection's simulation comes here. Overlapping columns add up at the worst.
+            together = min(participation.releases, math.ceil(self.bands / participation.gap) * 2)
+            participation = participation._replace(releases=participation.releases * together)
+        return super().total_loss(multiplier, sensitivity, participation)
+
+    @cached_property
+    def strategy_column(self) -> Floats:
+        weights = np.array(self.fitted) if self.fitted else square_root_column(self.bands)
+        return np.asarray(weights / np.linalg.norm(weights))
+
+    def vectors_kept(self, rounds: int) -> int:
+        return min((len(self.fitted) or self.bands) - 1, rounds)
+
+
+@dataclass(frozen=True)
+class Buffered(Gaussian):
+    """BLT (McMahan, Xu and Zhang 2024): c₀ = 1 and cₜ = Σᵢ ωᵢθᵢ^(t−1), with a buffer for each i.
+
+    One client's columns overlap, so its releases cost more than as many independent ones.
+    """
+
+    # The decays θ, followed by as many scales ω.
+    fitted: tuple[float, ...]
+    rounds: int
+
+    def __post_init__(self) -> None:
+        decays, scales = self._parts
+        # The sensitivity is proved for a column that is non-negative and never rises.
+        if not (all(0 <= value <= 1 for value in self.fitted) and math.fsum(scales) <= 1):
+            raise ValueError(f"Not a BLT whose column falls: θ={decays}, ω={scales}.")
+
+    def correlate(self, fresh: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        decays, scales = self._parts
+        buffers = state or [torch.zeros_like(fresh) for _ in decays]
+        for scale, buffer in zip(scales, buffers, strict=True):
+            fresh.sub_(buffer, alpha=scale)
+        return fresh, [fresh.add(b, alpha=decay) for decay, b in zip(decays, buffers, strict=True)]
+
+    def total_loss(
+        self, multiplier: float, sensitivity: Sensitivity, participation: Participation
+    ) -> PrivacyLoss:
+        squared = _squared_sensitivity(self.fitted, participation)
+        return PrivacyLoss(mu_squared=squared * (sensitivity.l2 / multiplier) ** 2)
+
+    @property
+    def releases_add_up(self) -> bool:
+        return False
+
+    @cached_property
+    def strategy_column(self) -> Floats:
+        return buffered_column(*self._parts, max(1, self.rounds))
+
+    def vectors_kept(self, rounds: int) -> int:
+        return len(self.fitted) // 2
+
+    @property
+    def _parts(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.fitted[: len(self.fitted) // 2], self.fitted[len(self.fitted) // 2 :]
+
+
+def square_root_column(bands: int) -> Floats:
+    steps = np.arange(1, bands)
+    return np.cumprod(np.concatenate([[1.0], (2 * steps - 1) / (2 * steps)]))
+
+
+def buffered_column(
+    decays: Floats | tuple[float, ...], scales: Floats | tuple[float, ...], rounds: int
+) -> Floats:
+    return np.concatenate([[1.0], np.power(decays, np.arange(rounds - 1)[:, None]) @ scales])
+
+
+def squared_sensitivity(column: Floats, releases: int, gap: int) -> float:
+    """For a column that is non-negative and never rises, over as many rounds as it has.
+
+    The worst client takes part as early as it can: in rounds 0, gap, 2·gap and so on.
+    """
+    laps = np.concatenate([column, np.zeros(-len(column) % gap)]).reshape(-1, gap).cumsum(axis=0)
+    if releases < len(laps):
+        laps[releases:] -= laps[: len(laps) - releases].copy()
+    return float(np.square(laps.reshape(-1)[: len(column)]).sum())
+
+
+@lru_cache(maxsize=256)
+def _squared_sensitivity(fitted: tuple[float, ...], participation: Participation) -> float:
+    releases, rounds, gap = participation
+    # A count of rounds that could not hold so many releases is not believed.
+    rounds = max(rounds, releases)
+    column, gap = Buffered(fitted, rounds).strategy_column, min(gap, rounds)
+    if (releases - 1) * gap >= rounds:
+        gap = max(1, (rounds - 1) // (releases - 1))
+    return squared_sensitivity(column, releases, gap) * (1 + 1e-12)

@@ -1,0 +1,1 @@
+from command_line import fl_dp  # noqa: F401
