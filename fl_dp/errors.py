@@ -28,6 +28,10 @@ class RunError(RuntimeError):
     """A failure during a run. The message gives the cause."""
 
 
+class Overflowed(RunError):
+    """The global model is no longer finite. That follows from noised values alone."""
+
+
 def cause_of(error: BaseException) -> str:
     """One message for the user: ours as written, and anyone else's with its type."""
     if isinstance(error, InputError | RunError):

@@ -11,7 +11,7 @@ from fl_dp.core.aggregator import Aggregator
 from fl_dp.core.recipe import Recipe
 from fl_dp.core.simulated import Disks, drops_out
 from fl_dp.engines.choice import open_engine
-from fl_dp.errors import InputError, RunError
+from fl_dp.errors import InputError, Overflowed, RunError
 from fl_dp.learning.evaluation import evaluate
 from fl_dp.preparation import Setup, prepare
 from fl_dp.privacy.choices import mechanism_of
@@ -112,13 +112,13 @@ def _recipe(recipe: Recipe, settings: Settings, seed: int) -> Recipe:
 
 
 def _score(setup: Setup, recipe: Recipe, objective: str) -> float | None:
-    """None for a trial that diverged. Its error would tell of a trial that is not the best."""
+    """None for a trial that diverged. A client's failure has no noise, and so ends the search."""
     config, network = recipe.config, recipe.network
     strategy = Aggregator(
         recipe.plan, config.server, network.layout, network.initial, recipe.algorithm
     )
     disks = Disks()
-    with open_engine(replace(setup, recipe=recipe).clients) as engine, suppress(RunError):
+    with open_engine(replace(setup, recipe=recipe).clients) as engine, suppress(Overflowed):
         for number in range(1, config.rounds + 1):
             raise_if_stopped()
             if (current := strategy.begin_round(number)) is None:

@@ -13,7 +13,7 @@ from fl_dp.config.compose import load_config
 from fl_dp.errors import InputError, warn
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.results.scores import score_label, score_text
-from fl_dp.results.wording import headline
+from fl_dp.results.wording import headline, projection_lines
 
 _DIRECTIONS = {"maximize": 1, "minimize": -1}
 _MOST_TRIALS = 10_000
@@ -21,6 +21,10 @@ _CAVEATS = (
     "The validation examples are not protected, and their score is a little too good.",
     "The search's ε needs the number of trials to stay secret. How long it took gives that away.",
     "Training with these settings is one more run, whose ε comes on top of the search's.",
+)
+_PART_OF_EACH_CLIENT = (
+    "Every client has rows in the validation set, so the ε covers only its other rows. "
+    "data.split=clients holds whole clients out instead."
 )
 
 
@@ -52,6 +56,12 @@ def main(arguments: list[str]) -> int:
         with Console(stderr=True).status(f"Trying about {options.trials:g} settings"):
             best = best_trial(setup, search, _DIRECTIONS.get(options.direction))
     caveats = caveats_for(plan, masked=config.engine == "flower", diagnosed=False)
+    if (
+        setup.data.owners is not None
+        and config.data.split == "rows"
+        and not plan.mechanism.clips_examples
+    ):
+        caveats.append(_PART_OF_EACH_CLIENT)
     figures = {
         "overrides": [f"{key}={value:g}" for key, value in best.settings.items()],
         "objective": best.objective,
@@ -87,4 +97,5 @@ def _text(figures: dict[str, Any], shared: list[str]) -> str:
         for adversary, stated in figures[key].items():
             why = f", because {stated['reason']}" if stated["epsilon"] is None else ""
             lines.append(f"  {headline(adversary, stated)}{why}")
+    lines += projection_lines(figures)
     return "\n".join([*lines, *(f"Note: {caveat}" for caveat in figures["caveats"])])

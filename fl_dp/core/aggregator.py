@@ -23,7 +23,7 @@ from fl_dp.core.protocol import (
     Reply,
     Request,
 )
-from fl_dp.errors import RunError
+from fl_dp.errors import Overflowed, RunError
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.privacy.curator import Curator
 from fl_dp.privacy.plan import PrivacyPlan
@@ -204,7 +204,7 @@ class Aggregator:
         counted = plan.sampler.per_round if plan.server_adds_noise else replies
         weights = self._server.step(self._weights, mean, number, counted / plan.sampler.population)
         if not weights.isfinite().all():
-            raise RunError(
+            raise Overflowed(
                 f"The global model overflowed in round {number}. Lower the noise or server.lr."
             )
         self.set_model(self.layout.with_values(self.arrays, weights))

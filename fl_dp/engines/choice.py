@@ -21,12 +21,14 @@ def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
 
 
 def fastest_engine(clients: SimulatedClients) -> str:
-    """`batched`, unless it would refuse the model."""
+    """`batched`, unless it would refuse the model. No client's data has a say in it."""
+    if clients.recipe.plan.mechanism.clips_examples:
+        return "inprocess"
     try:
-        engine = _batched(clients)
+        BatchedEngine(clients, made_up=True)
     except InputError:
         return "inprocess"
-    return "batched" if isinstance(engine, BatchedEngine) else "inprocess"
+    return "batched"
 
 
 def _batched(clients: SimulatedClients) -> Engine:

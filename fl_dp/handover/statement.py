@@ -184,7 +184,12 @@ def _mechanism(run: EndedRun) -> dict[str, Any]:
         f"{'Custom' if own else mechanism.noise.capitalize()} noise{banded} is added"
     )
     if noise is None:
-        words += ", calibrated to the target ε. Its scale follows from the data, and is left out."
+        how = (
+            "scaled for the projection"
+            if run.record["projection"]
+            else "calibrated to the target ε"
+        )
+        words += f", {how}. Its scale follows from the data, and is left out."
     else:
         words += f" at {noise:g} times that bound."
     return {

@@ -107,12 +107,18 @@ def trains_in_buckets(network: Network) -> bool:
 
 
 def draws_in_training(network: Network, task: FedTask) -> bool:
-    """Whether a made-up example's loss differs from one pass to the next."""
+    """Whether a pass takes random numbers. Comparing losses would miss a rare coin."""
     example = task.stand_in(_TRIAL_LENGTHS[0], torch.Generator().manual_seed(0))
     batch = network.moved(task.stacked([example] * 2, example.length))
-    with _on_trial(network), torch.no_grad():
-        network.module.train()
-        return not torch.equal(network.loss(batch), network.loss(batch))
+
+    def next_draws(passes: int) -> list[float]:
+        with _on_trial(network), torch.no_grad():
+            network.module.train()
+            for _ in range(passes):
+                network.loss(batch)
+            return [float(torch.rand((), device=device)) for device in ("cpu", network.device)]
+
+    return next_draws(0) != next_draws(1)
 
 
 def _agrees_with_loop(network: Network, task: FedTask) -> bool:

@@ -76,6 +76,8 @@ def terms_of(config: Config, plan: PrivacyPlan) -> dict[str, Any]:
         "dp.clipping_norm": float(dp.clipping_norm),
         "dp.clip_scope": dp.clip_scope,
         "dp.adaptive.enabled": dp.adaptive.enabled,
+        # Only under BLT does it change what a release costs.
+        "dp.correlation": dp.correlation if dp.buffered else None,
         "clients.sampling": "poisson" if plan.sampler.poisson else "cyclic",
         "finetune.freeze": config.finetune.freeze,
         "noise": plan.own_noise and f"{plan.own_noise.name} {plan.own_noise.identity[:12]}",

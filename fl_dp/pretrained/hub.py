@@ -58,10 +58,6 @@ class Base:
             raise InputError(f"The model {name} has no config.json. {_REMEDY}")
         return cls(name, hub.extract_commit_hash(file, None))
 
-    @property
-    def is_folder(self) -> bool:
-        return Path(self.name).is_absolute()
-
     @cached_property
     def settings(self) -> Any:
         """The model's own config."""

@@ -5,7 +5,7 @@ In the comments, C is the clipping bound, z the noise multiplier and m a number 
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from fl_dp.config.schema import BudgetConfig, DpConfig
 from fl_dp.privacy.accounting import PrivacyLoss, SampledClients, UnlikeClients
-from fl_dp.privacy.calibration import most_within
 from fl_dp.privacy.choices import Mechanism
 from fl_dp.privacy.client_noise import ClientNoise
 from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy.forecast import planned_log
 from fl_dp.privacy.guarantee import Guarantee, Guarantees, Relation, Unit
 from fl_dp.privacy.noise import Noise, Participation, Sensitivity
 from fl_dp.privacy.own_noise import OwnNoise
@@ -121,6 +121,8 @@ class PrivacyPlan:
             terms += [self.batch_size, self.epochs]
         if self.own_noise:
             terms.append(self.own_noise.identity)
+        if not self.distribution.releases_add_up:
+            terms.append("overlapping")
         if self.by_client:
             terms.append(self.by_client.noises.tolist())
         return hashlib.sha256(repr(terms).encode()).hexdigest()
@@ -291,26 +293,7 @@ class PrivacyPlan:
 
     @cached_property
     def planned_log(self) -> SpendingLog:
-        rounds, sampler = self.rounds, self.sampler
-        is_listed = len(self.client_sizes) == sampler.population
-        turns = sampler.turns(rounds) if is_listed else np.array([sampler.most_turns(rounds)])
-        if self.budget.max_releases:
-            periods = (
-                math.ceil(rounds / self.budget.period_rounds) if self.budget.period_rounds else 1
-            )
-            turns = np.minimum(turns, self.budget.max_releases * periods)
-        if self.budget.max_epsilon and self.server_adds_noise:
-            # Poisson cohorts pay for each round, and cyclic ones for each turn.
-            poisson, whole = self.sampler.poisson, self.rounds
-            most = self._affordable(
-                lambda count: self.central_guarantee(count if poisson else whole, count).epsilon,
-                whole,
-            )
-            rounds, turns = most if poisson else whole, np.minimum(turns, most)
-        elif self.budget.max_epsilon:
-            firsts, kinds = self.kinds_of_client(np.zeros_like(turns))
-            turns = np.minimum(turns, np.array([*map(self._affordable_releases, firsts)])[kinds])
-        return SpendingLog(turns, turns / self.planned_replies, rounds)
+        return planned_log(self)
 
     def server_can_afford(self, log: SpendingLog, cohort: list[int]) -> bool:
         """Under central trust, whether a round with `cohort` keeps within `budget.max_epsilon`."""
@@ -426,15 +409,6 @@ class PrivacyPlan:
         facts += [self.by_client.noises] if self.by_client else []
         _, firsts, kinds = np.unique(np.stack(facts), True, True, axis=1)
         return firsts.tolist(), kinds.reshape(-1)
-
-    def _affordable_releases(self, client: int) -> int:
-        return self._affordable(
-            lambda count: self.loss_of(client, count).epsilon(self.dp.delta),
-            math.ceil(self.rounds * self.sampler.rate),
-        )
-
-    def _affordable(self, epsilon_after: Callable[[int], float], most: int) -> int:
-        return most_within(epsilon_after, self.budget.max_epsilon or 0, most)
 
 
 def _rounded_up(counts: NDArray[np.int64], limits: NDArray[np.int64]) -> NDArray[np.int64]:

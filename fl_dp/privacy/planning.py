@@ -190,6 +190,9 @@ def _simulated(config: Config, deployment: PrivacyPlan) -> Config:
     """The small run as it would be without a projection. Its noise is yet to be set."""
     cohort, dp = config.clients.cohort or 1, config.dp
     least = max(1, deployment.min_replies * cohort // deployment.sampler.per_round)
+    if dp.min_replies is None and deployment.min_replies > 1:
+        # A small cohort varies more, and must be aborted as seldom.
+        least = max(1, _replies_to_count_on(cohort, config.clients.dropout))
     dp = replace(
         dp,
         target_epsilon=None,

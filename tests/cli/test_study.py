@@ -83,7 +83,7 @@ def test_a_study_is_brief_and_ends_with_its_answer(fl_dp, tmp_path):
         rows = {row["setting"]: float(row["accuracy_mean"]) for row in csv.DictReader(file)}
     private = rows["Ours, dp.target_epsilon=4"]
     *_, answer = study.out.splitlines()
-    assert answer.startswith(f"At a public ε of 4, accuracy is {private:.3f} ± ")
+    assert answer.startswith(f"At a public ε of 4 (δ = 1e-05), accuracy is {private:.3f} ± ")
     for baseline, words in (("No DP", "no DP"), ("Clipping only", "clipping alone")):
         gap = rows[f"Ours, {baseline}"] - private
         assert re.search(rf"{gap:.3f} ± [\d.]+ below {words}", answer)
@@ -97,7 +97,7 @@ def test_a_study_over_populations_keeps_one_epsilon(fl_dp, tmp_path):
     settings = "dp.trust=central dp.target_epsilon=2 projection.population=800,80,80000000 seed=0"
     study = fl_dp(f"study {TINY} hydra.sweep.dir=study {settings}")
     assert study.code == 0, study.err
-    assert "At a projected public ε of 2 with 80,000,000 clients, accuracy is" in study.out
+    assert "At a projected public ε of 2 (δ = 1e-05) with 80,000,000 clients," in study.out
     with (tmp_path / "study/summary.csv").open(newline="") as file:
         none, clipped, *rows = csv.DictReader(file)
     assert (none["setting"], clipped["setting"]) == ("No DP", "Clipping only")
@@ -106,3 +106,11 @@ def test_a_study_over_populations_keeps_one_epsilon(fl_dp, tmp_path):
     (axes,) = tradeoff(compare([*map(read_run, find_runs([tmp_path / "study"]))])).axes
     assert list(axes.containers[0].lines[0].get_xdata()) == [80, 800, 80_000_000]
     assert axes.get_title().startswith("At a public ε of 2 ")
+
+
+def test_an_answer_gives_each_population_its_own_epsilon(fl_dp):
+    settings = f"{TINY} dp.trust=central projection.per_round=8"
+    fl_dp(f"-m {settings} dp.noise_multiplier=0,1 projection.population=16 hydra.sweep.dir=small")
+    fl_dp(f"{settings} dp.noise_multiplier=1 projection.population=8000 hydra.run.dir=large")
+    *_, answer = fl_dp("report small large").out.splitlines()
+    assert re.search(r"with 8,000 clients, .* It is [\d.]+ at ε = [\d.]+ with 16 clients", answer)

@@ -1,7 +1,9 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
+import pandas as pd
 import peft
 import pytest
 import torch
@@ -129,7 +131,7 @@ def test_clients_that_take_one_step_share_their_passes(run, task, request):
     ["train.epochs=2", "precision=bfloat16", "algorithm=scaffold", "model.pretrained={dropping}"],
 )
 def test_any_other_clients_go_one_by_one(run, speaking, change, tmp_path):
-    dropping = tiny.saved(tmp_path / "base", "gpt2", "ForCausalLM", resid_pdrop=0.1)
+    dropping = tiny.saved(tmp_path / "base", "gpt2", "ForCausalLM", resid_pdrop=1e-6)
     settings = f"{speaking} train.max_examples=3 rounds=0 {change.format(dropping=dropping)}"
     assert run(f"{settings} engine=auto").config["engine"] == "inprocess"
 
@@ -274,3 +276,10 @@ def test_without_the_extra_one_message_says_what_to_install(run, speaking, monke
     for overrides in (speaking, "data=huggingface data.path=glue"):
         with pytest.raises(InputError, match=r"pip install '\.\[hf\]'$"):
             run(overrides)
+
+
+def test_an_export_of_format_1_still_predicts():
+    stored = Path(__file__).parents[1] / "fixtures/pretrained_v1"
+    texts = ["the king is good", "bad night"]
+    found = fl_dp.predict(stored / "export", texts, model=str(stored / "base"))
+    pd.testing.assert_frame_equal(found, pd.read_csv(stored / "predictions.csv"), atol=1e-5)

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 import yaml
+from scipy.stats import binom
 from torch import nn
 
 import fl_dp
@@ -121,3 +122,10 @@ def test_no_real_client_or_server_takes_a_projection():
     ):
         with pytest.raises(InputError, match="less noise than its ε needs"):
             build()
+
+
+def test_a_small_cohort_is_aborted_as_seldom_as_the_deployments():
+    config = load_config(f"{SMALL} {PROJECTION} dp.trust=distributed clients.dropout=0.1")
+    plan = make_plan(config, [1], [1] * 40, may_project=True)
+    assert binom.cdf(plan.min_replies - 1, 8, 0.9) <= 0.01 < binom.cdf(plan.min_replies, 8, 0.9)
+    assert plan.average_noise_std == pytest.approx(plan.projected.average_noise_std)

@@ -146,3 +146,28 @@ def test_optuna_outlives_a_failed_job_and_is_told_what_is_amiss(fl_dp, tmp_path)
     assert math.isfinite(found["best_value"])
     assert "looks for the worst accuracy" in ended.err
     assert "chooses by the test set" in ended.err
+
+
+def test_a_clients_failure_ends_the_search_and_an_overflow_only_its_trial(fl_dp, monkeypatch):
+    candidates = iter([1e30] + [0.3] * 1000)
+    monkeypatch.setattr(
+        tuning, "candidate", lambda *_: {"train.lr": 0.1, "server.lr": next(candidates) * 1e9}
+    )
+    monkeypatch.setattr(Search, "trials", lambda *_: 2)
+    assert (
+        json.loads(fl_dp(f"tune --json {CENTRAL} dp.clipping_norm=1e9").out)["overrides"][1]
+        == "server.lr=3e+08"
+    )
+    monkeypatch.setattr("fl_dp.core.client.descend", None)
+    ended = fl_dp(f"tune {CENTRAL} engine=inprocess")
+    assert (ended.code, ended.out) == (1, "")
+    assert "failed in round 1" in ended.err
+
+
+def test_a_search_says_when_part_of_every_client_is_unprotected(fl_dp, tmp_path):
+    rows = "".join(f"user{row % 10},{row % 7},{row % 2}\n" for row in range(100))
+    (tmp_path / "t.csv").write_text(f"user,x,y\n{rows}")
+    line = "tune --trials 2 rounds=1 data=file data.path=t.csv data.label=y data.client=user"
+    line += " partition=natural"
+    assert "covers only its other rows" in fl_dp(line).out
+    assert "covers only its other rows" not in fl_dp(f"{line} data.split=clients").out

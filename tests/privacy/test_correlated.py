@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from privacy.plans import gaussian_epsilon, plan_for, spent_by
 from scipy.linalg import toeplitz
 
 from fl_dp.config.schedules import rate_left
+from fl_dp.deployment.terms import check_plan
 from fl_dp.errors import InputError
+from fl_dp.message_api.terms import app_config, disagreement, lone_plan, terms_of
 from fl_dp.privacy.correlated import Banded, Buffered
 from fl_dp.privacy.noise import Participation, Sensitivity
 from fl_dp.privacy.spending import SpendingLog
@@ -145,11 +148,26 @@ def test_a_resumed_run_keeps_its_fit(run, kind, monkeypatch):
         run(f"resume={whole.folder} dp.correlation=sqrt")
 
 
-def test_a_cap_stops_blt_within_it():
-    plan = plan_for([1] * 12, rounds=30, per_round=4, budget={"max_epsilon": 8.0}, **BLT)
+@pytest.mark.parametrize("cap", [2.5, 5.0, 8.0])
+def test_a_cap_stops_blt_within_it_and_within_the_plan(cap):
+    plan = plan_for([1] * 12, rounds=30, per_round=4, budget={"max_epsilon": cap}, **BLT)
     log = SpendingLog.empty(12)
     while plan.server_can_afford(log, cohort := plan.sampler.cohort(log.aggregates + 1, None)):
         log.record_releases(cohort)
         log.record_aggregate(cohort, 4)
-    assert 1 < log.aggregates < 30
-    assert 6 < plan.spent(log).public.epsilon <= 8
+    assert 0 < log.aggregates < 30
+    assert 0.7 * cap < plan.spent(log).public.epsilon <= plan.planned().public.epsilon <= cap
+
+
+def test_a_node_that_adds_up_its_releases_does_not_agree_with_a_blt_server():
+    def side(more):
+        config = app_config(f"dp.trust=central clients.sampling=cyclic clients.count=10 {more}")
+        plan = lone_plan(config, [3])
+        return terms_of(config, plan), plan
+
+    (node, plain), (server, buffered) = side(""), side("dp.correlation=blt")
+    assert "dp.correlation" in disagreement(node, server)
+    assert plain.digest != buffered.digest
+    policy = SimpleNamespace(trust=["central"], mechanisms=["update_gaussian"])
+    with pytest.raises(InputError, match="ledger cannot add them up"):
+        check_plan(buffered, policy)

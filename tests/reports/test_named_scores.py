@@ -24,8 +24,8 @@ RELEASED = Path(__file__).parents[1] / "fixtures/runs_v0.1/local"
 
 
 def score_as(monkeypatch, scores):
-    evaluation = Evaluation(scores, per_client=CLIENTS)
-    monkeypatch.setattr("fl_dp.rounds.state.RunState.evaluate", lambda state, **_: evaluation)
+    monkeypatch.setattr("fl_dp.rounds.state.RunState.evaluate", lambda state: Evaluation(scores))
+    monkeypatch.setattr("fl_dp.rounds.state.client_scores", lambda *_: CLIENTS)
     monkeypatch.setattr("fl_dp.learning.readying.scores_on", lambda *_: (scores, []))
 
 

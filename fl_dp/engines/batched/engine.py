@@ -25,13 +25,13 @@ _CHUNK_VALUES = {"cpu": 12 * 2**20, "cuda": 2**28}
 class BatchedEngine:
     masks_shares = False
 
-    def __init__(self, clients: SimulatedClients) -> None:
+    def __init__(self, clients: SimulatedClients, *, made_up: bool = False) -> None:
         self._clients, self._recipe = clients, clients.recipe
         self._sizes = examples_used(clients.partition.sizes(), self._recipe.config.train)
         if not trains_plainly(self._recipe.algorithm) or not sums(self._recipe.algorithm):
             raise cannot_batch("its algorithm has its own training, or needs each client's reply")
         self._trainer = choose_trainer(
-            self._recipe.network, clients.examples, self._recipe.config.train
+            self._recipe.network, clients.examples, self._recipe.config.train, made_up=made_up
         )
         # An even division leaves hardly more than one size, so it needs no padding.
         even = self._recipe.config.partition.name in ("iid", "shards")

@@ -16,7 +16,10 @@ from fl_dp.learning.training import epoch_orders, train
 Trainer = ChainTrainer | VectorisedTrainer | SingleStepTrainer
 
 
-def choose_trainer(network: Network, examples: AnyExamples, settings: TrainConfig) -> Trainer:
+def choose_trainer(
+    network: Network, examples: AnyExamples, settings: TrainConfig, *, made_up: bool = False
+) -> Trainer:
+    """With `made_up`, the trial is on made-up examples, so that no client's can sway it."""
     if network.mixed:
         raise cannot_batch("in bfloat16, a client's rounding would follow from its chunk")
     if settings.schedule != "constant":
@@ -32,7 +35,11 @@ def choose_trainer(network: Network, examples: AnyExamples, settings: TrainConfi
     plain_sgd = settings.optimizer == "sgd" and not settings.momentum and not settings.proximal_mu
     if layers and plain_sgd and not examples.targets.is_floating_point():
         return ChainTrainer(network, examples, settings, layers)
-    obstacle = None if layers else _obstacle(network, examples[:4])
+    obstacle = (
+        None
+        if layers
+        else _obstacle(network, _like(examples) if made_up else examples[:4], made_up)
+    )
     if obstacle:
         raise cannot_batch(obstacle)
     return VectorisedTrainer(network, examples, settings)
@@ -42,7 +49,17 @@ def cannot_batch(obstacle: str) -> InputError:
     return InputError(f"engine=batched cannot run this exactly: {obstacle}. Use engine=inprocess.")
 
 
-def _obstacle(network: Network, sample: Examples) -> str | None:
+def _like(examples: Examples) -> Examples:
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(like: torch.Tensor) -> torch.Tensor:
+        values = torch.rand(4, *like.shape[1:], generator=generator)
+        return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
+
+    return Examples(drawn(examples.inputs), drawn(examples.targets))
+
+
+def _obstacle(network: Network, sample: Examples, must_show: bool) -> str | None:
     """Why a few vectorised steps would not be what one client takes alone."""
     for slot in network.layout.slots:
         if slot.is_buffer:
@@ -60,6 +77,8 @@ def _obstacle(network: Network, sample: Examples) -> str | None:
         return f"torch.func.vmap stops at {cause_of(error).splitlines()[0].rstrip('.')}"
     together = torch.cat([update.dense()[0].reshape(-1) for update in updates])
     alone = train(network, network.initial, sample, settings, np.random.default_rng(0)) - start
+    if must_show and not 0 < alone.norm() < torch.inf:
+        return "a trial shows nothing of how the model trains"
     if (together - alone).norm() > 1e-3 * alone.norm() + 1e-6 * start.norm():
         return "the model keeps state from one step to the next"
     return None

@@ -32,7 +32,7 @@ def answer(comparison: Comparison) -> str | None:
         f"{_where(focus)}, {score_label(name)} is {_level(focus, name)}: {', and '.join(gaps)}."
     ]
     if ends := [group for group in others if group is not focus]:
-        levels = (f"{_level(group, name)} {_place(group, comparison)}" for group in ends)
+        levels = (f"{_level(group, name)} {_place(group, focus)}" for group in ends)
         sentences.append(f"It is {', and '.join(levels)}.")
     seeds = len(focus.runs)
     spread = (
@@ -48,13 +48,16 @@ def _epsilon(group: Group) -> float:
 def _where(group: Group) -> str:
     kind = "projected public" if group.population else "public"
     clients = f" with {group.population:,} clients" if group.population else ""
-    return f"At a {kind} ε of {epsilon_text(_epsilon(group))}{clients}"
+    delta = group.aimed_at("public")["delta"]
+    return f"At a {kind} ε of {epsilon_text(_epsilon(group))} (δ = {delta:g}){clients}"
 
 
-def _place(group: Group, comparison: Comparison) -> str:
-    if comparison.by_population:
-        return f"with {group.population:,} clients"
-    return f"at ε = {epsilon_text(_epsilon(group))}"
+def _place(group: Group, focus: Group) -> str:
+    """What sets it apart from `focus`."""
+    clients = [f"with {group.population:,} clients"] if group.population != focus.population else []
+    epsilon = epsilon_text(_epsilon(group))
+    is_same = clients and epsilon == epsilon_text(_epsilon(focus))
+    return " ".join(clients if is_same else [f"at ε = {epsilon}", *clients])
 
 
 def _by_seed(group: Group, name: str) -> dict[int, float]:
