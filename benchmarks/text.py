@@ -29,8 +29,8 @@ from fl_dp.preparation import Given, prepare
 from fl_dp.privacy.diagnostics import Diagnostics
 
 STEP, PADDED_BATCH, TURNS = 1024, 64, 3
-SETTINGS = "+experiment=sst2_eps3 train.epochs=1 finetune.lora.rank=8 device=cpu"
-TARGETS = "finetune.lora.targets=[query,value]"
+SETTINGS = "+experiment=sst2_eps3 model.pretrained=sentence-transformers/all-MiniLM-L6-v2"
+LORA = "finetune.lora.rank=8 finetune.lora.targets=[query,value]"
 # Of SST-2's phrases, the tokens of the text at each 5% up to 95%, then at 99% and 100%.
 WORDS = (1, 2, 2, 3, 4, 4, 5, 6, 6, 7, 8, 9, 11, 12, 14, 16, 18, 21, 25, 31, 42, 64)
 
@@ -87,7 +87,7 @@ def opacus(network: Network, batches: list) -> Callable[[], None]:
 def main() -> None:
     warnings.filterwarnings("ignore", "Full backward hook")
     pairs = phrases()
-    config = load_config(f"{SETTINGS} {TARGETS} train.batch_size={STEP}")
+    config = load_config(f"{SETTINGS} {LORA} train.batch_size={STEP} device=cpu")
     recipe = prepare(config, Given(train_data=pairs, test_data=pairs[:8])).recipe
     network, task = recipe.network, recipe.network.task
     groups = Buckets(network, task, STEP).groups(map(task.encoded, pairs))

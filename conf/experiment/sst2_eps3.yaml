@@ -9,12 +9,25 @@ defaults:
 # One round, as Adam's fresh start in a second would undo much of the first.
 rounds: 1
 model:
-  pretrained: sentence-transformers/all-MiniLM-L6-v2
+  pretrained: intfloat/e5-small-v2
   dropout: false
 finetune:
   lora:
     rank: 4
-    targets: [query, value, dense]
+    # The top four of twelve layers, so that the backward pass ends there.
+    targets:
+      - layer.8.attention.self.query
+      - layer.8.attention.self.value
+      - layer.8.output.dense
+      - layer.9.attention.self.query
+      - layer.9.attention.self.value
+      - layer.9.output.dense
+      - layer.10.attention.self.query
+      - layer.10.attention.self.value
+      - layer.10.output.dense
+      - layer.11.attention.self.query
+      - layer.11.attention.self.value
+      - layer.11.output.dense
 data:
   text: sentence
   label: label

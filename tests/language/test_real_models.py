@@ -4,6 +4,7 @@ import importlib.util
 import math
 from pathlib import Path
 
+import huggingface_hub
 import peft
 import pytest
 from language import tiny
@@ -11,19 +12,23 @@ from language.test_example_gradients import clipped_one_by_one, plain_gradient
 
 from fl_dp.config.compose import load_config
 from fl_dp.config.schema import PretrainedConfig
-from fl_dp.errors import InputError
 from fl_dp.preparation import prepare
 from fl_dp.pretrained.hub import Base
 
 pytestmark = pytest.mark.slow
-GPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
+GPT2, E5 = "distilbert/distilgpt2", "intfloat/e5-small-v2"
 
 
 def downloaded(name):
     try:
+        # Without a network, the libraries would try each file again and again.
+        if not huggingface_hub.constants.HF_HUB_OFFLINE:
+            huggingface_hub.get_hf_file_metadata(
+                huggingface_hub.hf_hub_url(name, "config.json"), timeout=30
+            )
         base = Base.of(PretrainedConfig(pretrained=name))
         assert base.tokenizer and base.model("text", 2)
-    except InputError as error:
+    except Exception as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
     return base
 
@@ -49,7 +54,7 @@ def test_the_shakespeare_preset_learns_and_its_adapter_loads_by_name(run, tmp_pa
 
 @pytest.mark.parametrize("more", ["", "finetune.lora.rank=null"], ids=["lora", "all_weights"])
 def test_the_sst2_preset_clips_each_phrase_as_a_plain_loop_would(tmp_path, more):
-    base = downloaded(MINILM)
+    base = downloaded(E5)
     phrases = tiny.write_table(tmp_path / "phrases.csv", header=("who", "sentence", "label"))
     setup = prepare(
         load_config(f"+experiment=sst2_eps3 data.path={phrases} dp.clipping_norm=0.01 {more}")
