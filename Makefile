@@ -30,7 +30,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Beside pfl, Flower and Opacus. Both targets need Fashion-MNIST, and this one an idle machine.
+# Beside pfl, Flower and Opacus. Both targets need Fashion-MNIST, and this one the hub and an idle machine.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 

@@ -11,6 +11,7 @@ CASES = [
     "dp.trust=central dp.target_epsilon=0.1 rounds=10000",
     "dp.trust=central dp.target_epsilon=1000 dp.adaptive.enabled=true",
     "dp.trust=central dp.bands=4 dp.target_epsilon=3",
+    "dp.trust=central clients.count=100000000 clients.per_round=10000 dp.target_epsilon=1",
     "dp=dp_sgd data=fashion_mnist clients.count=1 train.batch_size=256 dp.target_epsilon=3",
     "dp=dp_sgd data=fashion_mnist clients.count=100 partition=dirichlet dp.target_epsilon=3",
 ]
