@@ -74,7 +74,14 @@ def _targets(model: nn.Module, named: list[str]) -> list[str] | str:
             )
     usual = library("peft.utils").TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     inner = transformer_in(model)
-    return named or (inner and usual.get(inner.config.model_type)) or _ALL_LINEAR
+    if chosen := named or (inner and usual.get(inner.config.model_type)):
+        return list(chosen)
+    if inner is None or any(
+        isinstance(layer, nn.Linear) or is_conv1d(layer) for layer in inner.base_model.modules()
+    ):
+        return _ALL_LINEAR
+    # Such as a ResNet, whose one linear layer is its head.
+    return [n for n, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
 
 
 def _trained_whole(model: nn.Module, new: Collection[str]) -> list[str]:

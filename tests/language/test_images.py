@@ -96,3 +96,16 @@ def test_what_is_no_image_is_named(run, seeing, table, photos, tmp_path):
             (tmp_path / "set" / name / f"{row}.png").write_bytes(b"no picture")
     with pytest.raises(InputError, match=r"Cannot read .*\.png as an image"):
         run(f"{seeing} data=file data.path={tmp_path / 'set'}")
+
+
+def test_a_model_without_linear_layers_gets_lora_in_its_convolutions(
+    run, seeing, photos, vit, tmp_path
+):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
+    transformers.ResNetModel(config).save_pretrained(base := tmp_path / "resnet")
+    transformers.AutoImageProcessor.from_pretrained(vit).save_pretrained(base)
+    files = f"data=file data.path={photos / 'train'} model.pretrained={base}"
+    result = run(f"{seeing} {files} dp=dp_sgd rounds=1")
+    assert any("convolution.lora_A" in name for name in result.state_dict)
+    assert not any("running" in name for name in result.state_dict)
+    assert len(fl_dp.predict(result.folder, photos / "test")) == 9

@@ -109,13 +109,11 @@ def test_a_signal_that_the_users_code_swallows_still_stops_the_run(tmp_path):
     assert record_in(tmp_path)["rounds_completed"] == 2
 
 
-def test_a_signal_in_the_last_evaluation_leaves_a_result(tmp_path):
-    def loss(outputs, labels):
-        if last_round:
-            signal.raise_signal(signal.SIGTERM)
-        return outputs.mean()
-
-    last_round = []
+def test_a_signal_in_the_last_evaluation_leaves_a_result(tmp_path, monkeypatch):
+    # The last round has given the overall scores, so those for each client are what is left.
+    monkeypatch.setattr(
+        "fl_dp.rounds.state.client_scores", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
     with pytest.raises(Terminated), stoppable():
-        start(tmp_path, "rounds=1", loss=loss, on_round=last_round.append)
+        start(tmp_path, "rounds=1")
     assert record_in(tmp_path)["status"] == "interrupted"

@@ -46,9 +46,9 @@ def test_a_run_resumes_with_the_overrides_that_began_it(run, tmp_path):
 
 def test_every_rung_of_a_study_is_allowed(tmp_path):
     shared = ["+experiment=silos", *write_table(tmp_path / "t.csv").split()]
-    rungs = next(word for word in sweep_arguments(shared) if word.startswith("++dp="))
+    rungs = next(word for word in sweep_arguments(shared) if word.startswith("++rung="))
     choices = OverridesParser.create().parse_override(rungs).sweep_string_iterator()
-    configs = [load_config([*shared, f"++dp={rung}"]) for rung in choices]
+    configs = [load_config([*shared, f"++rung={rung}"]) for rung in choices]
     assert [make_plan(config, [1], [9, 9]).noise > 0 for config in configs] == [0, 0, *[1] * 5]
     with pytest.raises(InputError, match=r"dp\.client_epsilon clashes"):
         sweep_arguments([*shared, "dp.client_epsilon={0:1}"])

@@ -41,7 +41,7 @@ def show(comparison: Comparison, report: Path | None = None, *, brief: bool = Fa
     # The table has each run's ε, so how a target set its noise is no news.
     unseen = [w for w in comparison.noted("warnings") if brief and not w.startswith("dp.target_")]
     for warning in some(unseen):
-        warn(warning)
+        warn(f"In some runs: {warning}")
     for correction, runs in comparison.corrections().items():
         warn(f"{', '.join(str(run.folder) for run in runs)}: {correction}")
     for line in some([_ending(run, comparison) for run in comparison.others]):
