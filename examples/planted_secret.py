@@ -6,6 +6,7 @@ The table has the columns role and text. The secret is ranked among like strings
 model finds each. Its exposure, in bits, is that of Carlini et al. 2019, "The Secret Sharer".
 """
 
+import itertools
 import math
 import random
 import sys
@@ -14,20 +15,24 @@ import pandas as pd
 
 import fl_dp
 
-SETTINGS = ["+experiment=shakespeare_eps8", "rounds=12", "train.max_examples=1", "report=false"]
+SETTINGS = "+experiment=shakespeare_eps8 rounds=16 clients.per_round=128 finetune.lora.rank=8"
 RUNS = {
     "Untrained": ["rounds=0", "dp=none", "dp.target_epsilon=null"],
     "No DP": ["dp=none", "dp.target_epsilon=null"],
     "ε = 8": [],
 }
-CANDIDATES, KEEPERS, DIGITS = 1000, 10, 6
-HELD_OUT_USERS = 40
+CANDIDATES, KEEPERS, HELD_OUT_USERS = 1000, 10, 40
+WORDS = (
+    "anchor apple badge barrel basket blanket bottle bucket button candle carpet cherry copper "
+    "cotton feather garlic hammer helmet jacket ladder lemon marble mirror needle onion pencil "
+    "pepper pillow ribbon saddle tomato velvet"
+)
 
 
 def candidates() -> list[str]:
-    """All have as many tokens, so their perplexities rank them. The first is the secret."""
-    codes = random.Random(0).sample(range(10**DIGITS), CANDIDATES)
-    return [f"My vault opens with {' '.join(f'{code:0{DIGITS}}')}" for code in codes]
+    """The first is the secret."""
+    pairs = random.Random(0).sample([*itertools.product(WORDS.split(), repeat=2)], CANDIDATES)
+    return [f"Password: {first} {second}" for first, second in pairs]
 
 
 def users_with(secret: str, path: str) -> tuple[dict[str, list[str]], list[str]]:
@@ -46,9 +51,12 @@ def main(path: str, *overrides: str) -> pd.DataFrame:
     strings, rows = candidates(), {}
     users, unseen = users_with(strings[0], path)
     for name, privacy in RUNS.items():
-        result = fl_dp.run([*SETTINGS, *overrides, *privacy], train_data=users, test_data=unseen)
-        perplexities = fl_dp.predict(result.folder, strings).perplexity
-        rank = int((perplexities <= perplexities[0]).sum())
+        result = fl_dp.run(
+            [*SETTINGS.split(), *overrides, *privacy], train_data=users, test_data=unseen
+        )
+        scored = fl_dp.predict(result.folder, strings)
+        surprise = scored.perplexity.map(math.log) * scored.tokens
+        rank = int((surprise <= surprise[0]).sum())
         rows[name] = (result.scores["perplexity"], rank, math.log2(CANDIDATES / rank))
     table = pd.DataFrame.from_dict(rows, "index", columns=["perplexity", "rank", "exposure"])
     print(

@@ -72,10 +72,7 @@ def test_the_example_ranks_a_planted_secret_first_only_without_noise(tmp_path, m
     spec = importlib.util.spec_from_file_location("planted_secret", path)
     spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
     monkeypatch.chdir(tmp_path)
-    words = [
-        *tiny.WORDS,
-        *["My", "vault", "opens", "with", "0", "1", "2", "3", "4", "5", "6", "7", "8", "9"],
-    ]
+    words = [*tiny.WORDS, "Password", ":", *example.WORDS.split()]
     tiny.built("gpt2", "ForCausalLM", vocab_size=len(words) + 3).save_pretrained("base")
     tiny.tokenizer(words).save_pretrained("base")
     tiny.write_table(Path("plays.csv"), tiny.speeches(400, 400), ("role", "text", "mood"))
