@@ -1,6 +1,5 @@
 """Text and pictures that stay as they are until a pretrained model's own preparation gets them."""
 
-import json
 import os
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -36,7 +35,7 @@ class PictureEncoding(Section):
         return validated(cls, stored, "encoding.")
 
     def as_json(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(asdict(self))))
+        return asdict(self)
 
     def fit(
         self, pictures: Sequence[Picture], rows: Rows, fitted: int

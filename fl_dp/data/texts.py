@@ -1,6 +1,5 @@
 """`data.text`: a column of text in any table, with a label for each row or with none."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -36,7 +35,7 @@ class TextEncoding(Section):
         return validated(cls, stored, "encoding.")
 
     def as_json(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(asdict(self))))
+        return asdict(self) | {"unheaded": list(self.unheaded)}
 
     def inputs(self, path: Path) -> NDArray[Any]:
         if not is_table(path):
