@@ -1,37 +1,68 @@
-"""The workload on fl-dp, as a user runs it: `ours.py [OVERRIDES]`.
+"""The workload on fl-dp, as a user runs it: `ours.py MODEL [OVERRIDES]`.
 
-The time is the `seconds` column of metrics.csv, which includes noise and accounting.
+The time is the wall clock from one round to the next, so it includes the checkpoint. The earlier
+half of the rounds is left out, since workers start during them.
 """
 
+import statistics
 import sys
 import tempfile
+import time
+from itertools import pairwise
 
+import psutil
 import workload
+from torch.utils.data import TensorDataset
 
 import fl_dp
+from fl_dp.learning.models import BUILT_IN
 
 WORKLOAD = [
-    "data=fashion_mnist",
-    f"clients.count={workload.CLIENTS}",
-    f"clients.per_round={workload.COHORT}",
     f"train.batch_size={workload.BATCH}",
     f"train.lr={workload.LEARNING_RATE}",
     f"dp.clipping_norm={workload.CLIP}",
     f"dp.noise_multiplier={workload.NOISE}",
-    "rounds=6",
+    # Every round then has the same number of clients, as the peers' do.
+    "clients.sampling=cyclic",
+    "rounds=7",
     "eval_every=1000",
     "report=false",
     "device=cpu",
 ]
 
-if __name__ == "__main__":
-    overrides, given = sys.argv[1:], {}
-    if "dp=dp_sgd" in overrides:
-        examples = workload.training_set()[: workload.SGD_EXAMPLES]
-        pairs = list(zip(examples.inputs, examples.targets, strict=True))
-        given = {"train_data": pairs, "test_data": pairs[:100]}
-        overrides += ["clients.count=1", "clients.per_round=1", "dp.noise_multiplier=1"]
-        overrides += [f"train.batch_size={workload.SGD_BATCH}"]
+
+def main(name: str, *overrides: str) -> None:
+    settings = [f"clients.count={workload.clients(name)}"]
+    settings += [f"clients.per_round={workload.cohort(name)}"]
+    given, by_example = {}, "dp=dp_sgd" in overrides
+    if by_example:
+        settings = ["clients.count=1", "clients.per_round=1", "dp.noise_multiplier=1"]
+        settings += [f"train.batch_size={workload.SGD_BATCH}"]
+    if name in BUILT_IN and not by_example:
+        settings += ["data=fashion_mnist", f"model={name}"]
+    else:
+        examples = workload.training_set(name)[: workload.SGD_EXAMPLES if by_example else None]
+        given = {
+            "model": workload.network(name),
+            "train_data": TensorDataset(examples.inputs, examples.targets),
+            "test_data": TensorDataset(examples.inputs[:100], examples.targets[:100]),
+        }
+    times, workers_mb = [], [0.0]
+
+    def on_round(row: dict) -> None:
+        times.append(time.perf_counter())
+        # The last round, which is not timed since it evaluates.
+        if row["loss"] is not None:
+            workers = psutil.Process().children()
+            workers_mb[0] = sum(worker.memory_info().rss for worker in workers) / 2**20
+
     with tempfile.TemporaryDirectory() as folder:
-        result = fl_dp.run([*WORKLOAD, *overrides, f"hydra.run.dir={folder}"], **given)
-    workload.report({"seconds": workload.median_round([row["seconds"] for row in result.metrics])})
+        arguments = [*WORKLOAD, *settings, *overrides, f"hydra.run.dir={folder}"]
+        result = fl_dp.run(arguments, on_round=on_round, **given)
+    seconds = [end - start for start, end in pairwise(times[:-1])]
+    figures = {"seconds": statistics.median(seconds[len(seconds) // 2 :])}
+    workload.report(figures | {"engine": result.config["engine"]}, *workers_mb)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -51,20 +51,20 @@ def rounds(threads: int) -> list[float]:
     weights = [tensor.numpy() for tensor in workload.network("mlp").state_dict().values()]
     plain = FedAvg(
         fraction_fit=0.0,
-        min_fit_clients=workload.COHORT,
-        min_available_clients=workload.CLIENTS,
+        min_fit_clients=workload.cohort("mlp"),
+        min_available_clients=workload.clients("mlp"),
         fraction_evaluate=0.0,
         evaluate_fn=lambda *_: times.append(time.perf_counter()),
         initial_parameters=ndarrays_to_parameters(weights),
     )
     private = DifferentialPrivacyServerSideFixedClipping(
-        plain, workload.NOISE, workload.CLIP, workload.COHORT
+        plain, workload.NOISE, workload.CLIP, workload.cohort("mlp")
     )
     components = ServerAppComponents(strategy=private, config=ServerConfig(num_rounds=4))
     run_simulation(
         ServerApp(server_fn=lambda context: components),
         ClientApp(client_fn=make_client),
-        workload.CLIENTS,
+        workload.clients("mlp"),
         backend_config={"client_resources": {"num_cpus": threads, "num_gpus": 0}},
     )
     return [end - start for start, end in pairwise(times)]

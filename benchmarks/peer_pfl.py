@@ -24,6 +24,8 @@ class Classifier(torch.nn.Module):
         self.body = workload.network(name)
 
     def loss(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        # pfl leaves the mode to the model, and dropout needs it.
+        self.train()
         return torch.nn.functional.cross_entropy(self.body(inputs), targets)
 
     def metrics(self, *batch: torch.Tensor) -> dict[str, float]:
@@ -40,20 +42,21 @@ class Stopwatch(TrainingProcessCallback):
 
 
 def rounds(name: str, trust: str) -> list[float]:
-    train = workload.training_set()
+    train = workload.training_set(name)
 
     def dataset(user: int) -> Dataset:
         own = train[user * workload.EXAMPLES : (user + 1) * workload.EXAMPLES]
         return Dataset((own.inputs, own.targets), user_id=str(user))
 
-    users = FederatedDataset(dataset, get_user_sampler("minimize_reuse", range(workload.CLIENTS)))
+    sampler = get_user_sampler("minimize_reuse", range(workload.clients(name)))
+    users = FederatedDataset(dataset, sampler)
     mechanism = GaussianMechanism(workload.CLIP, workload.NOISE)
     if trust == "central":
         mechanism = CentrallyAppliedPrivacyMechanism(mechanism)
     module, stopwatch = Classifier(name), Stopwatch()
     FederatedAveraging().run(
         # It evaluates only in the first round, which is not counted.
-        NNAlgorithmParams(6, 1000, train_cohort_size=workload.COHORT, val_cohort_size=None),
+        NNAlgorithmParams(6, 1000, train_cohort_size=workload.cohort(name), val_cohort_size=None),
         SimulatedBackend(users, users, [mechanism]),
         PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=0.3)),
         NNTrainHyperParams(

@@ -6,26 +6,47 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+import networks
 import torch
 from torch import nn
 
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.examples import Examples
 from fl_dp.data.loading import load_data
-from fl_dp.learning.models import build_model
+from fl_dp.learning.models import BUILT_IN, build_model, seeded_weights
 
-CLIENTS, COHORT, EXAMPLES, BATCH = 1200, 100, 50, 10
+EXAMPLES, BATCH = 50, 10
 LEARNING_RATE, CLIP, NOISE = 0.1, 1.0, 0.125
 # A DP-SGD round: one client, ten steps.
 SGD_EXAMPLES, SGD_BATCH = 5000, 500
 
 
-def training_set() -> Examples:
-    return load_data(DataConfig(name="fashion_mnist")).train
+def cohort(name: str) -> int:
+    return 100 if name in BUILT_IN else 20
+
+
+def clients(name: str) -> int:
+    return 12 * cohort(name)
+
+
+def training_set(name: str = "mlp") -> Examples:
+    """Fashion-MNIST, in the shape that the model takes."""
+    examples = load_data(DataConfig(name="fashion_mnist")).train[: clients(name) * EXAMPLES]
+    inputs = examples.inputs
+    if name in networks.ON_IMAGES:
+        inputs = nn.functional.pad(inputs, (2, 2, 2, 2)).repeat(1, 3, 1, 1)
+    elif name in networks.ON_TOKENS:
+        pixels = inputs.flatten(1)[:, 100::15][:, : networks.LENGTH]
+        levels = torch.linspace(pixels.min(), pixels.max(), networks.VOCABULARY - 1)
+        inputs = torch.bucketize(pixels.contiguous(), levels)
+    return Examples(inputs, examples.targets)
 
 
 def network(name: str) -> nn.Module:
-    return build_model({"name": name}, (1, 28, 28), 10, seed=0)
+    if name in BUILT_IN:
+        return build_model({"name": name}, (1, 28, 28), 10, seed=0)
+    with seeded_weights(0):
+        return (networks.ON_IMAGES | networks.ON_TOKENS)[name]()
 
 
 def timed(work: Callable[[], object], rounds: int) -> list[float]:
@@ -52,7 +73,7 @@ def at_best_threads(measure: Callable[[], Sequence[float]]) -> dict[str, float]:
     return {"seconds": seconds, "threads": threads}
 
 
-def report(figures: dict[str, float]) -> None:
+def report(figures: dict[str, float], workers_mb: float = 0) -> None:
     """The last line of output, which `compare.py` reads."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(json.dumps({**figures, "peak_mb": peak}))
+    print(json.dumps({**figures, "peak_mb": peak + workers_mb}))

@@ -12,11 +12,12 @@ from fl_dp.config.compose import Overrides, config_and_folder, override_list
 from fl_dp.config.schema import Config
 from fl_dp.core.simulated import SimulatedClients
 from fl_dp.engines.base import Engine
-from fl_dp.engines.choice import open_engine
+from fl_dp.engines.choice import advice_on_speed, open_engine
+from fl_dp.engines.parallel.worker import check_not_in_worker
 from fl_dp.errors import InputError, check_working_directory, naming_lack_of_memory
 from fl_dp.preparation import Given, prepare
 from fl_dp.privacy.noise import Noise
-from fl_dp.results.folder import claimed
+from fl_dp.results.folder import Row, claimed
 from fl_dp.results.outcome import Result
 from fl_dp.results.resume import resumed_config
 from fl_dp.rounds import OnRound, Run
@@ -71,11 +72,22 @@ def execute(
     engine: Callable[[SimulatedClients], AbstractContextManager[Engine]] = open_engine,
 ) -> Result:
     """Run `config`, which was composed from `overrides`. A resumed run keeps its own folder."""
+    check_not_in_worker()
     config = resumed_config(config, overrides)
     folder = Path(config.resume or folder).absolute()
     setup = prepare(config, given)
     # `Run` checks too, but by then a refusal would leave a folder behind.
     check_room(setup.recipe, folder)
     unopened_engine = engine(setup.clients)
+    advise = advice_on_speed(setup.clients)
+
+    def after_round(row: Row) -> None:
+        if engine is open_engine:
+            advise(row["seconds"], row["round"])
+        if on_round is not None:
+            on_round(row)
+
+    if config.engine == "auto":
+        print(f"engine=auto chose {setup.recipe.config.engine}.", flush=True)
     with claimed(folder, resuming=config.resume is not None):
-        return Run(setup, folder).train(unopened_engine, on_round)
+        return Run(setup, folder).train(unopened_engine, after_round)

@@ -37,10 +37,11 @@ class ServerOptimizer:
 
     def _direction(self, update: Tensor) -> Tensor:
         momentum = self._settings.momentum
-        self._velocity = torch.add(update, self._velocity, alpha=momentum)
+        self._velocity = torch.add(update, self._velocity.to(update.device), alpha=momentum)
         if self._squares is None:
             return self._velocity
-        self._squares = self._squares.lerp(update.square(), 1 - _SECOND_MOMENT_DECAY)
+        squares = self._squares.to(update.device)
+        self._squares = squares.lerp(update.square(), 1 - _SECOND_MOMENT_DECAY)
         mean = self._velocity * ((1 - momentum) / (1 - momentum**self._steps))
         spread = (self._squares / (1 - _SECOND_MOMENT_DECAY**self._steps)).sqrt()
         return mean / (spread + _ADAM_EPSILON)

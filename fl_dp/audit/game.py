@@ -94,7 +94,7 @@ def make_game(
 ) -> Game:
     """Refuses a plan that promises nothing, or that cannot be audited in reasonable time."""
     if adversary is None:
-        hidden = plan.trust.trusts_server or config.engine == "batched"
+        hidden = plan.trust.trusts_server or config.engine_may_sum
         adversary = "public" if hidden else "server"
     claim: Guarantee = getattr(plan.planned(), adversary)
     if claim.loss is None or math.isinf(claim.epsilon):

@@ -96,8 +96,8 @@ def _one_run(
         if current is None:
             break
         present = _present(game, holders, current.cohort)
-        # Asked together, the batched engine's clients would arrive as one sum.
-        singly = game.sees_releases and recipe.config.engine == "batched"
+        # Asked together, such an engine's clients would arrive as one sum.
+        singly = game.sees_releases and recipe.config.engine_may_sum
         for group in [[client] for client in present] if singly else [present]:
             engine.run_round(server, group, disks)
         server.finish_round()

@@ -107,8 +107,8 @@ def _differences(game: Game, config: Config) -> list[str]:
         notes.append(
             "The public claim is the server's here, so the attacker had the server's view."
         )
-    if game.sees_releases and config.engine == "batched" and not plan.mechanism.clips_examples:
-        notes.append("The batched engine ran one client at a time, to show each release.")
+    if game.sees_releases and config.engine_may_sum and not plan.mechanism.clips_examples:
+        notes.append(f"The {config.engine} engine ran one client at a time, to show each release.")
     if game.needs_cohort and plan.planned_replies < plan.sampler.per_round:
         notes.append(f"Replies were held to the {plan.planned_replies:,} a round that ε counts on.")
     if config.clients.dropout:

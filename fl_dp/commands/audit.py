@@ -50,7 +50,7 @@ def _options(arguments: list[str]) -> Namespace:
     parser.add_argument(
         "--adversary",
         choices=("server", "public"),
-        help="whose ε to test (default server; public under central trust or engine=batched)",
+        help="whose ε to test (default server; public under central trust, or on a fast engine)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)

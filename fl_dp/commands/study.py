@@ -120,4 +120,5 @@ def _engine(configs: list[Config]) -> str:
     from fl_dp.preparation import prepare
 
     engines = {fastest_engine(prepare(config).clients) for config in configs}
-    return engines.pop() if len(engines) == 1 else "inprocess"
+    # Both run anything.
+    return next((name for name in ("parallel", "inprocess") if name in engines), "batched")

@@ -263,7 +263,7 @@ class Config(Section):
     eval_every: Count = 1
     report: bool = True
     compare_sites: bool = False
-    engine: Literal["inprocess", "flower", "batched", "auto"] = "inprocess"
+    engine: Literal["inprocess", "flower", "batched", "parallel", "auto"] = "inprocess"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Precision = "float32"
     resume: Text | None = None
@@ -289,6 +289,11 @@ class Config(Section):
     @property
     def projects(self) -> bool:
         return self.projection != ProjectionConfig()
+
+    @property
+    def engine_may_sum(self) -> bool:
+        """Whether the engine may draw the noise of a cohort's sum, and form no single release."""
+        return self.engine in ("batched", "parallel", "auto")
 
     @property
     def is_pretrained(self) -> bool:

@@ -60,6 +60,8 @@ class Aggregator:
         layout: Layout,
         initial: Arrays,
         algorithm: Algorithm | None = None,
+        *,
+        device: torch.device | None = None,
     ) -> None:
         self.plan = plan
         self.layout = layout
@@ -71,6 +73,9 @@ class Aggregator:
             raise RunError(
                 "The plan's ε is for a sum, and this algorithm combines replies otherwise."
             )
+        # The user's own server code is promised tensors on the CPU.
+        is_built_in = type(self._algorithm) is Algorithm and plan.own_noise is None
+        self._device = device if device and is_built_in else torch.device("cpu")
         self._server = ServerSide(self._algorithm, settings, layout, plan.rounds)
         self._reply_layout = reply_layout(self._algorithm, layout)
         self._curator = Curator(plan)
@@ -79,17 +84,17 @@ class Aggregator:
         self._last_round = 0
         self._stopped = False
         self.set_model(initial)
-        self._average = self._weights.double()
+        self._average = self.weights.double()
 
     def set_model(self, arrays: Arrays) -> None:
         self.arrays = arrays
-        self._weights = self.layout.flatten(arrays)
+        self.weights = self.layout.flatten(arrays).to(self._device)
 
     def final_model(self) -> Arrays:
         """What is evaluated and saved: the global model, or its running average."""
         if not self._averaging:
             return self.arrays
-        return self.layout.with_values(self.arrays, self._average.to(self._weights.dtype))
+        return self.layout.with_values(self.arrays, self._average.to(self.weights.dtype))
 
     @property
     def clipping_norm(self) -> float | None:
@@ -121,7 +126,7 @@ class Aggregator:
             )
         request = Request(number, self.run, plan.digest, self.clipping_norm, self._server.told)
         active = [c for c in cohort if c not in self._retired and plan.covers_release(self.log, c)]
-        total = torch.zeros(sum(self._reply_layout.sizes), dtype=torch.float64)
+        total = self.weights.new_zeros(sum(self._reply_layout.sizes), dtype=torch.float64)
         self.round = Round(request, active, set(active), total, scheduled=cohort)
         return self.round
 
@@ -155,7 +160,7 @@ class Aggregator:
     ) -> None:
         """The weighted sum of several clients' updates, already clipped as the plan says."""
         current = self._answered(clients)
-        current.total += total
+        current.total += total.to(self._device)
         current.replied += clients
         current.weight += weight
         current.within_bound += within_bound
@@ -202,7 +207,7 @@ class Aggregator:
         self.log.record_aggregate(current.replied, replies)
         # Under central trust the number of replies is private.
         counted = plan.sampler.per_round if plan.server_adds_noise else replies
-        weights = self._server.step(self._weights, mean, number, counted / plan.sampler.population)
+        weights = self._server.step(self.weights, mean, number, counted / plan.sampler.population)
         if not weights.isfinite().all():
             raise Overflowed(
                 f"The global model overflowed in round {number}. Lower the noise or server.lr."
@@ -246,7 +251,7 @@ class Aggregator:
         self.run, self._last_round, self.round = state["run"], state["last_round"], None
         self.set_model([state["model"][name].numpy() for name in self.layout.names])
         if self._averaging:
-            self._average = state["average"]
+            self._average = state["average"].to(self._device)
         self._server.restore(state)
         self._curator.restore(state["curator"])
         self.log = SpendingLog(
@@ -260,8 +265,8 @@ class Aggregator:
         values = self._reply_layout.flatten(reply.arrays)
         if not np.isfinite(values.numpy()).all():
             return None
-        update = values.double()
-        update[: len(self._weights)] -= self._weights
+        update = values.to(self._device).double()
+        update[: len(self.weights)] -= self.weights
         return update
 
     def _answered(self, clients: Sequence[int]) -> Round:

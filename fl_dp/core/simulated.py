@@ -54,16 +54,21 @@ class SimulatedClients:
             device = Client(
                 recipe, examples, client, account=account, diagnostics=diagnostics, state=state
             )
-            try:
+            with self.blaming(client, request.round):
                 reply = device.answer(arrays, request.for_client(self.recipe.plan, client))
-            except Exception as error:
-                name = repr(self.ids[client]) if self.ids else client
-                raise RunError(
-                    f"Client {name} failed in round {request.round}: {cause_of(error)}"
-                ) from error
         if device.state:
             disks.states[client] = device.state
         return reply
+
+    @contextmanager
+    def blaming(self, client: int, round_number: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            name = repr(self.ids[client]) if self.ids else client
+            raise RunError(
+                f"Client {name} failed in round {round_number}: {cause_of(error)}"
+            ) from error
 
     def charge(self, client: int, arrays: Arrays, request: Request, disks: Disks) -> Reply | None:
         """Charge for a release that is made elsewhere, or return the client's refusal."""

@@ -1,40 +1,105 @@
 """From the `engine` key to an engine."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
+import torch
+
+from fl_dp.algorithms.base import sums, trains_plainly
 from fl_dp.core.simulated import SimulatedClients
+from fl_dp.data.examples import Examples
 from fl_dp.engines.base import Engine
-from fl_dp.engines.batched.engine import BatchedEngine
+from fl_dp.engines.batched.chunks import Chunks
+from fl_dp.engines.batched.trainers import Trainer, cannot_batch, choose_trainer
 from fl_dp.engines.inprocess import InProcessEngine
+from fl_dp.engines.parallel.engine import parallel_engine, stacking_trainer
+from fl_dp.engines.summing import SummingEngine, in_turn
 from fl_dp.errors import InputError
+from fl_dp.machine import cores
+
+# However many threads one client gets, they seldom make it so many times faster.
+_MOST_GAIN_FROM_THREADS = 8
+_LONG_SECONDS = 5
 
 
 def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
     """Refuses at once what the engine cannot run. Nothing starts until it is entered."""
-    asked = clients.recipe.config.engine
-    name = fastest_engine(clients) if asked == "auto" else asked
+    recipe = clients.recipe
+    name = fastest_engine(clients) if recipe.config.engine == "auto" else recipe.config.engine
     if name == "flower":
         from fl_dp.flower.engine import flower_engine
 
         return flower_engine(clients)
-    return nullcontext(_batched(clients) if name == "batched" else InProcessEngine(clients))
+    if name == "parallel":
+        if recipe.network.device.type != "cpu":
+            raise InputError("engine=parallel is for a CPU. Use engine=auto, or device=cpu.")
+        return parallel_engine(clients)
+    clients = _with_data_on_the_device(clients)
+    # DP-SGD is vectorised already, over the examples of each client.
+    if name == "inprocess" or recipe.plan.mechanism.clips_examples:
+        return nullcontext(InProcessEngine(clients))
+    chunks = Chunks(clients, _trainer(clients))
+    return nullcontext(SummingEngine(clients, chunks, in_turn(chunks)))
 
 
 def fastest_engine(clients: SimulatedClients) -> str:
-    """`batched`, unless it would refuse the model. No client's data has a say in it."""
+    """By the model, the settings and the machine. No client's data has a say in it."""
+    # Texts need the whole cohort in one stack, and a GPU gains from any.
+    if clients.recipe.network.device.type != "cpu" or not isinstance(clients.examples, Examples):
+        if _can_batch(clients):
+            return "batched"
+    elif not _fills_the_cores(clients) and _can_batch(clients) and stacking_trainer(clients):
+        return "batched"
+    return "parallel" if _fills_the_cores(clients) else "inprocess"
+
+
+def advice_on_speed(clients: SimulatedClients) -> Callable[[float, int], None]:
+    """To call with each round's seconds and number. It speaks once, in a long `inprocess` run."""
+    config, spent = clients.recipe.config, 0.0
+    # It may run no trial: one at a moment that the clock chose could change a seeded run.
+    may_gain = _fills_the_cores(clients) and cores() > 1
+    has_advice = config.engine == "inprocess" and config.resume is None and may_gain
+
+    def after_round(seconds: float, number: int) -> None:
+        nonlocal has_advice, spent
+        spent += seconds
+        if has_advice and min(spent, spent / number * (config.rounds - number)) >= _LONG_SECONDS:
+            has_advice = False
+            print("Tip: engine=auto runs this faster, with the same ε.", flush=True)
+
+    return after_round
+
+
+def _fills_the_cores(clients: SimulatedClients) -> bool:
+    """Fewer clients than that are better off with all of a CPU's threads for each."""
+    cohort = clients.recipe.plan.sampler.per_round
+    is_enough = cohort >= _MOST_GAIN_FROM_THREADS or 2 * cohort > max(cores(), 2)
+    return is_enough and clients.recipe.network.device.type == "cpu"
+
+
+def _with_data_on_the_device(clients: SimulatedClients) -> SimulatedClients:
+    """Data that would take much of a GPU's memory goes there batch by batch instead."""
+    network, examples = clients.recipe.network, clients.examples
+    if network.device.type != "cuda" or not isinstance(examples, Examples):
+        return clients
+    free, _ = torch.cuda.mem_get_info()
+    fits = 4 * examples.inputs.numel() * network.dtype.itemsize < free
+    return replace(clients, examples=network.on_device(examples)) if fits else clients
+
+
+def _can_batch(clients: SimulatedClients) -> bool:
     if clients.recipe.plan.mechanism.clips_examples:
-        return "inprocess"
+        return False
     try:
-        BatchedEngine(clients, made_up=True)
+        _trainer(clients, made_up=True)
     except InputError:
-        return "inprocess"
-    return "batched"
+        return False
+    return True
 
 
-def _batched(clients: SimulatedClients) -> Engine:
-    # DP-SGD is vectorised already, over the examples of each client.
-    return (
-        InProcessEngine(clients)
-        if clients.recipe.plan.mechanism.clips_examples
-        else BatchedEngine(clients)
-    )
+def _trainer(clients: SimulatedClients, *, made_up: bool = False) -> Trainer:
+    recipe = clients.recipe
+    if not trains_plainly(recipe.algorithm) or not sums(recipe.algorithm):
+        raise cannot_batch("its algorithm has its own training, or needs each client's reply")
+    return choose_trainer(recipe.network, clients.examples, recipe.config.train, made_up=made_up)

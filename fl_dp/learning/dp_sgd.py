@@ -12,6 +12,7 @@ from fl_dp.learning.example_gradients import example_gradients
 from fl_dp.learning.generators import Generators
 from fl_dp.learning.network import Network
 from fl_dp.learning.training import Steps
+from fl_dp.machine import strict_float32
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import key_torch, noisy_gradient_sum
 from fl_dp.privacy.plan import PrivacyPlan
@@ -42,7 +43,8 @@ def private_steps(
                 chunks = example_gradients(
                     network, examples, rows, seed, note, rate * len(examples)
                 )
-                total = noisy_gradient_sum(plan, chunks, stream, network.device, diagnostics)
+                with strict_float32(network.device):
+                    total = noisy_gradient_sum(plan, chunks, stream, network.device, diagnostics)
             # The expected batch size, because the real one is private.
             yield network.layout.split((total / (rate * len(examples))).to(network.dtype))
 

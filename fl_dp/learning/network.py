@@ -71,8 +71,8 @@ class Network:
         self.task = task or Classification()
         layout = Layout.of(self.module, config.finetune.freeze, constants)
         # DP-SGD noises gradients, and buffers have none.
-        by_example = mechanism_of(config.dp).clips_examples
-        self.whole_layout = layout.without_buffers() if by_example else layout
+        self.by_example = mechanism_of(config.dp).clips_examples
+        self.whole_layout = layout.without_buffers() if self.by_example else layout
         self.layout = self.whole_layout if whole else self.whole_layout.released()
 
         state = self.module.state_dict(keep_vars=True)

@@ -1,4 +1,4 @@
-"""Quicker kernels for a transformer's large layers on a CPU. They change only the rounding."""
+"""Quicker kernels for large layers on a CPU. They change only the rounding."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,10 +42,13 @@ def _replacement(layer: Any) -> Callable[..., Tensor] | None:
         return _fused_gelu
     if type(layer) is not nn.Linear and not is_conv1d(layer):
         return None
-    weight = layer.weight
+    return quick_linear if suits_onednn(layer.weight) else None
+
+
+def suits_onednn(weight: Tensor) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
-    return _linear if suits and is_x86 and torch.backends.mkldnn.is_available() else None
+    return suits and is_x86 and bool(torch.backends.mkldnn.is_available())
 
 
 def _fused_gelu(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
@@ -53,13 +56,18 @@ def _fused_gelu(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
     return gelu(inputs, approximate="tanh")
 
 
-def _linear(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
+def quick_linear(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight if type(layer) is nn.Linear else layer.weight.T, layer.bias
     if torch.is_autocast_enabled("cpu") or not inputs.numel():
         return linear(inputs, weight, bias)
     if not weight_gradients:
         weight, bias = weight.detach(), None if bias is None else bias.detach()
     return _Linear.apply(inputs, weight, bias)
+
+
+def times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`, with no derivative."""
+    return _product(rows, matrix.T) if suits_onednn(matrix) else rows @ matrix
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -77,8 +85,10 @@ class _Linear(torch.autograd.Function):
         (inputs, weight), (output_gradients,) = context.saved_tensors, gradients
         rows = output_gradients.reshape(-1, len(weight))
         for_inputs, for_weight, for_bias = context.needs_input_grad
+        # oneDNN's has no derivative, which a loss that holds a gradient needs.
+        product: Any = linear if torch.is_grad_enabled() else _product
         return (
-            _product(output_gradients, weight.T) if for_inputs else None,
-            _product(rows.T, inputs.reshape(len(rows), -1).T) if for_weight else None,
+            product(output_gradients, weight.T) if for_inputs else None,
+            product(rows.T, inputs.reshape(len(rows), -1).T) if for_weight else None,
             rows.sum(dim=0) if for_bias else None,
         )

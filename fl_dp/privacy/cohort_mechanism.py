@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,45 +11,74 @@ from torch import Tensor
 
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.privacy.mechanism import NoisySum
+from fl_dp.privacy.mechanism import NoisySum, clipped_contribution
 from fl_dp.privacy.plan import PrivacyPlan
 
 
-class CohortMechanism:
-    """Takes updates chunk by chunk. The result is distributed as the sum of the replies."""
+@dataclass(frozen=True)
+class ClippedSum:
+    """Some clients' contributions, each clipped, and not yet noised. It is private."""
 
-    def __init__(
-        self,
-        plan: PrivacyPlan,
-        start: Sequence[Tensor],
-        bound: float | None,
-        diagnostics: Diagnostics,
-    ) -> None:
-        self._plan, self._diagnostics = plan, diagnostics
-        self._start = [tensor.detach() for tensor in start]
-        self._sum = NoisySum.empty(plan, self._start[0].device, bound)
+    total: Tensor
+    weight: int
+    within_bound: int
+    diagnostics: Diagnostics
+
+
+def forms_updates(plan: PrivacyPlan) -> bool:
+    """Whether to allow memory for each whole update, where ghost clipping may not serve."""
+    return plan.clipper.order != 2 or plan.mechanism.clips_weights
+
+
+def clip_stack(
+    plan: PrivacyPlan,
+    start: Sequence[Tensor],
+    updates: Sequence[Contributions],
+    examples: NDArray[np.int64],
+    bound: float | None,
+) -> ClippedSum:
+    """Some clients' updates, tensor by tensor. Only `dp=none` weights them by `examples`."""
+    diagnostics, total = Diagnostics(), NoisySum(plan, bound)
+    if plan.mechanism.clips_weights:
+        updates = _as_weights(start, updates, diagnostics)
+    weights = None if plan.private else torch.tensor(examples).to(start[0].device, torch.float64)
+    clipped = total.add_many(updates, weights)
+    diagnostics.observe(clipped)
+    weight = len(examples) if plan.private else int(examples.sum())
+    return ClippedSum(total.signal, weight, int(clipped.within_bound.sum()), diagnostics)
+
+
+def clip_one(
+    plan: PrivacyPlan, start: Tensor, trained: Tensor, examples: int, bound: float | None
+) -> ClippedSum:
+    """One client's flat weights, clipped just as it would clip them itself."""
+    contribution, clipped = clipped_contribution(plan, start, trained, bound)
+    diagnostics, weight = Diagnostics(), 1 if plan.private else examples
+    diagnostics.observe(clipped)
+    total = contribution.signal if weight == 1 else contribution.signal * weight
+    return ClippedSum(total, weight, int(clipped.within_bound), diagnostics)
+
+
+class CohortMechanism:
+    """Takes clipped sums one by one. The result is distributed as the sum of the replies."""
+
+    def __init__(self, plan: PrivacyPlan, bound: float | None, device: torch.device) -> None:
+        self._plan = plan
+        self._sum = NoisySum.empty(plan, device, bound)
+        self.diagnostics = Diagnostics()
         self.weight = 0
         self.within_bound = 0
 
-    @staticmethod
-    def forms_updates(plan: PrivacyPlan) -> bool:
-        """Whether to allow memory for each whole update, where ghost clipping may not serve."""
-        return plan.clipper.order != 2 or plan.mechanism.clips_weights
+    def add(self, part: ClippedSum) -> None:
+        self._sum.add_clipped(part.total)
+        self.weight += part.weight
+        self.within_bound += part.within_bound
+        self.diagnostics.merge(part.diagnostics)
 
-    def add(self, updates: Sequence[Contributions], examples: NDArray[np.int64]) -> None:
-        """Some clients' updates, tensor by tensor. Only `dp=none` weights them by `examples`."""
-        if self._plan.mechanism.clips_weights:
-            updates = self._as_weights(updates)
-        weights = None if self._plan.private else torch.from_numpy(examples).to(self._sum.signal)
-        clipped = self._sum.add_many(updates, weights)
-        self.weight += len(examples) if weights is None else int(examples.sum())
-        self.within_bound += int(clipped.within_bound.sum())
-        self._diagnostics.observe(clipped)
-
-    def release(self, clients: Sequence[int], round_number: int) -> Tensor:
+    def release(self, clients: Sequence[int], round_number: int, start: Tensor) -> Tensor:
         """The sum of the noised updates of `clients`, who must be those that were added."""
         plan = self._plan
-        self._diagnostics.add_signal(self._sum.signal)
+        self.diagnostics.add_signal(self._sum.signal)
         if plan.noise_adds_up:
             # A sum of Gaussians is one Gaussian, and drawing each would cost more than training.
             scale = plan.client_noise * math.sqrt(len(clients))
@@ -57,16 +87,17 @@ class CohortMechanism:
             streams = (plan.stream("noise", client, round_number) for client in clients)
             total = self._sum.release(plan.client_noise, streams)
         if plan.mechanism.clips_weights:
-            total -= len(clients) * torch.cat([t.reshape(-1) for t in self._start]).double()
+            total -= len(clients) * start.to(total)
         return total
 
-    def _as_weights(self, updates: Sequence[Contributions]) -> list[Contributions]:
-        stacks = [
-            update.dense() + start for update, start in zip(updates, self._start, strict=True)
-        ]
-        finite = [stack.reshape(len(stack), -1).isfinite().all(dim=1) for stack in stacks]
-        broken = ~torch.stack(finite).all(dim=0)
-        self._diagnostics.non_finite += int(broken.sum())
-        for stack, start in zip(stacks, self._start, strict=True):
-            stack[broken] = start
-        return [Dense(stack) for stack in stacks]
+
+def _as_weights(
+    start: Sequence[Tensor], updates: Sequence[Contributions], diagnostics: Diagnostics
+) -> list[Contributions]:
+    stacks = [update.dense() + first for update, first in zip(updates, start, strict=True)]
+    finite = [stack.reshape(len(stack), -1).isfinite().all(dim=1) for stack in stacks]
+    broken = ~torch.stack(finite).all(dim=0)
+    diagnostics.non_finite += int(broken.sum())
+    for stack, first in zip(stacks, start, strict=True):
+        stack[broken] = first
+    return [Dense(stack) for stack in stacks]

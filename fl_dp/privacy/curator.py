@@ -24,6 +24,8 @@ class Curator:
         plan = self._plan
         scale = plan.server_noise(self.clipper.bound)
         stream = plan.stream("server noise", 0, round_number)
+        # A checkpoint's is on the CPU.
+        self._noise_state = [vector.to(total.device) for vector in self._noise_state]
         total = NoisySum(plan, total=total).release(scale, [stream], self._noise_state)
         return total / self._plan.sampler.per_round
 

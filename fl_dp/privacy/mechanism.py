@@ -64,6 +64,10 @@ class NoisySum:
         self._include(contribution)
         return clipped
 
+    def add_clipped(self, total: Tensor) -> None:
+        """The `signal` of another sum under the same bound."""
+        self._include(total)
+
     def add_many(self, tensors: Sequence[Contributions], weights: Tensor | None = None) -> Clipped:
         """Stacked contributions, tensor by tensor. Only `dp=none` may weight them."""
         if self._made_here and len(tensors) == len(self._clipper.sizes):
@@ -123,18 +127,26 @@ def privatise(
 
     The sum is formed in float64, so rounding to the model's precision comes after the noise.
     """
+    contribution, clipped = clipped_contribution(plan, start, trained, bound)
+    if not plan.client_noise and clipped.within_bound:
+        return Release(trained, contribution.signal, clipped)
+    weights = contribution.release(plan.client_noise, [stream])
+    if not plan.mechanism.clips_weights:
+        weights.add_(start)
+    return Release(weights.to(trained.dtype), contribution.signal, clipped)
+
+
+def clipped_contribution(
+    plan: PrivacyPlan, start: Tensor, trained: Tensor, bound: float | None = None
+) -> tuple[NoisySum, Clipped]:
+    """A sum of this one client, which awaits its noise."""
     whole, contribution = plan.mechanism.clips_weights, NoisySum(plan, bound)
     clipped = contribution.add(trained if whole else trained.double() - start)
     if whole and not clipped.finite:
         # A zero update, which here means the starting weights.
         contribution = NoisySum(plan, bound)
         contribution.add(start)
-    if not plan.client_noise and clipped.within_bound:
-        return Release(trained, contribution.signal, clipped)
-    weights = contribution.release(plan.client_noise, [stream])
-    if not whole:
-        weights.add_(start)
-    return Release(weights.to(trained.dtype), contribution.signal, clipped)
+    return contribution, clipped
 
 
 def clipped_change(

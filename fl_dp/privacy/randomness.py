@@ -30,6 +30,11 @@ def training_generator(seed: int, client: int, round_number: int) -> np.random.G
     return np.random.Generator(np.random.SFC64(state))
 
 
+def dropout_key(seed: int, client: int, round_number: int) -> int:
+    """Of the masks of a client that trains in a stack."""
+    return int.from_bytes(_key(seed, "masks", client, round_number)[:7])
+
+
 def _key(seed: int, purpose: str, client: int, round_number: int) -> bytes:
     return hashlib.sha256(f"{seed}/{purpose}/{client}/{round_number}".encode()).digest()
 

@@ -84,7 +84,7 @@ def _viewed(stored: bytes) -> torch.Tensor:
 def _unpickled(file: BinaryIO, path: Path) -> tuple[int, dict[str, Any]]:
     file.seek(0)
     try:
-        stored = torch.load(file, weights_only=True)
+        stored = torch.load(file, map_location="cpu", weights_only=True)
         return int(stored["format"]), stored
     except Exception as error:
         if is_out_of_memory(error):

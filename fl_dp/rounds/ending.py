@@ -9,6 +9,7 @@ from fl_dp.atomic import replacing
 from fl_dp.errors import cause_of, warn
 from fl_dp.handover.recording import write_preparation
 from fl_dp.learning.evaluation import Evaluation
+from fl_dp.machine import device_name
 from fl_dp.pretrained.libraries import is_adapted
 from fl_dp.pretrained.lora import adapter_files
 from fl_dp.results import tensor_files
@@ -87,6 +88,7 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         "given": setup.given,
         **({"base_model": setup.pretrained.as_json()} if setup.pretrained else {}),
         "config": asdict(replace(state.config, resume=None)),
+        "device": device_name(setup.recipe.network.device),
         "versions": versions(),
     }
     state_dict = _write_model(state)

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from fl_dp.core.aggregator import Round
@@ -11,6 +11,7 @@ from fl_dp.core.simulated import drops_out
 from fl_dp.engines.base import Engine
 from fl_dp.errors import InputError, RunError, cause_of, is_out_of_memory
 from fl_dp.learning.evaluation import Evaluation
+from fl_dp.machine import strict_float32, threads
 from fl_dp.preparation import Setup
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.results.advice import warnings_for
@@ -26,6 +27,7 @@ from fl_dp.signals import raise_if_stopped
 from fl_dp.terminal import escaping_output
 
 OnRound = Callable[[Row], object]
+_SMALL_MODEL = 2**20
 
 
 class Run:
@@ -46,7 +48,7 @@ class Run:
             for warning in (*state.setup.warnings, *warnings_for(state.plan)):
                 state.warn(warning)
             announce(state.plan)
-            with engine as opened:
+            with strict_float32(state.setup.recipe.network.device), engine as opened:
                 state.masked = opened.masks_shares
                 status = self._rounds(opened, on_round)
             state.save()
@@ -83,13 +85,15 @@ class Run:
             for number in range(len(state.rows) + 1, config.rounds + 1):
                 raise_if_stopped()
                 started = time.perf_counter()
-                current = strategy.begin_round(number)
+                with self._threads_for_the_server():
+                    current = strategy.begin_round(number)
                 if current is None:
                     return "budget_exhausted"
                 state.exposed = number
                 present = [c for c in current.cohort if not drops_out(config, c, number)]
                 diagnostics = engine.run_round(strategy, present, state.disks)
-                row = self._row(strategy.finish_round(), diagnostics)
+                with self._threads_for_the_server():
+                    row = self._row(strategy.finish_round(), diagnostics)
                 row["seconds"] = time.perf_counter() - started
                 self._latest = state.evaluate() if self._evaluates(number) else None
                 scores = self._latest.scores if self._latest else {}
@@ -103,6 +107,10 @@ class Run:
                 if on_round is not None:
                     on_round(dict(row))
         return "finished"
+
+    def _threads_for_the_server(self) -> AbstractContextManager[None]:
+        """Idle threads spin for some milliseconds, on cores that workers need."""
+        return threads(1) if len(self._state.strategy.weights) < _SMALL_MODEL else nullcontext()
 
     def _evaluates(self, number: int) -> bool:
         config = self._state.config

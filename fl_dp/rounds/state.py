@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from fl_dp.core.aggregator import Aggregator, Round
 from fl_dp.core.simulated import Disks
@@ -34,7 +35,12 @@ class RunState:
         self.config, self.plan = setup.recipe.config, setup.recipe.plan
         network = setup.recipe.network
         self.strategy = Aggregator(
-            self.plan, self.config.server, network.layout, network.initial, setup.recipe.algorithm
+            self.plan,
+            self.config.server,
+            network.layout,
+            network.initial,
+            setup.recipe.algorithm,
+            device=network.device,
         )
         self.disks = Disks()
         self.rows: list[Row] = []
@@ -156,7 +162,7 @@ class RunState:
         """Past noise and the optimiser's state, because there may be no room for them twice."""
         state = self.strategy.state()
         state["curator"] = Curator(self.plan).state()
-        state["optimizer"], state["average"] = dict.fromkeys(state["optimizer"]), None
+        state["optimizer"], state["average"] = dict.fromkeys(state["optimizer"]), torch.empty(0)
         self.strategy.restore(state)
 
     def replays_lost_round(self) -> bool:

@@ -2,9 +2,16 @@ import pytest
 import torch
 from torch import nn
 
+from fl_dp.config.compose import load_config
+from fl_dp.engines import choice
+from fl_dp.engines.parallel.engine import stacking_trainer
+from fl_dp.preparation import Given, prepare
+
+FEW = "model=linear clients.count=40 clients.per_round=4"
+
 
 class WarmingUp(nn.Linear):
-    """`batched` would count its steps over a whole chunk of clients."""
+    """A stack would count its steps over a whole chunk of clients."""
 
     def __init__(self):
         super().__init__(3, 2, bias=False)
@@ -17,14 +24,54 @@ class WarmingUp(nn.Linear):
 
 @pytest.mark.parametrize("first_rows", [0.0, 1.0])
 @pytest.mark.parametrize(
-    ("model", "engine"),
+    ("model", "stacks"),
     [
-        (WarmingUp, "inprocess"),
-        (lambda: nn.Sequential(nn.Dropout(), nn.Linear(3, 2)), "inprocess"),
-        (lambda: nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2, bias=False)), "batched"),
+        (WarmingUp, False),
+        (lambda: nn.Sequential(nn.AlphaDropout(), nn.Linear(3, 2)), False),
+        (lambda: nn.Sequential(nn.Dropout(), nn.Linear(3, 2)), True),
+        (lambda: nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2, bias=False)), True),
     ],
 )
-def test_no_clients_rows_choose_the_engine(run, model, engine, first_rows):
+def test_no_clients_rows_choose_the_way(model, stacks, first_rows):
     pairs = [(torch.ones(3) * (first_rows if row < 4 else row), row % 2) for row in range(12)]
-    result = run("engine=auto rounds=1", model=model(), train_data=pairs, test_data=pairs[4:])
-    assert result.config["engine"] == engine
+    setup = prepare(load_config("engine=auto"), Given(model(), pairs, pairs[4:]))
+    assert (stacking_trainer(setup.clients) is not None) == stacks
+
+
+@pytest.mark.parametrize(
+    ("settings", "cores", "engine"),
+    [
+        ("", 2, "parallel"),
+        ("clients.per_round=8", 64, "parallel"),
+        ("", 64, "batched"),
+        ("dp=dp_sgd", 2, "parallel"),
+        ("dp=dp_sgd", 64, "inprocess"),
+        ("clients.per_round=1 model=mlp train.momentum=0.5", 2, "inprocess"),
+    ],
+)
+def test_the_choice_follows_the_cohort_and_the_cores(settings, cores, engine, monkeypatch):
+    monkeypatch.setattr(choice, "cores", lambda: cores)
+    assert prepare(load_config(f"{FEW} {settings} engine=auto")).recipe.config.engine == engine
+
+
+def test_a_run_says_and_records_its_choice_and_keeps_it_on_another_machine(
+    run, capsys, monkeypatch
+):
+    first = run(f"{FEW} engine=auto rounds=1 device=cpu")
+    assert "engine=auto chose parallel." in capsys.readouterr().out
+    assert '"device": "cpu"' in (first.folder / "result.json").read_text()
+    monkeypatch.setattr(choice, "cores", lambda: 64)
+    assert run(f"engine=auto resume={first.folder} rounds=2").config["engine"] == "parallel"
+
+
+@pytest.mark.parametrize(
+    ("engine", "long_seconds", "tips"),
+    [("inprocess", 1e-9, 1), ("inprocess", 1e9, 0), ("auto", 0, 0)],
+)
+def test_a_long_run_on_the_default_engine_says_once_that_auto_is_faster(
+    run, engine, long_seconds, tips, capsys, monkeypatch
+):
+    monkeypatch.setattr(choice, "cores", lambda: 2)
+    monkeypatch.setattr(choice, "_LONG_SECONDS", long_seconds)
+    run(f"{FEW} engine={engine} rounds=3")
+    assert capsys.readouterr().out.count("engine=auto runs this faster") == tips

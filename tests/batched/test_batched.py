@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 from fl_dp.config.compose import load_config
 from fl_dp.core.simulated import Disks
 from fl_dp.data.loading import load_data
-from fl_dp.engines.batched import engine as batched_engine
+from fl_dp.engines.batched import chunks
 from fl_dp.engines.batched.steps import padded_sizes
 from fl_dp.engines.choice import fastest_engine, open_engine
 from fl_dp.flower.strategy import PrivateFedAvg
@@ -32,7 +32,8 @@ def train(overrides, **given):
     """The strategy after all rounds, and the last round's diagnostics."""
     setup = prepared(overrides, **given)
     config, plan, network = setup.recipe.config, setup.recipe.plan, setup.recipe.network
-    strategy, ledgers = PrivateFedAvg(plan, config.server, network.layout, network.initial), Disks()
+    algorithm, ledgers = setup.recipe.algorithm, Disks()
+    strategy = PrivateFedAvg(plan, config.server, network.layout, network.initial, algorithm)
     with open_engine(setup.clients) as engine:
         for number in range(1, config.rounds + 1):
             diagnostics = engine.run_round(strategy, strategy.begin_round(number).cohort, ledgers)
@@ -93,7 +94,7 @@ def test_agrees_with_inprocess_across_mechanisms_and_trust(settings):
 
 
 def test_chunks_change_nothing(monkeypatch):
-    monkeypatch.setitem(batched_engine._CHUNK_VALUES, "cpu", 30_000)
+    monkeypatch.setitem(chunks._CHUNK_VALUES, "cpu", 30_000)
     assert_engines_agree(EXACT)
 
 
@@ -226,7 +227,7 @@ class Branching(nn.Linear):
     ("model", "cause"),
     [
         (nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.BatchNorm1d(10)), "running_mean"),
-        (nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(784, 10)), "random"),
+        (nn.Sequential(nn.Flatten(), nn.AlphaDropout(), nn.Linear(784, 10)), "random"),
         (Branching(784, 10), "vmap"),
         (Counting(), "keeps state"),
     ],
@@ -235,11 +236,7 @@ def test_refuses_what_it_cannot_run_exactly(model, cause):
     clients = prepared("engine=batched", model=model).clients
     with pytest.raises(ValueError, match=f"{cause}.*engine=inprocess"):
         open_engine(clients)
-    assert fastest_engine(clients) == "inprocess"
-
-
-def test_is_the_fastest_engine_for_built_in_models():
-    assert fastest_engine(prepared("model=cnn").clients) == "batched"
+    assert fastest_engine(clients) == "parallel"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

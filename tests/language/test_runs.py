@@ -133,7 +133,7 @@ def test_clients_that_take_one_step_share_their_passes(run, task, request):
 def test_any_other_clients_go_one_by_one(run, speaking, change, tmp_path):
     dropping = tiny.saved(tmp_path / "base", "gpt2", "ForCausalLM", resid_pdrop=1e-6)
     settings = f"{speaking} train.max_examples=3 rounds=0 {change.format(dropping=dropping)}"
-    assert run(f"{settings} engine=auto").config["engine"] == "inprocess"
+    assert run(f"{settings} engine=auto").config["engine"] == "parallel"
 
 
 def test_dropout_is_the_models_own_unless_turned_off(run, speaking, tmp_path):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from federation.parts import built
 from flower.memory_grid import MemoryGrid
-from neighbours.worlds import FOR_A_CLIENT, FOR_AN_EXAMPLE, WORLDS, Augmented, Remembering
+from neighbours.worlds import DROPPING, FOR_A_CLIENT, FOR_AN_EXAMPLE, WORLDS, Augmented, Remembering
 
 from fl_dp.algorithms.choice import clipped_sizes, requested_algorithm
 from fl_dp.config.schema import AdaptiveConfig, ClientsConfig, Config, DpConfig
@@ -34,7 +34,7 @@ from fl_dp.privacy.sampler import Sampler
 # A change of 1% in each of the crowd would be twice the bound.
 CROWD = 200
 # These call one client at a time, and each call is slow.
-SMALL_COHORTS = {"inprocess": 3, "flower": 3}
+SMALL_COHORTS = {"inprocess": 3, "flower": 3, "parallel": 3}
 # Float32 rounds a sum of the crowd, and the model.
 ROUNDING = 1.001
 FIRST_ASKED = Sampler(2, 1, False, 0).cohort(1, None)[0]
@@ -112,10 +112,10 @@ class View:
 class Experiment:
     """One round of one federation, for each thing that its first unit might hold."""
 
-    def __init__(self, config, engine, world, lazy=False):
+    def __init__(self, config, engine, world, lazy=False, cohort=None):
         self.lazy = lazy
         by_example = make_plan(config, [1], [1] * 8).unit == "example"
-        cohort = 1 if by_example else SMALL_COHORTS.get(engine, CROWD)
+        cohort = 1 if by_example else cohort or SMALL_COHORTS.get(engine, CROWD)
         # One step on all examples, at a rate that makes the update their noised sum.
         steps = {"batch_size": CROWD, "lr": CROWD} if by_example else {"batch_size": 4, "lr": 0.5}
         config = replace(
@@ -208,10 +208,27 @@ def opened(clients):
 
 
 @pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize("engine", [e for e in choices(Config, "engine") if e != "auto"])
+@pytest.mark.parametrize("engine", sorted(set(choices(Config, "engine")) - {"auto", "parallel"}))
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
 def test_one_unit_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, engine, world):
     check_neighbours(Experiment(config, engine, WORLDS[world]))
+
+
+@pytest.mark.parametrize("config", [*table(), *own_noises()])
+def test_so_it_does_where_parallel_takes_one_client_at_a_time(config):
+    check_neighbours(Experiment(config, "parallel", DROPPING))
+
+
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("mechanism", ["update_gaussian", "post_training_laplace"])
+def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
+    config = Config(dp=DpConfig(mechanism=mechanism, noise_multiplier=0.5, laplace_scale=0.01))
+    check_neighbours(Experiment(config, "parallel", WORLDS[world], cohort=CROWD))
+
+
+def test_so_it_does_with_dropout_in_a_stack():
+    config = Config(dp=DpConfig(noise_multiplier=0.5))
+    check_neighbours(Experiment(config, "batched", DROPPING, cohort=20))
 
 
 @pytest.mark.parametrize("engine", SMALL_COHORTS)

@@ -70,6 +70,18 @@ class Remembering(nn.Linear):
         return super().forward(images.flatten(1) - self.mean)
 
 
+class Dropping(nn.Module):
+    """It is wide enough for the quick dropout, and takes a view that channels-last cannot give."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(1, 40, 3, padding=1), nn.GroupNorm(4, 40), nn.Dropout())
+        self.head = nn.Linear(40 * 36, 2)
+
+    def forward(self, images):
+        return self.head(self.body(images).view(len(images), -1))
+
+
 def unequal_images(client):
     size = (3, 4, 9, 10)[client % 4]
     inputs = torch.randn(size, 1, 6, 6, generator=torch.Generator().manual_seed(client))
@@ -82,6 +94,7 @@ WORLDS = {
     "any_module": World(lambda: built(Residual), unequal_images, 0.05),
     "careless": World(lambda: built(Careless), unequal_images, 0.05),
 }
+DROPPING = World(lambda: built(Dropping), unequal_images, 0.05)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import torch
 from runs.run_cases import record_in, resume, start, tiny_model
 from torch import nn
 
+from fl_dp import machine
 from fl_dp.errors import InputError, RunError
 from fl_dp.results.checkpoint import Checkpoint
-from fl_dp.rounds import room
 
 ALLOCATIONS = [
     lambda: torch.empty(2**55, dtype=torch.uint8),
@@ -82,8 +82,8 @@ def test_a_containers_limit_counts(line, file, tmp_path, monkeypatch):
     (tmp_path / "own").write_text(line)
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text("1000\n")
-    monkeypatch.setattr(room, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(room, "_GROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(machine, "_GROUPS", tmp_path)
     monkeypatch.setattr(
         psutil, "swap_memory", lambda real=psutil.swap_memory: real()._replace(free=0)
     )

@@ -7,7 +7,14 @@ from torch import Tensor, nn
 
 from fl_dp.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
-from fl_dp.engines.batched.layers import FirstLinear, Stacked, factoring_pays, stacked
+from fl_dp.engines.batched.layers import (
+    FirstLinear,
+    Stacked,
+    abreast,
+    end_to_end,
+    factoring_pays,
+    stacked,
+)
 from fl_dp.engines.batched.steps import Step, padded_sizes, padded_steps
 from fl_dp.learning.chain import through
 from fl_dp.learning.network import Network
@@ -34,8 +41,6 @@ class ChainTrainer:
                 (self._stages[-1][1] if self._stages else self._prelude).append(layer)
             activations = layer(activations)
             self._values_per_example += 2 * activations.numel()
-            if isinstance(layer, nn.Conv2d):
-                self._values_per_example += activations[0, 0].numel() * layer.weight[0].numel()
 
     def padded(self, sizes: NDArray[np.int64], *, even: bool) -> NDArray[np.int64]:
         """The size that each client trains as, which its own size decides."""
@@ -74,11 +79,19 @@ class ChainTrainer:
         for stack, (_, following) in zip(stacks, self._stages, strict=True):
             if isinstance(stack, FirstLinear):
                 product = stack.next_outputs(step.rows.shape[1])
+            elif spans:
+                product = stack.forward(spans[-1][1].detach(), clients)
             else:
+                inputs = self._inputs(rows)
                 product = stack.forward(
-                    spans[-1][1].detach() if spans else self._inputs(rows), clients
+                    abreast(inputs, clients) if inputs.dim() == 4 else inputs, clients
                 )
-            spans.append((product, through(following, product.requires_grad_())))
+            activations = product.requires_grad_()
+            for layer in following:
+                if isinstance(layer, nn.Flatten) and activations.dim() == 4:
+                    activations = end_to_end(activations, clients)
+                activations = through([layer], activations)
+            spans.append((product, activations))
         logits = spans[-1][1].detach()
         targets = self._examples.targets[rows].to(logits.device)
         changes: Tensor | None = self._logit_changes(logits, targets, step)

@@ -1,12 +1,15 @@
 """Linear and convolutional layers with different weights for each client.
 
-Activations hold all clients' batches end to end. Each layer multiplies a client's rows by that
-client's matrices alone, so examples of different clients never meet.
+Flat activations hold all clients' batches end to end. Each layer multiplies a client's values by
+that client's weights alone, so examples of different clients never meet.
 """
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor, nn
 
-from fl_dp.learning.chain import as_images, as_kernels, as_matrix, patches
+from fl_dp.learning.products import times
 from fl_dp.privacy.contributions import Contributions, Dense, product
 
 
@@ -78,14 +81,14 @@ class FactoredLinear(StackedLinear):
         self._seen[:, past:end] = inputs
         overlaps = inputs @ self._seen[:, :end].mT
         self._gram[:, past:end, :end] = overlaps
-        outputs = inputs @ self._weight.T
+        outputs = times(inputs, self._weight.T)
         if past:
             self._gram[:, :past, past:end] = overlaps[:, :, :past].mT
             outputs.baddbmm_(overlaps[:, :, :past], self._changes[:, :past])
         return outputs
 
     def _multiply_back(self, changes: Tensor) -> Tensor:
-        passed_on, past = changes @ self._weight, self._used
+        passed_on, past = times(changes, self._weight), self._used
         if past:
             passed_on.baddbmm_(changes @ self._changes[:, :past].mT, self._seen[:, :past])
         return passed_on
@@ -95,7 +98,7 @@ class FactoredLinear(StackedLinear):
         self._changes[:, past : self._used] = changes
 
     def _weight_updates(self) -> Contributions:
-        return product(self._changes, self._seen, self._gram)
+        return replace(product(self._changes, self._seen, self._gram), multiply=times)
 
 
 class FirstLinear(FactoredLinear):
@@ -104,7 +107,7 @@ class FirstLinear(FactoredLinear):
     def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
         super().__init__(layer.weight.detach(), _bias_of(layer), *inputs.shape[:2])
         self._seen, self._gram = inputs, inputs @ inputs.mT
-        self._shared = inputs @ self._weight.T
+        self._shared = times(inputs, self._weight.T)
 
     def next_outputs(self, rows: int) -> Tensor:
         past, now = slice(self._used), slice(self._used, self._used + rows)
@@ -113,39 +116,42 @@ class FirstLinear(FactoredLinear):
 
 
 class StackedConvolution:
-    """A stacked linear layer on the patches that the kernel sees."""
+    """One grouped convolution, with a group for each client. Its images lie abreast."""
 
     def __init__(self, layer: nn.Conv2d, clients: int) -> None:
-        self._layer = layer
-        self._linear = StackedLinear(as_matrix(layer).detach(), _bias_of(layer), clients)
+        self._layer, self._clients = layer, clients
+        self._start = [weight.detach() for weight in layer.parameters()]
+        self._weights = [torch.cat([weight] * clients) for weight in self._start]
+        self._weights[0] = self._weights[0].to(memory_format=torch.channels_last)
+        self._geometry = layer.stride, layer.padding, layer.dilation, False, (0, 0), clients
 
     def forward(self, images: Tensor, clients: int) -> Tensor:
-        self._shape = images.shape
-        outputs = self._linear.forward(patches(self._layer, images), clients)
-        return as_images(self._layer, outputs, images.shape)
+        self._images = images
+        kernels, bias = (*self._weights, None)[:2]
+        return torch.ops.aten.convolution(images, kernels, bias, *self._geometry)
 
     def backward(self, changes: Tensor, clients: int, *, to_inputs: bool) -> Tensor | None:
-        by_patch = self._linear.backward(changes.permute(0, 2, 3, 1), clients, to_inputs=to_inputs)
-        return None if by_patch is None else self._overlaid(by_patch, *changes.shape[2:])
+        kernels, wanted = self._weights[0], [to_inputs, True, self._layer.bias is not None]
+        passed_on, *steps = torch.ops.aten.convolution_backward(
+            changes, self._images, kernels, [len(kernels)], *self._geometry, wanted
+        )
+        for weight, step in zip(self._weights, steps, strict=False):
+            weight += step
+        return passed_on if to_inputs else None
 
     def updates(self) -> list[Contributions]:
-        matrices, *biases = self._linear.updates()
-        return [Dense(as_kernels(self._layer, matrices.dense())), *biases]
+        stacks = (weight.unflatten(0, (self._clients, -1)) for weight in self._weights)
+        return [Dense(stack.sub_(start)) for stack, start in zip(stacks, self._start, strict=True)]
 
-    def _overlaid(self, by_patch: Tensor, rows: int, columns: int) -> Tensor:
-        """Add each patch back onto the pixels that it came from."""
-        count, channels, height, width = self._shape
-        (down, across), (above, beside) = self._layer.stride, map(int, self._layer.padding)
-        by_patch = by_patch.view(count, rows, columns, *self._layer.kernel_size, channels)
-        pixels = by_patch.new_zeros(count, height + 2 * above, width + 2 * beside, channels)
-        # A block of the kernel no larger than the stride never overlaps itself.
-        for top in range(0, by_patch.shape[3], down):
-            for left in range(0, by_patch.shape[4], across):
-                block = by_patch[:, :, :, top : top + down, left : left + across]
-                target = pixels[:, top:, left:].unfold(1, block.shape[3], down)
-                target = target.unfold(2, block.shape[4], across)[:, :rows, :columns]
-                target.permute(0, 1, 2, 4, 5, 3).add_(block)
-        return pixels[:, above : above + height, beside : beside + width].permute(0, 3, 1, 2)
+
+def abreast(images: Tensor, clients: int) -> Tensor:
+    """From all clients' batches end to end, to one batch with all their channels, channels last."""
+    pixels = images.unflatten(0, (clients, -1)).permute(1, 3, 4, 0, 2).contiguous()
+    return pixels.flatten(3).permute(0, 3, 1, 2)
+
+
+def end_to_end(images: Tensor, clients: int) -> Tensor:
+    return images.unflatten(1, (clients, -1)).transpose(0, 1).flatten(0, 1)
 
 
 Stacked = StackedLinear | StackedConvolution

@@ -6,6 +6,7 @@ import torch
 from fl_dp.config.schema import TrainConfig
 from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.engines.batched.chained import ChainTrainer
+from fl_dp.engines.batched.dropout import KeyedDropout
 from fl_dp.engines.batched.single_step import SingleStepTrainer
 from fl_dp.engines.batched.vectorised import VectorisedTrainer
 from fl_dp.errors import InputError, cause_of
@@ -31,22 +32,28 @@ def choose_trainer(
         if obstacle := trainer.obstacle():
             raise cannot_batch(obstacle)
         return trainer
-    layers = chain_of(network, examples)
-    plain_sgd = settings.optimizer == "sgd" and not settings.momentum and not settings.proximal_mu
-    if layers and plain_sgd and not examples.targets.is_floating_point():
-        return ChainTrainer(network, examples, settings, layers)
-    obstacle = (
-        None
-        if layers
-        else _obstacle(network, _like(examples) if made_up else examples[:4], made_up)
-    )
-    if obstacle:
+    if chained := chain_trainer(network, examples, settings):
+        return chained
+    sample = _like(examples) if made_up else examples[:4]
+    if not chain_of(network, examples) and (obstacle := _obstacle(network, sample, made_up)):
         raise cannot_batch(obstacle)
     return VectorisedTrainer(network, examples, settings)
 
 
+def chain_trainer(
+    network: Network, examples: Examples, settings: TrainConfig
+) -> ChainTrainer | None:
+    plain_sgd = settings.optimizer == "sgd" and not settings.momentum and not settings.proximal_mu
+    if not plain_sgd or settings.schedule != "constant" or examples.targets.is_floating_point():
+        return None
+    layers = chain_of(network, examples)
+    return ChainTrainer(network, examples, settings, layers) if layers else None
+
+
 def cannot_batch(obstacle: str) -> InputError:
-    return InputError(f"engine=batched cannot run this exactly: {obstacle}. Use engine=inprocess.")
+    return InputError(
+        f"engine=batched cannot run this exactly: {obstacle}. Use engine=inprocess or engine=auto."
+    )
 
 
 def _like(examples: Examples) -> Examples:
@@ -73,10 +80,11 @@ def _obstacle(network: Network, sample: Examples, must_show: bool) -> str | None
         updates = trainer.updates([order, order], len(sample))
     except Exception as error:
         if "randomness" in str(error):
-            return "the model draws random numbers, as dropout does"
+            return "the model draws random numbers, other than for plain dropout"
         return f"torch.func.vmap stops at {cause_of(error).splitlines()[0].rstrip('.')}"
     together = torch.cat([update.dense()[0].reshape(-1) for update in updates])
-    alone = train(network, network.initial, sample, settings, np.random.default_rng(0)) - start
+    with KeyedDropout(None):
+        alone = train(network, network.initial, sample, settings, np.random.default_rng(0)) - start
     if must_show and not 0 < alone.norm() < torch.inf:
         return "a trial shows nothing of how the model trains"
     if (together - alone).norm() > 1e-3 * alone.norm() + 1e-6 * start.norm():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fl_dp.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
+from fl_dp.engines.batched.dropout import KeyedDropout
 from fl_dp.engines.batched.steps import Step, side_by_side
 from fl_dp.learning.example_gradients import batch_loss
 from fl_dp.learning.network import Network
@@ -26,6 +27,8 @@ class VectorisedTrainer:
     network: Network
     examples: Examples
     settings: TrainConfig
+    # Of each client's dropout, in this round. Without them nothing is dropped.
+    keys: Tensor | None = None
     ignores_order = False
 
     def padded(self, sizes: NDArray[np.int64], *, even: bool) -> NDArray[np.int64]:
@@ -42,30 +45,39 @@ class VectorisedTrainer:
         start = [weight.detach() for weight in self.network.trainable]
         weights = [weight.expand(clients, *weight.shape).clone() for weight in start]
         optimizer = LocalOptimizer(weights, self.settings)
-        for step in steps:
+        keys = torch.zeros(clients, dtype=torch.int64) if self.keys is None else self.keys
+        keys = keys.to(self.network.device)
+        for number, step in enumerate(steps):
             active = len(step.rows)
-            optimizer.step(self._gradients([stack[:active] for stack in weights], step), active)
+            stacks = [stack[:active] for stack in weights]
+            optimizer.step(self._gradients(stacks, keys[:active] + number, step), active)
         return [Dense(stack.sub_(weight)) for stack, weight in zip(weights, start, strict=True)]
 
-    def _gradients(self, weights: list[Tensor], step: Step) -> list[Tensor]:
+    def _gradients(self, weights: list[Tensor], keys: Tensor, step: Step) -> list[Tensor]:
         # Padding would change any loss or layer that looks across a batch, so go by length.
         lengths = step.lengths.unique().tolist()
         if len(lengths) == 1:
-            return self._of_equal_batches(weights, step.rows)
+            return self._of_equal_batches(weights, keys, step.rows)
         gradients = [torch.empty_like(stack) for stack in weights]
         for length in lengths:
             alike = (step.lengths == length).nonzero()[:, 0]
-            parts = self._of_equal_batches([w[alike] for w in weights], step.rows[alike, :length])
+            stacks, rows = [stack[alike] for stack in weights], step.rows[alike, :length]
+            parts = self._of_equal_batches(stacks, keys[alike], rows)
             for stack, part in zip(gradients, parts, strict=True):
                 stack[alike] = part
         return gradients
 
-    def _of_equal_batches(self, weights: list[Tensor], rows: Tensor) -> list[Tensor]:
+    def _of_equal_batches(self, weights: list[Tensor], keys: Tensor, rows: Tensor) -> list[Tensor]:
         # A stack of one takes other kernels, whose rounding unstable training would magnify.
         if len(rows) == 1:
-            pairs = self._of_equal_batches([torch.cat([w, w]) for w in weights], rows.repeat(2, 1))
+            doubled = [torch.cat([stack, stack]) for stack in weights]
+            pairs = self._of_equal_batches(doubled, keys.repeat(2), rows.repeat(2, 1))
             return [pair[:1] for pair in pairs]
         batches, loss = self.network.on_device(self.examples[rows]), batch_loss(self.network)
-        return list(
-            stacked_gradients(loss, weights, [batches.inputs, batches.targets], randomness="error")
-        )
+
+        def dropping(own_weights: list[Tensor], batch: list[Tensor], key: Tensor) -> Tensor:
+            with KeyedDropout(None if self.keys is None else key):
+                return loss(own_weights, batch)
+
+        stacks = weights, [batches.inputs, batches.targets], keys
+        return list(stacked_gradients(dropping, *stacks, randomness="error"))

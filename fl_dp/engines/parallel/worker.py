@@ -1,0 +1,104 @@
+"""A worker process: it shows that it computes what its parent does, and then takes jobs."""
+
+import os
+import select
+import sys
+import threading
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+import torch
+
+from fl_dp.engines.parallel.mailbox import Mailbox
+from fl_dp.errors import RunError, cause_of
+from fl_dp.machine import strict_float32
+
+# Set in a worker's environment.
+IN_WORKER = "FL_DP_WORKER"
+READY = -1
+TICKET_BYTES = 8
+
+
+class Work(Protocol):
+    def __call__(self, asked: Any, job: Any) -> Any:
+        """The same result in any process, whatever it did before."""
+
+    def sample(self) -> str:
+        """The digest of a small trial."""
+
+    def verify(self) -> None:
+        """Raises if a job left something behind that the next would see."""
+
+
+@dataclass(frozen=True)
+class Desk:
+    """What all processes share. A job's result takes its place in its slot."""
+
+    # A pipe with the number of each job that waits. Whoever reads one does that job.
+    tickets: int
+    # What all jobs of a round have in common.
+    board: Mailbox
+    slots: list[Mailbox]
+
+    @classmethod
+    def of(cls, descriptors: list[int]) -> "Desk":
+        tickets, board, *slots = descriptors
+        return cls(tickets, Mailbox(board), [Mailbox(slot) for slot in slots])
+
+    def slot(self, number: int) -> Mailbox:
+        return self.slots[number % len(self.slots)]
+
+    def take(self) -> int | None:
+        try:
+            return int.from_bytes(os.read(self.tickets, TICKET_BYTES))
+        except BlockingIOError:
+            return None
+
+
+def check_not_in_worker() -> None:
+    if IN_WORKER in os.environ:
+        raise RunError(
+            "a module that a worker must import starts a run. Move that call to a function, or "
+            'under `if __name__ == "__main__":`'
+        )
+
+
+def _serve(reports: Connection, work: Work, sample: str, desk: Desk) -> None:
+    if work.sample() != sample:
+        raise RunError(
+            "a trial gave another result there. A worker imports your modules afresh, so it does "
+            "not see their globals, or torch's settings, as you have changed them"
+        )
+    reports.send(READY)
+    waiting = select.poll()
+    waiting.register(desk.tickets, select.POLLIN)
+    while waiting.poll():
+        if (number := desk.take()) is not None:
+            slot = desk.slot(number)
+            result = work(desk.board.get(), slot.get())
+            work.verify()
+            slot.put(result)
+            reports.send(number)
+
+
+def _end_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os._exit(0)
+
+
+def main() -> None:
+    lifeline, reporting, brief, *shared = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
+    torch.set_num_threads(1)
+    reports = Connection(reporting, readable=False)
+    try:
+        # Mapped, so that all workers share one copy of the data and of any frozen weights.
+        work, sample = torch.load(f"/dev/fd/{brief}", mmap=True, weights_only=False)
+        with strict_float32(torch.device("cpu")):
+            _serve(reports, work, sample, Desk.of(shared))
+    except BaseException as error:
+        reports.send(cause_of(error))
+    finally:
+        os._exit(1)

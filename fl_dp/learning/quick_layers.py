@@ -1,0 +1,122 @@
+"""Quicker ways through common layers, for one thread of a CPU.
+
+They change the rounding, and which values dropout takes, so engines that were released without
+them do not use them.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fl_dp.learning.network import Network
+from fl_dp.learning.products import quick_linear, suits_onednn
+
+T = TypeVar("T")
+
+# Below these, setting up costs more than it saves.
+_LEAST_PRODUCT, _LEAST_DROPPED = 2**22, 2**12
+
+
+class QuickLayers:
+    """Whether they serve a client follows from that client's own training, and from no other's."""
+
+    def __init__(self, network: Network) -> None:
+        layers = list(network.module.modules())
+        is_compiled = any(type(layer).__module__.startswith("torch._dynamo") for layer in layers)
+        # DP-SGD and transformers have ways of their own.
+        suits = not (network.by_example or network.fed_task or network.mixed or is_compiled)
+        self._replacements = [
+            (layer, forward)
+            for layer in layers
+            if suits and "forward" not in vars(layer) and (forward := _replacement(layer))
+        ]
+        # It only spares an attempt: where no view fails, copying views changes nothing.
+        self._views_fail = False
+
+    def run(self, training: Callable[[], T]) -> T:
+        """`training` may be called again after it has raised, at last with the model as it is."""
+        if self._replacements and not self._views_fail:
+            with suppress(Exception), self._in_use():
+                return training()
+            self._views_fail = True
+        if self._replacements:
+            with suppress(Exception), self._in_use(), _CopyingViews() as views:
+                result = training()
+                views.check()
+                return result
+        return training()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        for layer, forward in self._replacements:
+            vars(layer)["forward"] = partial(forward, layer)
+        try:
+            yield
+        finally:
+            for layer, _ in self._replacements:
+                vars(layer).pop("forward", None)
+
+
+class _CopyingViews(TorchFunctionMode):
+    """`x.view(len(x), -1)` fails on channels-last images. A copy serves, if nothing is written."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.autograd.grad:
+            self.check()
+        try:
+            return function(*args, **kwargs or {})
+        except RuntimeError:
+            if function not in (Tensor.view, Tensor.view_as):
+                raise
+        source, *rest = args
+        copy = source.contiguous()
+        self._watched += [(tensor, tensor._version) for tensor in (source, copy)]
+        return function(copy, *rest, **kwargs or {})
+
+    def check(self) -> None:
+        watched, self._watched = self._watched, []
+        if any(tensor._version != version for tensor, version in watched):
+            raise RuntimeError("The model writes through a view.")
+
+
+def _replacement(layer: Any) -> Callable[..., Tensor] | None:
+    if type(layer) is nn.Conv2d:
+        return _channels_last
+    if type(layer) is nn.Dropout and not layer.inplace:
+        return _dropout
+    return _linear if type(layer) is nn.Linear and suits_onednn(layer.weight) else None
+
+
+def _channels_last(layer: nn.Conv2d, images: Tensor) -> Tensor:
+    """oneDNN then need not reorder them, and pooling is several times faster."""
+    return nn.Conv2d.forward(layer, images.to(memory_format=torch.channels_last))
+
+
+def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if inputs.numel() * layer.out_features < _LEAST_PRODUCT:
+        return nn.Linear.forward(layer, inputs)
+    return quick_linear(layer, True, inputs)
+
+
+def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:
+    """torch's generator takes ten times as long for each value, so it gives only the seed."""
+    size = inputs.numel()
+    if not (layer.training and 0 < layer.p < 1 and size >= _LEAST_DROPPED):
+        return nn.Dropout.forward(layer, inputs)
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((size + 1) // 2)
+    kept = torch.from_numpy(words.view(np.uint32)[:size] >= int(layer.p * 2**32))
+    # In the inputs' own order of memory, which the product then keeps.
+    scales = torch.empty_like(inputs)
+    scales.as_strided((size,), (1,)).copy_(kept.view(torch.uint8)).mul_(1 / (1 - layer.p))
+    return inputs * scales

@@ -1,0 +1,70 @@
+"""The cores, the memory and the GPU that this process may use."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """torch's threads follow OMP_NUM_THREADS and a sweep's share; joblib knows a container's."""
+    from joblib import cpu_count
+
+    return min(torch.get_num_threads(), int(cpu_count()))
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def strict_float32(device: torch.device) -> Iterator[None]:
+    """No TF32, whose rounding the clipping does not allow for, and only kernels that repeat."""
+    with ExitStack() as restore:
+        products = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+        if (shortcut := products.matmul.fp32_precision) not in ("ieee", "none"):
+            torch.set_float32_matmul_precision("highest")
+            before = "medium" if shortcut == "bf16" else "high"
+            restore.callback(torch.set_float32_matmul_precision, before)
+        if device.type == "cuda":
+            cudnn = torch.backends.cudnn
+            settings = {"benchmark": False, "deterministic": True, "allow_tf32": False}
+            restore.enter_context(cudnn.flags(cudnn.enabled, **settings))
+        yield
+
+
+def device_name(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type
+
+
+def free_memory() -> int:
+    process, swap = psutil.Process(), psutil.swap_memory().free
+    used, bounds = process.memory_info(), [psutil.virtual_memory().available + swap]
+    if sys.platform == "linux":
+        bounds += [limit + swap - used.rss for limit in _control_group_limits()]
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            bounds.append(limit - used.vms)
+    return max(0, int(min(bounds)))
+
+
+def _control_group_limits() -> Iterator[int]:
+    """Those of a container or a Slurm job, which the machine's own figures do not show."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, name = line.split(":", 2)
+        # Version 2 of the interface names no controller.
+        file = "memory.limit_in_bytes" if controller else "memory.max"
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):
+                yield int((_GROUPS / controller / level / file).read_text())

@@ -1,0 +1,190 @@
+"""Real worker processes. Each takes seconds to start, so these tests are few."""
+
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from federation.parts import built
+from neighbours.worlds import Dropping, unequal_images
+from torch import nn
+
+from fl_dp.engines.parallel import engine, pool, worker
+
+CLIENTS = {c: [*zip(*unequal_images(c), strict=True)] for c in range(8)}
+GIVEN = {"train_data": CLIENTS, "test_data": CLIENTS[3]}
+SETTINGS = "engine=parallel rounds=3 clients.per_round=6 train.batch_size=4"
+SCALE = 1.0
+
+
+@pytest.fixture
+def hire(monkeypatch):
+    """After a call, runs wait for their workers. It gives the jobs that workers have done."""
+
+    def with_workers(count=1, *, parent_helps=False):
+        done, ready_crew, finished = [], pool.Pool._ready_crew, pool.Crew.finished
+
+        def once_ready(self):
+            while not (crew := ready_crew(self)) and self._crew:
+                time.sleep(0.02)
+            return crew
+
+        def counted(self, **options):
+            done.extend(numbers := finished(self, **options))
+            return numbers
+
+        monkeypatch.setattr(engine, "cores", lambda: count + 1)
+        monkeypatch.setattr(pool, "_SECONDS_ALONE", 0)
+        monkeypatch.setattr(pool.Pool, "_ready_crew", once_ready)
+        monkeypatch.setattr(pool.Crew, "finished", counted)
+        if not parent_helps:
+            monkeypatch.setattr(worker.Desk, "take", lambda _: None)
+        return done
+
+    before = set(psutil.Process().children())
+    yield with_workers
+    assert set(psutil.Process().children()) <= before
+
+
+def assert_same(one, other):
+    assert one.privacy == other.privacy
+    assert all(map(torch.equal, one.state_dict.values(), other.state_dict.values()))
+
+
+def stacking():
+    return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(36, 2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "model"),
+    [
+        ("", Dropping),
+        ("dp=dp_sgd dp.noise_multiplier=2 budget.max_releases=2", Dropping),
+        pytest.param("algorithm=scaffold", Dropping, marks=pytest.mark.slow),
+        pytest.param("", stacking, marks=pytest.mark.slow),
+    ],
+)
+def test_workers_give_the_bits_of_one_core_across_a_resume(run, hire, settings, model, monkeypatch):
+    monkeypatch.setattr(engine, "_CHUNK_VALUES", 1)
+    given = {"model": built(model), **GIVEN}
+    whole, begun = (run(f"{SETTINGS} {settings} rounds={rounds}", **given) for rounds in (3, 1))
+    done = hire()
+    assert_same(run(f"resume={begun.folder} rounds=3", **given), whole)
+    assert len(done) > 5
+
+
+@pytest.mark.slow
+def test_so_do_several_beside_their_parent(run, hire):
+    given = {"model": built(Dropping), **GIVEN}
+    alone, done = run(f"{SETTINGS} rounds=30", **given), hire(2, parent_helps=True)
+    assert_same(run(f"{SETTINGS} rounds=30", **given), alone)
+    assert done
+
+
+class Dying(Dropping):
+    def forward(self, images):
+        # The trial has four examples, and so passes.
+        if worker.IN_WORKER in os.environ and len(images) < 4:
+            os._exit(9)
+        return super().forward(images)
+
+
+class Scaled(Dropping):
+    def forward(self, images):
+        return super().forward(images) * SCALE
+
+
+class Holding(Dropping):
+    def __reduce_ex__(self, protocol):
+        raise TypeError("it holds a connection")
+
+    def __deepcopy__(self, memo):
+        twin = built(Holding)
+        twin.load_state_dict(self.state_dict())
+        return twin
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (Dying, "a worker died"),
+        (Holding, "it holds a connection"),
+        pytest.param(Scaled, "does not see their globals", marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_that_loses_its_workers_says_why_and_has_the_same_result(
+    run, hire, model, cause, monkeypatch, capsys
+):
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    alone, _ = run(SETTINGS, model=built(model), **GIVEN), hire()
+    assert_same(run(SETTINGS, model=built(model), **GIVEN), alone)
+    said = capsys.readouterr().err
+    assert cause in said and said.count("goes on with one core") == 1
+
+
+@pytest.mark.slow
+def test_a_clients_error_names_that_client(run, hire):
+    def loss(outputs, labels):
+        if len(labels) == 3 and torch.is_grad_enabled():
+            raise ValueError("three is a crowd")
+        return nn.functional.cross_entropy(outputs, labels)
+
+    hire()
+    clients = {"a": CLIENTS[3], "b": CLIENTS[1], "odd": CLIENTS[2][:7]}
+    with pytest.raises(RuntimeError, match=r"Client 'odd' failed in round 1.*three is a crowd"):
+        run(
+            f"{SETTINGS} clients.per_round=3",
+            model=built(Dropping),
+            loss=loss,
+            train_data=clients,
+            test_data=CLIENTS[3],
+        )
+
+
+def test_a_job_with_one_thread_as_in_a_sweep_starts_no_worker(run, monkeypatch):
+    monkeypatch.setattr(pool, "_SECONDS_ALONE", 0)
+    children = []
+    count = lambda _: children.append(len(psutil.Process().children()))  # noqa: E731
+    count(None)
+    run(SETTINGS, model=built(Dropping), on_round=count, **GIVEN)
+    assert torch.get_num_threads() == 1 and len(set(children)) == 1
+
+
+SCRIPT = """
+import os, time, torch, fl_dp
+from pathlib import Path
+from fl_dp.engines.parallel import engine
+
+engine.cores = lambda: 2
+print("the script began")
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.bend = torch.nn.Conv1d(2, 2, 3), lambda x: x.tanh()
+
+    def forward(self, inputs):
+        Path(f"{os.getpid()}-{len(inputs)}.seen").touch()
+        return self.bend(self.layer(inputs))[..., 0]
+
+def until_shared(row):
+    if len(list(Path().glob("*-5.seen"))) == 2:
+        raise SystemExit("shared")
+
+pairs = [(torch.randn(2, 3), row % 2) for row in range(40)]
+settings = "engine=auto clients.count=8 clients.per_round=8 rounds=20000 eval_every=20000"
+fl_dp.run(settings, model=Net(), train_data=pairs, test_data=pairs, on_round=until_shared)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard_for_its_own_classes_and_lambdas(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    ran = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert ran.stderr.endswith("shared\n") and "one core" not in ran.stderr
+    assert ran.stdout.count("the script began") == 1
