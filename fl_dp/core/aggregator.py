@@ -89,6 +89,8 @@ class Aggregator:
     def set_model(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self.weights = self.layout.flatten(arrays).to(self._device)
+        # Arithmetic between two types would convert one of them for each reply.
+        self._wide_weights = self.weights.double()
 
     def final_model(self) -> Arrays:
         """What is evaluated and saved: the global model, or its running average."""
@@ -146,7 +148,7 @@ class Aggregator:
             self.log.record_releases([client])
             return
         if self.plan.server_adds_noise:
-            update, _ = self._curator.clipper.clip(update)
+            update, _ = self._curator.clipper.clip(update, spare=True)
         if not sums(self._algorithm):
             self.open_round.updates.append(update)
         # A private reply's weight is the plan's, whatever a client claims.
@@ -266,7 +268,7 @@ class Aggregator:
         if not np.isfinite(values.numpy()).all():
             return None
         update = values.to(self._device).double()
-        update[: len(self.weights)] -= self.weights
+        update[: len(self.weights)].sub_(self._wide_weights)
         return update
 
     def _answered(self, clients: Sequence[int]) -> Round:

@@ -1,7 +1,9 @@
 """A client's round: it pays, trains, applies the mechanism, and only then replies."""
 
 import logging
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,9 +29,25 @@ from fl_dp.learning.layout import Arrays
 from fl_dp.learning.training import Steps, descend, examples_used, ordinary_steps
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import clipped_change, privatise
-from fl_dp.privacy.randomness import Stream, training_generator
+from fl_dp.privacy.randomness import NormalsAhead, Stream, training_generator
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What clients in one process can share in a round. None of it changes a bit of a reply."""
+
+    # The flat weights that they are sent, and the same in float64.
+    start: Tensor
+    wide_start: Tensor
+    # A thread on a core that training leaves idle.
+    helper: Executor | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, arrays: Arrays) -> "Shortcuts":
+        start = _flat_start(recipe, arrays)
+        return cls(start, start.double())
 
 
 class Client:
@@ -45,6 +63,7 @@ class Client:
         diagnostics: Diagnostics | None = None,
         deployed: bool = False,
         state: bytes = b"",
+        shortcuts: Shortcuts | None = None,
     ) -> None:
         self._recipe = recipe.for_client(client_id)
         self._examples = examples
@@ -52,6 +71,7 @@ class Client:
         self._account = account
         self._diagnostics = diagnostics
         self._deployed = deployed
+        self._shortcuts = shortcuts
         # What the algorithm keeps between rounds. It never leaves the client.
         self.state = state
 
@@ -84,7 +104,7 @@ class Client:
         recipe, plan, network = self._recipe, self._recipe.plan, self._recipe.network
         diagnostics = self._diagnostics or Diagnostics()
         unchanged = recipe.unchanged_reply(arrays)
-        start = recipe.reply_layout.flatten(unchanged).to(network.device, network.dtype)
+        start = self._shortcuts.start if self._shortcuts else _flat_start(recipe, arrays)
         metrics: dict[str, Scalar] = {}
         if plan.mechanism.clips_examples:
             stream = self._stream("dp_sgd", arrays, request)
@@ -94,11 +114,12 @@ class Client:
             )
             weights = self._trained(steps, arrays, start, request)
         else:
+            stream = self._ahead(self._stream("noise", arrays, request), start)
             release = privatise(
                 plan,
-                start,
+                self._shortcuts.wide_start if self._shortcuts else start,
                 self._trained_or_unchanged(arrays, start, request),
-                self._stream("noise", arrays, request),
+                stream,
                 self._bound(request),
             )
             weights = release.weights
@@ -109,6 +130,14 @@ class Client:
         by_size = not plan.private and recipe.algorithm.weights_by_size
         weight = int(examples_used(len(self._examples), recipe.config.train)) if by_size else 1
         return Reply(recipe.reply_layout.with_values(unchanged, weights), weight, metrics)
+
+    def _ahead(self, stream: Stream, start: Tensor) -> Stream:
+        """Drawing the noise of a small model takes about as long as training it."""
+        plan, helper = self._recipe.plan, self._shortcuts and self._shortcuts.helper
+        is_one_draw = plan.own_noise is None and plan.distribution.standard_normal
+        if helper and plan.client_noise and is_one_draw and start.is_cpu:
+            return NormalsAhead(stream, len(start), helper)
+        return stream
 
     def _bound(self, request: Request) -> float | None:
         return request.clipping_norm if self._recipe.plan.dp.adaptive.enabled else None
@@ -178,3 +207,8 @@ class Client:
         change = clipped_change(plan, start, trained, self._bound(request))
         model, extra = change.to(start).tensor_split([len(start) - recipe.extra_size])
         return model[recipe.network.layout.parameter_places], extra
+
+
+def _flat_start(recipe: Recipe, arrays: Arrays) -> Tensor:
+    values = recipe.reply_layout.flatten(recipe.unchanged_reply(arrays))
+    return values.to(recipe.network.device, recipe.network.dtype)

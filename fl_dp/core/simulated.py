@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fl_dp.config.schema import Config
 from fl_dp.core.account import Account, client_budget
-from fl_dp.core.client import Client
+from fl_dp.core.client import Client, Shortcuts
 from fl_dp.core.protocol import Reply, Request
 from fl_dp.core.recipe import Recipe
 from fl_dp.data.examples import AnyExamples, Partition
@@ -45,14 +45,26 @@ class SimulatedClients:
     ids: tuple[str, ...] = ()
 
     def fit(
-        self, client: int, arrays: Arrays, request: Request, disks: Disks, diagnostics: Diagnostics
+        self,
+        client: int,
+        arrays: Arrays,
+        request: Request,
+        disks: Disks,
+        diagnostics: Diagnostics,
+        shortcuts: Shortcuts | None = None,
     ) -> Reply:
         """Build the client, as Flower does for each message, and have it answer."""
         examples, state = self.examples[self.partition[client]], disks.states.get(client, b"")
         recipe = self.recipe.for_client(client)
         with _account(recipe.plan, disks, client) as account:
             device = Client(
-                recipe, examples, client, account=account, diagnostics=diagnostics, state=state
+                recipe,
+                examples,
+                client,
+                account=account,
+                diagnostics=diagnostics,
+                state=state,
+                shortcuts=shortcuts,
             )
             with self.blaming(client, request.round):
                 reply = device.answer(arrays, request.for_client(self.recipe.plan, client))

@@ -1,12 +1,15 @@
 """`engine=inprocess`: the clients take turns in this process."""
 
 import math
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import torch
 
 from fl_dp.core.aggregator import Aggregator
+from fl_dp.core.client import Shortcuts
 from fl_dp.core.simulated import Disks, SimulatedClients
+from fl_dp.machine import threads
 from fl_dp.privacy.diagnostics import Diagnostics
 
 # Examples times weights.
@@ -20,14 +23,18 @@ class InProcessEngine:
 
     def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
         diagnostics, request = Diagnostics(), strategy.open_round.request
-        threads = torch.get_num_threads()
-        try:
+        arrays, available = strategy.arrays, torch.get_num_threads()
+        with threads(1), ThreadPoolExecutor(1) as helper:
+            plain = Shortcuts.of(self.clients.recipe, arrays)
+            helped = replace(plain, helper=helper) if available > 1 else plain
             for client in present:
-                torch.set_num_threads(1 if self._steps_are_tiny(client) else threads)
-                reply = self.clients.fit(client, strategy.arrays, request, disks, diagnostics)
+                count, shortcuts = (
+                    (1, helped) if self._steps_are_tiny(client) else (available, plain)
+                )
+                if count != torch.get_num_threads():
+                    torch.set_num_threads(count)
+                reply = self.clients.fit(client, arrays, request, disks, diagnostics, shortcuts)
                 strategy.receive(client, reply)
-        finally:
-            torch.set_num_threads(threads)
         return diagnostics
 
     def _steps_are_tiny(self, client: int) -> bool:

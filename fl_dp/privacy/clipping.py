@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class Clipped:
     def finite(self) -> Tensor:
         return self.norms.isfinite()
 
-    @property
+    @cached_property
     def within_bound(self) -> Tensor:
         return (self.factors == 1).all(dim=-1)
 
@@ -67,18 +68,18 @@ class Clipper:
             factors = torch.where(factors < _TINY, factors - _LEAST, factors).clamp_(min=0)
         return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
 
-    def clip(self, vector: Tensor) -> tuple[Tensor, Clipped]:
-        """One flat contribution, clipped in float64."""
-        vector = vector.double()
+    def clip(self, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
+        """One flat contribution, clipped in float64. A `spare` one may be written over."""
+        vector = vector.to(torch.float64, copy=not spare)
         parts = vector.split(self._groups)
         clipped = self.scaling(vector.new_tensor([[self._norm_bound(part) for part in parts]]))
         factors = clipped.factors[0].tolist()
-        if all(factor == 1 for factor in factors):
-            return vector, clipped
         if not any(factors):
-            return torch.zeros_like(vector), clipped
-        scaled = [part * factor for part, factor in zip(parts, factors, strict=True)]
-        return scaled[0] if len(scaled) == 1 else torch.cat(scaled), clipped
+            return vector.zero_(), clipped
+        for part, factor in zip(parts, factors, strict=True):
+            if factor != 1:
+                part.mul_(factor)
+        return vector, clipped
 
     def _norm_bound(self, part: Tensor) -> float:
         # A dot product is the quickest way, where it does not overflow.

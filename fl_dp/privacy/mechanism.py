@@ -58,9 +58,12 @@ class NoisySum:
             raise ValueError("Nothing was added. Begin with NoisySum.empty.")
         return self._total
 
-    def add(self, vector: Tensor) -> Clipped:
-        """One flat contribution."""
-        contribution, clipped = self._clipper.clip(vector)
+    def add(self, vector: Tensor, less: Tensor | None = None) -> Clipped:
+        """One flat contribution: `vector`, or its difference from `less`."""
+        own = vector.to(torch.float64, copy=True)
+        contribution, clipped = self._clipper.clip(
+            own if less is None else own.sub_(less), spare=True
+        )
         self._include(contribution)
         return clipped
 
@@ -141,7 +144,7 @@ def clipped_contribution(
 ) -> tuple[NoisySum, Clipped]:
     """A sum of this one client, which awaits its noise."""
     whole, contribution = plan.mechanism.clips_weights, NoisySum(plan, bound)
-    clipped = contribution.add(trained if whole else trained.double() - start)
+    clipped = contribution.add(trained, None if whole else start)
     if whole and not clipped.finite:
         # A zero update, which here means the starting weights.
         contribution = NoisySum(plan, bound)
@@ -154,7 +157,7 @@ def clipped_change(
 ) -> Tensor:
     """What `privatise` adds to `start`, but for the noise. It is private."""
     whole, contribution = plan.mechanism.clips_weights, NoisySum(plan, bound)
-    contribution.add(trained if whole else trained.double() - start)
+    contribution.add(trained, None if whole else start)
     return contribution.signal - start if whole else contribution.signal
 
 

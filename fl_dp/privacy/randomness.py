@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -114,3 +115,16 @@ class SecureStream(Stream):
     def uniform(self, size: int) -> Floats:
         bits = np.frombuffer(self._cipher.update(bytes(8 * size)), np.uint64)
         return (bits >> np.uint64(11)) * 2.0**-53
+
+
+class NormalsAhead(Stream):
+    """One draw of `size` normals, which `helper` makes while the caller does something else."""
+
+    def __init__(self, stream: Stream, size: int, helper: Executor) -> None:
+        self._unused = {size: helper.submit(stream.normal, size)}
+
+    def uniform(self, size: int) -> Floats:
+        raise NotImplementedError("Only normals were drawn ahead.")
+
+    def normal(self, size: int) -> Floats:
+        return self._unused.pop(size).result()
