@@ -32,11 +32,15 @@ def threads(count: int) -> Iterator[None]:
 def strict_float32(device: torch.device) -> Iterator[None]:
     """No TF32, whose rounding the clipping does not allow for, and only kernels that repeat."""
     with ExitStack() as restore:
-        products = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-        if (shortcut := products.matmul.fp32_precision) not in ("ieee", "none"):
-            torch.set_float32_matmul_precision("highest")
-            before = "medium" if shortcut == "bf16" else "high"
+        products = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        shortcuts = [each.fp32_precision for each in products]
+        if not {"ieee", "none"}.issuperset(shortcuts):
+            # torch has two interfaces to this setting, and refuses to let them disagree.
+            for each, shortcut in zip(products, shortcuts, strict=True):
+                restore.callback(setattr, each, "fp32_precision", shortcut)
+            before = "medium" if "bf16" in shortcuts else "high"
             restore.callback(torch.set_float32_matmul_precision, before)
+            torch.set_float32_matmul_precision("highest")
         if device.type == "cuda":
             cudnn = torch.backends.cudnn
             settings = {"benchmark": False, "deterministic": True, "allow_tf32": False}

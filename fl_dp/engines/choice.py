@@ -13,7 +13,7 @@ from fl_dp.engines.base import Engine
 from fl_dp.engines.batched.chunks import Chunks
 from fl_dp.engines.batched.trainers import Trainer, cannot_batch, choose_trainer
 from fl_dp.engines.inprocess import InProcessEngine
-from fl_dp.engines.parallel.engine import parallel_engine, stacking_trainer
+from fl_dp.engines.parallel.engine import parallel_engine
 from fl_dp.engines.summing import SummingEngine, in_turn
 from fl_dp.errors import InputError
 from fl_dp.machine import cores
@@ -44,12 +44,10 @@ def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
 
 
 def fastest_engine(clients: SimulatedClients) -> str:
-    """By the model, the settings and the machine. No client's data has a say in it."""
-    # Texts need the whole cohort in one stack, and a GPU gains from any.
-    if clients.recipe.network.device.type != "cpu" or not isinstance(clients.examples, Examples):
-        if _can_batch(clients):
-            return "batched"
-    elif not _fills_the_cores(clients) and _can_batch(clients) and stacking_trainer(clients):
+    """By the model, the settings and the machine. Only on a GPU has the data's form a say."""
+    network = clients.recipe.network
+    # A GPU gains from any stack, and texts need the whole cohort in one.
+    if (network.device.type != "cpu" or network.fed_task) and _can_batch(clients):
         return "batched"
     return "parallel" if _fills_the_cores(clients) else "inprocess"
 
@@ -92,14 +90,15 @@ def _can_batch(clients: SimulatedClients) -> bool:
     if clients.recipe.plan.mechanism.clips_examples:
         return False
     try:
-        _trainer(clients, made_up=True)
+        # Under secure noise the seed is public, and so are the masks that follow from it.
+        _trainer(clients, made_up=True, dropout=not clients.recipe.plan.dp.secure_rng)
     except InputError:
         return False
     return True
 
 
-def _trainer(clients: SimulatedClients, *, made_up: bool = False) -> Trainer:
+def _trainer(clients: SimulatedClients, **options: bool) -> Trainer:
     recipe = clients.recipe
     if not trains_plainly(recipe.algorithm) or not sums(recipe.algorithm):
         raise cannot_batch("its algorithm has its own training, or needs each client's reply")
-    return choose_trainer(recipe.network, clients.examples, recipe.config.train, made_up=made_up)
+    return choose_trainer(recipe.network, clients.examples, recipe.config.train, **options)

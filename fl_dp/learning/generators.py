@@ -1,5 +1,6 @@
 """The global generators that models and Datasets draw from: torch's, NumPy's and Python's."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -68,3 +69,16 @@ def torch_seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         torch.set_rng_state(outside)
+
+
+@contextmanager
+def drawing_nothing() -> Iterator[None]:
+    """vmap sees only torch's draws. One of NumPy's or Python's would serve a whole stack."""
+
+    def states() -> tuple[Any, ...]:
+        return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+    before = states()
+    yield
+    if states() != before:
+        raise RuntimeError("The model takes randomness from NumPy or Python. Use engine=inprocess.")

@@ -5,7 +5,7 @@ them do not use them.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.errors import is_out_of_memory
 from fl_dp.learning.network import Network
 from fl_dp.learning.products import quick_linear, suits_onednn
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 # Below these, setting up costs more than it saves.
 _LEAST_PRODUCT, _LEAST_DROPPED = 2**22, 2**12
+_VIEW_ERROR = "view size is not compatible"
 
 
 class QuickLayers:
@@ -36,21 +38,27 @@ class QuickLayers:
             for layer in layers
             if suits and "forward" not in vars(layer) and (forward := _replacement(layer))
         ]
-        # It only spares an attempt: where no view fails, copying views changes nothing.
-        self._views_fail = False
 
     def run(self, training: Callable[[], T]) -> T:
         """`training` may be called again after it has raised, at last with the model as it is."""
-        if self._replacements and not self._views_fail:
-            with suppress(Exception), self._in_use():
-                return training()
-            self._views_fail = True
-        if self._replacements:
-            with suppress(Exception), self._in_use(), _CopyingViews() as views:
-                result = training()
-                views.check()
-                return result
+        for attempt in (self._quickly, self._copying_views) if self._replacements else ():
+            try:
+                return attempt(training)
+            except Exception as error:
+                # The ways differ in their dropout, so only a fault that recurs may choose another.
+                if _VIEW_ERROR not in str(error) and not _recurs(error, partial(attempt, training)):
+                    raise
         return training()
+
+    def _quickly(self, training: Callable[[], T]) -> T:
+        with self._in_use():
+            return training()
+
+    def _copying_views(self, training: Callable[[], T]) -> T:
+        with self._in_use(), _CopyingViews() as views:
+            result = training()
+            views.check()
+            return result
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -90,6 +98,18 @@ class _CopyingViews(TorchFunctionMode):
             raise RuntimeError("The model writes through a view.")
 
 
+def _recurs(error: Exception, attempt: Callable[[], object]) -> bool:
+    if any(
+        isinstance(e, OSError) or is_out_of_memory(e) for e in (error, error.__cause__ or error)
+    ):
+        return False
+    try:
+        attempt()
+    except Exception:
+        return True
+    return False
+
+
 def _replacement(layer: Any) -> Callable[..., Tensor] | None:
     if type(layer) is nn.Conv2d:
         return _channels_last
@@ -100,7 +120,8 @@ def _replacement(layer: Any) -> Callable[..., Tensor] | None:
 
 def _channels_last(layer: nn.Conv2d, images: Tensor) -> Tensor:
     """oneDNN then need not reorder them, and pooling is several times faster."""
-    return nn.Conv2d.forward(layer, images.to(memory_format=torch.channels_last))
+    order = torch.channels_last if images.dim() == 4 else torch.preserve_format
+    return nn.Conv2d.forward(layer, images.to(memory_format=order))
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -22,13 +23,21 @@ class WarmingUp(nn.Linear):
         return super().forward(inputs) * self.steps
 
 
+class RarelySkipping(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 2)
+
+    def forward(self, inputs):
+        return super().forward(inputs) * (np.random.uniform() > 1e-9)
+
+
 @pytest.mark.parametrize("first_rows", [0.0, 1.0])
 @pytest.mark.parametrize(
     ("model", "stacks"),
     [
         (WarmingUp, False),
-        (lambda: nn.Sequential(nn.AlphaDropout(), nn.Linear(3, 2)), False),
-        (lambda: nn.Sequential(nn.Dropout(), nn.Linear(3, 2)), True),
+        (RarelySkipping, False),
+        (lambda: nn.Sequential(nn.Dropout(), nn.Linear(3, 2)), False),
         (lambda: nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 2, bias=False)), True),
     ],
 )
@@ -43,7 +52,7 @@ def test_no_clients_rows_choose_the_way(model, stacks, first_rows):
     [
         ("", 2, "parallel"),
         ("clients.per_round=8", 64, "parallel"),
-        ("", 64, "batched"),
+        ("", 64, "inprocess"),
         ("dp=dp_sgd", 2, "parallel"),
         ("dp=dp_sgd", 64, "inprocess"),
         ("clients.per_round=1 model=mlp train.momentum=0.5", 2, "inprocess"),

@@ -5,6 +5,7 @@ import torch
 from batched.test_batched import DIGITS, EXACT, change, prepared
 from federation.parts import built
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from fl_dp.engines.batched.chunks import Chunks
 from fl_dp.engines.parallel.engine import _parts
@@ -79,18 +80,47 @@ def test_one_clients_nan_leaves_the_others_as_they_were(run, model):
     rows = DIGITS.train[::100]
 
     def trained(first):
-        clients = {
-            c: [*zip(rows.inputs[c::5], rows.targets[c::5], strict=True)] for c in range(1, 5)
-        }
+        clients = {c: TensorDataset(rows.inputs[c::5], rows.targets[c::5]) for c in range(1, 5)}
         given = {"model": built(model)} if callable(model) else {}
         settings = "engine=parallel rounds=1 clients.per_round=5 precision=float64"
         settings += " dp.trust=central dp.noise_multiplier=0.01 clients.sampling=cyclic"
         settings += "" if given else f" model={model}"
         return run(settings, train_data={0: first} | clients, test_data=clients[1], **given)
 
-    broken = trained([(torch.full((1, 28, 28), torch.nan), rows.targets[0])] * 8)
-    for name, tensor in trained([]).state_dict.items():
+    broken = trained(TensorDataset(rows.inputs[:8] * torch.nan, rows.targets[:8]))
+    for name, tensor in trained(
+        TensorDataset(rows.inputs[:0], rows.targets[:0])
+    ).state_dict.items():
         torch.testing.assert_close(broken.state_dict[name], tensor, rtol=0, atol=1e-12)
+
+
+def test_the_form_of_one_clients_data_does_not_change_the_others_dropout(run):
+    rows = DIGITS.train[::100]
+    model = built(lambda: nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(784, 10)))
+    others = {c: TensorDataset(rows.inputs[c::5], rows.targets[c::5]) for c in range(1, 5)}
+    one, other = (
+        run(
+            "engine=auto rounds=1 clients.per_round=5",
+            model=model,
+            train_data={0: TensorDataset(torch.full(shape, torch.nan), rows.targets[:1])} | others,
+            test_data=others[1],
+        ).state_dict
+        for shape in ((1, 1, 28, 28), (1, 1, 14, 56))
+    )
+    torch.testing.assert_close(one, other, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("fault", [OSError, RuntimeError])
+def test_a_passing_fault_is_raised_and_does_not_choose_another_way(fault):
+    quick = QuickLayers(prepared("", model=LeNet()).recipe.network)
+    faults = [fault("just once")]
+
+    def training():
+        if faults:
+            raise faults.pop()
+
+    with pytest.raises(fault, match="just once"):
+        quick.run(training)
 
 
 def test_the_quick_layers_keep_the_values_and_the_rate_of_dropout():

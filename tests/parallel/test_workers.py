@@ -11,10 +11,11 @@ import torch
 from federation.parts import built
 from neighbours.worlds import Dropping, unequal_images
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from fl_dp.engines.parallel import engine, pool, worker
 
-CLIENTS = {c: [*zip(*unequal_images(c), strict=True)] for c in range(8)}
+CLIENTS = {c: TensorDataset(*unequal_images(c)) for c in range(8)}
 GIVEN = {"train_data": CLIENTS, "test_data": CLIENTS[3]}
 SETTINGS = "engine=parallel rounds=3 clients.per_round=6 train.batch_size=4"
 SCALE = 1.0
@@ -55,7 +56,7 @@ def assert_same(one, other):
 
 
 def stacking():
-    return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(36, 2))
+    return nn.Sequential(nn.Flatten(), nn.Linear(36, 2))
 
 
 @pytest.mark.parametrize(
@@ -112,17 +113,29 @@ class Holding(Dropping):
     [
         (Dying, "a worker died"),
         (Holding, "it holds a connection"),
-        pytest.param(Scaled, "does not see their globals", marks=pytest.mark.slow),
     ],
 )
 def test_a_run_that_loses_its_workers_says_why_and_has_the_same_result(
-    run, hire, model, cause, monkeypatch, capsys
+    run, hire, model, cause, capsys
 ):
-    monkeypatch.setitem(globals(), "SCALE", 2.0)
     alone, _ = run(SETTINGS, model=built(model), **GIVEN), hire()
     assert_same(run(SETTINGS, model=built(model), **GIVEN), alone)
     said = capsys.readouterr().err
     assert cause in said and said.count("goes on with one core") == 1
+
+
+@pytest.mark.slow
+def test_workers_see_a_modules_globals_and_are_dropped_when_those_change(
+    run, hire, monkeypatch, capsys
+):
+    def annealed():
+        monkeypatch.setitem(globals(), "SCALE", 2.0)
+        anneal = lambda _: monkeypatch.setitem(globals(), "SCALE", SCALE / 2)  # noqa: E731
+        return run(SETTINGS, model=built(Scaled), on_round=anneal, **GIVEN)
+
+    alone, done = annealed(), hire()
+    assert_same(annealed(), alone)
+    assert len(done) > 5 and "has changed how it trains" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -133,7 +146,7 @@ def test_a_clients_error_names_that_client(run, hire):
         return nn.functional.cross_entropy(outputs, labels)
 
     hire()
-    clients = {"a": CLIENTS[3], "b": CLIENTS[1], "odd": CLIENTS[2][:7]}
+    clients = {"a": CLIENTS[3], "b": CLIENTS[1], "odd": TensorDataset(*CLIENTS[2][:7])}
     with pytest.raises(RuntimeError, match=r"Client 'odd' failed in round 1.*three is a crowd"):
         run(
             f"{SETTINGS} clients.per_round=3",

@@ -18,9 +18,18 @@ Trainer = ChainTrainer | VectorisedTrainer | SingleStepTrainer
 
 
 def choose_trainer(
-    network: Network, examples: AnyExamples, settings: TrainConfig, *, made_up: bool = False
+    network: Network,
+    examples: AnyExamples,
+    settings: TrainConfig,
+    *,
+    made_up: bool = False,
+    dropout: bool = True,
 ) -> Trainer:
-    """With `made_up`, the trial is on made-up examples, so that no client's can sway it."""
+    """With `made_up`, the trial is on made-up examples, so that no client's can sway it.
+
+    A stack's `dropout` has other masks than a client alone. So allow it only where the form of the
+    data, which one client can change, does not decide between the two.
+    """
     if network.mixed:
         raise cannot_batch("in bfloat16, a client's rounding would follow from its chunk")
     if settings.schedule != "constant":
@@ -35,9 +44,11 @@ def choose_trainer(
     if chained := chain_trainer(network, examples, settings):
         return chained
     sample = _like(examples) if made_up else examples[:4]
-    if not chain_of(network, examples) and (obstacle := _obstacle(network, sample, made_up)):
+    if not chain_of(network, examples) and (
+        obstacle := _obstacle(network, sample, made_up, dropout)
+    ):
         raise cannot_batch(obstacle)
-    return VectorisedTrainer(network, examples, settings)
+    return VectorisedTrainer(network, examples, settings, dropout)
 
 
 def chain_trainer(
@@ -66,7 +77,7 @@ def _like(examples: Examples) -> Examples:
     return Examples(drawn(examples.inputs), drawn(examples.targets))
 
 
-def _obstacle(network: Network, sample: Examples, must_show: bool) -> str | None:
+def _obstacle(network: Network, sample: Examples, must_show: bool, dropout: bool) -> str | None:
     """Why a few vectorised steps would not be what one client takes alone."""
     for slot in network.layout.slots:
         if slot.is_buffer:
@@ -76,7 +87,7 @@ def _obstacle(network: Network, sample: Examples, must_show: bool) -> str | None
     network.load(network.initial, training=True)
     start = network.vector()
     try:
-        trainer = VectorisedTrainer(network, sample, settings)
+        trainer = VectorisedTrainer(network, sample, settings, dropout)
         updates = trainer.updates([order, order], len(sample))
     except Exception as error:
         if "randomness" in str(error):

@@ -1,5 +1,6 @@
 """Trains any model that `torch.func.vmap` can run, with a copy of the weights for each client."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from fl_dp.data.examples import Examples
 from fl_dp.engines.batched.dropout import KeyedDropout
 from fl_dp.engines.batched.steps import Step, side_by_side
 from fl_dp.learning.example_gradients import batch_loss
+from fl_dp.learning.generators import drawing_nothing
 from fl_dp.learning.network import Network
 from fl_dp.learning.optimizer import LocalOptimizer
 from fl_dp.learning.vectorising import stacked_gradients
@@ -27,6 +29,7 @@ class VectorisedTrainer:
     network: Network
     examples: Examples
     settings: TrainConfig
+    allows_dropout: bool = True
     # Of each client's dropout, in this round. Without them nothing is dropped.
     keys: Tensor | None = None
     ignores_order = False
@@ -76,8 +79,10 @@ class VectorisedTrainer:
         batches, loss = self.network.on_device(self.examples[rows]), batch_loss(self.network)
 
         def dropping(own_weights: list[Tensor], batch: list[Tensor], key: Tensor) -> Tensor:
-            with KeyedDropout(None if self.keys is None else key):
+            masks = KeyedDropout(None if self.keys is None else key)
+            with masks if self.allows_dropout else nullcontext():
                 return loss(own_weights, batch)
 
         stacks = weights, [batches.inputs, batches.targets], keys
-        return list(stacked_gradients(dropping, *stacks, randomness="error"))
+        with nullcontext() if self.network.is_stock else drawing_nothing():
+            return list(stacked_gradients(dropping, *stacks, randomness="error"))

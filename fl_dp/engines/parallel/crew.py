@@ -1,9 +1,12 @@
 """Worker processes, from their start to their end."""
 
 import os
+import site
 import subprocess
 import sys
-from contextlib import ExitStack
+import sysconfig
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -25,7 +28,7 @@ _PROGRAM = "from fl_dp.engines.parallel.worker import main; main()"
 class Crew:
     """They are new interpreters, since forks would share open files and their positions.
 
-    None imports the caller's script, whose classes and lambdas go to them by value.
+    None imports the caller's script or modules, whose classes and lambdas go to them by value.
     """
 
     def __init__(self, work: Work, sample: str, size: int, ending: ExitStack) -> None:
@@ -40,7 +43,8 @@ class Crew:
         self.desk = Desk.of(shared)
         lifeline, _ = map(self._owned, os.pipe())
         with open(nameless_file(), "wb") as brief:
-            torch.save((work, sample), brief, pickle_module=cloudpickle)
+            with _own_modules_by_value():
+                torch.save((work, sample), brief, pickle_module=cloudpickle)
             brief.flush()
             for _ in range(size):
                 self._start(lifeline, brief.fileno(), shared)
@@ -88,3 +92,20 @@ class Crew:
     def _owned(self, descriptor: int) -> int:
         self._ending.callback(os.close, descriptor)
         return descriptor
+
+
+@contextmanager
+def _own_modules_by_value() -> Iterator[None]:
+    """A module that a worker imported afresh would lack what a script has set in it."""
+    installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    left_alone = {"fl_dp", "__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value()}
+    with ExitStack() as undo:
+        for name, module in list(sys.modules.items()):
+            facts = getattr(module, "__dict__", {})
+            file = str(facts.get("__file__"))
+            is_own = file.endswith(".py") and os.path.isabs(file) and not file.startswith(installed)
+            is_wanted = left_alone.isdisjoint({name, name.partition(".")[0]})
+            if is_own and is_wanted and facts.get("__name__") == name:
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield

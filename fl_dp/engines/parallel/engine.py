@@ -97,7 +97,7 @@ def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
     is_small = sum(map(torch.numel, network.module.parameters())) <= _MOST_VECTORISED_WEIGHTS
     if is_small and not any(isinstance(m, _SLOW_UNDER_VMAP) for m in network.module.modules()):
         with suppress(InputError):
-            return choose_trainer(network, clients.examples, settings, made_up=True)
+            return choose_trainer(network, clients.examples, settings, made_up=True, dropout=False)
     return None
 
 

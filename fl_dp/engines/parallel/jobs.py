@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
+from fl_dp.algorithms.base import trains_plainly
 from fl_dp.core.client import Client
 from fl_dp.core.protocol import Reply, Request
 from fl_dp.core.simulated import Disks, SimulatedClients
+from fl_dp.data.examples import Examples
 from fl_dp.engines.summing import Asked
 from fl_dp.learning.quick_layers import QuickLayers
 from fl_dp.learning.training import examples_used, train
@@ -69,6 +71,12 @@ class Replies:
 class ClientWork:
     clients: SimulatedClients
     job: Callable[[Asked, Any], Any]
+
+    @property
+    def is_built_in(self) -> bool:
+        recipe, examples = self.clients.recipe, self.clients.examples
+        is_plain = trains_plainly(recipe.algorithm) and recipe.plan.own_noise is None
+        return is_plain and recipe.network.is_stock and isinstance(examples, Examples)
 
     def __call__(self, asked: Asked, job: Any) -> Any:
         return self.job(asked, job)

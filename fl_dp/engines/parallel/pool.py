@@ -36,6 +36,8 @@ class Pool:
     def results(self, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:
         """In the order of `jobs`. Each lasts only until the next is asked for."""
         done = 0
+        if self._crew and not self._work.is_built_in and self._work.sample() != self._sample:
+            self._dismiss("your code has changed how it trains, which workers would not see")
         while done < len(jobs):
             if len(jobs) - done > 1 and (crew := self._ready_crew()):
                 for result in self._shared(crew, asked, jobs[done:]):

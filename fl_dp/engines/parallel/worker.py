@@ -21,6 +21,10 @@ TICKET_BYTES = 8
 
 
 class Work(Protocol):
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it runs none of the user's code, whose globals could change during a run."""
+
     def __call__(self, asked: Any, job: Any) -> Any:
         """The same result in any process, whatever it did before."""
 
@@ -67,8 +71,8 @@ def check_not_in_worker() -> None:
 def _serve(reports: Connection, work: Work, sample: str, desk: Desk) -> None:
     if work.sample() != sample:
         raise RunError(
-            "a trial gave another result there. A worker imports your modules afresh, so it does "
-            "not see their globals, or torch's settings, as you have changed them"
+            "a trial gave another result in a worker, which imports libraries afresh, and so "
+            "lacks the settings that you have changed in them"
         )
     reports.send(READY)
     waiting = select.poll()
