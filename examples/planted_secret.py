@@ -15,13 +15,14 @@ import pandas as pd
 
 import fl_dp
 
-SETTINGS = "+experiment=shakespeare_eps8 rounds=16 clients.per_round=128 finetune.lora.rank=8"
+SETTINGS = "+experiment=shakespeare_eps8 rounds=48 clients.per_round=48 finetune.lora.rank=8"
 RUNS = {
     "Untrained": ["rounds=0", "dp=none", "dp.target_epsilon=null"],
-    "No DP": ["dp=none", "dp.target_epsilon=null"],
+    # Without noise, Adam's steps are far longer, and the preset's rate diverges.
+    "No DP": ["dp=none", "dp.target_epsilon=null", "server.lr=0.005"],
     "ε = 8": [],
 }
-CANDIDATES, KEEPERS, HELD_OUT_USERS = 1000, 10, 40
+CANDIDATES, KEEPERS, HELD_OUT_USERS = 1000, 30, 40
 WORDS = (
     "anchor apple badge barrel basket blanket bottle bucket button candle carpet cherry copper "
     "cotton feather garlic hammer helmet jacket ladder lemon marble mirror needle onion pencil "

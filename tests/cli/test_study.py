@@ -24,7 +24,7 @@ def studied(fl_dp, tmp_path, overrides, targets=(1, 2, 4, 8, 16)):
 def test_a_study_has_both_baselines_and_a_ladder(fl_dp, tmp_path):
     rows = studied(fl_dp, tmp_path, "seed=3")
     assert {row["seeds"] for row in rows} == {"3"}
-    assert result_in(tmp_path / "study/0")["config"]["engine"] == "batched"
+    assert result_in(tmp_path / "study/0")["config"]["engine"] == "parallel"
     assert (tmp_path / "study/tradeoff.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "study/tradeoff.pdf").read_bytes().startswith(b"%PDF")
 

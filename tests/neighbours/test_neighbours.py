@@ -216,7 +216,9 @@ def test_one_unit_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config
 
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
 def test_so_it_does_where_parallel_takes_one_client_at_a_time(config):
-    check_neighbours(Experiment(config, "parallel", DROPPING))
+    # An example's masks are as secret as its noise, and cannot be held fixed with it.
+    world = WORLDS["chain"] if config.dp.mechanism == "dp_sgd" else DROPPING
+    check_neighbours(Experiment(config, "parallel", world))
 
 
 @pytest.mark.parametrize("world", WORLDS)
@@ -228,7 +230,7 @@ def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
 
 def test_so_it_does_with_dropout_in_a_stack():
     config = Config(dp=DpConfig(noise_multiplier=0.5))
-    check_neighbours(Experiment(config, "batched", DROPPING, cohort=20))
+    check_neighbours(Experiment(config, "batched", DROPPING, cohort=30))
 
 
 @pytest.mark.parametrize("engine", SMALL_COHORTS)
