@@ -1,6 +1,7 @@
 """fl-dp's engines beside their peers and the floor, and how they scale. Run it on an idle machine.
 
-`compare.py [SECTION ...]` runs only those sections. Each contender gets a process of its own.
+`compare.py [SECTION ...]` runs only those sections. Each contender gets a process of its own,
+and those that are compared take turns.
 """
 
 import json
@@ -8,16 +9,20 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+
+from turns import WAITING
 
 from fl_dp.flower.guard import quiet_environment
 
 HERE = Path(__file__).parent
 PFL = "pfl==0.6.0"
-# Enough for the workers to have started before the half that is timed.
-AUTO_ROUNDS = {"mlp": 240, "cnn": 44}
+# So that a turn of `engine=auto` is not much shorter than the others'.
+AUTO_ROUNDS = {"mlp": 20, "cnn": 4}
 
 Figures = dict[str, float]
 
@@ -37,20 +42,49 @@ def pfl_python() -> str:
     return python
 
 
-def measure(script: str, arguments: str, python: str = sys.executable) -> Figures:
-    with quiet_environment() as environment:
-        command = [python, str(HERE / script), *arguments.split()]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{script} {arguments} failed:\n{done.stderr[-3000:]}")
-    figures = json.loads(next(s for s in done.stdout.splitlines()[::-1] if s.startswith("{")))
-    details = "".join(f", {key} {figures[key]}" for key in ("threads", "engine") if key in figures)
-    print(
-        f"  {script} {arguments}: {figures['seconds'] * 1000:,.0f} ms, "
-        f"peak {figures['peak_mb']:,.0f} MB{details}",
-        flush=True,
-    )
-    return figures
+class Contender:
+    def __init__(self, line: str, environment: dict[str, str], ending: ExitStack) -> None:
+        script, *arguments = line.split()
+        python = pfl_python() if script == "peer_pfl.py" else sys.executable
+        self._line, self.figures = line, Figures()
+        self._errors = ending.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        command = [python, str(HERE / script), *arguments]
+        self._process = subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes)
+        ending.enter_context(self._process)
+        ending.callback(self._process.terminate)
+        self._wait()
+
+    def take_turn(self) -> None:
+        print(file=self._process.stdin)
+        self._wait()
+
+    def _wait(self) -> None:
+        for line in self._process.stdout:
+            if line == WAITING:
+                return
+            if line.startswith("{"):
+                self.figures = json.loads(line)
+        if self._process.wait() or not self.figures:
+            self._errors.seek(0)
+            sys.exit(f"{self._line} failed:\n{self._errors.read()[-3000:]}")
+
+    def __str__(self) -> str:
+        figures = self.figures
+        details = "".join(f", {k} {figures[k]}" for k in ("threads", "engine") if k in figures)
+        cost = f"{figures['seconds'] * 1000:,.0f} ms, peak {figures['peak_mb']:,.0f} MB"
+        return f"  {self._line}: {cost}{details}"
+
+
+def measure(*lines: str) -> list[Figures]:
+    """Each of `lines` is a script with its arguments."""
+    with quiet_environment() as environment, ExitStack() as ending:
+        contenders = [Contender(line, environment, ending) for line in lines]
+        while unfinished := [contender for contender in contenders if not contender.figures]:
+            for contender in unfinished:
+                contender.take_turn()
+    print(*contenders, sep="\n", flush=True)
+    return [contender.figures for contender in contenders]
 
 
 def ratio(title: str, upper: Figures, lower: Figures, key: str = "seconds") -> None:
@@ -62,46 +96,53 @@ def fastest(contenders: list[Figures]) -> Figures:
 
 
 def against_pfl(model: str, trusts: tuple[str, ...] = ("central",)) -> None:
-    floor = measure("floor.py", model)
     for trust in trusts:
-        peer, name = measure("peer_pfl.py", f"{model} {trust}", pfl_python()), f"{model}, {trust}"
-        settings = f"{model} dp.trust={trust}"
-        auto = measure("ours.py", f"{settings} engine=auto rounds={AUTO_ROUNDS.get(model, 14)}")
-        ratio(f"{name}: pfl / auto", peer, auto)
-        ratio(f"{name}: auto / floor", auto, floor)
-        ratio(f"{name}: pfl / inprocess", peer, measure("ours.py", f"{settings} engine=inprocess"))
+        floor, peer, auto, inprocess = measure(
+            f"floor.py {model}",
+            f"peer_pfl.py {model} {trust}",
+            f"ours.py {model} {AUTO_ROUNDS.get(model, 1)} dp.trust={trust} engine=auto",
+            f"ours.py {model} 2 dp.trust={trust} engine=inprocess",
+        )
+        ratio(f"{model}, {trust}: pfl / auto", peer, auto)
+        ratio(f"{model}, {trust}: auto / floor", auto, floor)
+        ratio(f"{model}, {trust}: pfl / inprocess", peer, inprocess)
 
 
 def against_flower() -> None:
-    stock = fastest(
-        [measure("peer_flower.py", str(n)) for n in sorted({1, min(2, os.cpu_count() or 1)})]
-    )
-    ours = measure("ours.py", "mlp engine=flower")
+    """One after another, since an idle Ray still takes some of the machine."""
+    counts = sorted({1, min(2, os.cpu_count() or 1)})
+    stock = fastest([measure(f"peer_flower.py {threads}")[0] for threads in counts])
+    (ours,) = measure("ours.py mlp 1 engine=flower")
     ratio("mlp: Flower's stock simulation / flower", stock, ours)
 
 
 def against_opacus() -> None:
-    peer = fastest([measure("peer_opacus.py", mode) for mode in ("hooks", "ghost")])
-    ratio("cnn: Opacus / dp_sgd", peer, measure("ours.py", "cnn dp=dp_sgd"))
+    *peers, ours = measure(
+        "peer_opacus.py hooks", "peer_opacus.py ghost", "ours.py cnn 1 dp=dp_sgd"
+    )
+    ratio("cnn: Opacus / dp_sgd", fastest(peers), ours)
 
 
 def scaling() -> None:
-    for settings, cohort, rounds in (
-        ("mlp engine=auto", 100, (AUTO_ROUNDS["mlp"], 36)),
-        ("resnet engine=auto", 20, (16, 5)),
-        ("mlp engine=inprocess", 100, (7, 4)),
+    for model, engine, cohort in (
+        ("mlp", "auto", 100),
+        ("resnet", "auto", 20),
+        ("mlp", "inprocess", 100),
     ):
-        small, large = (
-            measure("ours.py", f"{settings} clients.per_round={times * cohort} rounds={count}")
-            for times, count in zip((1, 10), rounds, strict=True)
+        name, rounds = f"{model}, {engine}", AUTO_ROUNDS.get(model, 1) if engine == "auto" else 1
+        small, large = measure(
+            f"ours.py {model} {rounds} engine={engine} clients.per_round={cohort}",
+            f"ours.py {model} {-(-rounds // 10)} engine={engine} clients.per_round={10 * cohort}",
         )
-        ratio(f"{settings}: time for 10 times the cohort", large, small)
-        ratio(f"{settings}: memory for 10 times the cohort", large, small, "peak_mb")
-    for settings in ("mlp engine=batched rounds=21", "mlp engine=inprocess rounds=11"):
+        ratio(f"{name}: time for 10 times the cohort", large, small)
+        ratio(f"{name}: memory for 10 times the cohort", large, small, "peak_mb")
+    for engine, rounds in (("auto", AUTO_ROUNDS["mlp"]), ("inprocess", 1)):
+        line = f"ours.py mlp {rounds} engine={engine}"
         # One example each, from 4,000 digits and from 60,000 images of the same size.
-        few = measure("ours.py", f"{settings} data=mnist_5k clients.count=4000")
-        many = measure("ours.py", f"{settings} clients.count=60000")
-        ratio(f"{settings}: time for 15 times the clients, with the same cohort", many, few)
+        few, many = measure(
+            f"{line} data=mnist_5k clients.count=4000", f"{line} clients.count=60000"
+        )
+        ratio(f"mlp, {engine}: time for 15 times the clients, with the same cohort", many, few)
 
 
 SECTIONS = {

@@ -4,30 +4,29 @@
 """
 
 import sys
+from itertools import product
 
 import torch
 import workload
-
-from fl_dp.learning.models import BUILT_IN
+from turns import Turns
 
 _BATCHES = (50, 125, 500)
 
 
-def rounds(name: str) -> list[float]:
+def main(name: str) -> None:
+    examples = workload.training_set(name)
     model = workload.network(name).to(memory_format=torch.channels_last)
     weights = list(model.parameters())
-
-    def one_round(size: int) -> None:
+    turns = Turns(list(product(workload.thread_counts(), _BATCHES)))
+    for threads, size in turns:
+        torch.set_num_threads(threads)
         for start in range(0, workload.cohort(name) * workload.EXAMPLES, size):
             batch = examples[start : start + size]
             loss = torch.nn.functional.cross_entropy(model(batch.inputs), batch.targets)
             torch.autograd.grad(loss, weights)
-
-    count = 8 if name in BUILT_IN else 4
-    timings = [workload.timed(lambda size=size: one_round(size), count) for size in _BATCHES]
-    return min(timings, key=workload.median_round)
+    seconds, (threads, _) = turns.fastest()
+    workload.report({"seconds": seconds, "threads": threads})
 
 
 if __name__ == "__main__":
-    examples = workload.training_set(sys.argv[1])
-    workload.report(workload.at_best_threads(lambda: rounds(sys.argv[1])))
+    main(sys.argv[1])

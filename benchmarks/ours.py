@@ -1,18 +1,15 @@
-"""The workload on fl-dp, as a user runs it: `ours.py MODEL [OVERRIDES]`.
+"""The workload on fl-dp, as a user runs it: `ours.py MODEL ROUNDS_A_TURN [OVERRIDES]`.
 
-The time is the wall clock from one round to the next, so it includes the checkpoint. The earlier
-half of the rounds is left out, since workers start during them.
+The time is the wall clock from one round to the next, so it includes the checkpoint.
 """
 
-import statistics
 import sys
 import tempfile
-import time
-from itertools import pairwise
 
 import psutil
 import workload
 from torch.utils.data import TensorDataset
+from turns import Turns
 
 import fl_dp
 from fl_dp.learning.models import BUILT_IN
@@ -24,14 +21,13 @@ WORKLOAD = [
     f"dp.noise_multiplier={workload.NOISE}",
     # Every round then has the same number of clients, as the peers' do.
     "clients.sampling=cyclic",
-    "rounds=7",
     "eval_every=1000",
     "report=false",
     "device=cpu",
 ]
 
 
-def main(name: str, *overrides: str) -> None:
+def main(name: str, rounds_a_turn: str, *overrides: str) -> None:
     settings = [f"clients.count={workload.clients(name)}"]
     settings += [f"clients.per_round={workload.cohort(name)}"]
     given, by_example = {}, "dp=dp_sgd" in overrides
@@ -47,10 +43,12 @@ def main(name: str, *overrides: str) -> None:
             "train_data": TensorDataset(examples.inputs, examples.targets),
             "test_data": TensorDataset(examples.inputs[:100], examples.targets[:100]),
         }
-    times, workers_mb = [], [0.0]
+    turns = Turns([name] * int(rounds_a_turn))
+    clock, workers_mb = iter(turns), [0.0]
+    settings += [f"rounds={len(turns) + 2}"]
 
     def on_round(row: dict) -> None:
-        times.append(time.perf_counter())
+        next(clock, None)
         # The last round, which is not timed since it evaluates.
         if row["loss"] is not None:
             workers = psutil.Process().children()
@@ -59,9 +57,8 @@ def main(name: str, *overrides: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         arguments = [*WORKLOAD, *settings, *overrides, f"hydra.run.dir={folder}"]
         result = fl_dp.run(arguments, on_round=on_round, **given)
-    seconds = [end - start for start, end in pairwise(times[:-1])]
-    figures = {"seconds": statistics.median(seconds[len(seconds) // 2 :])}
-    workload.report(figures | {"engine": result.config["engine"]}, *workers_mb)
+    seconds, _ = turns.fastest()
+    workload.report({"seconds": seconds, "engine": result.config["engine"]}, *workers_mb)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ import sys
 import torch
 import workload
 from opacus import PrivacyEngine
+from turns import Turns
 
 
-def rounds(mode: str) -> list[float]:
+def main(mode: str) -> None:
     examples, model = workload.training_set()[: workload.SGD_EXAMPLES], workload.network("cnn")
     pairs = torch.utils.data.TensorDataset(examples.inputs, examples.targets)
     criterion = torch.nn.CrossEntropyLoss()
@@ -30,8 +31,13 @@ def rounds(mode: str) -> list[float]:
             criterion(model(batch.inputs), batch.targets).backward()
             optimizer.step()
 
-    return workload.timed(one_round, 4)
+    turns = Turns(workload.thread_counts())
+    for threads in turns:
+        torch.set_num_threads(threads)
+        one_round()
+    seconds, threads = turns.fastest()
+    workload.report({"seconds": seconds, "threads": threads})
 
 
 if __name__ == "__main__":
-    workload.report(workload.at_best_threads(lambda: rounds(sys.argv[1])))
+    main(sys.argv[1])

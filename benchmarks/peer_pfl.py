@@ -1,8 +1,6 @@
 """The workload on pfl-research: `peer_pfl.py MODEL TRUST`. It runs in its own environment."""
 
 import sys
-import time
-from itertools import pairwise
 
 import torch
 import workload
@@ -16,6 +14,7 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
+from turns import Turns
 
 
 class Classifier(torch.nn.Module):
@@ -33,15 +32,15 @@ class Classifier(torch.nn.Module):
 
 
 class Stopwatch(TrainingProcessCallback):
-    def __init__(self) -> None:
-        self.times = [time.perf_counter()]
+    def __init__(self, turns: Turns[int]) -> None:
+        self._thread_counts = iter(turns)
 
     def after_central_iteration(self, *_: object, **__: object) -> tuple[bool, Metrics]:
-        self.times.append(time.perf_counter())
+        torch.set_num_threads(next(self._thread_counts, 1))
         return False, Metrics()
 
 
-def rounds(name: str, trust: str) -> list[float]:
+def main(name: str, trust: str) -> None:
     train = workload.training_set(name)
 
     def dataset(user: int) -> Dataset:
@@ -53,10 +52,12 @@ def rounds(name: str, trust: str) -> list[float]:
     mechanism = GaussianMechanism(workload.CLIP, workload.NOISE)
     if trust == "central":
         mechanism = CentrallyAppliedPrivacyMechanism(mechanism)
-    module, stopwatch = Classifier(name), Stopwatch()
+    module, turns = Classifier(name), Turns(workload.thread_counts())
     FederatedAveraging().run(
         # It evaluates only in the first round, which is not counted.
-        NNAlgorithmParams(6, 1000, train_cohort_size=workload.cohort(name), val_cohort_size=None),
+        NNAlgorithmParams(
+            len(turns) + 1, 1000, train_cohort_size=workload.cohort(name), val_cohort_size=None
+        ),
         SimulatedBackend(users, users, [mechanism]),
         PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=0.3)),
         NNTrainHyperParams(
@@ -65,11 +66,12 @@ def rounds(name: str, trust: str) -> list[float]:
             local_learning_rate=workload.LEARNING_RATE,
         ),
         NNEvalHyperParams(local_batch_size=None),
-        [stopwatch],
+        [Stopwatch(turns)],
         send_metrics_to_platform=False,
     )
-    return [end - start for start, end in pairwise(stopwatch.times)]
+    seconds, threads = turns.fastest()
+    workload.report({"seconds": seconds, "threads": threads})
 
 
 if __name__ == "__main__":
-    workload.report(workload.at_best_threads(lambda: rounds(*sys.argv[1:])))
+    main(*sys.argv[1:])

@@ -63,14 +63,9 @@ def median_round(seconds: Sequence[float]) -> float:
     return statistics.median(seconds[1:])
 
 
-def at_best_threads(measure: Callable[[], Sequence[float]]) -> dict[str, float]:
-    """Try one thread, and double up to all of them."""
-    most, results = torch.get_num_threads(), []
-    for threads in sorted({min(2**power, most) for power in range(8)}):
-        torch.set_num_threads(threads)
-        results.append((median_round(measure()), threads))
-    seconds, threads = min(results)
-    return {"seconds": seconds, "threads": threads}
+def thread_counts() -> list[int]:
+    """One thread, and doubles up to all of them."""
+    return sorted({min(2**power, torch.get_num_threads()) for power in range(8)})
 
 
 def report(figures: dict[str, float], workers_mb: float = 0) -> None:
