@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -32,7 +33,8 @@ def threads(count: int) -> Iterator[None]:
 def strict_float32(device: torch.device) -> Iterator[None]:
     """No TF32, whose rounding the clipping does not allow for, and only kernels that repeat."""
     with ExitStack() as restore:
-        products = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+        backends: tuple[Any, ...] = torch.backends.cuda, torch.backends.mkldnn
+        products = [backend.matmul for backend in backends]
         shortcuts = [each.fp32_precision for each in products]
         if not {"ieee", "none"}.issuperset(shortcuts):
             # torch has two interfaces to this setting, and refuses to let them disagree.

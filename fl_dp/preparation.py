@@ -83,10 +83,13 @@ class Setup:
     warnings: tuple[str, ...] = ()
     score_names: tuple[str, ...] = ()
     pretrained: Pretrained | None = None
+    began_in_0_1: bool = False
 
     @property
     def clients(self) -> SimulatedClients:
-        return SimulatedClients(self.recipe, self.data.train, self.partition, self.data.client_ids)
+        return SimulatedClients(
+            self.recipe, self.data.train, self.partition, self.data.client_ids, self.began_in_0_1
+        )
 
     def fingerprint(self) -> str:
         return fingerprint(self.recipe, self.data, self.partition, self.given)
@@ -153,7 +156,9 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     if given.task is not None:
         # What the trial changed is a counter or a cache, and no setting.
         names["task"] = described(task, [k for k, v in vars(task).items() if before.get(k) is v])
-    setup = Setup(recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained)
+    setup = Setup(
+        recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained, began_in_0_1
+    )
     if config.engine != "auto":
         return setup
     # The config then names it, so a resumed run keeps it.

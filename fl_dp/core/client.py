@@ -1,7 +1,6 @@
 """A client's round: it pays, trains, applies the mechanism, and only then replies."""
 
 import logging
-from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,7 @@ from fl_dp.learning.layout import Arrays
 from fl_dp.learning.training import Steps, descend, examples_used, ordinary_steps
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import clipped_change, privatise
-from fl_dp.privacy.randomness import NormalsAhead, Stream, training_generator
+from fl_dp.privacy.randomness import NoDraws, Stream, training_generator
 
 _log = logging.getLogger(__name__)
 
@@ -41,8 +40,8 @@ class Shortcuts:
     # The flat weights that they are sent, and the same in float64.
     start: Tensor
     wide_start: Tensor
-    # A thread on a core that training leaves idle.
-    helper: Executor | None = None
+    # This one client's own, where its draw has begun already.
+    noise: Stream | None = None
 
     @classmethod
     def of(cls, recipe: Recipe, arrays: Arrays) -> "Shortcuts":
@@ -114,7 +113,7 @@ class Client:
             )
             weights = self._trained(steps, arrays, start, request)
         else:
-            stream = self._ahead(self._stream("noise", arrays, request), start)
+            stream = self._noise_stream(arrays, request)
             release = privatise(
                 plan,
                 self._shortcuts.wide_start if self._shortcuts else start,
@@ -131,13 +130,10 @@ class Client:
         weight = int(examples_used(len(self._examples), recipe.config.train)) if by_size else 1
         return Reply(recipe.reply_layout.with_values(unchanged, weights), weight, metrics)
 
-    def _ahead(self, stream: Stream, start: Tensor) -> Stream:
-        """Drawing the noise of a small model takes about as long as training it."""
-        plan, helper = self._recipe.plan, self._shortcuts and self._shortcuts.helper
-        is_one_draw = plan.own_noise is None and plan.distribution.standard_normal
-        if helper and plan.client_noise and is_one_draw and start.is_cpu:
-            return NormalsAhead(stream, len(start), helper)
-        return stream
+    def _noise_stream(self, arrays: Arrays, request: Request) -> Stream:
+        if not self._recipe.plan.client_noise:
+            return NoDraws()
+        return (self._shortcuts and self._shortcuts.noise) or self._stream("noise", arrays, request)
 
     def _bound(self, request: Request) -> float | None:
         return request.clipping_norm if self._recipe.plan.dp.adaptive.enabled else None

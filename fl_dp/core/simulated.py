@@ -43,6 +43,7 @@ class SimulatedClients:
     partition: Partition
     # What the user calls each client, where that is not its number.
     ids: tuple[str, ...] = ()
+    began_in_0_1: bool = False
 
     def fit(
         self,

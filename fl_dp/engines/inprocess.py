@@ -1,19 +1,26 @@
 """`engine=inprocess`: the clients take turns in this process."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, pairwise
 
 import torch
+from torch import nn
 
 from fl_dp.core.aggregator import Aggregator
 from fl_dp.core.client import Shortcuts
 from fl_dp.core.simulated import Disks, SimulatedClients
+from fl_dp.learning.pooling import quick_pooling
 from fl_dp.machine import threads
 from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.randomness import NormalsAhead, Stream
 
 # Examples times weights.
 _TINY_STEP = 2**22
+# These use each weight at many places of an example, so theirs count several times.
+_REUSING_LAYERS, _REUSES = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention), 7
 
 
 @dataclass
@@ -23,25 +30,48 @@ class InProcessEngine:
 
     def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
         diagnostics, request = Diagnostics(), strategy.open_round.request
-        arrays, available = strategy.arrays, torch.get_num_threads()
-        with threads(1), ThreadPoolExecutor(1) as helper:
-            plain = Shortcuts.of(self.clients.recipe, arrays)
-            helped = replace(plain, helper=helper) if available > 1 else plain
-            for client in present:
-                count, shortcuts = (
-                    (1, helped) if self._steps_are_tiny(client) else (available, plain)
-                )
+        recipe, arrays, available = self.clients.recipe, strategy.arrays, torch.get_num_threads()
+        with threads(1), ThreadPoolExecutor(1) as helper, quick_pooling(recipe.network):
+            shared = Shortcuts.of(recipe, arrays)
+            noises = (
+                self._drawn_ahead(client, request.round, helper) if available > 1 else None
+                for client in present
+            )
+            # In pairs, so that the next client's draw is always under way.
+            for client, (noise, _) in zip(present, pairwise(chain(noises, [None])), strict=True):
+                count = 1 if self._steps_are_tiny(client) else available
                 if count != torch.get_num_threads():
                     torch.set_num_threads(count)
+                shortcuts = replace(shared, noise=noise)
                 reply = self.clients.fit(client, arrays, request, disks, diagnostics, shortcuts)
                 strategy.receive(client, reply)
         return diagnostics
+
+    def _drawn_ahead(self, client: int, round_number: int, helper: Executor) -> Stream | None:
+        """A small model's noise takes longer than its training, which leaves a core idle."""
+        recipe, plan = self.clients.recipe, self.clients.recipe.plan.for_client(client)
+        is_one_draw = plan.own_noise is None and plan.distribution.standard_normal
+        if plan.mechanism.clips_examples or not (plan.client_noise and is_one_draw):
+            return None
+        if recipe.network.device.type != "cpu" or not self._steps_are_tiny(client):
+            return None
+        stream = plan.stream("noise", client, round_number)
+        return NormalsAhead(stream, sum(recipe.reply_layout.sizes), helper)
 
     def _steps_are_tiny(self, client: int) -> bool:
         """Then threads cost more than they save, and on a busy machine many times more.
 
         Threads change the rounding, so the answer follows from this client's size alone.
         """
-        recipe = self.clients.recipe
-        batch = min(recipe.config.train.batch_size, len(self.clients.partition[client]))
-        return batch * sum(map(math.prod, recipe.network.whole_layout.shapes)) < _TINY_STEP
+        batch_size = self.clients.recipe.config.train.batch_size
+        return min(batch_size, len(self.clients.partition[client])) * self._weights < _TINY_STEP
+
+    @cached_property
+    def _weights(self) -> int:
+        network = self.clients.recipe.network
+        count = sum(map(math.prod, network.whole_layout.shapes))
+        # Such a run keeps its threads, so that a round that was cut short replays to the bit.
+        if self.clients.began_in_0_1:
+            return count
+        reusing = (m for m in network.module.modules() if isinstance(m, _REUSING_LAYERS))
+        return count + _REUSES * sum(w.numel() for layer in reusing for w in layer.parameters())

@@ -97,6 +97,7 @@ class Network:
             if name not in state
         }
         self.attributes = Attributes(self.module)
+        self._layers = list(self.module.modules())
         # Whether training runs none of the user's code, and so draws from torch's generator alone.
         self.is_stock = (
             self.device.type == "cpu"
@@ -158,7 +159,9 @@ class Network:
                 )
             self.resident.restore(state)
         self.forget()
-        self.module.train(training)
+        # Setting the mode takes far longer than looking at it.
+        if not self.is_stock or any(layer.training != training for layer in self._layers):
+            self.module.train(training)
         for layer in self._frozen_norms:
             layer.eval()
 

@@ -34,6 +34,9 @@ class LocalOptimizer:
         settings = self._settings
         rate = settings.lr * rate_left(settings.schedule, self._steps, self._total)
         self._steps += 1
+        if leading is None and not (self._anchors or self._means):
+            torch._foreach_sub_(self._weights, list(gradients), alpha=rate)
+            return
 
         def part(tensor: Tensor) -> Tensor:
             return tensor if leading is None else tensor[:leading]

@@ -1,14 +1,13 @@
 """Quicker kernels for large layers on a CPU. They change only the rounding."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
+from fl_dp.learning.forwards import Forward, Forwards
 from fl_dp.pretrained.libraries import is_conv1d, is_library_layer
 
 # In a smaller product, oneDNN's set-up costs more than it saves.
@@ -19,25 +18,14 @@ class Kernels:
     """torch gives float32 products to MKL, which on AMD's processors has half oneDNN's speed."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._replacements = [
-            (layer, forward)
-            for layer in model.modules()
-            if "forward" not in vars(layer) and (forward := _replacement(layer))
-        ]
+        self._forwards = Forwards(model, _replacement)
 
-    @contextmanager
-    def in_use(self, *, weight_gradients: bool = True) -> Iterator[None]:
+    def in_use(self, *, weight_gradients: bool = True) -> AbstractContextManager[None]:
         """For forward passes, but not under `torch.func`, which cannot see into these."""
-        for layer, forward in self._replacements:
-            vars(layer)["forward"] = partial(forward, layer, weight_gradients)
-        try:
-            yield
-        finally:
-            for layer, _ in self._replacements:
-                del vars(layer)["forward"]
+        return self._forwards.in_use(weight_gradients)
 
 
-def _replacement(layer: Any) -> Callable[..., Tensor] | None:
+def _replacement(layer: Any) -> Forward | None:
     if type(layer).__name__ == "NewGELUActivation" and is_library_layer(layer):
         return _fused_gelu
     if type(layer) is not nn.Linear and not is_conv1d(layer):

@@ -4,8 +4,7 @@ They change the rounding, and which values dropout takes, so engines that were r
 them do not use them.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fl_dp.errors import is_out_of_memory
+from fl_dp.learning.forwards import Forward, Forwards, is_compiled
 from fl_dp.learning.network import Network
 from fl_dp.learning.products import quick_linear, suits_onednn
 
@@ -29,19 +29,14 @@ class QuickLayers:
     """Whether they serve a client follows from that client's own training, and from no other's."""
 
     def __init__(self, network: Network) -> None:
-        layers = list(network.module.modules())
-        is_compiled = any(type(layer).__module__.startswith("torch._dynamo") for layer in layers)
         # DP-SGD and transformers have ways of their own.
-        suits = not (network.by_example or network.fed_task or network.mixed or is_compiled)
-        self._replacements = [
-            (layer, forward)
-            for layer in layers
-            if suits and "forward" not in vars(layer) and (forward := _replacement(layer))
-        ]
+        has_own_way = network.by_example or network.fed_task or network.mixed
+        suits = not (has_own_way or is_compiled(network.module))
+        self._forwards = Forwards(network.module, _replacement if suits else lambda layer: None)
 
     def run(self, training: Callable[[], T]) -> T:
         """`training` may be called again after it has raised, at last with the model as it is."""
-        for attempt in (self._quickly, self._copying_views) if self._replacements else ():
+        for attempt in (self._quickly, self._copying_views) if self._forwards else ():
             try:
                 return attempt(training)
             except Exception as error:
@@ -51,24 +46,14 @@ class QuickLayers:
         return training()
 
     def _quickly(self, training: Callable[[], T]) -> T:
-        with self._in_use():
+        with self._forwards.in_use():
             return training()
 
     def _copying_views(self, training: Callable[[], T]) -> T:
-        with self._in_use(), _CopyingViews() as views:
+        with self._forwards.in_use(), _CopyingViews() as views:
             result = training()
             views.check()
             return result
-
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        for layer, forward in self._replacements:
-            vars(layer)["forward"] = partial(forward, layer)
-        try:
-            yield
-        finally:
-            for layer, _ in self._replacements:
-                vars(layer).pop("forward", None)
 
 
 class _CopyingViews(TorchFunctionMode):
@@ -110,7 +95,7 @@ def _recurs(error: Exception, attempt: Callable[[], object]) -> bool:
     return False
 
 
-def _replacement(layer: Any) -> Callable[..., Tensor] | None:
+def _replacement(layer: Any) -> Forward | None:
     if type(layer) is nn.Conv2d:
         return _channels_last
     if type(layer) is nn.Dropout and not layer.inplace:

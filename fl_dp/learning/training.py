@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fl_dp.config.schema import TrainConfig
 from fl_dp.data.examples import AnyExamples, Examples, Records
+from fl_dp.learning.dense_chain import DenseChain
 from fl_dp.learning.generators import torch_seeded
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.micro_batches import accumulated_gradients
@@ -53,6 +54,10 @@ def ordinary_steps(
     orders = torch.from_numpy(epoch_orders(len(examples), settings, generator))
     count = settings.epochs * -(-orders.shape[1] // settings.batch_size)
     only_torch = network.is_stock and isinstance(examples, Examples) and not own_algorithm
+    if only_torch and (dense := DenseChain.of(network, cast(Examples, examples))):
+        batches = _batches(network, examples, orders, settings.batch_size)
+        yield Steps(count, (dense.gradients(*batch) for batch, _ in batches))
+        return
     with (torch_seeded if only_torch else network.seeded)(int(generator.integers(2**32))):
         yield Steps(count, _gradients(network, examples, orders, settings.batch_size))
 

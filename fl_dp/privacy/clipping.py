@@ -71,7 +71,7 @@ class Clipper:
     def clip(self, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
         """One flat contribution, clipped in float64. A `spare` one may be written over."""
         vector = vector.to(torch.float64, copy=not spare)
-        parts = vector.split(self._groups)
+        parts = vector.split(self.sizes) if self.scope == "per_layer" else (vector,)
         clipped = self.scaling(vector.new_tensor([[self._norm_bound(part) for part in parts]]))
         factors = clipped.factors[0].tolist()
         if not any(factors):

@@ -117,6 +117,13 @@ class SecureStream(Stream):
         return (bits >> np.uint64(11)) * 2.0**-53
 
 
+class NoDraws(Stream):
+    """For a release without noise, which need not pay for a generator."""
+
+    def uniform(self, size: int) -> Floats:
+        raise NotImplementedError("This release was planned without noise.")
+
+
 class NormalsAhead(Stream):
     """One draw of `size` normals, which `helper` makes while the caller does something else."""
 

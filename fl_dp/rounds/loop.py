@@ -100,7 +100,8 @@ class Run:
                 empty = empty_row(empty, scores)
                 row = empty | row | scores
                 state.rows.append(row)
-                state.save(going_on=True)
+                with self._threads_for_the_server():
+                    state.save(going_on=True)
                 metrics.update(state.rows)
                 self._warn_about(current, diagnostics)
                 show(row, scores)

@@ -1,0 +1,123 @@
+"""What makes `inprocess` quick changes no bit of what a client computes."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from batched.test_batched import UNEQUAL, change, prepared
+from federation.parts import quick_config
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from fl_dp.config.compose import load_config
+from fl_dp.data.examples import Examples
+from fl_dp.engines.inprocess import InProcessEngine
+from fl_dp.learning.dense_chain import DenseChain
+from fl_dp.learning.network import Network
+from fl_dp.learning.pooling import quick_pooling
+from fl_dp.machine import threads
+from fl_dp.preparation import prepare
+from fl_dp.results.resume import resumed_config
+
+
+def network_of(*layers, settings=""):
+    return Network(nn.Sequential(*layers), quick_config(f"device=cpu {settings}"))
+
+
+def same_bits(ours, theirs):
+    torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+@pytest.mark.parametrize("count", [1, 7, 40])
+def test_a_dense_chain_gives_autograds_gradients(precision, count):
+    torch.manual_seed(count)
+    hidden = nn.Sequential(nn.Linear(128, 9, bias=False), nn.Linear(9, 64), nn.ReLU())
+    layers = nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), hidden, nn.Linear(64, 10)
+    network = network_of(*layers, settings=f"precision={precision}")
+    inputs = torch.randn(count, 1, 28, 28, dtype=network.dtype)
+    targets = torch.randint(10, (count,))
+    # torch's loss leaves such an example out.
+    targets[3:4] = -100
+    dense = DenseChain.of(network, Examples(inputs, targets))
+    loss = cross_entropy(network.module(inputs), targets)
+    same_bits(dense.gradients(inputs, targets), torch.autograd.grad(loss, network.trainable))
+
+
+def test_any_other_model_is_left_to_autograd():
+    examples = Examples(torch.ones(2, 4), torch.tensor([0, 1]))
+    hooked = nn.Linear(4, 3)
+    hooked.register_forward_hook(lambda layer, inputs, outputs: 2 * outputs)
+    others = [
+        network_of(nn.ReLU(), nn.Linear(4, 3)),
+        network_of(nn.Linear(4, 3), nn.Tanh()),
+        network_of(nn.Linear(4, 3), nn.Dropout()),
+        network_of(nn.Linear(4, 1)),
+        network_of(hooked),
+        network_of(nn.Linear(4, 3), settings="finetune.freeze=[0.bias]"),
+        network_of(nn.Linear(4, 3), settings="precision=bfloat16"),
+    ]
+    assert [DenseChain.of(network, examples) for network in others] == [None] * len(others)
+    plain = network_of(nn.Linear(4, 3))
+    assert DenseChain.of(plain, examples)
+    assert not DenseChain.of(plain, replace(examples, targets=torch.eye(3)[:2]))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(2),
+        nn.MaxPool2d(2, stride=1),
+        nn.MaxPool2d((3, 2), (2, 1), padding=1, dilation=(1, 2), ceil_mode=True),
+        nn.MaxPool2d(9),
+    ],
+    ids=str,
+)
+def test_quick_pooling_gives_torchs_values_slopes_and_layout(pool):
+    torch.manual_seed(0)
+    network = network_of(pool, nn.Conv2d(19, 2, 1))
+    # Few levels, so that most windows have ties.
+    images = torch.randint(3, (3, 19, 9, 9)).float()
+    images[0, 0], images[1, 2, 4:6, 4] = -torch.inf, torch.nan
+    images.requires_grad_()
+
+    def passes():
+        pooled = network.module[0](images)
+        weights = torch.linspace(-1, 1, pooled.numel()).view_as(pooled)
+        (slopes,) = torch.autograd.grad(pooled, images, weights)
+        return pooled, slopes, torch.tensor([pooled.stride(), slopes.stride()])
+
+    plain = passes()
+    with quick_pooling(network):
+        quick = passes()
+        mapped = torch.vmap(network.module[0])(images[None])
+    assert type(quick[0].grad_fn) is not type(plain[0].grad_fn)
+    same_bits([*quick, mapped[0]], [*plain, plain[0]])
+    assert "forward" not in vars(network.module[0])
+
+
+def test_noise_that_is_drawn_ahead_is_each_clients_own():
+    def after_a_round(cores):
+        with threads(cores):
+            return change(f"{UNEQUAL} rounds=2 train.batch_size=4 dp.noise_multiplier=1")
+
+    same_bits([after_a_round(2)], [after_a_round(1)])
+
+
+def test_a_run_from_version_0_1_keeps_one_thread_for_its_convolutions(tmp_path, monkeypatch):
+    def convolutions():
+        return nn.Sequential(nn.Conv2d(1, 64, 28), nn.Flatten(), nn.Linear(64, 10))
+
+    clients = prepared(
+        "clients.count=2 clients.per_round=2 train.batch_size=20", model=convolutions()
+    ).clients
+    assert not InProcessEngine(clients)._steps_are_tiny(0)
+    assert InProcessEngine(replace(clients, began_in_0_1=True))._steps_are_tiny(0)
+
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/run_v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    config = load_config("resume=run")
+    assert prepare(resumed_config(config, ["resume=run"])).clients.began_in_0_1
+    assert not clients.began_in_0_1
