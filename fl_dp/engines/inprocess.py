@@ -63,15 +63,17 @@ class InProcessEngine:
 
         Threads change the rounding, so the answer follows from this client's size alone.
         """
-        batch_size = self.clients.recipe.config.train.batch_size
-        return min(batch_size, len(self.clients.partition[client])) * self._weights < _TINY_STEP
+        clients = self.clients
+        size: float = len(clients.partition[client])
+        # Such a run keeps its threads, so that a round that was cut short replays to the bit.
+        if clients.began_in_0_1:
+            size = len(clients.examples) / len(clients.partition)
+        return min(clients.recipe.config.train.batch_size, size) * self._weights < _TINY_STEP
 
     @cached_property
     def _weights(self) -> int:
         network = self.clients.recipe.network
         count = sum(map(math.prod, network.whole_layout.shapes))
-        # Such a run keeps its threads, so that a round that was cut short replays to the bit.
-        if self.clients.began_in_0_1:
-            return count
         reusing = (m for m in network.module.modules() if isinstance(m, _REUSING_LAYERS))
-        return count + _REUSES * sum(w.numel() for layer in reusing for w in layer.parameters())
+        reused = sum(weight.numel() for layer in reusing for weight in layer.parameters())
+        return count if self.clients.began_in_0_1 else count + _REUSES * reused

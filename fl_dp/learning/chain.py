@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 
 from fl_dp.data.examples import Examples
 from fl_dp.learning.network import Network
-from fl_dp.learning.resident import is_stock_layer
 from fl_dp.tasks.supervised import Supervised
 
 # None of these has weights or mixes examples.
@@ -23,9 +22,10 @@ def chain_of(network: Network, examples: Examples) -> list[nn.Module] | None:
     All weights train, none is tied, and the loss is the default one.
     """
     layers = list(_leaves(network.module))
-    stock = all(map(is_stock_layer, network.module.modules()))
-    weights = [id(weight) for layer in layers for weight in layer.parameters()]
-    if not stock or network.mixed or not isinstance(network.task, Supervised):
+    # In the order in which the fast paths give them, which pruning can leave reversed.
+    named = (layer._parameters.get(name) for layer in layers for name in ("weight", "bias"))
+    weights = [id(weight) for weight in named if weight is not None]
+    if not network.has_stock_layers or network.mixed or not isinstance(network.task, Supervised):
         return None
     if weights != [id(weight) for weight in network.trainable]:
         return None

@@ -66,6 +66,9 @@ class DenseChain:
 
 
 def _is_dense(layers: Sequence[nn.Module]) -> bool:
+    # At a width of 1, autograd multiplies the other way round, which rounds differently.
+    if any(1 in layer.weight.shape for layer in layers if isinstance(layer, nn.Linear)):
+        return False
     kinds = [type(layer) for layer in layers]
     pairs = zip([None, *kinds], kinds, strict=False)
     return all(k in (nn.Flatten, nn.Linear) or (b, k) == (nn.Linear, nn.ReLU) for b, k in pairs)

@@ -25,12 +25,18 @@ class Forwards:
     @contextmanager
     def in_use(self, *options: object) -> Iterator[None]:
         for layer, forward in self._pairs:
-            vars(layer)["forward"] = partial(forward, layer, *options)
+            vars(layer)["forward"] = partial(_call, forward, layer, options)
         try:
             yield
         finally:
             for layer, _ in self._pairs:
                 vars(layer).pop("forward", None)
+
+
+def _call(forward: Forward, layer: nn.Module, options: Any, /, *inputs: Any, **named: Any) -> Any:
+    if named:
+        return type(layer).forward(layer, *inputs, **named)
+    return forward(layer, *options, *inputs)
 
 
 def is_compiled(model: nn.Module) -> bool:

@@ -20,7 +20,7 @@ from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.models import check_size, load_weights
 from fl_dp.learning.precision import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
 from fl_dp.learning.products import Kernels
-from fl_dp.learning.resident import Attributes, Resident, is_stock_layer
+from fl_dp.learning.resident import Attributes, Resident, has_global_hooks, is_stock_layer
 from fl_dp.pretrained.libraries import is_adapted, transformer_in
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.tasks.base import Task
@@ -98,13 +98,16 @@ class Network:
         }
         self.attributes = Attributes(self.module)
         self._layers = list(self.module.modules())
+        self.has_stock_layers = not has_global_hooks() and all(
+            is_stock_layer(layer) and "forward" not in vars(layer) for layer in self._layers
+        )
         # Whether training runs none of the user's code, and so draws from torch's generator alone.
         self.is_stock = (
             self.device.type == "cpu"
             and isinstance(self.task, Supervised)
             and type(self.task).__module__.startswith("fl_dp.")
             and self.task.loss_function is None
-            and all(map(is_stock_layer, self.module.modules()))
+            and self.has_stock_layers
         )
         # Around each example's passes. A node turns an exit or a panic there into an `Exception`.
         self.containing_faults: Callable[[], AbstractContextManager[None]] = nullcontext

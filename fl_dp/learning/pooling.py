@@ -27,7 +27,9 @@ def _pooled(layer: nn.MaxPool2d, images: Tensor) -> Tensor:
     """torch vectorises the search only where channels come last, so that alone is done there."""
     is_plain = type(images) is Tensor and not torch._C._are_functorch_transforms_active()
     suits = is_plain and images.dim() == 4 and images.shape[1] >= _LEAST_CHANNELS
-    if not (suits and images.is_contiguous() and images.dtype in (torch.float32, torch.float64)):
+    # A single pixel is in both orders at once, and gets other strides from torch.
+    suits = suits and images.is_contiguous() and images.shape[2:] != (1, 1)
+    if not (suits and images.dtype in (torch.float32, torch.float64)):
         return nn.MaxPool2d.forward(layer, images)
     window = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
     return _MaxPool.apply(images, window)

@@ -106,6 +106,11 @@ def has_hooks(layer: nn.Module) -> bool:
     return bool(forward or backward)
 
 
+def has_global_hooks() -> bool:
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return any(getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds)
+
+
 def _settings_of(holder: object) -> dict[str, Any]:
     return {key: _shallow(value) for key, value in vars(holder).items() if key not in _TORCHS_OWN}
 

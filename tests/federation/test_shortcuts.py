@@ -10,6 +10,7 @@ from batched.test_batched import UNEQUAL, change, prepared
 from federation.parts import quick_config
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import prune
 
 from fl_dp.config.compose import load_config
 from fl_dp.data.examples import Examples
@@ -50,7 +51,15 @@ def test_any_other_model_is_left_to_autograd():
     examples = Examples(torch.ones(2, 4), torch.tensor([0, 1]))
     hooked = nn.Linear(4, 3)
     hooked.register_forward_hook(lambda layer, inputs, outputs: 2 * outputs)
+    reversed_ = prune.remove(prune.identity(nn.Linear(4, 3), "weight"), "weight")
+    patched = nn.Sequential(nn.Linear(4, 3))
+    patched.forward = torch.sin
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        under_a_global_hook = network_of(nn.Linear(4, 3))
     others = [
+        network_of(reversed_),
+        network_of(patched),
+        under_a_global_hook,
         network_of(nn.ReLU(), nn.Linear(4, 3)),
         network_of(nn.Linear(4, 3), nn.Tanh()),
         network_of(nn.Linear(4, 3), nn.Dropout()),
@@ -93,8 +102,9 @@ def test_quick_pooling_gives_torchs_values_slopes_and_layout(pool):
     with quick_pooling(network):
         quick = passes()
         mapped = torch.vmap(network.module[0])(images[None])
+        by_keyword = network.module[0](input=images)
     assert type(quick[0].grad_fn) is not type(plain[0].grad_fn)
-    same_bits([*quick, mapped[0]], [*plain, plain[0]])
+    same_bits([*quick, mapped[0], by_keyword], [*plain, plain[0], plain[0]])
     assert "forward" not in vars(network.module[0])
 
 

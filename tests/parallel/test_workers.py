@@ -1,5 +1,6 @@
 """Real worker processes. Each takes seconds to start, so these tests are few."""
 
+import io
 import os
 import subprocess
 import sys
@@ -13,7 +14,11 @@ from neighbours.worlds import Dropping, unequal_images
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from fl_dp.config.compose import load_config
 from fl_dp.engines.parallel import engine, pool, worker
+from fl_dp.engines.parallel.jobs import ClientWork
+from fl_dp.engines.parallel.own_code import OwnCode
+from fl_dp.preparation import Given, prepare
 
 CLIENTS = {c: TensorDataset(*unequal_images(c)) for c in range(8)}
 GIVEN = {"train_data": CLIENTS, "test_data": CLIENTS[3]}
@@ -136,6 +141,45 @@ def test_workers_see_a_modules_globals_and_are_dropped_when_those_change(
     alone, done = annealed(), hire()
     assert_same(annealed(), alone)
     assert len(done) > 5 and "has changed how it trains" in capsys.readouterr().err
+
+
+class Weighted(nn.Module):
+    weight = 1.0
+
+    def forward(self, outputs, labels):
+        return self.weight * nn.functional.cross_entropy(outputs, labels)
+
+
+class Shifted(TensorDataset):
+    shift = 0.0
+
+    def __getitem__(self, row):
+        image, label = super().__getitem__(row)
+        return image + self.shift, label
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda loss, data: globals().update(SCALE=0.5),
+        lambda loss, data: setattr(loss, "weight", 0.5),
+        lambda loss, data: setattr(data[0], "shift", 0.5),
+        lambda loss, data: data[0].tensors[0].data.mul_(2),
+    ],
+)
+def test_a_change_to_own_code_shows_without_a_look_at_how_any_client_trains(change, monkeypatch):
+    """A trial on a client's rows would let that client hide the change, with blank ones."""
+    monkeypatch.setitem(globals(), "SCALE", 1.0)
+    loss, data = Weighted(), {c: Shifted(*unequal_images(c)) for c in range(3)}
+    config = load_config("clients.per_round=2 data.lazy=true")
+    given = Given(model=built(Scaled), loss=loss, train_data=data, test_data=CLIENTS[3])
+    work = ClientWork(prepare(config, given).clients, print)
+    code = OwnCode(work, io.BytesIO(), work.given)
+    before = code.digest()
+    work.sample()
+    assert code.digest() == before
+    change(loss, data)
+    assert code.digest() != before
 
 
 @pytest.mark.slow

@@ -1,19 +1,14 @@
 """Worker processes, from their start to their end."""
 
 import os
-import site
 import subprocess
 import sys
-import sysconfig
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import cloudpickle
-import torch
-
 from fl_dp.engines.parallel.mailbox import nameless_file
+from fl_dp.engines.parallel.own_code import OwnCode
 from fl_dp.engines.parallel.worker import IN_WORKER, READY, TICKET_BYTES, Desk, Work
 from fl_dp.errors import RunError
 
@@ -43,8 +38,7 @@ class Crew:
         self.desk = Desk.of(shared)
         lifeline, _ = map(self._owned, os.pipe())
         with open(nameless_file(), "wb") as brief:
-            with _own_modules_by_value():
-                torch.save((work, sample), brief, pickle_module=cloudpickle)
+            self.own_code = OwnCode((work, sample), brief, work.given)
             brief.flush()
             for _ in range(size):
                 self._start(lifeline, brief.fileno(), shared)
@@ -92,20 +86,3 @@ class Crew:
     def _owned(self, descriptor: int) -> int:
         self._ending.callback(os.close, descriptor)
         return descriptor
-
-
-@contextmanager
-def _own_modules_by_value() -> Iterator[None]:
-    """A module that a worker imported afresh would lack what a script has set in it."""
-    installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    left_alone = {"fl_dp", "__main__", "__mp_main__", *cloudpickle.list_registry_pickle_by_value()}
-    with ExitStack() as undo:
-        for name, module in list(sys.modules.items()):
-            facts = getattr(module, "__dict__", {})
-            file = str(facts.get("__file__"))
-            is_own = file.endswith(".py") and os.path.isabs(file) and not file.startswith(installed)
-            is_wanted = left_alone.isdisjoint({name, name.partition(".")[0]})
-            if is_own and is_wanted and facts.get("__name__") == name:
-                cloudpickle.register_pickle_by_value(module)
-                undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield

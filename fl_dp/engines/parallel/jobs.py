@@ -78,6 +78,13 @@ class ClientWork:
         is_plain = trains_plainly(recipe.algorithm) and recipe.plan.own_noise is None
         return is_plain and recipe.network.is_stock and isinstance(examples, Examples)
 
+    @property
+    def given(self) -> list[Any]:
+        recipe, task = self.clients.recipe, self.clients.recipe.network.task
+        is_ours = type(task).__module__.startswith("fl_dp.")
+        loss = getattr(task, "loss_function", None) if is_ours else task
+        return [loss, recipe.algorithm, recipe.plan.own_noise]
+
     def __call__(self, asked: Asked, job: Any) -> Any:
         return self.job(asked, job)
 

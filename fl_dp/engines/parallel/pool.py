@@ -24,7 +24,7 @@ class Pool:
         self._ending = ExitStack()
         self._crew: Crew | None = None
         self._may_hire, self._seconds_alone = True, 0.0
-        self._trouble = ""
+        self._trouble = self._code = ""
         # Now, since a trial at a moment that the clock chose could change a seeded run.
         self._sample = work.sample()
         self._repeats = work.sample() == self._sample
@@ -36,7 +36,7 @@ class Pool:
     def results(self, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:
         """In the order of `jobs`. Each lasts only until the next is asked for."""
         done = 0
-        if self._crew and not self._work.is_built_in and self._work.sample() != self._sample:
+        if self._crew and not self._work.is_built_in and self._has_changed():
             self._dismiss("your code has changed how it trains, which workers would not see")
         while done < len(jobs):
             if len(jobs) - done > 1 and (crew := self._ready_crew()):
@@ -49,10 +49,23 @@ class Pool:
             self._seconds_alone += time.perf_counter() - started
             done += 1
             yield result
+        # Taken now, so that a cache which training fills does not count as a change.
+        self._code = self._code_digest()
         # Only now is it clear that the fault was not a client's, which would have been raised.
         if self._trouble:
             warn(f"engine=parallel goes on with one core, and the same result: {self._trouble}.")
             self._trouble = ""
+
+    def _has_changed(self) -> bool:
+        """The trial adds what no digest shows, such as a library's settings."""
+        return self._code_digest() != self._code or self._work.sample() != self._sample
+
+    def _code_digest(self) -> str:
+        try:
+            return self._crew.own_code.digest() if self._crew and not self._work.is_built_in else ""
+        except Exception as error:
+            self._dismiss(f"your code can no longer be copied ({cause_of(error).rstrip('.')})")
+            return ""
 
     def _ready_crew(self) -> Crew | None:
         try:

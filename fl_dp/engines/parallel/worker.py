@@ -25,6 +25,10 @@ class Work(Protocol):
     def is_built_in(self) -> bool:
         """Whether it runs none of the user's code, whose globals could change during a run."""
 
+    @property
+    def given(self) -> list[Any]:
+        """The objects that the user still holds, and could change."""
+
     def __call__(self, asked: Any, job: Any) -> Any:
         """The same result in any process, whatever it did before."""
 
