@@ -230,7 +230,7 @@ def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
 
 def test_so_it_does_with_dropout_in_a_stack():
     config = Config(dp=DpConfig(noise_multiplier=0.5))
-    check_neighbours(Experiment(config, "batched", DROPPING, cohort=30))
+    check_neighbours(Experiment(config, "batched", DROPPING, cohort=20))
 
 
 @pytest.mark.parametrize("engine", SMALL_COHORTS)

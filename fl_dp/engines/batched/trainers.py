@@ -25,7 +25,7 @@ def choose_trainer(
     made_up: bool = False,
     dropout: bool = True,
 ) -> Trainer:
-    """With `made_up`, the trial is on made-up examples, so that no client's can sway it.
+    """With `made_up`, the trial is on made-up examples alone, so that no client's can sway it.
 
     A stack's `dropout` has other masks than a client alone. So allow it only where the form of the
     data, which one client can change, does not decide between the two.
@@ -43,11 +43,13 @@ def choose_trainer(
         return trainer
     if chained := chain_trainer(network, examples, settings):
         return chained
-    sample = _like(examples) if made_up else examples[:4]
-    if not chain_of(network, examples) and (
-        obstacle := _obstacle(network, sample, made_up, dropout)
-    ):
-        raise cannot_batch(obstacle)
+    if not chain_of(network, examples):
+        obstacle = _obstacle(network, _like(examples), True, dropout)
+        # A model may not take made-up examples. Real ones come second: extreme rows can fail it.
+        if obstacle and not made_up:
+            obstacle = _obstacle(network, examples[:4], False, dropout)
+        if obstacle:
+            raise cannot_batch(obstacle)
     return VectorisedTrainer(network, examples, settings, dropout)
 
 
