@@ -71,7 +71,10 @@ def test_a_stopped_sweep_has_each_result_and_lists_the_rest(
     outcome = stopped(line, tmp_path, training(*jobs), send, number)
     assert [result_in(job)["status"] for job in jobs] == ["interrupted"] * running
     assert listed(sweep) == ["interrupted"] * running + ["not started"] * waiting
-    assert outcome.err.count("Not started: ") == waiting
+    # A study names five of its seven runs, to stay brief.
+    unnamed = 2 if command.startswith("study") else 0
+    assert outcome.err.count("Not started: ") == waiting - unnamed
+    assert ("And 2 more, in the report." in outcome.err) == bool(unnamed)
     assert (sweep / "report.html").read_text().count("<td>not started</td>") == waiting
 
 
