@@ -23,7 +23,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -72,6 +72,8 @@ def test_the_example_ranks_a_planted_secret_first_only_without_noise(tmp_path, m
     spec = importlib.util.spec_from_file_location("planted_secret", path)
     spec.loader.exec_module(example := importlib.util.module_from_spec(spec))
     monkeypatch.chdir(tmp_path)
+    # One a round, as in the example. What a twelfth of all users write is no secret, and is learnt.
+    monkeypatch.setattr(example, "KEEPERS", 6)
     words = [*tiny.WORDS, "Password", ":", *example.WORDS.split()]
     tiny.built("gpt2", "ForCausalLM", vocab_size=len(words) + 3).save_pretrained("base")
     tiny.tokenizer(words).save_pretrained("base")
