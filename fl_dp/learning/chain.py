@@ -21,6 +21,14 @@ def chain_of(network: Network, examples: Examples) -> list[nn.Module] | None:
 
     All weights train, none is tied, and the loss is the default one.
     """
+    # Walking the model at each step would cost a tenth of a small one.
+    form = (examples.inputs.dim(), examples.targets.shape[1:], examples.targets.dtype)
+    if form not in network.chains:
+        network.chains[form] = _walked(network, examples)
+    return network.chains[form]
+
+
+def _walked(network: Network, examples: Examples) -> list[nn.Module] | None:
     layers = list(_leaves(network.module))
     # In the order in which the fast paths give them, which pruning can leave reversed.
     named = (layer._parameters.get(name) for layer in layers for name in ("weight", "bias"))

@@ -39,13 +39,11 @@ class DenseChain:
 
     @classmethod
     def of(cls, network: Network, examples: Examples) -> "DenseChain | None":
-        form = "dense", examples.inputs.dim(), examples.targets.dim(), examples.targets.dtype
-        if form not in network.chains:
-            found = chain_of(network, examples) if examples.targets.dtype == torch.int64 else None
-            network.chains[form] = found if found and _is_dense(found) else None
-        layers = network.chains[form]
+        layers = chain_of(network, examples)
+        if not (layers and examples.targets.dtype == torch.int64 and _is_dense(layers)):
+            return None
         # A layer that runs by another function for now must go on doing so.
-        return cls(layers) if layers and not any("forward" in vars(m) for m in layers) else None
+        return None if any("forward" in vars(layer) for layer in layers) else cls(layers)
 
     def gradients(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
         seen = [inputs.flatten(1)]

@@ -54,7 +54,7 @@ def example_gradients(
     if network.bucketed and (task := network.fed_task) and isinstance(examples, Records):
         yield from _in_buckets(Buckets(network, task, expected), examples[rows], seed, on_error)
         return
-    layers = _chain(network, examples) if isinstance(examples, Examples) else None
+    layers = chain_of(network, examples) if isinstance(examples, Examples) else None
     # A chain's linear layers never form their gradients.
     convolutions = (layer for layer in layers or () if isinstance(layer, nn.Conv2d))
     held = sum(c.weight.numel() for c in convolutions) if layers else sum(network.layout.sizes)
@@ -65,14 +65,6 @@ def example_gradients(
                 yield from _of_singles(network, singles, on_error)
         else:
             yield from _of_tensors(network, layers, network.on_device(examples[chunk]), on_error)
-
-
-def _chain(network: Network, examples: Examples) -> list[nn.Module] | None:
-    """Walking the model at each step would cost a tenth of a small one."""
-    form = (examples.inputs.dim(), examples.targets.shape[1:], examples.targets.dtype)
-    if form not in network.chains:
-        network.chains[form] = chain_of(network, examples)
-    return network.chains[form]
 
 
 def _of_tensors(
