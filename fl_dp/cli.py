@@ -15,7 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from fl_dp.config.compose import CONF_DIR, RUNG, from_hydra, plain_errors
-from fl_dp.config.isolation import own_hydra
+from fl_dp.config.isolation import own_hydra, store_schema
 from fl_dp.errors import (
     InputError,
     RunError,
@@ -89,6 +89,7 @@ def _exit_on_error() -> Iterator[None]:
 
 @own_hydra()
 def _run_app(arguments: list[str], *, brief: bool = False) -> None:
+    store_schema()
     app = hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(_job)
     # Hydra takes its arguments from nowhere else.
     sys.argv[1:] = arguments

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 
@@ -8,6 +9,11 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all of torch, and Flower asks for one for each array.
+    gc.freeze()
 
 
 @pytest.fixture

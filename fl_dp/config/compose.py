@@ -12,6 +12,7 @@ from hydra import compose, version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.utils import setup_globals
 from hydra.errors import (
     HydraException,
     MissingConfigException,
@@ -21,7 +22,8 @@ from hydra.errors import (
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from fl_dp.config.isolation import own_hydra
+from fl_dp.config.isolation import own_hydra, store_schema
+from fl_dp.config.reuse import composed_quickly
 from fl_dp.config.schema import Config, unknown_key, validated
 from fl_dp.errors import InputError
 
@@ -48,20 +50,17 @@ def override_list(overrides: Overrides) -> list[str]:
 
 
 def load_config(overrides: Overrides = (), config_dir: Path | None = None) -> Config:
-    with plain_errors(), _composing(config_dir):
-        return from_hydra(compose("config", override_list(overrides)))
+    with _composed(overrides, config_dir) as composed:
+        return _without_hydra(composed)
 
 
 def config_and_folder(
     overrides: Overrides = (), config_dir: Path | None = None
 ) -> tuple[Config, Path]:
-    """The config, and where Hydra would put its run. Composing is slow, so it is done once."""
-    with plain_errors(), _composing(config_dir):
-        composed = compose("config", override_list(overrides), return_hydra_config=True)
+    """The config, and where Hydra would put its run."""
+    with _composed(overrides, config_dir) as composed:
         folder = Path(str(composed.hydra.run.dir))
-        with open_dict(composed):
-            del composed["hydra"]
-        return from_hydra(composed), folder
+        return _without_hydra(composed), folder
 
 
 def run_folder(overrides: Overrides = (), config_dir: Path | None = None) -> Path:
@@ -107,14 +106,30 @@ def plain_errors() -> Iterator[None]:
 
 
 @contextmanager
-def _composing(config_dir: Path | None) -> Iterator[None]:
-    """Compose from our conf/, and then from `config_dir` as Hydra's --config-dir does."""
-    with _one_at_a_time, own_hydra():
+def _composed(overrides: Overrides, config_dir: Path | None) -> Iterator[DictConfig]:
+    """Its interpolations can be resolved only inside."""
+    with plain_errors(), _one_at_a_time, own_hydra():
         version.setbase("1.3")
-        # Hydra's public initialisers take only one folder.
-        search_path = create_config_search_path(str(CONF_DIR))
-        if config_dir is not None:
-            folder = f"file://{config_dir.absolute()}"
-            search_path.prepend("command-line", folder, SearchPathQuery(provider="schema"))
-        Hydra.create_main_hydra2("fl-dp", search_path)
-        yield
+        setup_globals()
+        if config_dir is None:
+            yield composed_quickly(_compose, override_list(overrides), CONF_DIR)
+        else:
+            yield _compose(override_list(overrides), config_dir)
+
+
+def _compose(overrides: list[str], config_dir: Path | None = None) -> DictConfig:
+    """From our conf/, and then from `config_dir` as Hydra's --config-dir does."""
+    store_schema()
+    # Hydra's public initialisers take only one folder.
+    search_path = create_config_search_path(str(CONF_DIR))
+    if config_dir is not None:
+        folder = f"file://{config_dir.absolute()}"
+        search_path.prepend("command-line", folder, SearchPathQuery(provider="schema"))
+    Hydra.create_main_hydra2("fl-dp", search_path)
+    return compose("config", overrides, return_hydra_config=True)
+
+
+def _without_hydra(composed: DictConfig) -> Config:
+    with open_dict(composed):
+        del composed["hydra"]
+    return from_hydra(composed)

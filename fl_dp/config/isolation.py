@@ -19,7 +19,7 @@ _OF_ONE_APP = (ConfigStore, GlobalHydra, JobRuntime, VersionBase)
 
 @contextmanager
 def own_hydra() -> Iterator[None]:
-    """A Hydra that holds our schema and none of the caller's configs. Theirs is back after."""
+    """A Hydra that holds none of the caller's configs. Theirs is back after."""
     # Plugins store their configs only once, as they are imported.
     Plugins.instance()
     builtin = ConfigStore.instance().repo["hydra"]
@@ -27,11 +27,13 @@ def own_hydra() -> Iterator[None]:
     Singleton._instances = {kind: one for kind, one in instances.items() if kind not in _OF_ONE_APP}
     BaseContainer._resolvers = dict(resolvers)
     try:
-        store = ConfigStore.instance()
-        store.repo["hydra"] = builtin
-        # Types are checked job by job, in `validated`: Hydra's own check would end a whole sweep
-        # over one bad value, and would read `dp.secure_rng=2` as true.
-        store.store(name="schema", node=asdict(Config()))
+        ConfigStore.instance().repo["hydra"] = builtin
         yield
     finally:
         Singleton._instances, BaseContainer._resolvers = instances, resolvers
+
+
+def store_schema() -> None:
+    # Types are checked job by job, in `validated`: Hydra's own check would end a whole sweep
+    # over one bad value, and would read `dp.secure_rng=2` as true.
+    ConfigStore.instance().store(name="schema", node=asdict(Config()))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from difflib import get_close_matches
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
@@ -309,7 +310,7 @@ def validated(section: type[SectionT], values: Mapping[str, Any], prefix: str = 
     An error names the first bad key, after `prefix`.
     """
     try:
-        return TypeAdapter(section).validate_json(json.dumps(values, default=str), strict=True)
+        return _adapter(section).validate_json(json.dumps(values, default=str), strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
     key = prefix + ".".join(map(str, problem["loc"]))
@@ -319,6 +320,12 @@ def validated(section: type[SectionT], values: Mapping[str, Any], prefix: str = 
         raise InputError(f"{key} is missing. Set it.")
     remedy = problem["msg"].removeprefix("Value error, ").replace("Input should be", "It must be")
     raise InputError(f"{key}={problem['input']!r} is not valid. {remedy}.")
+
+
+@cache
+def _adapter(section: type[SectionT]) -> TypeAdapter[SectionT]:
+    """Building one takes a hundred times as long as a check."""
+    return TypeAdapter(section)
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

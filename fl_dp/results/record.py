@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 from typing import Any
@@ -77,6 +78,7 @@ def versions() -> dict[str, str | None]:
     return {"python": python_version()} | {name: _version(name) for name in _PACKAGES}
 
 
+@cache
 def _version(package: str) -> str | None:
     try:
         return version(package)

@@ -2,7 +2,6 @@ import copy
 import itertools
 import json
 import sys
-from functools import cache
 
 import numpy as np
 import pytest
@@ -10,12 +9,9 @@ from flwr.app import Context, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from fl_dp.apps import client_app, server_app
-from fl_dp.config.compose import load_config
 from fl_dp.ledger.files import read_key
 from fl_dp.ledger.releases import spending
 from fl_dp.ledger.store import Store
-
-composed = cache(load_config)
 
 POLICY = {
     "format": 1,
@@ -125,6 +121,4 @@ def network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Building a `_target_` adds a folder to it.
     monkeypatch.setattr(sys, "path", list(sys.path))
-    # Hydra takes longer to compose a config than these runs take.
-    monkeypatch.setattr("fl_dp.apps.load_config", lambda overrides: composed(tuple(overrides)))
     return lambda count=1, **policy: Network(tmp_path, count, **policy)

@@ -1,20 +1,16 @@
 """Small models and data, and real clients and strategies put together without a run folder."""
 
-import re
 import threading
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from flwr.common import parameters_to_ndarrays
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
-from omegaconf import OmegaConf
 from torch import nn
 
 from fl_dp import PrivateClient, PrivateFedAvg
-from fl_dp.config.compose import CONF_DIR
-from fl_dp.config.schema import Config, validated
+from fl_dp.config.compose import load_config
 from fl_dp.core.recipe import Recipe
 from fl_dp.data.datasets import stacked
 from fl_dp.learning.network import Network
@@ -22,16 +18,6 @@ from fl_dp.privacy.planning import make_plan
 from fl_dp.tasks.supervised import Supervised
 
 PLAIN_FEDAVG = "server.lr=1 server.momentum=0"
-
-
-def quick_config(overrides):
-    """`load_config` for plain keys and `dp=`, without the quarter second that Hydra takes."""
-    choice = next((word[3:] for word in overrides.split() if word[:3] == "dp="), "update_gaussian")
-    # Hydra reads {1:2} as a mapping, and YAML does not.
-    words = [re.sub(r"\{(\w+):", r"{'\1': ", w) for w in overrides.split() if w[:3] != "dp="]
-    keys = OmegaConf.from_dotlist(words)
-    merged = OmegaConf.merge({"dp": OmegaConf.load(CONF_DIR / "dp" / f"{choice}.yaml")}, keys)
-    return validated(Config, OmegaConf.to_container(merged))
 
 
 class Steered(nn.Module):
@@ -74,8 +60,7 @@ def flat(arrays):
 
 def client_for(overrides, model=None, data=None, **more):
     model, data = model or classifier(), labelled(6) if data is None else data
-    with patch("fl_dp.flower.client.load_config", quick_config):
-        return PrivateClient.from_overrides(overrides, model=model, data=data, **more)
+    return PrivateClient.from_overrides(overrides, model=model, data=data, **more)
 
 
 def fit(client, number=1, **config):
@@ -91,7 +76,7 @@ class Federation:
     """A client for each of `datasets`, rebuilt for every request as Flower does."""
 
     def __init__(self, overrides, model, datasets, loss=None):
-        config = quick_config(f"clients.per_round={len(datasets)} {overrides}")
+        config = load_config(f"clients.per_round={len(datasets)} {overrides}")
         network = Network(model, config, loss and Supervised(loss))
         plan = make_plan(config, network.layout.sizes, [len(data) for data in datasets])
         self.recipe = Recipe(config, plan, network)

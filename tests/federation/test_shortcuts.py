@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from batched.test_batched import UNEQUAL, change, prepared
-from federation.parts import quick_config
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
@@ -24,7 +23,7 @@ from fl_dp.results.resume import resumed_config
 
 
 def network_of(*layers, settings=""):
-    return Network(nn.Sequential(*layers), quick_config(f"device=cpu {settings}"))
+    return Network(nn.Sequential(*layers), load_config(f"device=cpu {settings}"))
 
 
 def same_bits(ours, theirs):

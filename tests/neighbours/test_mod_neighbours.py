@@ -14,8 +14,6 @@ from neighbours.test_neighbours import View, loss_between, own_noises, table
 import fl_dp
 from fl_dp.config.schema import AdaptiveConfig, flattened
 from fl_dp.errors import InputError
-from fl_dp.message_api import mod, strategy
-from fl_dp.message_api.terms import app_config
 from fl_dp.privacy.choices import mechanism_of, trust_of
 
 FLOATS = ("weight", "scale", "bn.running_var")
@@ -42,12 +40,8 @@ def test_a_handler_moves_what_is_seen_by_at_most_the_accounted_sensitivity(confi
             with pytest.raises(InputError, match="fl-dp"):
                 door(overrides)
         return
-    # Composing takes longer than all the rest.
-    composed = app_config(overrides)
-    for module in (mod, strategy):
-        monkeypatch.setattr(module, "app_config", lambda _: composed)
     monkeypatch.setattr("uuid.uuid4", lambda: type("Id", (), {"hex": "run"}))
-    guard, views, seen = fl_dp.PrivacyMod(), {}, []
+    guard, views, seen = fl_dp.PrivacyMod(overrides), {}, []
     for name, handler in HANDLERS.items():
         asked = []
 
@@ -58,7 +52,7 @@ def test_a_handler_moves_what_is_seen_by_at_most_the_accounted_sensitivity(confi
 
             return guard(message, context, train)
 
-        nodes, server = Nodes([node] * 4), fl_dp.PrivateStrategy()
+        nodes, server = Nodes([node] * 4), fl_dp.PrivateStrategy(overrides)
         model = run_one_round(server, nodes)
         session = server._session
         bound = session.aggregator.clipping_norm

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -28,17 +27,13 @@ def tiny_model(activation=nn.Tanh):
         return nn.Sequential(nn.Linear(4, 5), activation(), nn.Dropout(0.1), nn.Linear(5, 3))
 
 
-# Hydra takes far longer than these runs do.
-composed = cache(load_config)
-
-
 def start(folder, overrides="", **given):
     overrides = f"{SMALL} {overrides}"
-    return _run(composed(overrides), overrides, folder, **given)
+    return _run(load_config(overrides), overrides, folder, **given)
 
 
 def resume(folder, overrides="", **given):
-    return _run(replace(composed(overrides), resume=str(folder)), overrides, folder, **given)
+    return _run(replace(load_config(overrides), resume=str(folder)), overrides, folder, **given)
 
 
 def _run(config, overrides, folder, on_round=None, **given):
