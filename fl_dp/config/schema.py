@@ -309,8 +309,10 @@ def validated(section: type[SectionT], values: Mapping[str, Any], prefix: str = 
 
     An error names the first bad key, after `prefix`.
     """
+    kind: type = section
+    adapter: TypeAdapter[SectionT] = _adapter(kind)
     try:
-        return _adapter(section).validate_json(json.dumps(values, default=str), strict=True)
+        return adapter.validate_json(json.dumps(values, default=str), strict=True)
     except ValidationError as error:
         problem = error.errors()[0]
     key = prefix + ".".join(map(str, problem["loc"]))
@@ -323,8 +325,8 @@ def validated(section: type[SectionT], values: Mapping[str, Any], prefix: str = 
 
 
 @cache
-def _adapter(section: type[SectionT]) -> TypeAdapter[SectionT]:
-    """Building one takes a hundred times as long as a check."""
+def _adapter(section: type) -> TypeAdapter[Any]:
+    """Building one takes far longer than a check."""
     return TypeAdapter(section)
 
 
