@@ -5,24 +5,24 @@ them do not use them.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fl_dp.errors import is_out_of_memory
 from fl_dp.learning.forwards import Forward, Forwards, is_compiled
 from fl_dp.learning.network import Network
 from fl_dp.learning.products import quick_linear, suits_onednn
+from fl_dp.learning.views import WatchedViews, is_about_views, watching_first_pass
 
 T = TypeVar("T")
 
 # Below these, setting up costs more than it saves.
 _LEAST_PRODUCT, _LEAST_DROPPED = 2**22, 2**12
-_VIEW_ERROR = "view size is not compatible"
 
 
 class QuickLayers:
@@ -33,6 +33,9 @@ class QuickLayers:
         has_own_way = network.by_example or network.fed_task or network.mixed
         suits = not (has_own_way or is_compiled(network.module))
         self._forwards = Forwards(network.module, _replacement if suits else lambda layer: None)
+        # A plain sequence of torch's layers never goes back to a tensor that it has reshaped.
+        reorders = any(type(layer) is nn.Conv2d for layer in network.module.modules())
+        self._watched = network.module if reorders and not network.has_stock_layers else None
 
     def run(self, training: Callable[[], T]) -> T:
         """`training` may be called again after it has raised, at last with the model as it is."""
@@ -41,46 +44,20 @@ class QuickLayers:
                 return attempt(training)
             except Exception as error:
                 # The ways differ in their dropout, so only a fault that recurs may choose another.
-                if _VIEW_ERROR not in str(error) and not _recurs(error, partial(attempt, training)):
+                if not is_about_views(error) and not _recurs(error, partial(attempt, training)):
                     raise
         return training()
 
     def _quickly(self, training: Callable[[], T]) -> T:
-        with self._forwards.in_use():
+        watching = nullcontext() if self._watched is None else watching_first_pass(self._watched)
+        with self._forwards.in_use(), watching:
             return training()
 
     def _copying_views(self, training: Callable[[], T]) -> T:
-        with self._forwards.in_use(), _CopyingViews() as views:
+        with self._forwards.in_use(), WatchedViews(copying=True) as views:
             result = training()
             views.check()
             return result
-
-
-class _CopyingViews(TorchFunctionMode):
-    """`x.view(len(x), -1)` fails on channels-last images. A copy serves, if nothing is written."""
-
-    def __init__(self) -> None:
-        self._watched: list[tuple[Tensor, int]] = []
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is torch.autograd.grad:
-            self.check()
-        try:
-            return function(*args, **kwargs or {})
-        except RuntimeError:
-            if function not in (Tensor.view, Tensor.view_as):
-                raise
-        source, *rest = args
-        copy = source.contiguous()
-        self._watched += [(tensor, tensor._version) for tensor in (source, copy)]
-        return function(copy, *rest, **kwargs or {})
-
-    def check(self) -> None:
-        watched, self._watched = self._watched, []
-        if any(tensor._version != version for tensor, version in watched):
-            raise RuntimeError("The model writes through a view.")
 
 
 def _recurs(error: Exception, attempt: Callable[[], object]) -> bool:

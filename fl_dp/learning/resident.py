@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_128
 
 from fl_dp.errors import RunError
@@ -94,6 +95,11 @@ class Attributes:
                     now[key] = _copied(initial[key])
                 else:
                     del now[key]
+
+    def held(self) -> list[Tensor | float]:
+        """Those that `restore` would put back."""
+        values = [v for layer, _ in self._initial for v in vars(layer).values() if _holds_data(v)]
+        return [leaf for leaf in tree_leaves(values) if _holds_data(leaf)]
 
 
 def is_stock_layer(layer: nn.Module) -> bool:

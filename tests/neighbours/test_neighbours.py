@@ -15,7 +15,15 @@ import pytest
 import torch
 from federation.parts import built
 from flower.memory_grid import MemoryGrid
-from neighbours.worlds import DROPPING, FOR_A_CLIENT, FOR_AN_EXAMPLE, WORLDS, Augmented, Remembering
+from neighbours.worlds import (
+    CONSTRAINED,
+    DROPPING,
+    FOR_A_CLIENT,
+    FOR_AN_EXAMPLE,
+    WORLDS,
+    Augmented,
+    Remembering,
+)
 
 from fl_dp.algorithms.choice import clipped_sizes, requested_algorithm
 from fl_dp.config.schema import AdaptiveConfig, ClientsConfig, Config, DpConfig
@@ -226,6 +234,12 @@ def test_so_it_does_where_parallel_takes_one_client_at_a_time(config):
 def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
     config = Config(dp=DpConfig(mechanism=mechanism, noise_multiplier=0.5, laplace_scale=0.01))
     check_neighbours(Experiment(config, "parallel", WORLDS[world], cohort=CROWD))
+
+
+@pytest.mark.parametrize("engine", ["batched", "parallel"])
+def test_so_it_does_with_a_model_that_writes_to_its_weights(engine):
+    config = Config(dp=DpConfig(noise_multiplier=0.5))
+    check_neighbours(Experiment(config, engine, CONSTRAINED, cohort=CROWD))
 
 
 def test_so_it_does_with_dropout_in_a_stack():

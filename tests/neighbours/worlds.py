@@ -70,6 +70,20 @@ class Remembering(nn.Linear):
         return super().forward(images.flatten(1) - self.mean)
 
 
+class Constrained(nn.Module):
+    """Each pass writes to its weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(2, 2, max_norm=0.1), nn.Linear(36, 2)
+
+    def forward(self, images):
+        with torch.no_grad():
+            self.head.weight.clamp_(-0.05, 0.05)
+        pixels = images.flatten(1)
+        return self.head(pixels) + self.table((pixels[:, 0] > 0).long())
+
+
 class Dropping(nn.Module):
     """It is wide enough for the quick dropout, and takes a view that channels-last cannot give."""
 
@@ -94,6 +108,8 @@ WORLDS = {
     "any_module": World(lambda: built(Residual), unequal_images, 0.05),
     "careless": World(lambda: built(Careless), unequal_images, 0.05),
 }
+# Its clients are alike in size, so that only the unit can bring a shorter batch.
+CONSTRAINED = World(lambda: built(Constrained), lambda n: unequal_images(4 * n + 1), 0.05)
 DROPPING = World(lambda: built(Dropping), unequal_images, 0.05)
 
 

@@ -31,6 +31,20 @@ class WritesThroughAView(LeNet):
         return self.head(features.flatten(1))
 
 
+class WritesThroughFlatten(LeNet):
+    def forward(self, images):
+        features = self.body(images).clone()
+        features.flatten(1)[:, :20] = 0
+        return self.head(features.flatten(1))
+
+
+class WritesToWhatWasACopy(LeNet):
+    def forward(self, images):
+        features = self.body(images).clone()
+        pixels = features.permute(0, 2, 3, 1).contiguous().relu_()
+        return self.head(features.flatten(1) + pixels.flatten(1))
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -59,6 +73,9 @@ def with_buffers():
         ("dp=post_training_gaussian dp.clipping_norm=2", LeNet, Updates),
         ("dp.trust=central dp.noise_multiplier=0.01 dp.adaptive.enabled=true", LeNet, Updates),
         ("budget.max_releases=1", WritesThroughAView, Updates),
+        ("dp=none", WritesThroughFlatten, Updates),
+        ("dp=none", WritesToWhatWasACopy, Updates),
+        ("algorithm=scaffold", WritesThroughFlatten, type(None)),
         ("train.optimizer=adam train.lr=0.001 train.schedule=linear", Recurrent, Updates),
         ("dp.clipping_norm=0.1", with_buffers, Updates),
         ("dp=update_laplace dp.laplace_scale=0.001 budget.max_releases=1", LeNet, type(None)),

@@ -8,6 +8,7 @@ from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.engines.batched.chained import ChainTrainer
 from fl_dp.engines.batched.dropout import KeyedDropout
 from fl_dp.engines.batched.single_step import SingleStepTrainer
+from fl_dp.engines.batched.state import state_changes_loss, writes_state
 from fl_dp.engines.batched.vectorised import VectorisedTrainer
 from fl_dp.errors import InputError, cause_of
 from fl_dp.learning.chain import chain_of
@@ -15,6 +16,8 @@ from fl_dp.learning.network import Network
 from fl_dp.learning.training import epoch_orders, train
 
 Trainer = ChainTrainer | VectorisedTrainer | SingleStepTrainer
+
+_KEEPS_STATE = "the model keeps state from one step to the next"
 
 
 def choose_trainer(
@@ -27,6 +30,7 @@ def choose_trainer(
 ) -> Trainer:
     """With `made_up`, the trial is on made-up examples alone, so that no client's can sway it.
 
+    It then also refuses a model that writes to any state, which no trial can show to be harmless.
     A stack's `dropout` has other masks than a client alone. So allow it only where the form of the
     data, which one client can change, does not decide between the two.
     """
@@ -48,6 +52,8 @@ def choose_trainer(
         # A model may not take made-up examples. Real ones come second: extreme rows can fail it.
         if obstacle and not made_up:
             obstacle = _obstacle(network, examples[:4], False, dropout)
+        if made_up and not obstacle and writes_state(network, _like(examples)):
+            obstacle = _KEEPS_STATE
         if obstacle:
             raise cannot_batch(obstacle)
     return VectorisedTrainer(network, examples, settings, dropout)
@@ -101,5 +107,5 @@ def _obstacle(network: Network, sample: Examples, must_show: bool, dropout: bool
     if must_show and not 0 < alone.norm() < torch.inf:
         return "a trial shows nothing of how the model trains"
     if (together - alone).norm() > 1e-3 * alone.norm() + 1e-6 * start.norm():
-        return "the model keeps state from one step to the next"
-    return None
+        return _KEEPS_STATE
+    return _KEEPS_STATE if state_changes_loss(network, sample) else None

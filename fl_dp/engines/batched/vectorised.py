@@ -68,6 +68,9 @@ class VectorisedTrainer:
             parts = self._of_equal_batches(stacks, keys[alike], rows)
             for stack, part in zip(gradients, parts, strict=True):
                 stack[alike] = part
+            # A layer may write to its weights. That must last whatever lengths the others have.
+            for stack, written in zip(weights, stacks, strict=True):
+                stack[alike] = written
         return gradients
 
     def _of_equal_batches(self, weights: list[Tensor], keys: Tensor, rows: Tensor) -> list[Tensor]:
@@ -75,7 +78,11 @@ class VectorisedTrainer:
         if len(rows) == 1:
             doubled = [torch.cat([stack, stack]) for stack in weights]
             pairs = self._of_equal_batches(doubled, keys.repeat(2), rows.repeat(2, 1))
+            for stack, written in zip(weights, doubled, strict=True):
+                stack.copy_(written[:1])
             return [pair[:1] for pair in pairs]
+        # The stack shares its frozen tensors, which must not count the calls for other lengths.
+        self.network.resident.restore(self.network.tensors())
         batches, loss = self.network.on_device(self.examples[rows]), batch_loss(self.network)
 
         def dropping(own_weights: list[Tensor], batch: list[Tensor], key: Tensor) -> Tensor:
