@@ -26,6 +26,7 @@ PRESETS = {
     "central_eps3": "",
     "central_eps1": "",
     "banded_eps3": "",
+    "optimised_eps3": "",
     "scattering_eps3": "",
     "tramer_boneh": "0.860",
     "tramer_boneh_scattering": "0.897",

@@ -9,6 +9,7 @@ PRESETS = {
     "central_eps3": ("client", 3),
     "central_eps1": ("client", 1),
     "banded_eps3": ("client", 3),
+    "optimised_eps3": ("client", 3),
     "scattering_eps3": ("client", 3),
     "tramer_boneh": ("example", 3),
     "tramer_boneh_scattering": ("example", 3),
