@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
     check_combination(config)
 
     from fl_dp.privacy.selection import SHAPE, Search
-    from fl_dp.results.advice import caveats_for, warnings_for
+    from fl_dp.results.advice import caveats_for, caveats_on_start, warnings_for
     from fl_dp.results.record import projection_record
     from fl_dp.tuning import best_trial, prepare_search
 
@@ -56,6 +56,7 @@ def main(arguments: list[str]) -> int:
         with Console(stderr=True).status(f"Trying about {options.trials:g} settings"):
             best = best_trial(setup, search, _DIRECTIONS.get(options.direction))
     caveats = caveats_for(plan, masked=config.engine == "flower", diagnosed=False)
+    caveats += caveats_on_start(config, plan)
     if (
         setup.data.owners is not None
         and config.data.split == "rows"

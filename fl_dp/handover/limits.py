@@ -75,7 +75,8 @@ _LIMITS = (
         r"^If the feature network|^The noise is seeded|^Secure aggregation was simulated"
         r"|^The diagnostics|^Each client's number of examples|^The privacy loss is your own"
         r"|^This ε counts this run alone|^The scores (for each client|are evaluate_fn's)"
-        r"|^Which nodes replied|^The pretrained model's own|^The projected guarantee",
+        r"|^Which nodes replied|^The pretrained model's own|^The projected guarantee"
+        r"|^The starting weights count",
         None,
     ),
 )

@@ -108,3 +108,12 @@ def caveats_for(plan: PrivacyPlan, *, masked: bool, diagnosed: bool = True) -> l
         diagnostics = f"{', '.join(names[:-1])} and {names[-1]}"
         found.append(f"The diagnostics {diagnostics} in metrics.csv lie outside the guarantee.")
     return found
+
+
+def caveats_on_start(config: Config, plan: PrivacyPlan) -> list[str]:
+    if not (plan.noise and config.finetune.weights):
+        return []
+    return [
+        "The starting weights count as public. If this data made them, the ε of that run comes on "
+        "top of this one."
+    ]

@@ -13,7 +13,7 @@ from fl_dp.machine import device_name
 from fl_dp.pretrained.libraries import is_adapted
 from fl_dp.pretrained.lora import adapter_files
 from fl_dp.results import tensor_files
-from fl_dp.results.advice import caveats_for
+from fl_dp.results.advice import caveats_for, caveats_on_start
 from fl_dp.results.attendance import ATTENDANCE_CAVEAT
 from fl_dp.results.folder import (
     ADAPTER,
@@ -82,7 +82,12 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         **privacy_record(plan, plan.spent(state.strategy.log)),
         "planned_privacy": plan.planned().as_json(),
         **projection_record(plan, len(state.rows)),
-        "caveats": [*caveats_for(plan, masked=state.masked), *setup.data.caveats, *outside],
+        "caveats": [
+            *caveats_for(plan, masked=state.masked),
+            *caveats_on_start(state.config, plan),
+            *setup.data.caveats,
+            *outside,
+        ],
         "warnings": state.warnings,
         **({"attendance": state.attendance} if state.attendance else {}),
         "given": setup.given,

@@ -70,6 +70,7 @@ def test_starting_weights_are_warned_of(fl_dp, tmp_path):
     ended = fl_dp("export run out")
     assert ended.code == 0 and "Warning: Training began from stored weights" in ended.err
     assert "plain" not in Path("out/statement.yaml").read_text()
+    assert "further limit" not in Path("out/statement.yaml").read_text()
 
 
 def test_a_preparation_from_the_data_is_warned_of(run, fl_dp, tmp_path):

@@ -62,7 +62,10 @@ def test_dp_sgd_takes_batchnorm_only_when_frozen(tmp_path):
 def test_finetuning_starts_from_the_file(tmp_path):
     trained = start(tmp_path / "first", "rounds=1")
     overrides = f"rounds=1 finetune.weights={trained.folder}/model.pt finetune.freeze=0"
-    tuned = start(tmp_path / "second", overrides).state_dict
+    second = start(tmp_path / "second", overrides)
+    noted = [any("starting weights" in note for note in r.caveats) for r in (trained, second)]
+    assert noted == [False, True]
+    tuned = second.state_dict
     assert torch.equal(tuned["0.weight"], trained.state_dict["0.weight"])
     assert not torch.equal(tuned["0.weight"], tiny_model()[0].weight)
     assert not torch.equal(tuned["3.weight"], trained.state_dict["3.weight"])
