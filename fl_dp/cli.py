@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from fl_dp.config.compose import CONF_DIR, RUNG, from_hydra, plain_errors
 from fl_dp.config.isolation import own_hydra, store_schema
+from fl_dp.config.schema import Config, flattened
 from fl_dp.errors import (
     InputError,
     RunError,
@@ -66,6 +69,7 @@ def main() -> int:
             check_working_directory()
         if command in SUBCOMMANDS:
             return int(import_module(f"fl_dp.commands.{command}").main(arguments))
+        _refuse_slips(command, arguments)
         if command == "study":
             from fl_dp.commands.study import sweep_arguments
 
@@ -73,6 +77,17 @@ def main() -> int:
         else:
             _run_app(sys.argv[1:])
     return 0
+
+
+def _refuse_slips(command: str, arguments: list[str]) -> None:
+    """Hydra would answer these with its usage, or with advice on quoting."""
+    commands, keys = (*SUBCOMMANDS, "study"), flattened(asdict(Config()))
+    is_word = command.isalpha() and command not in (*commands, *keys)
+    if is_word and (nearest := get_close_matches(command, commands, n=1)):
+        raise InputError(f"{command} is not a command. Did you mean fl-dp {nearest[0]}?")
+    for flag in (word.partition("=")[0] for word in (command, *arguments) if word[:2] == "--"):
+        if flag[2:] in (*keys, *asdict(Config())):
+            raise InputError(f"{flag} is not a flag. Write {flag[2:]}=VALUE.")
 
 
 @contextmanager

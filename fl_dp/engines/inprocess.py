@@ -65,7 +65,7 @@ class InProcessEngine:
         """
         clients = self.clients
         size: float = len(clients.partition[client])
-        # Such a run keeps its threads, so that a round that was cut short replays to the bit.
+        # But a run of 0.1 keeps its threads, so that a lost round replays to the bit.
         if clients.began_in_0_1:
             size = len(clients.examples) / len(clients.partition)
         return min(clients.recipe.config.train.batch_size, size) * self._weights < _TINY_STEP

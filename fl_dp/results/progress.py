@@ -24,6 +24,14 @@ def announce(plan: PrivacyPlan) -> None:
         f"Planned {epsilons_text(planned.server.epsilon, planned.public.epsilon)}",
         flush=True,
     )
+    if deployment := plan.projected:
+        projected = deployment.planned()
+        print(
+            "That ε, and each round's, is the simulated model's own. Its average gets the noise of "
+            f"{deployment.sampler.population:,} clients at "
+            f"{epsilons_text(projected.server.epsilon, projected.public.epsilon)}",
+            flush=True,
+        )
 
 
 @contextmanager

@@ -60,7 +60,8 @@ def verdict(comparison: Mapping[str, Any]) -> str:
         names = [_name(name) for name, site in sites.items() if site["verdict"] == found]
         if names:
             everyone = "any site" if found == UNCLEAR else "every site"
-            whom = everyone if len(names) == len(sites) else ", ".join(names)
+            numbered = f"site{'s' * (len(names) > 1)} " * all(map(str.isdigit, names))
+            whom = everyone if len(names) == len(sites) else numbered + ", ".join(names)
             parts.append(f"{words} training alone for {whom}")
     rows = "each site's held-out examples" if comparison["own_rows"] else "all held-out examples"
     return (

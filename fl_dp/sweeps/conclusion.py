@@ -1,5 +1,6 @@
 """The report on a sweep, however it ends."""
 
+import math
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -8,16 +9,21 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from fl_dp.errors import MEMORY_REMEDY, InputError, RunError, cause_of, unwritable
 from fl_dp.results.folder import REPORT, write_not_started
 from fl_dp.results.report.reading import StoredRun, find_runs, read_run
+from fl_dp.results.scores import score_text
 from fl_dp.signals import uninterrupted
 from fl_dp.sweeps.notes import Note, clear_notes, read_notes
 from fl_dp.sweeps.start import Sweep, begun
 from fl_dp.sweeps.watching import one_bar
+from fl_dp.terminal import printable
 
 # Hydra writes it once it has made the sweep's folder.
 _HYDRAS_RECORD = "multirun.yaml"
+_OPTUNAS_RECORD = "optimization_results.yaml"
 _NOT_STARTED = "not-started"
 
 
@@ -82,7 +88,19 @@ def _conclude(sweep: Sweep, brief: bool, *, cut_short: bool) -> list[Note]:
     write_comparison(comparison, folder)
     clear_notes(folder)
     show(comparison, folder / REPORT, brief=brief)
+    if not (sweep.jobs or cut_short):
+        _name_best_trial(folder / _OPTUNAS_RECORD)
     return notes
+
+
+def _name_best_trial(record: Path) -> None:
+    """Optuna says so only in Hydra's log, which is off."""
+    from fl_dp.results.report.comparison import described
+
+    best = yaml.safe_load(record.read_bytes()) if record.exists() else {}
+    if "best_params" in best and math.isfinite(best["best_value"]):
+        settings = " ".join(described(best["best_params"], best["best_params"]))
+        print(printable(f"Best trial, at {score_text(best['best_value'])}: {settings}"), flush=True)
 
 
 def _record_not_started(sweep: Sweep, notes: list[Note]) -> None:

@@ -20,6 +20,10 @@ REFUSED = {
     "rounds=${nothing}": "nothing",
     "rounds=1,2": "--multirun",
     "rounds": "KEY=VALUE",
+    "studdy rounds=3": "Did you mean fl-dp study?",
+    "--rounds 3": "Write rounds=VALUE",
+    "study --dp.trust=central": "Write dp.trust=VALUE",
+    "seed=1 --model linear": "Write model=VALUE",
     # Mistyped keys.
     "dp.noise_multipler=1": "Did you mean dp.noise_multiplier?",
     "+dp.sigma=1": "dp.sigma",

@@ -129,3 +129,10 @@ def test_a_small_cohort_is_aborted_as_seldom_as_the_deployments():
     plan = make_plan(config, [1], [1] * 40, may_project=True)
     assert binom.cdf(plan.min_replies - 1, 8, 0.9) <= 0.01 < binom.cdf(plan.min_replies, 8, 0.9)
     assert plan.average_noise_std == pytest.approx(plan.projected.average_noise_std)
+
+
+def test_the_first_lines_say_whose_epsilon_the_rounds_show(run, capsys):
+    run("model=linear rounds=1 dp.trust=central dp.target_epsilon=1 projection.population=5000")
+    before_training = capsys.readouterr().out.partition("Round 1")[0]
+    assert "the simulated model's own" in before_training
+    assert "5,000 clients at ε server none, public 1\n" in before_training

@@ -134,6 +134,8 @@ def test_optuna_gets_the_objective_and_the_sweep_ends_with_a_report(
     found = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())
     scores = [result_in(tmp_path / f"sweep/{job}")["scores"][score] for job in range(3)]
     assert found["best_value"] == best(scores)
+    assert ended.out.endswith(f": train.lr={found['best_params']['train.lr']}\n")
+    assert "Best trial" in ended.out and "Scores are on the validation set." in ended.out
     assert (tmp_path / "sweep/report.html").exists()
     assert "Warning: hydra" not in ended.err and "test set" not in ended.err
 

@@ -53,6 +53,12 @@ def test_a_given_model_replaces_the_configured_one(compared):
     assert "model.name" not in group.settings and group.settings["given.model"] == "Net"
 
 
+def test_a_name_leaves_out_defaults_that_a_given_object_replaced_elsewhere(compared):
+    comparison = compared({"given.train_data": "dict"}, {"config.data.path": "t.csv"})
+    assert comparison.line_name(comparison.groups[1]).count("data.") <= 2
+    assert "data.path=t.csv" in comparison.line_name(comparison.groups[1])
+
+
 @pytest.mark.parametrize("status", ["interrupted", "failed"])
 def test_a_run_that_did_not_finish_counts_in_no_mean(compared, status):
     comparison = compared({"accuracy": 0.8}, {"accuracy": 0.1, "status": status})

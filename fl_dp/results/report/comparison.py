@@ -173,6 +173,16 @@ class Comparison:
     def _private_keys(self) -> list[str]:
         return varying([group.settings for group in self.groups if not group.baseline])
 
+    @cached_property
+    def _left_at_default(self) -> set[str]:
+        """Keys that differ only because an object given in Python replaced them in some runs."""
+        return {
+            key
+            for key in self.keys
+            if key in _DEFAULTS
+            and all(g.settings.get(key, _DEFAULTS[key]) == _DEFAULTS[key] for g in self.groups)
+        }
+
     def noted(self, kind: str) -> list[str]:
         """The runs' `caveats` or `warnings`, once each."""
         runs = [*(run for group in self.groups for run in group.runs), *self.others]
@@ -211,6 +221,7 @@ class Comparison:
             key
             for key in among.keys
             if key not in along
+            and key not in among._left_at_default
             and (
                 not key.startswith("dp.")
                 or (key in among._clipped_keys and group.baseline != NO_DP)

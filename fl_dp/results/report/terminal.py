@@ -36,12 +36,13 @@ def show(comparison: Comparison, report: Path | None = None, *, brief: bool = Fa
         for row in rows:
             drawn.add_row(*map(Text, row))
         Console(width=None if sys.stdout.isatty() else 250).print(drawn)
+    footnotes += _about_scores(comparison)
     for line in [*footnotes, *some([f"Note: {caveat}" for caveat in comparison.noted("caveats")])]:
         print(line, flush=True)
     # The table has each run's ε, so how a target set its noise is no news.
     unseen = [w for w in comparison.noted("warnings") if brief and not w.startswith("dp.target_")]
-    for warning in some(unseen):
-        warn(f"In some runs: {warning}")
+    for warning in some([f"{_runs_with(w, comparison)}: {w}" for w in unseen]):
+        warn(warning)
     for correction, runs in comparison.corrections().items():
         warn(f"{', '.join(str(run.folder) for run in runs)}: {correction}")
     for line in some([_ending(run, comparison) for run in comparison.others]):
@@ -50,6 +51,18 @@ def show(comparison: Comparison, report: Path | None = None, *, brief: bool = Fa
         print(f"Report: {report}", flush=True)
     if found := answer(comparison):
         print(printable(found), flush=True)
+
+
+def _about_scores(comparison: Comparison) -> list[str]:
+    sets = sorted({str(g.record["evaluated_on"]) for g in comparison.groups if g.record["scores"]})
+    spread = any(group.runs[1:] for group in comparison.groups)
+    deviation = ", and the table's ± is their standard deviation over seeds" * spread
+    return [f"Scores are on the {' or the '.join(sets)} set{deviation}."] if sets else []
+
+
+def _runs_with(warning: str, comparison: Comparison) -> str:
+    groups = [g for g in comparison.groups if any(warning in r.record["warnings"] for r in g.runs)]
+    return f"With {comparison.name(groups[0])}" if len(groups) == 1 else "In some runs"
 
 
 def _ending(run: StoredRun, comparison: Comparison) -> str:
