@@ -23,9 +23,8 @@ def made_up_column(kind, generator):
 @pytest.mark.slow
 def test_the_tutorial_goes_from_files_like_the_published_ones_to_an_export(tmp_path):
     generator, columns = np.random.default_rng(0), read_schema(EXAMPLES / "heart.yaml").columns
-    for name in ("heart", "examples"):
-        (tmp_path / name).mkdir()
-    shutil.copy(EXAMPLES / "heart.yaml", tmp_path / "examples")
+    (tmp_path / "heart").mkdir()
+    shutil.copy(EXAMPLES / "heart.yaml", tmp_path)
     for site in SITES:
         table = pd.DataFrame({name: made_up_column(k, generator) for name, k in columns.items()})
         table.to_csv(tmp_path / f"heart/{site}.data", header=False, index=False)
