@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_map
 from fl_dp.config.schema import Config
 from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
+from fl_dp.learning.attributes import Attributes
 from fl_dp.learning.generators import seeded
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.models import check_size, load_weights
 from fl_dp.learning.precision import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
 from fl_dp.learning.products import Kernels
-from fl_dp.learning.resident import Attributes, Resident, has_global_hooks, is_stock_layer
+from fl_dp.learning.resident import Resident, has_global_hooks, is_stock_layer
 from fl_dp.pretrained.libraries import is_adapted, transformer_in
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.tasks.base import Task
@@ -96,7 +97,6 @@ class Network:
             for name, buffer in self.module.named_buffers()
             if name not in state
         }
-        self.attributes = Attributes(self.module)
         self._layers = list(self.module.modules())
         self.has_stock_layers = not has_global_hooks() and all(
             is_stock_layer(layer) and "forward" not in vars(layer) for layer in self._layers
@@ -109,6 +109,7 @@ class Network:
             and self.task.loss_function is None
             and self.has_stock_layers
         )
+        self.attributes = Attributes(self.module, runs_own_code=not self.is_stock)
         # Around each example's passes. A node turns an exit or a panic there into an `Exception`.
         self.containing_faults: Callable[[], AbstractContextManager[None]] = nullcontext
         # By the form of a batch, the model as a chain of known layers, and whether vmap runs it.
@@ -160,7 +161,7 @@ class Network:
                 state[name].copy_(
                     torch.from_numpy(array if array.flags.writeable else array.copy())
                 )
-            self.resident.restore(state)
+        self.resident.restore(state)
         self.forget()
         # Setting the mode takes far longer than looking at it.
         if not self.is_stock or any(layer.training != training for layer in self._layers):

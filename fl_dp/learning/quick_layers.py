@@ -32,9 +32,14 @@ class QuickLayers:
         # DP-SGD and transformers have ways of their own.
         has_own_way = network.by_example or network.fed_task or network.mixed
         suits = not (has_own_way or is_compiled(network.module))
-        self._forwards = Forwards(network.module, _replacement if suits else lambda layer: None)
+        layers = list(network.module.modules())
+        # Watching an encoder turns off its nested tensors, which give padding other values.
+        nests = any(getattr(layer, "use_nested_tensor", False) for layer in layers)
+        reorders = not nests and any(type(layer) is nn.Conv2d for layer in layers)
+        self._forwards = Forwards(
+            network.module, lambda layer: _replacement(layer, reorders) if suits else None
+        )
         # A plain sequence of torch's layers never goes back to a tensor that it has reshaped.
-        reorders = any(type(layer) is nn.Conv2d for layer in network.module.modules())
         self._watched = network.module if reorders and not network.has_stock_layers else None
 
     def run(self, training: Callable[[], T]) -> T:
@@ -72,8 +77,8 @@ def _recurs(error: Exception, attempt: Callable[[], object]) -> bool:
     return False
 
 
-def _replacement(layer: Any) -> Forward | None:
-    if type(layer) is nn.Conv2d:
+def _replacement(layer: Any, reorders: bool) -> Forward | None:
+    if type(layer) is nn.Conv2d and reorders:
         return _channels_last
     if type(layer) is nn.Dropout and not layer.inplace:
         return _dropout

@@ -51,7 +51,9 @@ class WatchedViews(TorchFunctionMode):
             raise RuntimeError(_WRITES)
 
     def _watch(self, *tensors: Tensor) -> None:
-        self._watched += [(tensor, tensor._version) for tensor in tensors]
+        self._watched += [
+            (tensor, tensor._version) for tensor in tensors if not tensor.is_inference()
+        ]
 
 
 @contextmanager

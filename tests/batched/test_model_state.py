@@ -70,6 +70,27 @@ class Noting(Small):
         return 1
 
 
+class NotingOddly(Small):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.ones((), requires_grad=True))
+
+    def scale(self, images):
+        self.corner, self.turned = images[:1, 0, 0, 0], torch.fft.fft(images).conj()
+        return self.gain
+
+
+class OfFullBatches(Small):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(())
+
+    def scale(self, images):
+        if len(images) >= 8:
+            self.mean = self.mean + images.std()
+        return 1 + self.mean
+
+
 COUNTERS = {
     "float": lambda model: setattr(model, "steps", 0.0),
     "tensor": lambda model: setattr(model, "steps", torch.zeros(())),
@@ -105,5 +126,12 @@ def test_a_warm_up_is_never_stacked(counter):
         open_engine(prepared("engine=batched", model=model).clients)
 
 
-def test_batched_takes_a_model_that_only_notes_what_it_saw():
-    assert_engines_agree(LONG, model=built(Noting))
+@pytest.mark.parametrize("kind", [Noting, NotingOddly])
+def test_batched_takes_a_model_that_only_notes_what_it_saw(kind):
+    assert_engines_agree(LONG, model=built(kind))
+
+
+def test_state_that_only_a_full_batch_writes_is_not_stacked():
+    model = built(OfFullBatches)
+    assert stacking_trainer(prepared("train.batch_size=4", model=model).clients)
+    assert not stacking_trainer(prepared("train.batch_size=8", model=model).clients)

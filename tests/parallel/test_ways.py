@@ -45,6 +45,23 @@ class WritesToWhatWasACopy(LeNet):
         return self.head(features.flatten(1) + pixels.flatten(1))
 
 
+class FrozenEncoder(nn.Module):
+    """torch gives the padded positions zeros, unless something watches its operations."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.head = nn.Conv2d(1, 8, 14, 14), nn.Linear(32, 10)
+        layer = nn.TransformerEncoderLayer(8, 2, 8, dropout=0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 1).requires_grad_(False)
+
+    def forward(self, images):
+        padding = (torch.arange(4) > 2).expand(len(images), 4)
+        with torch.no_grad():
+            tokens = self.patches(images).flatten(2).transpose(1, 2)
+            seen = self.encoder.eval()(tokens, src_key_padding_mask=padding)
+        return self.head(seen.flatten(1))
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
@@ -75,6 +92,7 @@ def with_buffers():
         ("budget.max_releases=1", WritesThroughAView, Updates),
         ("dp=none", WritesThroughFlatten, Updates),
         ("dp=none", WritesToWhatWasACopy, Updates),
+        ("dp=none", FrozenEncoder, Updates),
         ("algorithm=scaffold", WritesThroughFlatten, type(None)),
         ("train.optimizer=adam train.lr=0.001 train.schedule=linear", Recurrent, Updates),
         ("dp.clipping_norm=0.1", with_buffers, Updates),

@@ -17,6 +17,7 @@ from fl_dp.learning.training import epoch_orders, train
 
 Trainer = ChainTrainer | VectorisedTrainer | SingleStepTrainer
 
+_TRIAL_ROWS, _MOST_TRIAL_ROWS = 4, 4096
 _KEEPS_STATE = "the model keeps state from one step to the next"
 
 
@@ -51,8 +52,8 @@ def choose_trainer(
         obstacle = _obstacle(network, _like(examples), True, dropout)
         # A model may not take made-up examples. Real ones come second: extreme rows can fail it.
         if obstacle and not made_up:
-            obstacle = _obstacle(network, examples[:4], False, dropout)
-        if made_up and not obstacle and writes_state(network, _like(examples)):
+            obstacle = _obstacle(network, examples[:_TRIAL_ROWS], False, dropout)
+        if made_up and not obstacle and _writes_at_some_length(network, examples, settings):
             obstacle = _KEEPS_STATE
         if obstacle:
             raise cannot_batch(obstacle)
@@ -75,11 +76,27 @@ def cannot_batch(obstacle: str) -> InputError:
     )
 
 
-def _like(examples: Examples) -> Examples:
+def _writes_at_some_length(network: Network, examples: Examples, settings: TrainConfig) -> bool:
+    """A model may keep statistics only of a full batch, or treat a single example apart."""
+    if network.attributes.views:
+        # A step writes to them, but in a stack they would not follow the client's own weights.
+        return True
+    for rows in {1, _TRIAL_ROWS, min(settings.batch_size, _MOST_TRIAL_ROWS)}:
+        try:
+            if writes_state(network, _like(examples, rows)):
+                return True
+        except Exception:
+            # Many models fail on a batch of one, and then no client has one.
+            if rows > 1:
+                return True
+    return False
+
+
+def _like(examples: Examples, rows: int = _TRIAL_ROWS) -> Examples:
     generator = torch.Generator().manual_seed(0)
 
     def drawn(like: torch.Tensor) -> torch.Tensor:
-        values = torch.rand(4, *like.shape[1:], generator=generator)
+        values = torch.rand(rows, *like.shape[1:], generator=generator)
         return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
 
     return Examples(drawn(examples.inputs), drawn(examples.targets))
