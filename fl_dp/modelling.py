@@ -1,6 +1,5 @@
 """From the config, the user's objects and the data to a model and a task that suit each other."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -11,7 +10,7 @@ from fl_dp.data.examples import Data, Examples, Records
 from fl_dp.data.forms import as_tensor, inputs_and_label
 from fl_dp.data.raw import PictureEncoding
 from fl_dp.errors import InputError
-from fl_dp.learning.models import build_model, seeded_weights
+from fl_dp.learning.models import build_model, copy_of, seeded_weights
 from fl_dp.learning.pretrained import PRETRAINED_CAVEAT, Pretrained, build_pretrained
 from fl_dp.pretrained.hub import Base, Head
 from fl_dp.pretrained.libraries import transformer_in
@@ -85,7 +84,7 @@ def _own_or_built_in(
     if config.finetune.lora.rank is None or not isinstance(model, nn.Module):
         return model, data
     with seeded_weights(config.seed):
-        return with_lora(copy.deepcopy(model), config.finetune.lora), data
+        return with_lora(copy_of(model), config.finetune.lora), data
 
 
 def _built_in(config: Config, task: Task, data: Data) -> tuple[nn.Module, Data]:

@@ -1,6 +1,5 @@
 """The model and the features that a folder describes. The folder may be a stranger's."""
 
-import copy
 import io
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.factories import custom_object
 from fl_dp.handover.preparation import Preparation, StoredModule, damaged, model_bytes
-from fl_dp.learning.models import BUILT_IN
+from fl_dp.learning.models import BUILT_IN, copy_of
 from fl_dp.learning.precision import weight_type
 from fl_dp.results.folder import MODEL
 
@@ -38,7 +37,7 @@ def trained_model(folder: Path, preparation: Preparation, own: nn.Module | str |
     if built_in:
         model = _built_in(preparation, folder)
     elif isinstance(own, nn.Module):
-        model = copy.deepcopy(own)
+        model = copy_of(own)
     else:
         model = custom_object("model", factory_settings("model", preparation.model, own), nn.Module)
     try:

@@ -1,95 +1,129 @@
 """What a model keeps outside its state dict, which must not pass from one client to the next."""
 
+from collections import deque
+from collections.abc import Iterator
+from operator import is_
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.jit import RecursiveScriptModule
 
-from fl_dp.pretrained.libraries import descends_from_transformers
+from fl_dp.learning.saved_tensors import SavedTensors
 
-# A layer's tensors, hooks and mode, which are put back by other means. Its children are not.
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_modules"}
+_HOOKS = [key for key in vars(nn.Module()) if "hook" in key]
+# fl-dp sets these itself, around the passes.
+_LEFT_ALONE = frozenset({"training", "forward", *_HOOKS})
+
+Contents = dict[Any, Any] | list[Any]
 
 
 class Attributes:
-    """The tensors and floats that layers keep as plain attributes, such as `self.h`.
+    """Every layer, container and plain object that `model` reaches, as it is now.
 
-    Of transformers' layers it is every attribute: some switch their kind of attention or shrink a
-    window for good, once they have met a short input.
+    All is put back in place and at once. So a view stays a view, and a cache goes with its flag.
     """
 
-    def __init__(self, model: nn.Module, *, runs_own_code: bool) -> None:
-        """The user's code can write to torch's layers too, as to a dropout's rate."""
-        layers = list(model.modules()) if runs_own_code else []
-        # A view of a weight or a buffer must stay one, and is put back with it.
-        memory = {_memory_of(tensor) for tensor in (*model.parameters(), *model.buffers())} - {0}
-        self.views = [t for t in _held_by(layers) if _memory_of(t) in memory]
-        copies: dict[int, Tensor] = {}
-        self._initial = [
-            (layer, {key: self._copied(value, copies) for key, value in vars(layer).items()})
-            for layer in layers
-        ]
-        self._keys = [_keys_with_data(layer) for layer in layers]
-        theirs = [layer for layer in model.modules() if descends_from_transformers(layer)]
-        configs = {id(c): c for layer in theirs if (c := vars(layer).get("config")) is not None}
-        self._settings = [(holder, _settings_of(holder)) for holder in (*theirs, *configs.values())]
+    def __init__(self, model: nn.Module | None) -> None:
+        self._model = model
+        state = [] if model is None else list(model.state_dict(keep_vars=True).values())
+        self._in_state = {id(tensor): tensor for tensor in state}
+        parts = list(self._reached())
+        self._holders = [(p, held) for p in parts if (held := _contents(p)) is not None]
+        self._arrays = [(p, p.copy()) for p in parts if _is_writable_array(p)]
+        self._tensors = SavedTensors([p for p in parts if isinstance(p, Tensor)], state)
+        self.views_state = self._tensors.views_state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy holds other objects, so it looks at its own."""
+        return Attributes, (self._model,)
 
     def restore(self) -> None:
-        for holder, settings in self._settings:
-            now = vars(holder)
-            for key in now.keys() - settings.keys() - _TORCHS_OWN:
-                del now[key]
-            now.update({key: _shallow(value) for key, value in settings.items()})
-        copies: dict[int, Tensor] = {}
-        for (layer, initial), keys in zip(self._initial, self._keys, strict=True):
-            for key in keys | _keys_with_data(layer):
-                if key in initial:
-                    vars(layer)[key] = self._copied(initial[key], copies)
-                else:
-                    del vars(layer)[key]
+        for holder, contents in self._holders:
+            _put_back(holder, contents)
+        for array, values in self._arrays:
+            np.copyto(array, values)
+        self._tensors.restore()
 
-    def held(self) -> list[Tensor | float]:
-        """Those that `restore` would put back."""
-        return _held_by([layer for layer, _ in self._initial])
+    def held(self) -> list[Any]:
+        """The tensors, arrays, numbers and texts that it reaches now."""
+        kinds = Tensor, np.ndarray, np.generic, int, float, complex, str, bytes, type(None)
+        return [part for part in self._reached() if isinstance(part, kinds)]
 
-    def _copied(self, value: Any, copies: dict[int, Tensor]) -> Any:
-        """Layers that shared a tensor share its copy."""
-        if isinstance(value, Tensor) and not any(value is view for view in self.views):
-            if id(value) not in copies:
-                copies[id(value)] = value.detach().clone()
-            return copies[id(value)]
-        if isinstance(value, tuple) and _holds_data(value):
-            parts = [self._copied(part, copies) for part in value]
-            return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
-        return value
+    def _reached(self) -> Iterator[Any]:
+        seen: dict[int, Any] = dict(self._in_state)
+        waiting = [self._model]
+        while waiting:
+            part = waiting.pop()
+            if id(part) in seen:
+                continue
+            # Equal numbers are often one object, and each place of one counts.
+            if not isinstance(part, int | float | str | None):
+                seen[id(part)] = part
+                waiting += _parts_of(part)
+            yield part
 
 
-def _settings_of(holder: object) -> dict[str, Any]:
-    return {key: _shallow(value) for key, value in vars(holder).items() if key not in _TORCHS_OWN}
+def _contents(part: Any) -> Contents | None:
+    """None if nothing can be put into it."""
+    if isinstance(part, RecursiveScriptModule):
+        names = part._concrete_type.get_attributes()
+        return {name: getattr(part, name) for name in names if name not in _LEFT_ALONE}
+    if isinstance(part, nn.Module):
+        return {key: value for key, value in vars(part).items() if key not in _LEFT_ALONE}
+    if isinstance(part, dict):
+        return dict(part)
+    return list(part) if isinstance(part, list | set | deque) else None
 
 
-def _shallow(value: Any) -> Any:
-    return value.copy() if type(value) in (list, dict, set) else value
+def _parts_of(part: Any) -> list[Any]:
+    contents = _contents(part)
+    parts = list(contents.values() if isinstance(contents, dict) else contents or ())
+    if isinstance(part, nn.Module):
+        hooks = [*part._forward_pre_hooks.values(), *part._forward_hooks.values()]
+        return [*parts, *part.children(), *hooks]
+    if isinstance(part, tuple):
+        return list(part)
+    return [*parts, vars(part)] if _is_plain_object(part) else parts
 
 
-def _holds_data(value: object) -> bool:
-    if isinstance(value, tuple):
-        return any(map(_holds_data, value))
-    return isinstance(value, Tensor | float)
+def _is_plain_object(part: Any) -> bool:
+    """One that the model's copy has for itself, unlike a class, a logger or torch's machinery."""
+    kind = type(part)
+    if isinstance(part, type | FunctionType | ModuleType) or _is_torchs(kind):
+        return False
+    copies_plainly = not hasattr(kind, "__deepcopy__") and kind.__reduce__ is object.__reduce__
+    return kind is SimpleNamespace or (copies_plainly and hasattr(part, "__dict__"))
 
 
-def _keys_with_data(layer: nn.Module) -> set[str]:
-    own = vars(layer)
-    return {key for key in own.keys() - _TORCHS_OWN if _holds_data(own[key])}
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "torch"
 
 
-def _held_by(layers: list[nn.Module]) -> list[Tensor | float]:
-    values = [vars(layer)[key] for layer in layers for key in sorted(_keys_with_data(layer))]
-    return [leaf for leaf in tree_leaves(values) if _holds_data(leaf)]
+def _is_writable_array(part: Any) -> bool:
+    return isinstance(part, np.ndarray) and part.flags.writeable
 
 
-def _memory_of(value: Tensor | float) -> int:
-    if isinstance(value, Tensor) and value.layout == torch.strided:
-        return value.untyped_storage().data_ptr()
-    return 0
+def _put_back(holder: Any, contents: Contents) -> None:
+    if isinstance(contents, list):
+        if not _same(holder, contents):
+            holder.clear()
+            (holder.update if isinstance(holder, set) else holder.extend)(contents)
+    elif isinstance(holder, dict):
+        if not (_same(holder, contents) and _same(holder.values(), contents.values())):
+            holder.clear()
+            for key, value in contents.items():
+                holder[key] = value
+    elif isinstance(holder, RecursiveScriptModule):
+        for name, value in contents.items():
+            setattr(holder, name, value)
+    else:
+        now = vars(holder)
+        for key in now.keys() - contents.keys() - _LEFT_ALONE:
+            del now[key]
+        now.update(contents)
+
+
+def _same(now: Any, before: Any) -> bool:
+    return len(now) == len(before) and all(map(is_, now, before))

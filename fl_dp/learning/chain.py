@@ -29,12 +29,12 @@ def chain_of(network: Network, examples: Examples) -> list[nn.Module] | None:
 
 
 def _walked(network: Network, examples: Examples) -> list[nn.Module] | None:
+    if not network.has_stock_layers or network.mixed or not isinstance(network.task, Supervised):
+        return None
     layers = list(_leaves(network.module))
     # In the order in which the fast paths give them, which pruning can leave reversed.
     named = (layer._parameters.get(name) for layer in layers for name in ("weight", "bias"))
     weights = [id(weight) for weight in named if weight is not None]
-    if not network.has_stock_layers or network.mixed or not isinstance(network.task, Supervised):
-        return None
     if weights != [id(weight) for weight in network.trainable]:
         return None
     if len(weights) != len(network.whole_layout.names):

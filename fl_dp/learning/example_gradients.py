@@ -23,6 +23,7 @@ from fl_dp.learning.chain import (
     through,
 )
 from fl_dp.learning.network import Network
+from fl_dp.learning.resident import Resident
 from fl_dp.learning.vectorising import stacked_gradients
 from fl_dp.privacy.contributions import Contributions, Dense, product
 from fl_dp.tasks.feeds import Encoded
@@ -253,14 +254,13 @@ class _WithLoss(nn.Module):
 
 
 def batch_loss(network: Network) -> Callable[[list[Tensor], Any], Tensor]:
-    """The loss as a pure function of the trainable weights and a batch."""
+    """The loss as a function of the trainable weights and a batch, for a model that starts anew."""
+    network.attributes.restore()
     names = [f"model.{slot.name}" for slot in network.layout.slots if not slot.is_buffer]
     with_loss, watched = _WithLoss(network), network.resident.watched
     buffers = {n: buffer for n, buffer in network.module.named_buffers() if n not in watched}
 
     def loss(weights: list[Tensor], batch: Any) -> Tensor:
-        # So that no call can leave anything behind for the next.
-        network.attributes.restore()
         tensors = {f"model.{name}": buffer.clone() for name, buffer in buffers.items()}
         tensors.update(zip(names, weights, strict=True))
         with network.arithmetic():
@@ -273,13 +273,19 @@ def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[C
     """Runs a stack of batches of one, side by side. Tied weights get their total gradient."""
     weights = [weight.detach() for weight in network.trainable]
     options: Any = {"in_dims": (None, 0), "randomness": "different", "may_loop": may_loop}
+    loss = batch_loss(network)
     with network.containing_faults():
-        return list(map(Dense, stacked_gradients(batch_loss(network), weights, singles, **options)))
+        return list(map(Dense, stacked_gradients(loss, weights, singles, **options)))
 
 
 def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Contributions]:
     """Works for any model. A batch that is None could not be read."""
-    loss = batch_loss(network)
+    loss, state = batch_loss(network), network.tensors()
+    # An example gets copies of the weights that train, but can still reach them through a view.
+    viewed = network.attributes.views_state
+    shared = Resident(
+        {n: state[n] for n in network.layout.names if viewed or not state[n].requires_grad}
+    )
     stacks = [w.detach().new_full((len(singles), *w.shape), torch.nan) for w in network.trainable]
     for row, single in enumerate(singles):
         if single is None:
@@ -294,4 +300,9 @@ def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Con
                 stack[row] = gradient.to_dense()
         except Exception as error:
             on_error(error)
+        finally:
+            network.attributes.restore()
+            network.resident.restore(state)
+            shared.restore(state)
+    shared.verify()
     return [Dense(stack) for stack in stacks]

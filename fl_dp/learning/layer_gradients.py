@@ -65,7 +65,7 @@ def _recorded(network: Network, task: FedTask, batch: Any) -> tuple[Tensor, list
         calls.append(_Call(layer, activations.detach(), get_gradient_edge(output)))
         return output
 
-    network.forget()
+    network.attributes.restore()
     with ExitStack() as stack:
         for layer in network.trainable_layers:
             stack.enter_context(layer.register_forward_hook(record))

@@ -1,5 +1,6 @@
 """The built-in networks, and the user's own."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fl_dp.errors import InputError, cause_of
+from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.factories import builtin_name, custom_object
 from fl_dp.privacy.randomness import seeded_generator
 
@@ -113,3 +114,25 @@ def load_weights(model: nn.Module, path: str, state: Any = None) -> None:
     except (RuntimeError, TypeError, AttributeError) as error:
         detail = " ".join(cause_of(error).split())
         raise InputError(f"finetune.weights={path} does not fit the model. {detail}") from error
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    check_size(model)
+    # Pruning and the old `weight_norm` keep a computed weight, which cannot be copied as it is.
+    computed: Mapping[int, Any] = {
+        id(value): value.detach().clone()
+        for layer in model.modules()
+        for value in vars(layer).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(model, dict(computed))
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"model cannot be copied, and a run trains a copy: {cause_of(error)}. Remove from it "
+            "whatever copy.deepcopy refuses."
+        ) from error

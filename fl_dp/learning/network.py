@@ -1,7 +1,6 @@
 """A model ready for use: on its device, with its task, and with what of it travels."""
 
-import copy
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, cast
@@ -14,11 +13,11 @@ from torch.utils._pytree import tree_map
 
 from fl_dp.config.schema import Config
 from fl_dp.data.examples import AnyExamples, Examples
-from fl_dp.errors import InputError, cause_of, is_out_of_memory
+from fl_dp.errors import InputError
 from fl_dp.learning.attributes import Attributes
 from fl_dp.learning.generators import seeded
 from fl_dp.learning.layout import Arrays, Layout
-from fl_dp.learning.models import check_size, load_weights
+from fl_dp.learning.models import copy_of, load_weights
 from fl_dp.learning.precision import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
 from fl_dp.learning.products import Kernels
 from fl_dp.learning.resident import Resident, has_global_hooks, is_stock_layer
@@ -66,7 +65,7 @@ class Network:
             raise InputError(
                 "finetune.lora applies in a run of fl-dp's own. Here, wrap the model with peft."
             )
-        self.module = _copy_of(model).to(self.device, self.dtype)
+        self.module = copy_of(model).to(self.device, self.dtype)
         if config.finetune.weights:
             load_weights(self.module, config.finetune.weights)
         self.task = task or Classification()
@@ -92,11 +91,6 @@ class Network:
         self.trainable = [state[slot.name] for slot in self.layout.slots if not slot.is_buffer]
         # A layer may replace its buffer as it runs, so only without any can the lookup be kept.
         self._fixed_tensors = None if list(self.module.buffers()) else state
-        self._unsaved_buffers = {
-            name: buffer.clone()
-            for name, buffer in self.module.named_buffers()
-            if name not in state
-        }
         self._layers = list(self.module.modules())
         self.has_stock_layers = not has_global_hooks() and all(
             is_stock_layer(layer) and "forward" not in vars(layer) for layer in self._layers
@@ -109,7 +103,10 @@ class Network:
             and self.task.loss_function is None
             and self.has_stock_layers
         )
-        self.attributes = Attributes(self.module, runs_own_code=not self.is_stock)
+        keeps_more = not self.is_stock or any(
+            n not in state for n, _ in self.module.named_buffers()
+        )
+        self.attributes = Attributes(self.module if keeps_more else None)
         # Around each example's passes. A node turns an exit or a panic there into an `Exception`.
         self.containing_faults: Callable[[], AbstractContextManager[None]] = nullcontext
         # By the form of a batch, the model as a chain of known layers, and whether vmap runs it.
@@ -124,6 +121,11 @@ class Network:
             if isinstance(layer, _NormBase) and layer.track_running_stats
         ]
         self._frozen_norms = [n for n in self.running_norms if id(n.running_mean) not in released]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes the attributes that it finds for the initial ones."""
+        self.attributes.restore()
+        return vars(self)
 
     @property
     def fed_task(self) -> FedTask | None:
@@ -155,6 +157,7 @@ class Network:
             return self.task.loss(self.module, batch)
 
     def load(self, arrays: Arrays, *, training: bool) -> None:
+        self.attributes.restore()
         state = self.tensors()
         with torch.no_grad():
             for name, array in zip(self.layout.names, arrays, strict=True):
@@ -162,19 +165,11 @@ class Network:
                     torch.from_numpy(array if array.flags.writeable else array.copy())
                 )
         self.resident.restore(state)
-        self.forget()
         # Setting the mode takes far longer than looking at it.
         if not self.is_stock or any(layer.training != training for layer in self._layers):
             self.module.train(training)
         for layer in self._frozen_norms:
             layer.eval()
-
-    def forget(self) -> None:
-        """Put back what a forward pass may have left outside the state dict."""
-        self.attributes.restore()
-        for name, initial in self._unsaved_buffers.items():
-            owner, _, buffer = name.rpartition(".")
-            setattr(self.module.get_submodule(owner), buffer, initial.detach().clone())
 
     def tensors(self) -> dict[str, Tensor]:
         return self._fixed_tensors or self.module.state_dict(keep_vars=True)
@@ -217,25 +212,3 @@ class Network:
             part = part.to(self.dtype)
         # Such as a tokeniser's batch, or a graph.
         return part.to(self.device) if hasattr(part, "to") else part
-
-
-def _copy_of(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    check_size(model)
-    # Pruning and the old `weight_norm` keep a computed weight, which cannot be copied as it is.
-    computed: Mapping[int, Any] = {
-        id(value): value.detach().clone()
-        for layer in model.modules()
-        for value in vars(layer).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        return copy.deepcopy(model, dict(computed))
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"model cannot be copied, and a run trains a copy: {cause_of(error)}. Remove from it "
-            "whatever copy.deepcopy refuses."
-        ) from error

@@ -83,7 +83,7 @@ def _check_statistics(network: Network, sample: AnyExamples) -> None:
     with network.seeded(0), torch.enable_grad():
         network.loss(network.batch(sample[np.arange(len(sample))]))
     for name, tensor in network.tensors().items():
-        if digest_of(tensor) != before[name]:
+        if digest_of(tensor) != before.get(name):
             raise InputError(
                 f"dp=dp_sgd cannot run this model: its forward pass writes to {name}, and only "
                 "noised gradients may change a model. Remove the layer that keeps this state, such "

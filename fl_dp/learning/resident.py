@@ -19,7 +19,7 @@ class Resident:
     Small and `volatile` ones are put back from a copy. The rest are held just once.
     """
 
-    def __init__(self, tensors: Mapping[str, Tensor], volatile: Collection[str]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], volatile: Collection[str] = ()) -> None:
         self._copies = {
             name: tensor.detach().clone()
             for name, tensor in tensors.items()
@@ -66,7 +66,9 @@ class Resident:
 
 
 def is_stock_layer(layer: nn.Module) -> bool:
-    return type(layer).__module__.startswith("torch.") and not has_hooks(layer)
+    """A scripted or traced layer has a class of torch's, and the user's code."""
+    is_traced = isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule)
+    return type(layer).__module__.startswith("torch.") and not (is_traced or has_hooks(layer))
 
 
 def has_hooks(layer: nn.Module) -> bool:

@@ -62,10 +62,6 @@ def is_library_layer(layer: nn.Module) -> bool:
     return type(layer).__module__.partition(".")[0] in ("torch", "transformers", "peft")
 
 
-def descends_from_transformers(layer: nn.Module) -> bool:
-    return any(kind.__module__.startswith("transformers.") for kind in type(layer).__mro__)
-
-
 def is_conv1d(layer: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is transposed."""
     return type(layer).__name__ == "Conv1D" and is_library_layer(layer)

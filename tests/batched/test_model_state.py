@@ -1,5 +1,6 @@
 """What a forward pass writes: a stack must keep it as a client alone does, or not be used."""
 
+import numpy as np
 import pytest
 import torch
 from batched.test_batched import EXACT, assert_engines_agree, change, prepared
@@ -92,6 +93,8 @@ class OfFullBatches(Small):
 
 
 COUNTERS = {
+    "integer": lambda model: setattr(model, "steps", 0),
+    "array": lambda model: setattr(model, "steps", np.zeros(())),
     "float": lambda model: setattr(model, "steps", 0.0),
     "tensor": lambda model: setattr(model, "steps", torch.zeros(())),
     "buffer": lambda model: model.register_buffer("steps", torch.tensor(0)),

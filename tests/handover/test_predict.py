@@ -15,6 +15,7 @@ from PIL import Image
 from runs.run_cases import examples, start, tiny_model
 from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
+from torch.nn.utils import prune
 
 from fl_dp import Task, predict
 from fl_dp.handover.answers import as_csv
@@ -261,6 +262,14 @@ def test_a_run_on_datasets_takes_inputs_as_they_were(tmp_path, given):
     ):
         with pytest.raises(ValueError, match=cause):
             predict(result.folder, data, model=model)
+
+
+def test_a_pruned_model_predicts(tmp_path):
+    model, test = tiny_model(), examples(30, 1)
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    result = start(tmp_path / "run", model=model)
+    table = predict(result.folder, test.tensors[0], model=model)
+    assert (table.prediction == test.tensors[1].numpy()).mean() == result.accuracy
 
 
 def test_a_task_of_ones_own_gives_the_outputs_as_they_are(tmp_path):

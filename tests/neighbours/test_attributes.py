@@ -1,13 +1,26 @@
-"""Whatever one client's pass leaves in an attribute is gone before the next client's."""
+"""Whatever a pass leaves in a model is gone before the next client's, or the next example's."""
 
+import io
+import logging
+from collections import Counter, deque
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
-from fl_dp.config.schema import Config
+import fl_dp
+from fl_dp.config.schema import Config, DpConfig
+from fl_dp.data.examples import Examples
+from fl_dp.errors import RunError
+from fl_dp.learning.example_gradients import example_gradients
 from fl_dp.learning.network import Network
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
 
 
 class Span(NamedTuple):
@@ -15,34 +28,206 @@ class Span(NamedTuple):
     high: torch.Tensor
 
 
+@dataclass
+class Moments:
+    mean: np.ndarray
+    count: int = 0
+
+    def __call__(self, layer, inputs):
+        self.count += 1
+
+
 class Keeping(nn.Module):
     def __init__(self):
         super().__init__()
         self.head, self.clip, self.other = nn.Linear(2, 2), nn.Hardtanh(), nn.Identity()
-        self.bank = self.other.bank = torch.zeros(2**15)
+        self.bank = self.other.bank = torch.zeros(2, 2**14)
         self.span, self.hidden = Span(torch.zeros(()), torch.ones(())), torch.zeros(2)
-        self.tied = (self.head.weight,)
+        self.tied, self.row, self.listed = (self.head.weight,), self.bank[0], [self.hidden]
+        self.register_buffer("late", None)
+        self.register_buffer("unsaved", torch.zeros(2, 2), persistent=False)
+        self.other.register_buffer("unsaved", self.unsaved, persistent=False)
+        self.pair = torch.zeros(2, 2)
+        self.register_buffer("saved", self.pair[0])
+        self.first, self.ready, self.scale = self.unsaved[0], False, None
+        self.moments, self.options = Moments(np.zeros(2)), SimpleNamespace(level=1)
+        self.counts, self.recent, self.met = Counter(a=1), deque([1], 2), {1}
+        self.points, self.links = torch.ones(2, requires_grad=True), torch.eye(2).to_sparse()
+        self.spare, self.empty = [nn.Linear(1, 1)], torch.empty(0)
+        self.other.register_forward_pre_hook(Moments(np.zeros(1)))
 
     def seen(self):
-        return self.bank.sum(), self.span.low.clone(), self.clip.max_val, self.hidden is None
+        plain = {key: value for key, value in vars(self).items() if key != "_modules"}
+        parts = self.bank.sum(), self.clip.max_val, self.points.grad, self.spare[0].weight
+        return repr((plain, parts, self.other._buffers, self.other._forward_pre_hooks))
 
 
 WRITES = {
     "a large tensor in place": lambda model: model.bank.add_(1),
     "a large tensor's data": lambda model: model.bank.data.add_(1),
+    "a tensor through NumPy": lambda model: model.hidden.numpy().fill(3),
+    "a tensor's data replaced": lambda model: setattr(model.hidden, "data", torch.ones(5)),
+    "a tensor's shape": lambda model: model.hidden.unsqueeze_(0),
+    "a tensor joined to a graph": lambda model: model.hidden.add_(0 * model.head.bias),
+    "a tensor's gradient": lambda model: model.points.sum().backward(),
+    "a sparse tensor": lambda model: model.links.mul_(2),
     "a tensor in a tuple": lambda model: model.span.low.fill_(-3),
     "a float of torch's layer": lambda model: setattr(model.clip, "max_val", 7.0),
     "a tensor that becomes None": lambda model: setattr(model, "hidden", None),
+    "a NumPy float": lambda model: setattr(model, "scale", np.float32(2)),
+    "a flag": lambda model: setattr(model, "ready", True),
+    "a buffer that was None": lambda model: setattr(model, "late", torch.ones(2)),
+    "a new buffer": lambda model: model.register_buffer("new", torch.ones(2), persistent=False),
+    "a view of an unsaved buffer": lambda model: model.first.add_(1),
+    "a shared unsaved buffer": lambda model: model.other.unsaved.add_(1),
+    "memory beside a saved buffer": lambda model: model.pair[1].add_(1),
+    "a list": lambda model: model.listed.append(1),
+    "a counter": lambda model: model.counts.update("ab"),
+    "a deque": lambda model: model.recent.extend([2, 3]),
+    "a set": lambda model: model.met.add(2),
+    "an object's array": lambda model: model.moments.mean.fill(1),
+    "an object's number": lambda model: setattr(model.moments, "count", 3),
+    "a namespace": lambda model: setattr(model.options, "level", 2),
+    "a layer in a list": lambda model: model.spare[0].weight.data.add_(1),
+    "a hook's own state": lambda model: model.other(torch.ones(1)),
 }
 
 
+def copied(network):
+    file = io.BytesIO()
+    torch.save(network, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("in_a_worker", [False, True])
 @pytest.mark.parametrize("write", WRITES)
-def test_it_is_put_back(write):
+def test_it_is_put_back(write, in_a_worker):
     network = Network(Keeping(), Config(device="cpu"))
-    model, before = network.module, network.module.seen()
+    before = network.module.seen()
+    if in_a_worker:
+        WRITES[write](network.module)
+        network = copied(network)
+    model = network.module
     for _ in range(2):
         WRITES[write](model)
         assert model.seen() != before
         network.load(network.initial, training=True)
         assert model.seen() == before
     assert model.bank is model.other.bank and model.tied[0] is model.head.weight
+    assert model.listed[0] is model.hidden
+    model.row.fill_(5)
+    assert model.bank[0, 0] == 5
+
+
+def test_a_tensor_that_grew_shrinks_again():
+    network = Network(Keeping(), Config(device="cpu"))
+    empty = network.module.empty.resize_(3).fill_(1)
+    network.attributes.restore()
+    assert empty.numel() == empty.untyped_storage().nbytes() == 0
+
+
+def test_a_reset_leaves_the_state_dict_as_it_is():
+    network = Network(Keeping(), Config(device="cpu"))
+    network.module.pair.fill_(3)
+    network.attributes.restore()
+    assert network.module.pair.tolist() == [[3, 3], [0, 0]]
+
+
+def test_what_the_model_shares_with_the_program_is_left_alone(monkeypatch):
+    model = Keeping()
+    model.log = logging.getLogger("keeping")
+    network = Network(model, Config(device="cpu"))
+    monkeypatch.setattr(model.log, "disabled", True)
+    network.attributes.restore()
+    assert model.log.disabled
+
+
+def test_a_worker_can_get_a_model_with_a_recurrent_layer():
+    model = Keeping()
+    model.memory = nn.LSTM(2, 2)
+    network = Network(model, Config(device="cpu"))
+    other, inputs = copied(network), torch.ones(1, 2)
+    other.load(network.initial, training=True)
+    assert torch.equal(other.module.memory(inputs)[0], model.memory(inputs)[0])
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(4)
+
+    def forward(self, inputs):
+        self.mean = 0.99 * self.mean + 0.01 * inputs.detach().mean(0)
+        return inputs - self.mean
+
+
+class CentringLate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", None)
+
+    def forward(self, inputs):
+        if self.training:
+            self.mean = 0.01 * inputs.detach().mean(0) + (0 if self.mean is None else self.mean)
+        return inputs if self.mean is None else inputs - self.mean
+
+
+@pytest.mark.parametrize("engine", ["inprocess", "auto"])
+@pytest.mark.parametrize("layer", [CentringLate, lambda: torch.jit.script(Centring())])
+def test_one_client_moves_the_sum_by_at_most_twice_the_norm(layer, engine):
+    inputs = torch.randn(20, 4, 4, generator=torch.Generator().manual_seed(0))
+    labels, model = (inputs[..., 0] > 0).long(), nn.Sequential(layer(), nn.Linear(4, 2))
+    sums = []
+    for first in (inputs[0], inputs[0] + 1e4):
+        held = zip([first, *inputs[1:]], labels, strict=True)
+        result = fl_dp.run(
+            f"engine={engine} rounds=1 clients.per_round=20 dp.trust=central "
+            "dp.clipping_norm=0.01 dp.noise_multiplier=1 server.lr=1 server.momentum=0",
+            model=model,
+            train_data={f"c{n:02}": TensorDataset(*pair) for n, pair in enumerate(held)},
+            test_data=TensorDataset(inputs[1], labels[1]),
+        )
+        sums.append(20 * torch.cat([t.flatten() for t in result.state_dict.values()]))
+    assert 0 < (sums[0] - sums[1]).norm() <= 0.0201
+
+
+class Peaking(nn.Module):
+    """Writes only once it meets a value above 6, which no trial does."""
+
+    def __init__(self, kept_in, size=1):
+        super().__init__()
+        self.head, start = nn.Linear(2, 2), torch.full((size,), 6.0)
+        if kept_in == "a frozen parameter":
+            self.peak = nn.Parameter(start, requires_grad=False)
+        elif kept_in == "a view of a buffer":
+            self.register_buffer("range", start)
+            self.peak = self.range[:1]
+        else:
+            self.range = nn.Parameter(start)
+            self.peak = self.range.data
+
+    def forward(self, inputs):
+        if inputs.max() > self.peak[0]:
+            self.peak.fill_(inputs.max().item())
+        return self.head(inputs / self.peak[0])
+
+
+def gradients_after(first, model, whole):
+    network = Network(model, Config(device="cpu", dp=DpConfig(mechanism="dp_sgd")), whole=whole)
+    network.load(network.initial, training=True)
+    examples = Examples(torch.tensor([[first, 1.0], [1.0, 2.0]]), torch.tensor([0, 1]))
+    (gradients,) = example_gradients(network, examples, torch.arange(2), 0, pytest.fail)
+    return torch.cat([part.dense()[1].flatten() for part in gradients])
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("kept_in", ["a frozen parameter", "a view of a buffer", "a weight's data"])
+def test_no_example_changes_the_gradient_of_the_next(kept_in, whole):
+    model = Peaking(kept_in)
+    assert torch.equal(gradients_after(1.0, model, whole), gradients_after(1e4, model, whole))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_example_that_writes_to_a_large_frozen_tensor_ends_the_run(whole):
+    with pytest.raises(RunError, match="changed the frozen tensor peak"):
+        gradients_after(1e4, Peaking("a frozen parameter", 2**15), whole)

@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_128
 
 from fl_dp.data.examples import Examples
 from fl_dp.engines.batched.dropout import KeyedDropout
@@ -45,14 +47,14 @@ def _loss(network: Network, sample: Examples) -> float:
         return network.loss(network.batch(sample[torch.arange(len(sample))])).item()
 
 
-def _state(network: Network) -> list[Tensor | float]:
+def _state(network: Network) -> list[object]:
     model, large = network.module, set(map(id, network.resident.watched.values()))
     frozen = (weight for weight in model.parameters() if not weight.requires_grad)
     tensors = [tensor for tensor in (*frozen, *model.buffers()) if id(tensor) not in large]
     return [*tensors, *network.attributes.held()]
 
 
-def _mark(part: Tensor | float) -> object:
+def _mark(part: object) -> object:
     """A write through `.data` shows only in the value."""
     return (id(part), part._version, _value(part)) if isinstance(part, Tensor) else _value(part)
 
@@ -61,5 +63,7 @@ def _values(network: Network) -> list[str]:
     return list(map(_value, _state(network)))
 
 
-def _value(part: Tensor | float) -> str:
+def _value(part: object) -> str:
+    if isinstance(part, np.ndarray):
+        return xxh3_128(part.tobytes()).hexdigest()
     return digest_of(part.to_dense()) if isinstance(part, Tensor) else repr(part)

@@ -78,7 +78,7 @@ def cannot_batch(obstacle: str) -> InputError:
 
 def _writes_at_some_length(network: Network, examples: Examples, settings: TrainConfig) -> bool:
     """A model may keep statistics only of a full batch, or treat a single example apart."""
-    if network.attributes.views:
+    if network.attributes.views_state:
         # A step writes to them, but in a stack they would not follow the client's own weights.
         return True
     for rows in {1, _TRIAL_ROWS, min(settings.batch_size, _MOST_TRIAL_ROWS)}:
