@@ -13,7 +13,6 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-import fl_dp
 from fl_dp.config.schema import Config, DpConfig
 from fl_dp.data.examples import Examples
 from fl_dp.errors import RunError
@@ -174,13 +173,13 @@ class CentringLate(nn.Module):
 
 @pytest.mark.parametrize("engine", ["inprocess", "auto"])
 @pytest.mark.parametrize("layer", [CentringLate, lambda: torch.jit.script(Centring())])
-def test_one_client_moves_the_sum_by_at_most_twice_the_norm(layer, engine):
+def test_one_client_moves_the_sum_by_at_most_twice_the_norm(run, layer, engine):
     inputs = torch.randn(20, 4, 4, generator=torch.Generator().manual_seed(0))
     labels, model = (inputs[..., 0] > 0).long(), nn.Sequential(layer(), nn.Linear(4, 2))
     sums = []
     for first in (inputs[0], inputs[0] + 1e4):
         held = zip([first, *inputs[1:]], labels, strict=True)
-        result = fl_dp.run(
+        result = run(
             f"engine={engine} rounds=1 clients.per_round=20 dp.trust=central "
             "dp.clipping_norm=0.01 dp.noise_multiplier=1 server.lr=1 server.momentum=0",
             model=model,
