@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_dp.errors import is_out_of_memory
+from fl_dp.learning.attributes import keeping_modes
 from fl_dp.learning.layer_gradients import layer_gradients
 from fl_dp.learning.micro_batches import most_positions
 from fl_dp.learning.network import Network
@@ -167,19 +168,16 @@ class _WithoutRouting(TorchDispatchMode):
 @contextmanager
 def _on_trial(network: Network) -> Iterator[None]:
     """Without dropout, and at weights that follow from the first ones, whenever it is held."""
-    modes = [(layer, layer.training) for layer in network.module.modules()]
     weights = [weight.detach() for weight in network.trainable]
     current, generator = [weight.clone() for weight in weights], torch.Generator().manual_seed(0)
-    network.module.eval()
     try:
         first = network.layout.split(network.layout.flatten(network.initial))
         for weight, initial in zip(weights, first, strict=True):
             # An adapter starts with zeros, behind which a wrong gradient would hide.
             weight.copy_(initial + 0.01 * torch.randn(weight.shape, generator=generator))
-        with network.seeded(0), torch.enable_grad():
+        with keeping_modes(network.module.modules()), network.seeded(0), torch.enable_grad():
+            network.module.eval()
             yield
     finally:
         for weight, values in zip(weights, current, strict=True):
             weight.copy_(values)
-        for layer, training in modes:
-            layer.training = training

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from fl_dp.data.examples import AnyExamples, Examples, Records
+from fl_dp.learning.attributes import keeping_modes
 from fl_dp.learning.bucketed import Buckets
 from fl_dp.learning.chain import (
     as_images,
@@ -263,7 +264,7 @@ def batch_loss(network: Network) -> Callable[[list[Tensor], Any], Tensor]:
     def loss(weights: list[Tensor], batch: Any) -> Tensor:
         tensors = {f"model.{name}": buffer.clone() for name, buffer in buffers.items()}
         tensors.update(zip(names, weights, strict=True))
-        with network.arithmetic():
+        with network.arithmetic(), keeping_modes(network.attributes.layers):
             return functional_call(with_loss, tensors, (batch,))
 
     return loss
@@ -275,17 +276,17 @@ def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[C
     options: Any = {"in_dims": (None, 0), "randomness": "different", "may_loop": may_loop}
     loss = batch_loss(network)
     with network.containing_faults():
-        return list(map(Dense, stacked_gradients(loss, weights, singles, **options)))
+        gradients = stacked_gradients(loss, weights, singles, **options)
+    if any(gradient.requires_grad for gradient in gradients):
+        raise ValueError("The model reaches a weight other than through its layer.")
+    return list(map(Dense, gradients))
 
 
 def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Contributions]:
     """Works for any model. A batch that is None could not be read."""
     loss, state = batch_loss(network), network.tensors()
-    # An example gets copies of the weights that train, but can still reach them through a view.
-    viewed = network.attributes.views_state
-    shared = Resident(
-        {n: state[n] for n in network.layout.names if viewed or not state[n].requires_grad}
-    )
+    # An example gets copies of the weights that train, but a list or a view still holds the real.
+    shared = Resident({name: state[name] for name in network.layout.names})
     stacks = [w.detach().new_full((len(singles), *w.shape), torch.nan) for w in network.trainable]
     for row, single in enumerate(singles):
         if single is None:
@@ -295,9 +296,11 @@ def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Con
             weights = [weight.detach().clone().requires_grad_() for weight in network.trainable]
             with network.containing_faults():
                 value = loss(weights, tree_map_only(Tensor, Tensor.clone, single))
-                gradients = torch.autograd.grad(value, weights, materialize_grads=True)
-            for stack, gradient in zip(stacks, gradients, strict=True):
-                stack[row] = gradient.to_dense()
+                found = torch.autograd.grad(value, weights + network.trainable, allow_unused=True)
+            for stack, of_copy, of_real in zip(stacks, found, found[len(stacks) :], strict=False):
+                stack[row] = 0 if of_copy is None else of_copy.to_dense()
+                if of_real is not None:
+                    stack[row] += of_real.to_dense()
         except Exception as error:
             on_error(error)
         finally:

@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.func import functional_call, vjp, vmap
 from torch.nn.functional import layer_norm
 
+from fl_dp.learning.attributes import keeping_modes
 from fl_dp.learning.network import Network
 from fl_dp.pretrained.libraries import is_conv1d
 from fl_dp.privacy.contributions import Contributions, Dense
@@ -71,6 +72,7 @@ def _recorded(network: Network, task: FedTask, batch: Any) -> tuple[Tensor, list
             stack.enter_context(layer.register_forward_hook(record))
         stack.enter_context(network.kernels.in_use(weight_gradients=False))
         stack.enter_context(network.arithmetic())
+        stack.enter_context(keeping_modes(network.attributes.layers))
         return task.example_losses(network.module, batch), calls
 
 

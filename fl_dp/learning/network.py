@@ -124,7 +124,7 @@ class Network:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes the attributes that it finds for the initial ones."""
-        self.attributes.restore()
+        self.attributes.restore(modes=True)
         return vars(self)
 
     @property
@@ -157,7 +157,7 @@ class Network:
             return self.task.loss(self.module, batch)
 
     def load(self, arrays: Arrays, *, training: bool) -> None:
-        self.attributes.restore()
+        self.attributes.restore(modes=True)
         state = self.tensors()
         with torch.no_grad():
             for name, array in zip(self.layout.names, arrays, strict=True):

@@ -1,9 +1,12 @@
 """A trial of the model and the task before any training. Each refusal has its remedy."""
 
+import copy
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +27,11 @@ from fl_dp.tasks.supervised import Supervised
 _NO_BUCKETS = (
     "One pass of this model does not give each example's gradient, so dp=dp_sgd takes a slower "
     "way. Linear layers, embeddings and norms have the fast one, and so has plain LoRA."
+)
+_KEEPS_MORE = (
+    "One batch gave two losses, so the model or the task keeps something that is not reset between "
+    "clients. A random generator of its own does no harm. Anything from the data passes to the "
+    "next client, and then the guarantee does not hold: keep it in an attribute of the model."
 )
 
 
@@ -55,6 +63,8 @@ def check_model(
         with explained(network, sample):
             fit_task(network, sample)
             doubts = _check_gradients(network, sample, original)
+            if mechanism_of(config.dp).private and _remembers(network, sample):
+                doubts.append(_KEEPS_MORE)
             if by_example:
                 check_layers(network)
                 check_single_example(network, sample, "dp=dp_sgd takes examples one by one")
@@ -151,6 +161,27 @@ def _check_gradients(
             "make them part of the model."
         )
     return found
+
+
+def _remembers(network: Network, sample: AnyExamples) -> bool:
+    """Whether another batch in between changes a batch's loss, as through a global variable."""
+    if network.is_stock:
+        return False
+
+    def loss(batch: Any) -> float:
+        network.load(network.initial, training=True)
+        with network.seeded(0), torch.enable_grad():
+            return network.loss(batch).item()
+
+    batch, other = network.batch(_copy(sample)), network.batch(sample[np.zeros(len(sample), int)])
+    try:
+        first, _, again = map(loss, (copy.deepcopy(batch), other, batch))
+    except RunError:
+        raise
+    except Exception:
+        # Such as on a sample of one. A fault that matters shows in training, with its cause.
+        return False
+    return math.isfinite(first) and not math.isclose(first, again, rel_tol=1e-5)
 
 
 def _leaves_of(loss: Tensor) -> Iterator[Tensor]:

@@ -2,8 +2,9 @@
 
 import io
 import logging
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -36,6 +37,12 @@ class Moments:
         self.count += 1
 
 
+@dataclass(slots=True)
+class Slotted:
+    mean: torch.Tensor
+    late: int = field(init=False, repr=False)
+
+
 class Keeping(nn.Module):
     def __init__(self):
         super().__init__()
@@ -54,11 +61,22 @@ class Keeping(nn.Module):
         self.points, self.links = torch.ones(2, requires_grad=True), torch.eye(2).to_sparse()
         self.spare, self.empty = [nn.Linear(1, 1)], torch.empty(0)
         self.other.register_forward_pre_hook(Moments(np.zeros(1)))
+        self.slotted, self.prior = Slotted(torch.zeros(1)), torch.distributions.Normal(0.0, 1.0)
+        self.method, self.shift = Moments(np.zeros(1)).__call__, partial(torch.add, torch.zeros(1))
+        self.stepper = torch.optim.SGD([torch.ones(1, requires_grad=True)], momentum=0.9)
+        self.ordered, self.objects = OrderedDict(), np.array([Moments(np.zeros(1))])
 
     def seen(self):
         plain = {key: value for key, value in vars(self).items() if key != "_modules"}
         parts = self.bank.sum(), self.clip.max_val, self.points.grad, self.spare[0].weight
-        return repr((plain, parts, self.other._buffers, self.other._forward_pre_hooks))
+        extras = vars(self.head.weight), vars(self.ordered), hasattr(self.slotted, "late")
+        inner = self.stepper.state, self.spare[0].training
+        return repr((plain, parts, extras, inner, vars(self.other)))
+
+
+def step(optimizer):
+    optimizer.param_groups[0]["params"][0].sum().backward()
+    optimizer.step()
 
 
 WRITES = {
@@ -89,6 +107,20 @@ WRITES = {
     "a namespace": lambda model: setattr(model.options, "level", 2),
     "a layer in a list": lambda model: model.spare[0].weight.data.add_(1),
     "a hook's own state": lambda model: model.other(torch.ones(1)),
+    "a new hook": lambda model: model.other.register_forward_hook(print, with_kwargs=True),
+    "a hook removed": lambda model: model.other._forward_pre_hooks.clear(),
+    "all hooks replaced": lambda model: setattr(model.other, "_forward_pre_hooks", OrderedDict()),
+    "a slot": lambda model: setattr(model.slotted, "mean", torch.ones(1)),
+    "a slot that was empty": lambda model: setattr(model.slotted, "late", 1),
+    "a slot's tensor": lambda model: model.slotted.mean.add_(1),
+    "a distribution": lambda model: model.prior.loc.add_(1),
+    "an optimiser's momentum": lambda model: step(model.stepper),
+    "a method's object": lambda model: model.method(None, None),
+    "a partial's argument": lambda model: model.shift.args[0].add_(1),
+    "a weight's attribute": lambda model: setattr(model.head.weight, "mean_input", 1.0),
+    "a dict's attribute": lambda model: setattr(model.ordered, "mean", 1.0),
+    "an object in an array": lambda model: model.objects[0].mean.fill(1),
+    "the mode of a layer in a list": lambda model: model.spare[0].eval(),
 }
 
 
@@ -139,6 +171,24 @@ def test_what_the_model_shares_with_the_program_is_left_alone(monkeypatch):
     monkeypatch.setattr(model.log, "disabled", True)
     network.attributes.restore()
     assert model.log.disabled
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize(
+    "unused",
+    [
+        lambda: torch.empty(3, device="meta"),
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+        lambda: [nn.LazyLinear(3)],
+    ],
+)
+def test_a_rare_attribute_changes_nothing(run, unused):
+    model, inputs = Aliasing(listed=False), torch.linspace(-1, 1, 16).view(8, 2)
+    given = {"model": model, "train_data": TensorDataset(inputs, torch.arange(8) % 2)}
+    settings = "engine=batched rounds=1 clients.count=2 clients.per_round=2 dp.noise_multiplier=1"
+    plain = run(settings, **given)
+    model.unused = unused()
+    torch.testing.assert_close(run(settings, **given).state_dict, plain.state_dict)
 
 
 def test_a_worker_can_get_a_model_with_a_recurrent_layer():
@@ -230,3 +280,79 @@ def test_no_example_changes_the_gradient_of_the_next(kept_in, whole):
 def test_an_example_that_writes_to_a_large_frozen_tensor_ends_the_run(whole):
     with pytest.raises(RunError, match="changed the frozen tensor peak"):
         gradients_after(1e4, Peaking("a frozen parameter", 2**15), whole)
+
+
+class Distilling(nn.Module):
+    def __init__(self, vectorises):
+        super().__init__()
+        self.table, self.vectorises = nn.Embedding(3, 2), vectorises
+
+    def forward(self, inputs):
+        was = self.training
+        self.eval()
+        tokens = inputs[:, 0].long()
+        teacher = self.table(tokens if self.vectorises else torch.tensor(tokens.tolist()))
+        self.train(was)
+        return teacher * (3 if self.training else 1)
+
+
+@pytest.mark.parametrize("vectorises", [False, True])
+def test_an_example_that_raises_leaves_the_mode_as_it_was(vectorises):
+    network = Network(Distilling(vectorises), Config(device="cpu", dp=DpConfig(mechanism="dp_sgd")))
+    errors, of_second = [], []
+    for first in (1.0, 9.0):
+        network.load(network.initial, training=True)
+        examples = Examples(torch.tensor([[first], [2.0]]), torch.tensor([0, 1]))
+        *_, (last,) = example_gradients(network, examples, torch.arange(2), 0, errors.append)
+        of_second.append(last.dense()[-1])
+    assert len(errors) == 1 and any(network.vectorisable.values()) == vectorises
+    torch.testing.assert_close(*of_second)
+
+
+class Aliasing(nn.Module):
+    def __init__(self, listed):
+        super().__init__()
+        self.head = nn.Linear(2, 2)
+        self.weights = [self.head.weight] if listed else []
+
+    def forward(self, inputs):
+        return self.head(inputs).tanh() @ (self.weights or [self.head.weight])[0]
+
+
+def test_a_weight_that_is_used_through_a_list_gets_its_whole_gradient():
+    listed, plain = Aliasing(listed=True), Aliasing(listed=False)
+    plain.load_state_dict(listed.state_dict())
+    torch.testing.assert_close(*(gradients_after(1.0, model, False) for model in (listed, plain)))
+
+
+def centring(kept_in):
+    mean = torch.zeros(2)
+
+    class Model(nn.Linear):
+        def forward(self, inputs):
+            kept = mean if kept_in == "a closure" else self.mean
+            kept.lerp_(inputs.detach().mean(0), 0.1)
+            return nn.functional.dropout(super().forward(inputs - kept), 0.1)
+
+    model = Model(2, 2)
+    model.mean = torch.zeros(2)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kept_in", "dp", "warns"),
+    [
+        ("a closure", "update_gaussian", True),
+        ("a closure", "none", False),
+        ("an attribute", "update_gaussian", False),
+    ],
+)
+def test_state_that_no_reset_reaches_is_named_in_the_result(run, kept_in, dp, warns):
+    data = TensorDataset(torch.linspace(1, 9, 32).view(16, 2), torch.arange(16) % 2)
+    result = run(
+        f"engine=inprocess dp={dp} rounds=1 clients.count=2 clients.per_round=2",
+        model=centring(kept_in),
+        train_data=data,
+        test_data=data,
+    )
+    assert any("One batch gave two losses" in warning for warning in result.warnings) == warns

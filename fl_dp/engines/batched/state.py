@@ -66,4 +66,6 @@ def _values(network: Network) -> list[str]:
 def _value(part: object) -> str:
     if isinstance(part, np.ndarray):
         return xxh3_128(part.tobytes()).hexdigest()
-    return digest_of(part.to_dense()) if isinstance(part, Tensor) else repr(part)
+    if not isinstance(part, Tensor) or part.is_meta:
+        return repr(part)
+    return digest_of(*part.unbind()) if part.is_nested else digest_of(part.to_dense())
