@@ -31,8 +31,12 @@ def holdings_of(part: Any) -> list[Holding]:
         return [([part.func, part.args, part.keywords], None)]
     if isinstance(part, np.ndarray):
         return _of_array(part)
+    if isinstance(part, Tensor):
+        # torch.compile leaves notes of its own on the weights.
+        own = {key: value for key, value in vars(part).items() if not key.startswith("_dynamo")}
+        return [(own.values(), partial(_replace_attributes, vars(part), own))]
     found = _of_container(part)
-    if found or isinstance(part, Tensor) or _is_plain_object(part):
+    if found or _is_plain_object(part):
         found += [([vars(part)], None)] if _has_own_dict(part) else []
         found += [_of_slot(part, slot) for slot in _slots(type(part))]
     return found

@@ -56,9 +56,10 @@ def accumulated_gradients(network: Network, task: FedTask, examples: Records) ->
     count = 0
     for batch in micro_batches(network, task, examples):
         weight = task.weight(batch)
+        # Gradient checkpointing runs layers again in the backward pass, with the same kernels.
         with torch.enable_grad(), network.kernels.in_use():
             loss = network.loss(batch) * weight
-        gradients = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
+            gradients = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
         totals = [*map(torch.add, totals, gradients)] if totals else [*gradients]
         count += weight
     return [total / max(count, 1) for total in totals]

@@ -30,7 +30,7 @@ def arithmetic(precision: str, device: torch.device) -> AbstractContextManager[A
 def narrow_frozen_matrices(model: nn.Module) -> None:
     """Biases and norms are small, and stay as they are."""
     for layer in model.modules():
-        weight = layer._parameters.get("weight")
         is_matrix = isinstance(layer, _MATRIX_LAYERS) or is_conv1d(layer)
-        if is_matrix and weight is not None and not weight.requires_grad:
+        weight = layer._parameters.get("weight") if is_matrix else None
+        if weight is not None and not weight.requires_grad:
             weight.data = weight.data.bfloat16()

@@ -173,7 +173,8 @@ def _remembers(network: Network, sample: AnyExamples) -> bool:
         with network.seeded(0), torch.enable_grad():
             return network.loss(batch).item()
 
-    batch, other = network.batch(_copy(sample)), network.batch(sample[np.zeros(len(sample), int)])
+    with network.seeded(0):
+        batch, other = map(network.batch, (_copy(sample), sample[np.zeros(len(sample), int)]))
     try:
         first, _, again = map(loss, (copy.deepcopy(batch), other, batch))
     except RunError:

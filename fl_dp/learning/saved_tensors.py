@@ -21,6 +21,7 @@ class SavedTensors:
             for storage in storages
             if all(tensor.nbytes < storage.nbytes() for tensor in sharers[storage])
         ]
+        self._weights = [(w, w.requires_grad) for w in state if isinstance(w, nn.Parameter)]
         self._forms = [
             (
                 tensor,
@@ -39,6 +40,8 @@ class SavedTensors:
             storage.copy_(values)
             for tensor, own in zip(sharers, kept, strict=True):
                 tensor.copy_(own)
+        for weight, requires_grad in self._weights:
+            weight.requires_grad_(requires_grad).grad = None
         for tensor, form, requires_grad in self._forms:
             if tensor.grad_fn is not None and not tensor._is_view():
                 tensor.detach_()

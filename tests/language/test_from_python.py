@@ -40,6 +40,14 @@ def test_a_model_wrapped_with_peft_trains_and_gets_an_adapter(run, gpt2, privacy
     assert predicted.perplexity[0] == pytest.approx(result.scores["perplexity"], rel=1e-5)
 
 
+def test_gradient_checkpointing_changes_nothing(run):
+    model = tiny.built("gpt2", "ForCausalLM")
+    plain = run(LEARNING, model=model, train_data=by_user(TOKENS))
+    model.gradient_checkpointing_enable()
+    checkpointed = run(LEARNING, model=model, train_data=by_user(TOKENS))
+    torch.testing.assert_close(checkpointed.state_dict, plain.state_dict)
+
+
 def test_no_adapter_is_written_that_would_lack_what_was_trained(run):
     model = tiny.built("gpt2", "ForCausalLM", lora=True)
     model.get_base_model().transformer.ln_f.requires_grad_(True)

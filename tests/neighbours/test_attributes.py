@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import fl_dp
 from fl_dp.config.schema import Config, DpConfig
 from fl_dp.data.examples import Examples
 from fl_dp.errors import RunError
@@ -70,7 +71,8 @@ class Keeping(nn.Module):
         plain = {key: value for key, value in vars(self).items() if key != "_modules"}
         parts = self.bank.sum(), self.clip.max_val, self.points.grad, self.spare[0].weight
         extras = vars(self.head.weight), vars(self.ordered), hasattr(self.slotted, "late")
-        inner = self.stepper.state, self.spare[0].training
+        bias = self.head.bias
+        inner = self.stepper.state, self.spare[0].training, bias.requires_grad, bias.grad
         return repr((plain, parts, extras, inner, vars(self.other)))
 
 
@@ -118,6 +120,8 @@ WRITES = {
     "a method's object": lambda model: model.method(None, None),
     "a partial's argument": lambda model: model.shift.args[0].add_(1),
     "a weight's attribute": lambda model: setattr(model.head.weight, "mean_input", 1.0),
+    "whether a weight trains": lambda model: model.head.bias.requires_grad_(False),
+    "a weight's gradient": lambda model: model.head.bias.sum().backward(),
     "a dict's attribute": lambda model: setattr(model.ordered, "mean", 1.0),
     "an object in an array": lambda model: model.objects[0].mean.fill(1),
     "the mode of a layer in a list": lambda model: model.spare[0].eval(),
@@ -261,8 +265,9 @@ class Peaking(nn.Module):
         return self.head(inputs / self.peak[0])
 
 
-def gradients_after(first, model, whole):
-    network = Network(model, Config(device="cpu", dp=DpConfig(mechanism="dp_sgd")), whole=whole)
+def gradients_after(first, model, whole, task=None):
+    config = Config(device="cpu", dp=DpConfig(mechanism="dp_sgd"))
+    network = Network(model, config, task, whole=whole)
     network.load(network.initial, training=True)
     examples = Examples(torch.tensor([[first, 1.0], [1.0, 2.0]]), torch.tensor([0, 1]))
     (gradients,) = example_gradients(network, examples, torch.arange(2), 0, pytest.fail)
@@ -319,10 +324,25 @@ class Aliasing(nn.Module):
         return self.head(inputs).tanh() @ (self.weights or [self.head.weight])[0]
 
 
-def test_a_weight_that_is_used_through_a_list_gets_its_whole_gradient():
+class Penalised(fl_dp.Task):
+    def loss(self, model, batch):
+        (weight,) = model.weights or [model.head.weight]
+        return model.head(batch[0]).square().mean() + weight.square().sum()
+
+
+@pytest.mark.parametrize("task", [None, Penalised()])
+def test_a_weight_that_is_used_through_a_list_gets_its_whole_gradient(task):
     listed, plain = Aliasing(listed=True), Aliasing(listed=False)
     plain.load_state_dict(listed.state_dict())
-    torch.testing.assert_close(*(gradients_after(1.0, model, False) for model in (listed, plain)))
+    torch.testing.assert_close(*(gradients_after(1.0, m, False, task) for m in (listed, plain)))
+
+
+def test_a_scripted_layer_trains_in_bfloat16(run):
+    model = nn.Sequential(torch.jit.script(Centring()), nn.Linear(4, 2))
+    data = TensorDataset(torch.linspace(-1, 1, 32).view(8, 4), torch.arange(8) % 2)
+    settings = "precision=bfloat16 dp=none rounds=1 clients.count=2 clients.per_round=2"
+    result = run(settings, model=model, train_data=data, test_data=data)
+    assert not torch.equal(result.state_dict["1.weight"], model[1].weight)
 
 
 def centring(kept_in):
