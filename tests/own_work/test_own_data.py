@@ -245,7 +245,7 @@ def test_what_a_client_writes_to_a_frozen_tensor_does_not_reach_the_next(run, wi
 
 
 LARGE = """
-import resource, sys, torch, fl_dp
+import pathlib, sys, torch, fl_dp
 
 class Scans(torch.utils.data.Dataset):
     def __init__(self, count):
@@ -259,7 +259,9 @@ layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(1, 2
 given = dict(model=torch.nn.Sequential(*layers), train_data=Scans(20_480), test_data=Scans(64))
 settings = "data.lazy=true rounds=1 clients.count=10 clients.per_round=10 report=false"
 result = fl_dp.run([*settings.split(), *sys.argv[1:]], **given)
-print(result.rounds_completed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# Not ru_maxrss, which starts at the peak of the process that started this one.
+peak = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+print(result.rounds_completed, peak)
 """
 
 
