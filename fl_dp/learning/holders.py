@@ -34,11 +34,11 @@ def holdings_of(part: Any) -> list[Holding]:
     if isinstance(part, Tensor):
         # torch.compile leaves notes of its own on the weights.
         own = {key: value for key, value in vars(part).items() if not key.startswith("_dynamo")}
-        return [(own.values(), partial(_replace_attributes, vars(part), own))]
+        return [(own.values(), partial(_refill, vars(part), own)), *_of_slots(part)]
     found = _of_container(part)
     if found or _is_plain_object(part):
         found += [([vars(part)], None)] if _has_own_dict(part) else []
-        found += [_of_slot(part, slot) for slot in _slots(type(part))]
+        found += _of_slots(part)
     return found
 
 
@@ -96,9 +96,10 @@ def _of_slot(part: Any, slot: MemberDescriptorType) -> Holding:
     return before, put_back
 
 
-def _slots(kind: type) -> list[MemberDescriptorType]:
-    members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
-    return [member for member in members if isinstance(member, MemberDescriptorType)]
+def _of_slots(part: Any) -> list[Holding]:
+    slotted = (base for base in type(part).__mro__ if "__slots__" in vars(base))
+    members = (member for base in slotted for member in vars(base).values())
+    return [_of_slot(part, m) for m in members if isinstance(m, MemberDescriptorType)]
 
 
 def _has_own_dict(part: Any) -> bool:

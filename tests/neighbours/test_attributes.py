@@ -18,6 +18,7 @@ import fl_dp
 from fl_dp.config.schema import Config, DpConfig
 from fl_dp.data.examples import Examples
 from fl_dp.errors import RunError
+from fl_dp.learning.attributes import Attributes
 from fl_dp.learning.example_gradients import example_gradients
 from fl_dp.learning.network import Network
 
@@ -42,6 +43,10 @@ class Moments:
 class Slotted:
     mean: torch.Tensor
     late: int = field(init=False, repr=False)
+
+
+class Tagged(torch.Tensor):
+    __slots__ = ("tag",)
 
 
 class Keeping(nn.Module):
@@ -120,6 +125,7 @@ WRITES = {
     "a method's object": lambda model: model.method(None, None),
     "a partial's argument": lambda model: model.shift.args[0].add_(1),
     "a weight's attribute": lambda model: setattr(model.head.weight, "mean_input", 1.0),
+    "one named as a layer's mode": lambda model: setattr(model.head.weight, "training", 1.0),
     "whether a weight trains": lambda model: model.head.bias.requires_grad_(False),
     "a weight's gradient": lambda model: model.head.bias.sum().backward(),
     "a dict's attribute": lambda model: setattr(model.ordered, "mean", 1.0),
@@ -159,6 +165,16 @@ def test_a_tensor_that_grew_shrinks_again():
     empty = network.module.empty.resize_(3).fill_(1)
     network.attributes.restore()
     assert empty.numel() == empty.untyped_storage().nbytes() == 0
+
+
+def test_a_tensors_slot_is_put_back():
+    model = nn.Identity()
+    tagged = model.tagged = torch.zeros(1).as_subclass(Tagged)
+    tagged.tag = 0
+    attributes = Attributes(model)
+    tagged.tag = 5
+    attributes.restore()
+    assert tagged.tag == 0
 
 
 def test_a_reset_leaves_the_state_dict_as_it_is():
