@@ -192,8 +192,7 @@ def _vectorises(network: Network, single: Any, *, may_loop: bool = False) -> boo
             with network.seeded(0):
                 ones = tree_map(lambda leaf: torch.ones_like(_stack(leaf, leaf)), single)
                 _vectorised(network, ones, may_loop)
-                bypasses = _bypasses_copies(network, tree_map(torch.ones_like, single))
-            network.vectorisable[form] = not bypasses
+            network.vectorisable[form] = True
         except Exception:
             network.vectorisable[form] = False
     return network.vectorisable.get(form, False)
@@ -276,18 +275,11 @@ def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[C
     weights = [weight.detach() for weight in network.trainable]
     options: Any = {"in_dims": (None, 0), "randomness": "different", "may_loop": may_loop}
     loss = batch_loss(network)
-    with network.containing_faults():
-        gradients = stacked_gradients(loss, weights, singles, **options)
-    return [Dense(gradient.detach()) for gradient in gradients]
-
-
-def _bypasses_copies(network: Network, single: Any) -> bool:
-    """Whether the loss reaches a weight other than through its layer, which vmap would miss."""
-    weights = [weight.detach().clone().requires_grad_() for weight in network.trainable]
     with network.containing_faults(), torch.enable_grad():
-        value = batch_loss(network)(weights, single)
-        found = torch.autograd.grad(value, network.trainable, allow_unused=True)
-    return any(gradient is not None for gradient in found)
+        gradients, losses = stacked_gradients(loss, weights, singles, **options)
+    if losses.requires_grad:
+        raise ValueError("The model reaches a weight other than through its layer.")
+    return list(map(Dense, gradients))
 
 
 def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Contributions]:

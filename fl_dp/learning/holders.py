@@ -32,9 +32,7 @@ def holdings_of(part: Any) -> list[Holding]:
     if isinstance(part, np.ndarray):
         return _of_array(part)
     if isinstance(part, Tensor):
-        # torch.compile leaves notes of its own on the weights.
-        own = {key: value for key, value in vars(part).items() if not key.startswith("_dynamo")}
-        return [(own.values(), partial(_refill, vars(part), own)), *_of_slots(part)]
+        return _of_tensor(part)
     found = _of_container(part)
     if found or _is_plain_object(part):
         found += [([vars(part)], None)] if _has_own_dict(part) else []
@@ -57,6 +55,19 @@ def _of_layer(layer: nn.Module) -> list[Holding]:
         ([*held, *layer.children()], put_back),
         ([hook for some in before for hook in some.values()], partial(_rehook, hooks, before)),
     ]
+
+
+def _of_tensor(tensor: Tensor) -> list[Holding]:
+    # torch.compile leaves notes of its own on the weights.
+    own = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
+    hooks = dict(tensor._backward_hooks or {})
+
+    def put_back() -> None:
+        _refill(vars(tensor), own)
+        if tensor._backward_hooks is not None:
+            _remap(tensor._backward_hooks, hooks)
+
+    return [([*own.values(), *hooks.values()], put_back), *_of_slots(tensor)]
 
 
 def _of_array(array: np.ndarray[Any, Any]) -> list[Holding]:

@@ -41,13 +41,17 @@ class SavedTensors:
             for tensor, own in zip(sharers, kept, strict=True):
                 tensor.copy_(own)
         for weight, requires_grad in self._weights:
-            weight.requires_grad_(requires_grad).grad = None
+            _leave_graph(weight, requires_grad)
         for tensor, form, requires_grad in self._forms:
-            if tensor.grad_fn is not None and not tensor._is_view():
-                tensor.detach_()
-            if tensor.is_leaf:
-                tensor.requires_grad_(requires_grad).grad = None
+            _leave_graph(tensor, requires_grad)
             tensor.data = form if _is_plain(form) else form.clone()
+
+
+def _leave_graph(tensor: Tensor, requires_grad: bool) -> None:
+    if tensor.grad_fn is not None and not tensor._is_view():
+        tensor.detach_()
+    if tensor.is_leaf:
+        tensor.requires_grad_(requires_grad).grad = None
 
 
 def _is_plain(tensor: Tensor) -> bool:

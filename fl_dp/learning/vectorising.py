@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.func import grad, vmap
+from torch.func import grad_and_value, vmap
 from torch.nn.functional import embedding
 from torch.overrides import TorchFunctionMode
 
@@ -30,10 +30,10 @@ class _CheckedLookups(TorchFunctionMode):
 def stacked_gradients(
     loss: Callable[..., Any], *arguments: Any, may_loop: bool = True, **options: Any
 ) -> Any:
-    """The gradient of `loss` by its first argument, for each member. `options` are vmap's.
+    """Each member's gradient of `loss` by its first argument, and its loss. `options` are vmap's.
 
     vmap loops over an operation that it cannot stack, such as an LSTM, unless it may not.
     """
     with _CheckedLookups(), warnings.catch_warnings():
         warnings.filterwarnings("ignore" if may_loop else "error", "There is a performance drop")
-        return vmap(grad(loss), **options)(*arguments)
+        return vmap(grad_and_value(loss), **options)(*arguments)

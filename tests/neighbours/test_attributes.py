@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 import fl_dp
 from fl_dp.config.schema import Config, DpConfig
-from fl_dp.data.examples import Examples
+from fl_dp.data.examples import Examples, Records
 from fl_dp.errors import RunError
 from fl_dp.learning.attributes import Attributes
 from fl_dp.learning.example_gradients import example_gradients
@@ -351,6 +351,59 @@ def test_a_weight_that_is_used_through_a_list_gets_its_whole_gradient(task):
     listed, plain = Aliasing(listed=True), Aliasing(listed=False)
     plain.load_state_dict(listed.state_dict())
     torch.testing.assert_close(*(gradients_after(1.0, m, False, task) for m in (listed, plain)))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.gate = nn.Linear(2, 2), nn.Parameter(torch.tensor(-1.0))
+        self.weights = [self.head.weight]
+
+    def forward(self, inputs):
+        scores = self.head(inputs) * self.gate
+        return scores + inputs @ self.weights[0].T if self.gate > 0 else scores
+
+
+def test_an_earlier_example_does_not_decide_whether_a_listed_weight_gets_its_gradient():
+    model, records = Gated(), Records.of([(torch.tensor([1.0, 2.0]), 1)] * 2)
+
+    def later_gradients(earlier):
+        network = Network(model, Config(device="cpu", dp=DpConfig(mechanism="dp_sgd")))
+        network.load(network.initial, training=True)
+        if earlier:
+            list(example_gradients(network, records, torch.arange(1), 0, pytest.fail))
+        network.module.gate.data.fill_(0.1)
+        groups = example_gradients(network, records, torch.arange(2), 0, pytest.fail)
+        return torch.cat([group[1].dense() for group in groups])
+
+    torch.testing.assert_close(later_gradients(True), later_gradients(False))
+
+
+class Joining(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.peak = nn.Linear(2, 2), nn.Parameter(torch.ones(1), requires_grad=False)
+
+    def forward(self, inputs):
+        scores = self.head(inputs)
+        scaled = scores / self.peak.clone()
+        if inputs.max() > 6:
+            self.peak.copy_(scores.abs().max())
+        return scaled
+
+
+class Hooking(Aliasing):
+    def forward(self, inputs):
+        if inputs.max() > 6:
+            self.weights[0].register_hook(torch.neg)
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("build", [Joining, partial(Hooking, listed=True)])
+def test_what_an_example_does_to_a_weights_graph_does_not_reach_the_next(build, whole):
+    model = build()
+    torch.testing.assert_close(*(gradients_after(first, model, whole) for first in (1.0, 9.0)))
 
 
 def test_a_scripted_layer_trains_in_bfloat16(run):

@@ -92,4 +92,5 @@ class VectorisedTrainer:
 
         stacks = weights, [batches.inputs, batches.targets], keys
         with nullcontext() if self.network.is_stock else drawing_nothing():
-            return list(stacked_gradients(dropping, *stacks, randomness="error"))
+            gradients, _ = stacked_gradients(dropping, *stacks, randomness="error")
+        return list(gradients)
