@@ -277,7 +277,7 @@ def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[C
     loss = batch_loss(network)
     with network.containing_faults(), torch.enable_grad():
         gradients, losses = stacked_gradients(loss, weights, singles, **options)
-    if losses.requires_grad:
+    if any(found.requires_grad for found in (losses, *gradients)):
         raise ValueError("The model reaches a weight other than through its layer.")
     return list(map(Dense, gradients))
 

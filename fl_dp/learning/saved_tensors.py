@@ -21,7 +21,7 @@ class SavedTensors:
             for storage in storages
             if all(tensor.nbytes < storage.nbytes() for tensor in sharers[storage])
         ]
-        self._weights = [(w, w.requires_grad) for w in state if isinstance(w, nn.Parameter)]
+        self._state = [(t, t.requires_grad) for t in state if isinstance(t, Tensor)]
         self._forms = [
             (
                 tensor,
@@ -40,8 +40,8 @@ class SavedTensors:
             storage.copy_(values)
             for tensor, own in zip(sharers, kept, strict=True):
                 tensor.copy_(own)
-        for weight, requires_grad in self._weights:
-            _leave_graph(weight, requires_grad)
+        for tensor, requires_grad in self._state:
+            _leave_graph(tensor, requires_grad)
         for tensor, form, requires_grad in self._forms:
             _leave_graph(tensor, requires_grad)
             tensor.data = form if _is_plain(form) else form.clone()

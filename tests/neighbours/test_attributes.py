@@ -392,6 +392,19 @@ class Joining(nn.Module):
         return scaled
 
 
+class JoiningBuffer(Aliasing):
+    def __init__(self):
+        super().__init__(listed=True)
+        self.register_buffer("shift", torch.zeros(1))
+        self.shifts = [self.shift]
+
+    def forward(self, inputs):
+        scores = super().forward(inputs) + self.shifts[0]
+        if inputs.max() > 6:
+            self.shifts[0].copy_(self.weights[0].square().sum())
+        return scores
+
+
 class Hooking(Aliasing):
     def forward(self, inputs):
         if inputs.max() > 6:
@@ -400,10 +413,22 @@ class Hooking(Aliasing):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.parametrize("build", [Joining, partial(Hooking, listed=True)])
+@pytest.mark.parametrize("build", [Joining, JoiningBuffer, partial(Hooking, listed=True)])
 def test_what_an_example_does_to_a_weights_graph_does_not_reach_the_next(build, whole):
     model = build()
     torch.testing.assert_close(*(gradients_after(first, model, whole) for first in (1.0, 9.0)))
+
+
+class ScalingBackwards(nn.Linear):
+    def forward(self, inputs):
+        scores = super().forward(inputs)
+        scores.register_hook(lambda slopes: slopes * self.weight.norm())
+        return scores
+
+
+def test_a_hook_that_reads_a_weight_leaves_no_graph_in_the_gradient():
+    gradients = gradients_after(1.0, ScalingBackwards(2, 2), whole=False)
+    assert not any(gradient.requires_grad for gradient in gradients)
 
 
 def test_a_scripted_layer_trains_in_bfloat16(run):
