@@ -24,6 +24,10 @@ class InputError(ValueError):
     """A mistake in config or input. The message names the key or file, and the remedy."""
 
 
+class NotTheSameRun(InputError):
+    """What a resumed run was given is not what it began with."""
+
+
 class RunError(RuntimeError):
     """A failure during a run. The message gives the cause."""
 

@@ -57,12 +57,14 @@ def main(arguments: list[str]) -> int:
             best = best_trial(setup, search, _DIRECTIONS.get(options.direction))
     caveats = caveats_for(plan, masked=config.engine == "flower", diagnosed=False)
     caveats += caveats_on_start(config, plan)
+    caveats = [note for note in caveats if note.code != "diagnostics"]
+    own = [*_CAVEATS]
     if (
         setup.data.owners is not None
         and config.data.split == "rows"
         and not plan.mechanism.clips_examples
     ):
-        caveats.append(_PART_OF_EACH_CLIENT)
+        own.append(_PART_OF_EACH_CLIENT)
     figures = {
         "overrides": [f"{key}={value:g}" for key, value in best.settings.items()],
         "objective": best.objective,
@@ -72,11 +74,7 @@ def main(arguments: list[str]) -> int:
         "search_privacy": search.privacy(plan.planned()),
         **projection_record(plan, plan.rounds),
         "trials": {"mean": search.mean, "shape": SHAPE},
-        "caveats": [
-            *_CAVEATS,
-            *(c for c in caveats if "metrics.csv" not in c),
-            *setup.data.caveats,
-        ],
+        "caveats": [*own, *caveats, *setup.data.caveats],
     }
     if options.json:
         print(json.dumps(figures, allow_nan=False))

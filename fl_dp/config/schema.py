@@ -106,6 +106,7 @@ class DataConfig(Section):
     split: Literal["rows", "clients"] = "rows"
     test_fraction: Probability = 0.2
     subset: Text | None = None
+    stratify: bool = False
 
     @property
     def is_users(self) -> bool:

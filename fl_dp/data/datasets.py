@@ -24,6 +24,7 @@ from fl_dp.data.forms import LABEL_KEYS, as_tensor, flat_if_single, inputs_and_l
 from fl_dp.data.limits import check_limit
 from fl_dp.data.splits import Rows, client_split, held_out_name, own_split
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
+from fl_dp.notes import Note
 
 # Clients' `TensorDataset`s are joined up to this size. Larger ones may be mapped from a disk.
 _MOST_JOINED_BYTES = 2**28
@@ -94,7 +95,7 @@ def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None
     elif whole:
         labels = labels[kept]
     if classes:
-        caveats.append("The number of classes was taken from the data, outside the guarantee.")
+        caveats.append(Note("counted_classes"))
     return Data(
         examples,
         held_out,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fl_dp.data.encoding import Encoding
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,8 @@ class Data:
     held_out_name: str = "test"
     # The client of each training example, numbered from 0, where the source names one.
     owners: NDArray[np.int64] | None = None
-    # Sentences on what was taken from private data, and so lies outside the guarantee.
-    caveats: tuple[str, ...] = ()
+    # What was taken from private data, and so lies outside the guarantee.
+    caveats: tuple[Note, ...] = ()
     # The columns of a regression's or a multilabel task's targets.
     target_names: tuple[str, ...] = ()
     # Each column's (mean, std), where they were standardised: the user's value is std·t + mean.

@@ -21,10 +21,9 @@ from fl_dp.data.feature_cache import cached
 from fl_dp.data.scattering import MAPS, STRIDE, Scattering
 from fl_dp.errors import InputError, cause_of
 from fl_dp.factories import builtin_name, custom_object
+from fl_dp.notes import Note
 
-PRETRAINING_CAVEAT = (
-    "If the feature network was pretrained, its own training data lies outside the guarantee."
-)
+PRETRAINING_CAVEAT = Note("pretrained_features")
 
 # Cache keys hold this: change it whenever the values of features=scattering change.
 _SCATTERING_RECIPE = "scattering, Morlet, depth 2, J=2, 8 angles, GroupNorm(27), revision 1"

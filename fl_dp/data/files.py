@@ -33,6 +33,7 @@ from fl_dp.data.tables import read_tables
 from fl_dp.data.targets import TARGET_SCALING_CAVEAT, Scale, standardised, warn_of_constants
 from fl_dp.data.texts import read_texts
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 
 _TABLE, _ARCHIVE, _IMAGES = "a table", "an .npz archive", "a folder of images"
 _LEAF, _IMAGE_TABLE, _TEXT = "LEAF's JSON", "a table of images", "a table of text"
@@ -58,8 +59,8 @@ _READERS = {
     _LEAF: read_leaf,
     _TEXT: read_texts,
 }
-_LABEL_CAVEAT = "The set of labels was taken from the data, outside the guarantee."
-_CLIENT_CAVEAT = "The set of clients was taken from the data, and the guarantee does not hide it."
+_LABEL_CAVEAT = Note("found_labels")
+_CLIENT_CAVEAT = Note("found_clients")
 # Each is evaluated apart, and has a row in the result.
 _MOST_SCORED_CLIENTS = 1000
 
@@ -117,7 +118,7 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
     )
 
 
-def _split(source: Source, config: DataConfig, name: str) -> tuple[Rows, Rows, list[str]]:
+def _split(source: Source, config: DataConfig, name: str) -> tuple[Rows, Rows, list[Note]]:
     size = len(source.targets) - source.test_size
     if source.classes and not source.public_targets:
         _check_classes(source, size, name)

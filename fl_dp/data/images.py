@@ -16,6 +16,7 @@ from fl_dp.data.pixels import IMAGE_SUFFIXES, Picture, class_order, image_files,
 from fl_dp.data.raw import PictureEncoding
 from fl_dp.data.source import SCALING_CAVEAT, Inputs, Source
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 
 _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
@@ -44,7 +45,7 @@ def read_images(paths: Sequence[Path], config: DataConfig, *, raw: bool = False)
 
 def image_inputs(
     pictures: Sequence[Picture], config: DataConfig, root: Path, raw: bool
-) -> tuple[Inputs, tuple[str, ...]]:
+) -> tuple[Inputs, tuple[Note, ...]]:
     """With their caveats. `raw` ones are left for a pretrained model's own preprocessing."""
     if raw:
         return partial(PictureEncoding(config.image_size).fit, pictures), ()
@@ -52,8 +53,7 @@ def image_inputs(
     taken = "number of channels" if config.image_size else "size and number of channels"
     return partial(ImageEncoding(side=config.image_size).fit, pixels, config), (
         *[SCALING_CAVEAT] * config.normalize,
-        f"The {taken} of the images came from the data, outside the guarantee: one image in "
-        "colour gives the model three channels.",
+        Note("image_form", taken=taken),
     )
 
 

@@ -14,7 +14,7 @@ from fl_dp.errors import InputError
 COLUMN_TASKS = ("regression", "multilabel")
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,4})?$"
 # A preset may set `missing`, which changes nothing outside tables.
-_FOR_EVERY_SOURCE = ("name", "root", "normalize", "validation", "missing")
+_FOR_EVERY_SOURCE = ("name", "root", "normalize", "validation", "missing", "stratify")
 
 
 def refuse_other_keys(config: DataConfig, used: Collection[str], source: str, remedy: str) -> None:

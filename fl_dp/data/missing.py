@@ -10,15 +10,11 @@ from numpy.typing import NDArray
 from fl_dp.data.columns import Column
 from fl_dp.data.named_columns import Table
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 
-DROPPED_CAVEAT = (
-    "Rows with a missing value were dropped, outside the guarantee: a client's number of "
-    "examples, which the guarantee does not hide, then follows their values."
-)
-UNLABELLED_CAVEAT = DROPPED_CAVEAT.replace("a missing value", "no label or client")
-FILLING_CAVEAT = (
-    "Missing numbers are filled with a mean taken from the data, outside the guarantee."
-)
+DROPPED_CAVEAT = Note("dropped_rows", lack="a missing value")
+UNLABELLED_CAVEAT = Note("dropped_rows", lack="no label or client")
+FILLING_CAVEAT = Note("filled")
 
 Mask = NDArray[np.bool_]
 

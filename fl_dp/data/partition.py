@@ -7,6 +7,7 @@ from fl_dp.config.schema import PartitionConfig
 from fl_dp.data.examples import Data, Partition
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 from fl_dp.privacy.randomness import seeded_generator
 
 _DEFAULT_EXAMPLES_PER_CLIENT = 4
@@ -52,18 +53,12 @@ def partition(config: PartitionConfig, data: Data, count: int | None, seed: int)
     return _grouped(by_class, clients, count)
 
 
-def partition_caveats(config: PartitionConfig, *, own_data: bool) -> tuple[str, ...]:
+def partition_caveats(config: PartitionConfig, *, own_data: bool) -> tuple[Note, ...]:
     """How the division itself looked at the data. The guarantee takes who holds what as given."""
     if config.name in ("dirichlet", "shards"):
-        return (
-            f"partition={config.name} divided the examples by their labels, outside the guarantee: "
-            "one label can move many examples to other clients.",
-        )
+        return (Note("partition_by_label", partition=config.name),)
     if config.name == "iid" and own_data:
-        return (
-            "The division among clients follows the number of examples, which the guarantee does "
-            "not hide.",
-        )
+        return (Note("partition_by_number"),)
     return ()
 
 

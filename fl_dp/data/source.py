@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError, cause_of
+from fl_dp.notes import Note
 
 if TYPE_CHECKING:
     from fl_dp.data.schema import Range
 
-SCALING_CAVEAT = (
-    "The inputs were scaled by a mean and deviation taken from the data, outside the guarantee."
-)
+SCALING_CAVEAT = Note("scaled_inputs")
 # inputs(rows, n) gives those rows and their encoding, which is fitted on the first n. Text, and
 # pictures that are left raw, come as an array of objects.
 Inputs = Callable[[Rows, int], tuple[NDArray[Any], Encoding | None]]
@@ -33,7 +32,7 @@ class Source:
     classes: tuple[str, ...]
     test_size: int
     owners: Rows | None = None
-    caveats: tuple[str, ...] = ()
+    caveats: tuple[Note, ...] = ()
     target_names: tuple[str, ...] = ()
     owner_names: tuple[str, ...] = ()
     # The owner of each row of the test set, where that is known, and otherwise -1.

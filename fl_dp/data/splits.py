@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fl_dp.config.schema import DataConfig
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 from fl_dp.privacy.randomness import seeded_generator
 
 Rows = NDArray[np.int64]
@@ -33,7 +34,7 @@ def validation_split(strata: Rows, fraction: float, unit: str = "examples") -> t
 
 def own_split(
     strata: Rows, config: DataConfig, *, has_test: bool, source: str, unit: str = "examples"
-) -> tuple[Rows, Rows | None, list[str]]:
+) -> tuple[Rows, Rows | None, list[Note]]:
     """The training rows of private data, the rows to evaluate on, and the caveats.
 
     The second is None where the user's test set serves. The test split is cut even when a
@@ -51,16 +52,12 @@ def own_split(
         train, held_out = train[kept], train[held]
     if held_out is None:
         return train, None, []
-    caveat = (
-        f"The {held_out_name(validation)} split was taken from the data: the choice of its "
-        "examples and the scores on it are outside the guarantee."
-    )
-    return train, held_out, [caveat]
+    return train, held_out, [Note("stratified_split", held_out=held_out_name(validation))]
 
 
 def client_split(
     owners: Rows | None, config: DataConfig, *, has_test: bool, source: str
-) -> tuple[Rows, Rows | None, list[str]]:
+) -> tuple[Rows, Rows | None, list[Note]]:
     """`own_split` of the clients, each of which goes to one side with all of its rows."""
     if owners is None:
         raise InputError(
@@ -80,9 +77,9 @@ def client_split(
 
 def site_splits(
     strata: Rows, sites: dict[str, Rows], config: DataConfig, *, has_test: bool
-) -> tuple[Rows, Rows | None, list[str]]:
+) -> tuple[Rows, Rows | None, list[Note]]:
     """`own_split` within the rows of each site, so that no site's split depends on another."""
-    kept, held, caveats = [], [], list[str]()
+    kept, held, caveats = [], [], list[Note]()
     for name, rows in sites.items():
         try:
             train, held_out, caveats = own_split(

@@ -33,12 +33,10 @@ from fl_dp.data.table_files import read_table
 from fl_dp.data.table_sets import Tables, finished_source, table_sets
 from fl_dp.data.targets import read_targets
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 
-_CATEGORY_CAVEAT = "The categories of each column were taken from the data, outside the guarantee."
-_DRAFT_CAVEAT = (
-    "The schema is a draft, whose ranges, categories and classes were taken from the data, "
-    "outside the guarantee."
-)
+_CATEGORY_CAVEAT = Note("found_categories")
+_DRAFT_CAVEAT = Note("draft_schema")
 
 
 def read_tables(paths: Sequence[Path], config: DataConfig, task: str) -> Source:

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from fl_dp.data.columns import Column, checked_numbers, refuse_missing
 from fl_dp.data.keys import listed
+from fl_dp.notes import Note
 
 Scale = tuple[tuple[float, float], ...]
 
-TARGET_SCALING_CAVEAT = (
-    "The targets were scaled by a mean and deviation taken from the data, outside the guarantee."
-)
+TARGET_SCALING_CAVEAT = Note("scaled_targets")
 _FILL_IN = "Fill it in or delete the row."
 
 

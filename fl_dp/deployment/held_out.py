@@ -19,8 +19,9 @@ from fl_dp.deployment.array_files import fitted, read_arrays, without_faults
 from fl_dp.deployment.forms import Form, table_form
 from fl_dp.deployment.policy import TARGET
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 
-_CAVEAT = "This ε counts this run alone. Each node's ledger has what it has spent in all."
+_CAVEAT = Note("deployed")
 _WHAT_IT_TAKES = (
     "In a deployment, data=file takes data.path alone, for an .npz file of held-out examples. For "
     "tables, set data.schema to the public schema that the nodes' policies name."

@@ -23,7 +23,7 @@ from fl_dp.deployment.places import Places, how_to_name_nodes, read_places
 from fl_dp.deployment.replies import size_in
 from fl_dp.deployment.roster import Roster
 from fl_dp.deployment.terms import NO_LEDGER, NO_MIXED_PRECISION, check_stays_in_range
-from fl_dp.errors import InputError, RunError
+from fl_dp.errors import InputError, NotTheSameRun, RunError
 from fl_dp.flower.secure_sum import check_secure_sum, uses_secure_sum
 from fl_dp.learning.evaluation import evaluate
 from fl_dp.learning.precision import is_mixed
@@ -162,9 +162,7 @@ def run_deployed(
         )
         try:
             run = _DeployedRun(setup, folder, roster)
-        except InputError as error:
-            if not str(error).startswith("resume:"):
-                raise
+        except NotTheSameRun as error:
             raise InputError(
                 f"{error} The nodes must be the same too. {how_to_name_nodes(folder)}"
             ) from None

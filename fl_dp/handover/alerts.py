@@ -1,7 +1,6 @@
 """What the reader of a statement must learn first."""
 
 from fl_dp.handover.ended import EndedRun
-from fl_dp.results.corrections import GUARANTEE_REVISION, corrections
 
 _LARGE_EPSILON, _LARGE_DELTA = 10, 1e-3
 
@@ -19,17 +18,13 @@ def bars_to_release(run: EndedRun) -> list[str]:
             "Its noise is seeded: whoever has or guesses the run's settings can subtract it, so "
             "the ε of this run protects nobody. Train it again with dp.secure_rng=true."
         )
-    if run.noted("The ε that counts on the sum of the clients' noise does not hold"):
-        found.append(
-            "Its weights are too coarse to hold each client's noise, so the ε does not hold. "
-            "Train it again with precision=float64."
-        )
     if run.record["status"] == "failed":
         found.append(
             "Its run failed, and the cause may bear on the guarantee or depend on the data. Mend "
             "that, and resume the run."
         )
-    return found + corrections(run.record)
+    bars = (note.kind.bar for note in run.notes if run.noised)
+    return found + [bar for bar in dict.fromkeys(bars) if bar]
 
 
 def cautions(run: EndedRun) -> list[str]:
@@ -52,7 +47,7 @@ def cautions(run: EndedRun) -> list[str]:
             "little or nothing."
         )
     delta = privacy["public"]["delta"]
-    if delta >= _LARGE_DELTA or (delta and run.noted("dp.delta=")):
+    if delta >= _LARGE_DELTA or (delta and run.noted("large_delta")):
         found.append(
             f"δ is large: it allows each {privacy['public']['unit']} a chance of {delta:g} of "
             "being exposed outright."
@@ -62,14 +57,14 @@ def cautions(run: EndedRun) -> list[str]:
             "The noise is the trainers' own, and so is the claim of its privacy loss. fl-dp only "
             "added it up, and has not proved it."
         )
-    if run.noted("Secure aggregation was simulated"):
+    if run.noted("simulated_masks"):
         found.append(
             "Secure aggregation was simulated. The ε against the server holds only for one that "
             "sees nothing but the sum, which this run did not enforce."
         )
     if run.mechanism.clips_weights:
         found.append("The mechanism, which adds noise to the trained weights, is experimental.")
-    if run.record["guarantee_revision"] < GUARANTEE_REVISION:
+    if run.record["guarantee_revision"] < 2:
         found.append(
             "fl-dp 0.1 made this result. It overstated the guarantee of a model that writes to its "
             "inputs or keeps data in a plain attribute, which a result cannot show."

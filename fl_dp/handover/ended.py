@@ -7,7 +7,6 @@ from typing import Any
 
 from fl_dp.config.schema import DpConfig, flattened, validated
 from fl_dp.errors import InputError
-from fl_dp.handover.limits import touches_preparation
 from fl_dp.handover.preparation import (
     PREPARATION,
     Preparation,
@@ -15,6 +14,7 @@ from fl_dp.handover.preparation import (
     read_preparation,
     result_digest,
 )
+from fl_dp.notes import Note, codes
 from fl_dp.privacy.choices import Mechanism, mechanism_of, trust_of
 from fl_dp.privacy.trust import Trust
 from fl_dp.results.folder import CHECKPOINT, RESULT
@@ -33,6 +33,10 @@ class EndedRun:
     preparation: Preparation | None
 
     @property
+    def notes(self) -> list[Note]:
+        return list(self.record["notes"])
+
+    @property
     def mechanism(self) -> Mechanism:
         return mechanism_of(self.dp)
 
@@ -47,7 +51,7 @@ class EndedRun:
     @property
     def prepared_from_data(self) -> bool:
         if self.preparation is None:
-            return any(map(touches_preparation, self.record["caveats"]))
+            return any(note.kind.in_preparation for note in self.notes)
         return self.preparation.from_data
 
     @property
@@ -58,9 +62,8 @@ class EndedRun:
         encoding = (self.preparation.encoding if self.preparation else None) or {}
         return self.settings.get("partition.name") == "natural" and encoding.get("kind") != "table"
 
-    def noted(self, beginning: str) -> bool:
-        notes = (*self.record["caveats"], *self.record["warnings"])
-        return any(note.startswith(beginning) for note in notes)
+    def noted(self, code: str) -> bool:
+        return code in codes(self.notes)
 
 
 def check_is_run(folder: Path) -> None:
@@ -86,7 +89,5 @@ def read_ended(folder: Path) -> EndedRun:
     config = run.record["config"]
     dp = validated(DpConfig, config.get("dp", {}), f"{folder / RESULT}: config.dp.")
     seeded = stored.get("seeded_noise") is not False or not dp.secure_rng
-    deployed = (folder / "nodes.json").exists() or any(
-        "Each node's ledger" in caveat for caveat in run.record["caveats"]
-    )
+    deployed = (folder / "nodes.json").exists() or "deployed" in codes(run.record["notes"])
     return EndedRun(run.record, flattened(config), dp, seeded, deployed, model, preparation)

@@ -155,7 +155,8 @@ def model_bytes(folder: Path) -> bytes:
 
 def result_digest(record: Mapping[str, Any]) -> str:
     """Of `result.json`, as it is stored."""
-    return hashlib.sha256(json.dumps([*map(record.get, _STATED_KEYS)]).encode()).hexdigest()
+    keys = (*_STATED_KEYS, "notes") if "notes" in record else _STATED_KEYS
+    return hashlib.sha256(json.dumps([*map(record.get, keys)]).encode()).hexdigest()
 
 
 def _is_plain(key: str, value: Any) -> bool:

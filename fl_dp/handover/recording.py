@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from fl_dp.core.recipe import Recipe
 from fl_dp.data.examples import Data, Examples
-from fl_dp.handover.limits import touches_preparation
 from fl_dp.handover.preparation import (
     Preparation,
     StoredBase,
@@ -67,7 +66,7 @@ def _parts(recipe: Recipe, data: Data, given: dict[str, str]) -> dict[str, Any]:
     model = StoredModule() if "model" in given else StoredModule.of(config.model)
     parts: dict[str, Any] = {
         "from_data": (encoding is not None and not encoding.public)
-        or any(map(touches_preparation, data.caveats)),
+        or any(note.kind.in_preparation for note in data.caveats),
         "encoding": None if encoding is None else encoding.as_json(),
         "features": StoredModule.of(config.features or {"name": "none"}),
         "model": model,

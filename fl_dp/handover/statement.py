@@ -10,7 +10,6 @@ from typing import Any
 
 from fl_dp.handover.alerts import bars_to_release, cautions
 from fl_dp.handover.ended import EndedRun
-from fl_dp.handover.limits import limits_from, touches_preparation
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.report.reading import ADVERSARIES
 from fl_dp.results.wording import meaning
@@ -157,7 +156,7 @@ def _trust(run: EndedRun) -> dict[str, str]:
     words = _TRUSTS[run.dp.trust] if run.noised else "All who see the model must be trusted."
     if run.deployed:
         setting = "The clients were separate nodes, each with a ledger of all that it has spent."
-    elif run.noted("PrivacyMod guards"):
+    elif run.noted("own_app"):
         setting = "It ran in the trainers' own Flower app, whose clients had to use PrivacyMod."
     else:
         setting = "This was a simulation: whoever ran it held all the clients' data."
@@ -238,8 +237,9 @@ def _releases(run: EndedRun) -> dict[str, Any]:
 
 
 def _limits(run: EndedRun) -> list[str]:
-    found, public = limits_from(run.record["caveats"]), run.record["privacy"]["public"]
-    if run.prepared_from_data and not any(map(touches_preparation, run.record["caveats"])):
+    kinds, public = [note.kind for note in run.notes], run.record["privacy"]["public"]
+    found = list(dict.fromkeys(kind.limit for kind in kinds if kind.limit))
+    if run.prepared_from_data and not any(kind.in_preparation for kind in kinds):
         found.append("Part of the preparation was read from the data.")
     reads_files = run.settings.get("data.name") in ("file", "huggingface") and not run.deployed
     if reads_files and (fault := _DROPPED_FOR.get(run.settings.get("data.missing", ""))):

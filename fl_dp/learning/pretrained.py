@@ -11,10 +11,11 @@ from fl_dp.data.keys import listed
 from fl_dp.errors import InputError
 from fl_dp.learning.models import load_weights, seeded_weights, stored_weights
 from fl_dp.learning.resident import digest_of
+from fl_dp.notes import Note
 from fl_dp.pretrained.hub import Base, Head
 from fl_dp.pretrained.lora import with_lora
 
-PRETRAINED_CAVEAT = "The pretrained model's own training data lies outside the guarantee."
+PRETRAINED_CAVEAT = Note("pretrained_model")
 
 
 @dataclass(frozen=True)

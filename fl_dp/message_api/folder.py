@@ -10,6 +10,7 @@ from fl_dp.atomic import replacing
 from fl_dp.handover.recording import write_preparation
 from fl_dp.learning.evaluation import Evaluation, Scores
 from fl_dp.message_api.session import Session
+from fl_dp.notes import Note, notes_record
 from fl_dp.results import tensor_files
 from fl_dp.results.advice import caveats_for
 from fl_dp.results.attendance import ATTENDANCE_CAVEAT
@@ -21,13 +22,8 @@ from fl_dp.results.scores import STANDING_SCORES, score_names
 from fl_dp.signals import uninterrupted
 
 _OWN = "your Flower app's"
-_CAVEATS = (
-    "PrivacyMod guards the messages that pass through it. Any other handler of the app, and "
-    "whatever the train handler logs, stores or sends by itself, is outside the guarantee.",
-    "This ε counts this run alone, and takes the initial weights for public.",
-    ATTENDANCE_CAVEAT,
-)
-_SCORES_CAVEAT = "The scores are evaluate_fn's, and outside the guarantee if its data is private."
+_CAVEATS = (Note("own_app"), Note("one_run"), ATTENDANCE_CAVEAT)
+_SCORES_CAVEAT = Note("own_scores")
 
 
 def scores_in(metrics: Mapping[str, Any]) -> Scores:
@@ -45,6 +41,7 @@ def result_record(
     session: Session, status: str, error: str | None, scores: Scores
 ) -> dict[str, Any]:
     plan = session.plan
+    caveats = [*caveats_for(plan, masked=False, diagnosed=False), *_CAVEATS]
     return {
         "status": status,
         "error": error,
@@ -54,12 +51,7 @@ def result_record(
         **asdict(Evaluation(scores)),
         **privacy_record(plan, plan.spent(session.aggregator.log)),
         "planned_privacy": plan.planned().as_json(),
-        "caveats": [
-            *caveats_for(plan, masked=False, diagnosed=False),
-            *_CAVEATS,
-            *[_SCORES_CAVEAT] * bool(scores),
-        ],
-        "warnings": session.warnings,
+        **notes_record([*caveats, *[_SCORES_CAVEAT] * bool(scores)], session.warnings),
         "attendance": session.attendance,
         "given": dict.fromkeys(("model", "train_data", "task"), _OWN),
         "config": asdict(session.config),

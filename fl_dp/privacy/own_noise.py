@@ -15,12 +15,12 @@ from torch import Tensor
 
 from fl_dp.config.schema import Config
 from fl_dp.errors import InputError, RunError, cause_of
+from fl_dp.notes import Note
 from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.noise import Noise, Participation, Sensitivity
 from fl_dp.privacy.randomness import Floats, SeededStream, Stream, seeded_generator
 
 # How the warning begins by which a checkpoint tells that its run had such a noise.
-OWN_CLAIM = "The privacy loss is your own claim:"
 
 
 class OwnNoise(Noise):
@@ -37,11 +37,8 @@ class OwnNoise(Noise):
         self.states_total_loss = type(noise).total_loss is not Noise.total_loss
 
     @property
-    def claim(self) -> str:
-        return (
-            f"{OWN_CLAIM} {self.name} states it, and fl-dp only adds it up. `fl-dp audit` can "
-            "refute it, and cannot prove it."
-        )
+    def claim(self) -> Note:
+        return Note("own_noise", name=self.name)
 
     @property
     def stateful(self) -> bool:

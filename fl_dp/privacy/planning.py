@@ -1,9 +1,8 @@
 """From a config to its privacy plan."""
 
 import math
-import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -13,6 +12,7 @@ from scipy.special import bdtr, betainc
 
 from fl_dp.config.schema import MAX_CLIENTS, BudgetConfig, Config, DpConfig, ProjectionConfig
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 from fl_dp.privacy.calibration import least_noise
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.client_calibration import KeptNoise, calibrated_by_client
@@ -249,12 +249,6 @@ def _replies_to_count_on(per_round: int, dropout: float) -> int:
     return bisect_right(range(per_round), _ABORTED_FRACTION, key=chance_of_at_most)
 
 
-def calibrated_noise_in(notes: Iterable[str]) -> float | None:
-    """The noise that a target gave, from the note that every format of checkpoint keeps."""
-    found = (re.match(r"dp\.target_epsilon=\S+ against .* to (\S+), in place", n) for n in notes)
-    return next((float(match[1]) for match in found if match), None)
-
-
 def _calibrated(plan: PrivacyPlan, target: float) -> PrivacyPlan:
     plan = _with_affordable_count(plan, target)
     adversary = target_adversary(plan.dp)
@@ -263,10 +257,8 @@ def _calibrated(plan: PrivacyPlan, target: float) -> PrivacyPlan:
     noise = least_noise(
         lambda noise: getattr(replace(whole_run, noise=noise).planned(), adversary).epsilon, target
     )
-    note = (
-        f"dp.target_epsilon={target:g} against the {adversary} sets dp.{noise_key(plan.dp)} to "
-        f"{noise:g}, in place of any configured value."
-    )
+    values = {"target": f"{target:g}", "key": noise_key(plan.dp), "noise": f"{noise:g}"}
+    note = Note("calibrated", adversary=adversary, **values)
     return replace(plan, noise=noise, notes=(*plan.notes, note))
 
 

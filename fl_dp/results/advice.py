@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fl_dp.config.schema import Config, ServerConfig
 from fl_dp.data.examples import Data, Examples
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import target_adversary
@@ -47,8 +48,7 @@ def warnings_for(plan: PrivacyPlan) -> list[str]:
         population = plan.sampler.population
         if dp.delta * population >= 1:
             found.append(
-                f"dp.delta={dp.delta:g} is not below 1 in {population:,} clients, so it allows "
-                "some client's data to be exposed outright. Lower it."
+                Note("large_delta", delta=f"{dp.delta:g}", units=f"{population:,} clients")
             )
     return found
 
@@ -73,47 +73,29 @@ def precision_warnings(plan: PrivacyPlan, weights: NDArray[Any]) -> list[str]:
         if plan.client_noise and plan.noise_adds_up and not plan.mechanism.clips_examples:
             check_precision(plan, weights)
     except InputError as error:
-        return [f"The ε that counts on the sum of the clients' noise does not hold. {error}"]
+        return [Note("coarse_weights", cause=str(error))]
     return []
 
 
-def caveats_for(plan: PrivacyPlan, *, masked: bool, diagnosed: bool = True) -> list[str]:
+def caveats_for(plan: PrivacyPlan, *, masked: bool, diagnosed: bool = True) -> list[Note]:
     """What to state with the result. `masked` says that the engine runs real secure aggregation."""
     if not plan.noise:
         return []
     found = [plan.own_noise.claim] if plan.own_noise else []
     if plan.projected is not None:
-        found.append(
-            "The projected guarantee is that of the deployment, and this model does not have it. "
-            "The scores carry over only if the real clients are like the simulated ones."
-        )
+        found.append(Note("projected"))
     if not plan.dp.secure_rng:
-        found.append(
-            "The noise is seeded: anyone with this config, or with two runs that share its seed, "
-            "can subtract it. Set dp.secure_rng=true for a model that you will release."
-        )
+        found.append(Note("seeded_noise"))
     if plan.trust.needs_secure_sum and not masked:
-        found.append(
-            "Secure aggregation was simulated. The ε against the server holds only for a server "
-            "that sees nothing but the sum, as under engine=flower."
-        )
+        found.append(Note("simulated_masks"))
     if plan.mechanism.sizes_are_public:
-        found.append(
-            "Each client's number of examples sets its sampling rate and its steps. It was taken "
-            "from the data and is treated as public, so the guarantee does not hide the sizes."
-        )
+        found.append(Note("public_sizes"))
     names = ["seconds", "replies"] if plan.sampler.poisson else []
     names += ["clipped_fraction", "median_update_norm", "signal_to_noise"] if diagnosed else []
     if names:
-        diagnostics = f"{', '.join(names[:-1])} and {names[-1]}"
-        found.append(f"The diagnostics {diagnostics} in metrics.csv lie outside the guarantee.")
+        found.append(Note("diagnostics", names=f"{', '.join(names[:-1])} and {names[-1]}"))
     return found
 
 
-def caveats_on_start(config: Config, plan: PrivacyPlan) -> list[str]:
-    if not (plan.noise and config.finetune.weights):
-        return []
-    return [
-        "The starting weights count as public. If this data made them, the ε of that run comes on "
-        "top of this one."
-    ]
+def caveats_on_start(config: Config, plan: PrivacyPlan) -> list[Note]:
+    return [Note("starting_weights")] if plan.noise and config.finetune.weights else []

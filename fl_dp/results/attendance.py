@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
+from fl_dp.notes import Note
+
 # `unused` is a node that was willing, in a round that had too few others to go on.
 Outcome = Literal["replied", "declined", "timed_out", "offline", "failed", "nonsense", "unused"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-ATTENDANCE_CAVEAT = (
-    "Which nodes replied in each round, and why others did not, lies outside the guarantee."
-)
+ATTENDANCE_CAVEAT = Note("attendance")
 
 Attendance = dict[str, Any]
 

@@ -11,12 +11,14 @@ import torch
 
 from fl_dp.atomic import replacing
 from fl_dp.errors import InputError, is_out_of_memory
+from fl_dp.notes import Note
 from fl_dp.results import tensor_files
 from fl_dp.results.attendance import Attendance
 from fl_dp.results.folder import CHECKPOINT, JOURNAL, Row
 from fl_dp.results.journal import Journal, sealed_rows
+from fl_dp.results.upgrades import upgraded_checkpoint
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Checkpoint:
     strategy: dict[str, Any]
     ledgers: dict[int, bytes]
     rows: list[Row]
-    warnings: list[str]
+    warnings: list[Note]
     # Whether the next round may have begun, so that the server may have seen its releases.
     next_round_begun: bool
     # The format in which the run began. It tells of an older fl-dp, however often it is resumed.
@@ -38,11 +40,17 @@ class Checkpoint:
     # The held-out loss before round 1.
     initial_loss: float | None = None
     attendance: list[Attendance] = field(default_factory=list)
+    # The noise that was calibrated when the run began, where all clients share one.
+    noise: float | None = None
+    # The format that this was loaded from. It is not stored.
+    loaded_format: int = CHECKPOINT_FORMAT
 
     def save(self, folder: Path, journal: Journal | None = None) -> None:
         """A journal keeps the cost from growing with the rows. Without one, the file is whole."""
         seal = None if journal is None else journal.take(self.rows)
         contents = vars(self) | {"rows": self.rows[seal["rows"] if seal else 0 :]}
+        contents["warnings"] = [note.as_json() for note in self.warnings]
+        del contents["loaded_format"]
         # Pickle would copy bytes, and store them as text that is half as large again.
         contents["client_states"] = {c: _viewed(state) for c, state in self.client_states.items()}
         stored = {"format": CHECKPOINT_FORMAT, "journal": seal, "contents": contents}
@@ -63,16 +71,22 @@ class Checkpoint:
             raise InputError(
                 f"resume: cannot read {path}: {error.strerror}. Name the folder of a run."
             ) from error
-        if version == 1:
-            return cls(**_format_1_contents(stored, path), first_format=1)
-        if version != CHECKPOINT_FORMAT:
+        if not 1 <= version <= CHECKPOINT_FORMAT:
             raise InputError(f"resume: {path} has the unknown format {version}. Upgrade fl-dp.")
-        if not intact:
+        contents: dict[str, Any]
+        if version == 1:
+            contents = _format_1_contents(stored, path) | {"first_format": 1}
+        elif intact:
+            contents = stored["contents"]
+            states = contents.get("client_states", {}).items()
+            contents["client_states"] = {c: state.numpy().tobytes() for c, state in states}
+            contents["rows"] = sealed_rows(folder, stored["journal"]) + contents["rows"]
+        else:
             raise _damaged(path)
-        contents = stored["contents"]
-        states = contents.get("client_states", {}).items()
-        contents["client_states"] = {client: state.numpy().tobytes() for client, state in states}
-        return cls(**contents | {"rows": sealed_rows(folder, stored["journal"]) + contents["rows"]})
+        if version < 3:
+            contents = upgraded_checkpoint(contents)
+        contents["warnings"] = list(map(Note.from_json, contents["warnings"]))
+        return cls(**contents, loaded_format=version)
 
 
 def _viewed(stored: bytes) -> torch.Tensor:

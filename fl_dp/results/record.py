@@ -12,8 +12,8 @@ from fl_dp.privacy.client_calibration import MOST_SAMPLED_KINDS
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.spending import SpendingLog
-from fl_dp.results.corrections import GUARANTEE_REVISION
 from fl_dp.results.sites import FEW_SITES
+from fl_dp.results.upgrades import GUARANTEE_REVISION
 
 _PACKAGES = ("fl-dp", "torch", "flwr", "numpy", "dp-accounting")
 # Under a shared noise, more clients than this have only the worst one's ε.

@@ -9,9 +9,7 @@ from fl_dp.config.compose import load_config
 from fl_dp.config.schema import OPEN_GROUPS, Config, flattened, validated
 from fl_dp.errors import InputError
 from fl_dp.privacy.client_calibration import KeptNoise
-from fl_dp.privacy.own_noise import OWN_CLAIM
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.planning import calibrated_noise_in
 from fl_dp.results.checkpoint import Checkpoint
 
 _MAY_CHANGE = ("rounds", "eval_every", "report", "resume", "name", "compare_sites", "objective")
@@ -76,7 +74,7 @@ def kept_noise(config: Config, checkpoint: Checkpoint | None = None) -> KeptNois
     checkpoint = checkpoint or Checkpoint.load(Path(config.resume))
     if config.dp.per_client:
         return list(checkpoint.strategy["client_noises"].tolist())
-    return calibrated_noise_in(checkpoint.warnings)
+    return checkpoint.noise
 
 
 def kept_strategy(checkpoint: Checkpoint | None) -> list[float]:
@@ -86,7 +84,7 @@ def kept_strategy(checkpoint: Checkpoint | None) -> list[float]:
 
 def check_same_noise(config: Config, checkpoint: Checkpoint, plan: PrivacyPlan) -> None:
     """A noise that was given in Python is not in the config, which alone would state another ε."""
-    claims = [warning for warning in checkpoint.warnings if warning.startswith(OWN_CLAIM)]
+    claims = [note for note in checkpoint.warnings if note.code == "own_noise"]
     if claims and (plan.own_noise is None or plan.own_noise.claim not in claims):
         raise InputError(
             f"resume: {config.resume} was trained with a noise of your own, which is not the one "

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
+from fl_dp.notes import Note
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.scores import score_label
 
@@ -15,10 +16,7 @@ BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
 # Of a user's own scores we cannot know which way is better, and go by the loss.
 _DECIDING = ("accuracy", "f1", "rmse", "perplexity", "loss")
 
-OUTSIDE = (
-    "The scores for each client or group, and any models trained alone or on pooled data, come "
-    "from the data without noise, and lie outside the guarantee."
-)
+OUTSIDE = Note("site_scores")
 
 
 def deciding_score(names: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from fl_dp.errors import cause_of, warn
 from fl_dp.handover.recording import write_preparation
 from fl_dp.learning.evaluation import Evaluation
 from fl_dp.machine import device_name
+from fl_dp.notes import notes_record
 from fl_dp.pretrained.libraries import is_adapted
 from fl_dp.pretrained.lora import adapter_files
 from fl_dp.results import tensor_files
@@ -69,6 +70,12 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
     scored_apart = evaluation.per_client or evaluation.per_group or evaluation.site_comparison
     outside = [OUTSIDE] if plan.noise and scored_apart else []
     outside += [ATTENDANCE_CAVEAT] * bool(state.attendance)
+    caveats = [
+        *caveats_for(plan, masked=state.masked),
+        *caveats_on_start(state.config, plan),
+        *setup.data.caveats,
+        *outside,
+    ]
     record = {
         "status": status,
         "error": error,
@@ -82,13 +89,7 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         **privacy_record(plan, plan.spent(state.strategy.log)),
         "planned_privacy": plan.planned().as_json(),
         **projection_record(plan, len(state.rows)),
-        "caveats": [
-            *caveats_for(plan, masked=state.masked),
-            *caveats_on_start(state.config, plan),
-            *setup.data.caveats,
-            *outside,
-        ],
-        "warnings": state.warnings,
+        **notes_record(caveats, state.warnings),
         **({"attendance": state.attendance} if state.attendance else {}),
         "given": setup.given,
         **({"base_model": setup.pretrained.as_json()} if setup.pretrained else {}),

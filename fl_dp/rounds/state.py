@@ -10,18 +10,19 @@ import torch
 from fl_dp.core.aggregator import Aggregator, Round
 from fl_dp.core.simulated import Disks
 from fl_dp.data.examples import AnyExamples
-from fl_dp.errors import InputError, warn
+from fl_dp.errors import NotTheSameRun, warn
 from fl_dp.learning.evaluation import Evaluation, client_scores, evaluate
+from fl_dp.notes import Note, as_note
 from fl_dp.preparation import Setup
 from fl_dp.privacy.curator import Curator
 from fl_dp.results import frozen
 from fl_dp.results.advice import preset_advice
 from fl_dp.results.attendance import Attendance
 from fl_dp.results.checkpoint import CHECKPOINT_FORMAT, Checkpoint
-from fl_dp.results.corrections import lasting_faults
 from fl_dp.results.fingerprint import replays_exactly
 from fl_dp.results.folder import Row
 from fl_dp.results.journal import Journal
+from fl_dp.results.upgrades import training_faults
 from fl_dp.rounds.breakdown import broken_down
 from fl_dp.signals import uninterrupted
 from fl_dp.tasks.classification import Classification
@@ -44,7 +45,7 @@ class RunState:
         )
         self.disks = Disks()
         self.rows: list[Row] = []
-        self.warnings: list[str] = []
+        self.warnings: list[Note] = []
         # In a deployment, an entry for each round.
         self.attendance: list[Attendance] = []
         # Whether distributed trust ran under real secure aggregation.
@@ -62,12 +63,13 @@ class RunState:
             self.exposed = len(self.rows) + checkpoint.next_round_begun
             self.warnings, self.first_format = checkpoint.warnings, checkpoint.first_format
             self.initial_loss = checkpoint.initial_loss
-            if self.first_format == 1 and self.exposed and self.plan.noise:
+            if checkpoint.loaded_format < CHECKPOINT_FORMAT and self.exposed and self.plan.noise:
                 self._correct(checkpoint)
 
     def _correct(self, checkpoint: Checkpoint) -> None:
-        """What version 0.1 understated must not outlive it, in a warning's absence or in a row."""
-        for fault in lasting_faults(checkpoint.config):
+        """What an earlier version understated must not outlive it, unnoted or in a row."""
+        # Each revision of the guarantee so far came with the format of its number.
+        for fault in training_faults(checkpoint.loaded_format, checkpoint.config, self.setup.given):
             self.warn(fault)
         spent = self.plan.spent(self.strategy.log)
         for column, true in (("epsilon_server", spent.server), ("epsilon_public", spent.public)):
@@ -76,7 +78,7 @@ class RunState:
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
-            self.warnings.append(warning)
+            self.warnings.append(as_note(warning))
             warn(warning)
 
     def evaluate(self, examples: AnyExamples | None = None) -> Evaluation:
@@ -137,6 +139,7 @@ class RunState:
             self._frozen,
             self.initial_loss,
             self.attendance,
+            (self.plan.projected or self.plan).noise,
         )
         with uninterrupted():
             # A pretrained model's are its base's, or follow from the seed.
@@ -149,7 +152,7 @@ class RunState:
         checkpoint = Checkpoint.load(self.folder)
         if checkpoint.fingerprint != self._fingerprint:
             noise = "the noise, " if self.plan.own_noise else ""
-            raise InputError(
+            raise NotTheSameRun(
                 f"resume: {noise}the data, the model or the loss (or the task or algorithm) is not "
                 f"what {self.folder} was trained with. Give it the same ones, or start a new run."
             )

@@ -10,6 +10,7 @@ from fl_dp.config.schema import Config
 from fl_dp.data.datasets import Reading
 from fl_dp.errors import InputError
 from fl_dp.factories import builtin_name, custom_object
+from fl_dp.notes import Note
 from fl_dp.tasks.base import Loss, Task
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.multilabel import Multilabel
@@ -73,7 +74,7 @@ def builtin_task(
     return Classification(**shared, classes=classes)
 
 
-def inference_caveats(task: Task, labels: Tensor | None) -> tuple[str, ...]:
+def inference_caveats(task: Task, labels: Tensor | None) -> tuple[Note, ...]:
     """Only single whole numbers settle the loss by their type and shape alone."""
     if (
         not isinstance(task, Supervised)
@@ -84,10 +85,7 @@ def inference_caveats(task: Task, labels: Tensor | None) -> tuple[str, ...]:
         return ()
     if task.single_labels and not labels.is_floating_point():
         return ()
-    return (
-        "The task, and so the loss, was inferred from the labels' values, outside the guarantee: "
-        "one label can change it for every client. Set task= to fix it beforehand.",
-    )
+    return (Note("inferred_task"),)
 
 
 def client_task(name: str, labels: Tensor, loss: Loss | None) -> Supervised:

@@ -12,8 +12,8 @@ from privacy.noises import Unflagged
 from runs.run_cases import interrupt_after, resume, start
 
 from fl_dp import PrivateStrategy
-from fl_dp.handover.limits import limits_from
 from fl_dp.handover.statement_files import write_statement
+from fl_dp.notes import Note
 from fl_dp.results.folder import claimed
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -125,7 +125,7 @@ def test_other_data_and_seeds_and_paths_change_nothing_but_the_models_digest(run
 
 
 def test_a_caveat_that_is_not_known_is_announced_and_not_quoted():
-    [sentence] = limits_from(["37 rows of /data/ward.csv were odd.", "So were 5 more."])
+    sentence = Note("odd_rows", count=37, path="/data/ward.csv").kind.limit
     assert "a further limit" in sentence and not re.search(r"\d|/", sentence)
 
 

@@ -5,7 +5,7 @@ import fl_dp
 
 PACKAGE = Path(fl_dp.__file__).parent
 LAYERS = [
-    "config factories atomic errors machine signals terminal",
+    "config factories atomic errors machine notes signals terminal",
     "privacy",
     "ledger",
     "data pretrained",

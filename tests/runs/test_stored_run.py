@@ -30,7 +30,7 @@ def test_a_format_1_folder_opens_and_resumes_with_its_budgets(tmp_path, monkeypa
     assert longer.status == "budget_exhausted"
     assert [row["replies"] for row in longer.metrics if row["replies"]] == [2, 2, 2]
     assert longer.privacy["server"]["epsilon"] == pytest.approx(PrivacyLoss(3).epsilon(1e-5))
-    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == 2
+    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == 3
     assert Checkpoint.load(Path("run")).first_format == 1
 
 

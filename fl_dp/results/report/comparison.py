@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from fl_dp.config.schema import Config, flattened
+from fl_dp.notes import Note
 from fl_dp.results.report.reading import ADVERSARIES, COMPLETE, StoredRun
 from fl_dp.results.scores import score_names, score_text
 
@@ -184,11 +185,11 @@ class Comparison:
         }
 
     def noted(self, kind: str) -> list[str]:
-        """The runs' `caveats` or `warnings`, once each."""
+        """The runs' `caveats`, `warnings` or `notes`, once each."""
         runs = [*(run for group in self.groups for run in group.runs), *self.others]
         return list(dict.fromkeys(text for run in runs for text in run.record.get(kind, ())))
 
-    def corrections(self) -> dict[str, list[StoredRun]]:
+    def corrections(self) -> dict[Note, list[StoredRun]]:
         """Each fault in a stated guarantee, with the runs that have it."""
         found = defaultdict(list)
         for run in [*(run for group in self.groups for run in group.runs), *self.others]:

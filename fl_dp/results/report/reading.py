@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 from fl_dp.privacy.guarantee import Relation, Unit
 from fl_dp.results.attendance import Outcome
-from fl_dp.results.corrections import corrections
 from fl_dp.results.folder import (
     CHECKPOINT,
     COLUMNS,
@@ -27,6 +27,7 @@ from fl_dp.results.folder import (
 )
 from fl_dp.results.metrics import empty_row, spreadsheet_text
 from fl_dp.results.scores import STANDING_SCORES, score_names
+from fl_dp.results.upgrades import upgraded_result
 
 ADVERSARIES = ("public", "server")
 # The runs whose scores are final.
@@ -46,7 +47,7 @@ class _Guarantee(_Stored):
     epsilon: Annotated[float, Field(ge=0)] | None
     delta: Share
     unit: Unit
-    relation: Relation
+    relation: Relation | Literal["add_remove"]
     reason: str = "no bound was recorded"
     claimed_by: str | None = None
 
@@ -134,6 +135,11 @@ class _SiteComparison(_Stored):
     sites: dict[str, _Site]
 
 
+class _Note(_Stored):
+    code: str
+    values: dict[str, Any]
+
+
 class _Result(_Stored):
     status: Literal["finished", "budget_exhausted", "interrupted", "failed"]
     error: str | None
@@ -158,6 +164,7 @@ class _Result(_Stored):
     guarantee_revision: int = 1
     caveats: list[str]
     warnings: list[str]
+    notes: list[_Note] | None = None
     attendance: list[_Attendance] = []
     given: dict[str, str]
     config: dict[str, Any]
@@ -190,8 +197,11 @@ class StoredRun:
     rows: list[Row] = field(default_factory=list)
 
     @property
-    def corrections(self) -> list[str]:
-        return corrections(self.record) if self.record else []
+    def corrections(self) -> list[Note]:
+        """What is wrong with the guarantee that it states."""
+        if not self.record or not self.record["privacy"]["public"]["epsilon"]:
+            return []
+        return [note for note in self.record["notes"] if note.kind.overstates]
 
 
 def find_runs(folders: Iterable[Path]) -> list[Path]:
@@ -245,7 +255,11 @@ def _record(path: Path) -> dict[str, Any]:
             "Upgrade fl-dp."
         )
     try:
-        return (_Stub if is_stub(stored) else _Result).model_validate(stored).model_dump()
+        if is_stub(stored):
+            return _Stub.model_validate(stored).model_dump()
+        return upgraded_result(_Result.model_validate(stored).model_dump())
+    except KeyError as error:
+        raise _damaged(path, f"a note lacks the value {error}") from None
     except ValidationError as error:
         problem = error.errors()[0]
         raise _damaged(path, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None

@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fl_dp.errors import warn
+from fl_dp.notes import as_note
 from fl_dp.results.report.answer import answer
 from fl_dp.results.report.comparison import Comparison
 from fl_dp.results.report.reading import StoredRun
@@ -40,7 +41,8 @@ def show(comparison: Comparison, report: Path | None = None, *, brief: bool = Fa
     for line in [*footnotes, *some([f"Note: {caveat}" for caveat in comparison.noted("caveats")])]:
         print(line, flush=True)
     # The table has each run's ε, so how a target set its noise is no news.
-    unseen = [w for w in comparison.noted("warnings") if brief and not w.startswith("dp.target_")]
+    known = [note for note in comparison.noted("notes") if as_note(note).code == "calibrated"]
+    unseen = [w for w in comparison.noted("warnings") if brief and w not in known]
     for warning in some([f"{_runs_with(w, comparison)}: {w}" for w in unseen]):
         warn(warning)
     for correction, runs in comparison.corrections().items():

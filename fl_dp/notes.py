@@ -1,0 +1,284 @@
+"""What a run tells its user, as data. Code decides by a note's code, and never by its wording.
+
+Results and checkpoints store each code with its values, so neither may be renamed.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Kind:
+    # A format string, which takes the note's values.
+    text: str
+    # What a statement lists as outside the guarantee. It has no values, which may be private.
+    limit: str | None = None
+    # Why the model must not be exported, and the way out.
+    bar: str | None = None
+    # Whether `preparation.json` then holds what was taken from the data.
+    in_preparation: bool = False
+    # Whether the run's stated guarantee is too strong, which a report says first.
+    overstates: bool = False
+
+
+def _fault(text: str, *, certain: bool = True) -> Kind:
+    return Kind(text, bar=text, overstates=certain)
+
+
+_SCALING = (
+    "The figures that scale the data were computed from it without noise. They can give away a "
+    "record's exact value."
+)
+_LABELS = "The set of labels was read from the data, so a rare one can betray its owner."
+_DIVISION = (
+    "The records were divided among clients by their labels or their number, so one record can "
+    "move others between clients. Their number is not hidden, and the ε may follow it."
+)
+_ABOUT_DATA = {
+    "scaled_inputs": Kind(
+        "The inputs were scaled by a mean and deviation taken from the data, outside the "
+        "guarantee.",
+        _SCALING,
+        in_preparation=True,
+    ),
+    "scaled_targets": Kind(
+        "The targets were scaled by a mean and deviation taken from the data, outside the "
+        "guarantee.",
+        _SCALING,
+        in_preparation=True,
+    ),
+    "filled": Kind(
+        "Missing numbers are filled with a mean taken from the data, outside the guarantee.",
+        "The means that fill in missing values were computed from the data without noise.",
+        in_preparation=True,
+    ),
+    "draft_schema": Kind(
+        "The schema is a draft, whose ranges, categories and classes were taken from the data, "
+        "outside the guarantee.",
+        "The schema is a draft, whose ranges, categories and classes were read from the data.",
+        in_preparation=True,
+    ),
+    # No limit: under data.missing=impute, its presence tells that some record lacked a label.
+    "dropped_rows": Kind(
+        "Rows with {lack} were dropped, outside the guarantee: a client's number of examples, "
+        "which the guarantee does not hide, then follows their values."
+    ),
+    "found_categories": Kind(
+        "The categories of each column were taken from the data, outside the guarantee.",
+        "The columns' categories were read from the data, so a rare one can betray its owner.",
+        in_preparation=True,
+    ),
+    "found_labels": Kind(
+        "The set of labels was taken from the data, outside the guarantee.",
+        _LABELS,
+        in_preparation=True,
+    ),
+    "counted_classes": Kind(
+        "The number of classes was taken from the data, outside the guarantee.",
+        _LABELS,
+        in_preparation=True,
+    ),
+    "image_form": Kind(
+        "The {taken} of the images came from the data, outside the guarantee: one image in colour "
+        "gives the model three channels.",
+        "The form of the images, and so the model's shape, was read from the data.",
+        in_preparation=True,
+    ),
+    "inferred_task": Kind(
+        "The task, and so the loss, was inferred from the labels' values, outside the guarantee: "
+        "one label can change it for every client. Set task= to fix it beforehand.",
+        "The kind of task was inferred from the labels.",
+        in_preparation=True,
+    ),
+    "stratified_split": Kind(
+        "The {held_out} split was taken from the data, so one label or row can move many others "
+        "in or out of training. The ε stated for this run may be many times too low.",
+        "The records held out for scoring were chosen by looking at the data, so one record can "
+        "change which others were trained on.",
+        bar="Its split looked at the data, so its ε may be many times too low. Train it again "
+        "with data.stratify=false.",
+        overstates=True,
+    ),
+    "partition_by_label": Kind(
+        "partition={partition} divided the examples by their labels, outside the guarantee: one "
+        "label can move many examples to other clients.",
+        _DIVISION,
+    ),
+    "partition_by_number": Kind(
+        "The division among clients follows the number of examples, which the guarantee does not "
+        "hide.",
+        _DIVISION,
+    ),
+    "found_clients": Kind(
+        "The set of clients was taken from the data, and the guarantee does not hide it.",
+        "The list of clients was read from the data, and the ε may follow their number.",
+    ),
+}
+
+# A statement says each of these anyway, or from the config.
+_ABOUT_THE_RUN = {
+    "seeded_noise": Kind(
+        "The noise is seeded: anyone with this config, or with two runs that share its seed, can "
+        "subtract it. Set dp.secure_rng=true for a model that you will release."
+    ),
+    "own_noise": Kind(
+        "The privacy loss is your own claim: {name} states it, and fl-dp only adds it up. "
+        "`fl-dp audit` can refute it, and cannot prove it."
+    ),
+    "projected": Kind(
+        "The projected guarantee is that of the deployment, and this model does not have it. The "
+        "scores carry over only if the real clients are like the simulated ones."
+    ),
+    "simulated_masks": Kind(
+        "Secure aggregation was simulated. The ε against the server holds only for a server that "
+        "sees nothing but the sum, as under engine=flower."
+    ),
+    "public_sizes": Kind(
+        "Each client's number of examples sets its sampling rate and its steps. It was taken from "
+        "the data and is treated as public, so the guarantee does not hide the sizes."
+    ),
+    "diagnostics": Kind("The diagnostics {names} in metrics.csv lie outside the guarantee."),
+    "site_scores": Kind(
+        "The scores for each client or group, and any models trained alone or on pooled data, come "
+        "from the data without noise, and lie outside the guarantee."
+    ),
+    "starting_weights": Kind(
+        "The starting weights count as public. If this data made them, the ε of that run comes on "
+        "top of this one."
+    ),
+    "pretrained_model": Kind(
+        "The pretrained model's own training data lies outside the guarantee."
+    ),
+    "pretrained_features": Kind(
+        "If the feature network was pretrained, its own training data lies outside the guarantee."
+    ),
+    "deployed": Kind(
+        "This ε counts this run alone. Each node's ledger has what it has spent in all."
+    ),
+    "attendance": Kind(
+        "Which nodes replied in each round, and why others did not, lies outside the guarantee."
+    ),
+    "own_app": Kind(
+        "PrivacyMod guards the messages that pass through it. Any other handler of the app, and "
+        "whatever the train handler logs, stores or sends by itself, is outside the guarantee.",
+        "Other handlers of the Flower app, and whatever its training code logs, stores or sends.",
+    ),
+    "one_run": Kind("This ε counts this run alone, and takes the initial weights for public."),
+    "own_scores": Kind(
+        "The scores are evaluate_fn's, and outside the guarantee if its data is private."
+    ),
+}
+
+_WARNINGS = {
+    # Advice on which nothing is decided.
+    "remark": Kind("{text}"),
+    "calibrated": Kind(
+        "dp.target_epsilon={target} against the {adversary} sets dp.{key} to {noise}, in place of "
+        "any configured value."
+    ),
+    "large_delta": Kind(
+        "dp.delta={delta} is not below 1 in {units}, so it allows some of them to be exposed "
+        "outright. Lower it."
+    ),
+    "coarse_weights": Kind(
+        "The ε that counts on the sum of the clients' noise does not hold. {cause}",
+        bar="Its weights are too coarse to hold each client's noise, so the ε does not hold. "
+        "Train it again with precision=float64.",
+    ),
+}
+
+_RESTATE = "`fl-dp resume=FOLDER` restates it."
+_AGAIN = "Its accuracy stands. Do not release its model: run it again."
+# Of earlier versions. `results/upgrades.py` says which runs have each.
+_FAULTS = {
+    "old_batched": _fault(
+        "The ε stated for this run is too low: fl-dp 0.1 trained it on engine=batched, where one "
+        f"client could change how the others were clipped. {_AGAIN}"
+    ),
+    "old_count": _fault(
+        "The ε stated for this run is too low: fl-dp 0.1 paid too little for the count of "
+        f"dp.adaptive on cyclic cohorts. {_RESTATE}"
+    ),
+    "old_tiny_delta": _fault(
+        "The ε stated for this run may be too low by a fraction of a percent: fl-dp 0.1 did not "
+        f"allow for rounding at so small a δ. {_RESTATE}"
+    ),
+    "old_risk": _fault(
+        "This run's ε stands, but its risk is understated if its clients differ in size: fl-dp 0.1 "
+        f"gave only that of the client with the worst ε. {_RESTATE}"
+    ),
+    "old_state": _fault(
+        "The ε stated for this run is too low: its model, task or loss kept state, such as a "
+        f"generator, which fl-dp before 0.3 passed from one client or example to the next. {_AGAIN}"
+    ),
+    "old_low_bits": _fault(
+        "The ε stated for this run is too low: before fl-dp 0.3, the low bits of a release in "
+        f"float64 could show the update. {_AGAIN}"
+    ),
+    "old_datasets": _fault(
+        "fl-dp before 0.3 trained this run on Datasets that its clients or examples may have "
+        "shared. If reading one changed it, as with a generator of its own, the stated ε is too "
+        "low, and the result cannot show whether it did. To release the model, run it again.",
+        certain=False,
+    ),
+}
+
+_FURTHER_LIMIT = (
+    "The run noted a further limit, whose wording may hold private details. Ask those who ran it "
+    "for the caveats of its result."
+)
+_UNKNOWN = Kind(
+    "This fl-dp does not know one of the run's notes.",
+    _FURTHER_LIMIT,
+    bar="It has a note that this fl-dp does not know, and that may bear on the guarantee. Upgrade "
+    "fl-dp.",
+    in_preparation=True,
+)
+KINDS = _ABOUT_DATA | _ABOUT_THE_RUN | _WARNINGS | _FAULTS
+
+
+class Note(str):
+    """The sentence of `code`, filled in with `values`, which must suit JSON."""
+
+    code: str
+    values: dict[str, Any]
+
+    def __new__(cls, code: str, /, **values: Any) -> Self:
+        note = super().__new__(cls, KINDS.get(code, _UNKNOWN).text.format(**values))
+        note.code, note.values = code, values
+        return note
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Note, self.code, **self.values), ()
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS.get(self.code, _UNKNOWN)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"code": self.code, "values": self.values}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(stored["code"], **stored["values"])
+
+
+def as_note(warning: str) -> Note:
+    """A plain sentence is a remark."""
+    return warning if isinstance(warning, Note) else Note("remark", text=warning)
+
+
+def codes(notes: Iterable[str]) -> set[str]:
+    return {as_note(note).code for note in notes}
+
+
+def notes_record(caveats: Iterable[Note], warnings: Iterable[str]) -> dict[str, list[Any]]:
+    """For `result.json`: the sentences for people, and the same as data."""
+    limits, advice = list(caveats), list(map(as_note, warnings))
+    return {
+        "caveats": list(map(str, limits)),
+        "warnings": list(map(str, advice)),
+        "notes": [note.as_json() for note in dict.fromkeys([*limits, *advice])],
+    }
