@@ -1,78 +1,85 @@
-"""A node's client. Whatever the operator's code does with the data, the reply has the same form."""
+"""A node's client. Whatever the operator's code does with the data, the reply has its noise."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-
-from torch import Tensor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from fl_dp.core.account import Account
 from fl_dp.core.client import Client
-from fl_dp.core.protocol import Reply, Request
+from fl_dp.core.protocol import NO_EXAMPLES, Reply, Request, declined
 from fl_dp.core.recipe import Recipe
-from fl_dp.data.examples import Examples
+from fl_dp.core.standby import release_or
+from fl_dp.data.examples import AnyExamples
+from fl_dp.deployment.zero_round import zero_round
 from fl_dp.errors import RunError
 from fl_dp.learning.layout import Arrays
-from fl_dp.learning.training import Steps
 from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.signals import raise_if_stopped
 
 _log = logging.getLogger(__name__)
 
 
-class NodeClient(Client):
-    """It replies with the released tensors and any extra values, and nothing frozen."""
+class NodeClient:
+    """It replies with the released tensors and any extra values, and nothing frozen.
+
+    `examples` may be a function that reads them, so that reading too cannot fail in sight.
+    """
 
     def __init__(
-        self, recipe: Recipe, examples: Examples, node: int, account: Account, state: bytes
+        self,
+        recipe: Recipe,
+        examples: AnyExamples | Callable[[], AnyExamples],
+        node: int,
+        account: Account | None,
+        state: bytes,
     ) -> None:
-        self._seen = Diagnostics()
-        super().__init__(
-            recipe,
-            examples,
-            node,
-            account=account,
-            diagnostics=self._seen,
-            deployed=True,
-            state=state,
-        )
-        recipe.network.containing_faults = _without_exit
+        self._recipe, self._node, self._account = recipe.for_client(node), node, account
+        self._read = examples if callable(examples) else lambda: examples
+        # What the algorithm keeps between rounds.
+        self.state = state
+        recipe.network.containing_faults = _as_exception
 
     def answer(self, arrays: Arrays, request: Request) -> Reply:
-        reply, layout = super().answer(arrays, request), self._recipe.reply_layout
-        if self._seen.example_error:
-            _log.warning("An example's gradient counted as zero: %s", self._seen.example_error)
-        # Older ledgers remember the whole model.
-        whole = len(reply.arrays) == len(layout.names)
-        return reply._replace(arrays=layout.released_of(reply.arrays)) if whole else reply
+        plan, layout = self._recipe.plan, self._recipe.reply_layout
+        count = len(self._read()) if plan.mechanism.sizes_are_public else 0
+        if plan.mechanism.sizes_are_public and not count:
+            return declined(NO_EXAMPLES)
 
-    def _release(self, arrays: Arrays, request: Request) -> Reply:
-        reply = super()._release(arrays, request)
+        def release() -> Reply:
+            standby = zero_round(self._recipe, arrays, request, self._node, count, self.state)
+            reply, self.state = release_or(
+                standby, lambda: self._trained(arrays, request, standby[0])
+            )
+            return self._released(reply)
+
+        if self._account is None:
+            return release()
+        reply = self._account.pay_for(release, plan, request, arrays, count)
+        # Older ledgers remember the whole model.
+        return self._released(reply) if len(reply.arrays) == len(layout.names) else reply
+
+    def _released(self, reply: Reply) -> Reply:
         return reply._replace(arrays=self._recipe.reply_layout.released_of(reply.arrays))
 
-    def _trained(
-        self, opened: AbstractContextManager[Steps], arrays: Arrays, start: Tensor, request: Request
-    ) -> Tensor:
-        """Under `dp_sgd` too: an error would show an algorithm's noised gradients for free."""
-        try:
-            with _without_exit():
-                trained = super()._trained(opened, arrays, start, request)
-            if trained.shape != start.shape:
-                raise RunError("Training changed the size of one of the model's tensors.")
-            # A layer may have replaced a buffer with one of another precision.
-            return trained.to(start)
-        except Exception:
-            _log.exception("Training failed, so this round's update is zero.")
-            return start
+    def _trained(self, arrays: Arrays, request: Request, like: Reply) -> tuple[Reply, bytes]:
+        seen = Diagnostics()
+        client = Client(self._recipe, self._read(), self._node, diagnostics=seen, state=self.state)
+        reply = client.answer(arrays, request)
+        if seen.example_error:
+            _log.warning("An example's gradient counted as zero: %s", seen.example_error)
+        # A layer may have replaced a buffer with one of another precision or size.
+        pairs = zip(reply.arrays, like.arrays, strict=True)
+        same_form = [a.astype(b.dtype, copy=False).reshape(b.shape) for a, b in pairs]
+        return reply._replace(arrays=same_form), client.state
 
 
 @contextmanager
-def _without_exit() -> Iterator[None]:
+def _as_exception() -> Iterator[None]:
+    """Around one example, so that an exit or a Rust library's panic costs only its gradient."""
     try:
         yield
-    except SystemExit as error:
-        raise RunError(f"The code called sys.exit({error.code!r}).") from error
-    except (Exception, KeyboardInterrupt):
+    except Exception:
         raise
     except BaseException as error:
-        # Such as the panic of a library written in Rust, or asyncio's cancellation.
+        raise_if_stopped()
         raise RunError(f"The code raised {error!r}.") from error

@@ -12,7 +12,7 @@ from fl_dp.deployment.examples import node_form
 from fl_dp.deployment.forms import Form, labels_as, tried_network
 from fl_dp.deployment.policy import TARGET, Entry, OperatorsFault, Policy, name_of
 from fl_dp.errors import InputError, cause_of
-from fl_dp.learning.network import Network
+from fl_dp.learning.network import Network, choose_device
 from fl_dp.tasks.choice import requested_task
 
 
@@ -30,6 +30,7 @@ def with_listed_work(config: Config, policy: Policy) -> Config:
 def built_work(config: Config, policy: Policy) -> tuple[Form, Network, Algorithm]:
     """For a `config` from `with_listed_work`. It reads no example."""
     with operators_own(policy):
+        choose_device(config.device)
         task = requested_task(config, None, None)
         form = node_form(policy, labels_as(task))
     if not any(TARGET in settings for settings in (config.model, config.task, config.algorithm)):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fl_dp.atomic import replacing
+from fl_dp.core.standby import contained
 from fl_dp.ledger.files import key_file
 
 _log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class KeptState:
             stored = self.path.read_bytes()
         except FileNotFoundError:
             return b""
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             _log.error("The algorithm starts without its state: %s", error)
             return b""
         if not stored.startswith(_HEADER):
@@ -49,7 +50,7 @@ class KeptState:
         return stored.removeprefix(_HEADER)
 
     def write(self, state: bytes) -> None:
-        try:
+        with contained("The algorithm's state was not saved."):
             self.path.parent.mkdir(mode=0o700, exist_ok=True)
             with replacing(self.path, secret=True) as file:
                 file.write(_HEADER + state)
@@ -57,8 +58,6 @@ class KeptState:
             others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
             for path in others[RUNS_KEPT - 1 :]:
                 path.unlink()
-        except OSError as error:
-            _log.error("The algorithm's state was not saved: %s", error)
 
 
 @contextmanager

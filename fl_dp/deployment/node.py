@@ -3,7 +3,9 @@
 A refusal follows from the message, the policy and the ledger. Any other error stays in the log.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import time
 
@@ -48,6 +50,8 @@ from fl_dp.flower.unstable import (
 )
 from fl_dp.learning.layout import Arrays
 
+_ExamplesOrReader = Examples | Callable[[], Examples]
+
 
 @dataclass(frozen=True)
 class _Asked:
@@ -90,10 +94,8 @@ def _train(
     """`masking` is that of the SecAgg+ round that will mask the reply, if one will."""
     with public_checks():
         asked = _accepted(message, policy, masking)
-    recipe, examples = asked.recipe, private_examples(policy, asked.recipe.form)
-    if recipe.plan.mechanism.sizes_are_public and asked.examples != len(examples):
-        raise NoShare(DECLINES, "It does not hold the number of examples that the run accounts by.")
-    reply = _paid_reply(asked, examples, context.node_id, policy)
+    recipe = asked.recipe
+    reply = _paid_reply(asked, _examples(asked, policy), context.node_id, policy)
     if DECLINED in reply.metrics:
         raise NoShare(DECLINES, str(reply.metrics[DECLINED]))
     if masking is not None:
@@ -104,7 +106,17 @@ def _train(
     return fitres_to_recorddict(result, keep_input=False)
 
 
-def _paid_reply(asked: _Asked, examples: Examples, node: int, policy: Policy) -> Reply:
+def _examples(asked: _Asked, policy: Policy) -> _ExamplesOrReader:
+    """Unless their number is public, they are read only once the standby reply is made."""
+    read = partial(private_examples, policy, asked.recipe.form)
+    if not asked.recipe.plan.mechanism.sizes_are_public:
+        return read
+    if asked.examples != len(examples := read()):
+        raise NoShare(DECLINES, "It does not hold the number of examples that the run accounts by.")
+    return examples
+
+
+def _paid_reply(asked: _Asked, examples: _ExamplesOrReader, node: int, policy: Policy) -> Reply:
     path, ledger = Path(policy.ledger), ledger_of(policy)
     kept = KeptState.of(path, asked.request.run, asked.terms)
     with ledger, one_release_at_a_time(path):

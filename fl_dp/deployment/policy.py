@@ -91,6 +91,8 @@ class Policy(Section):
     )
     algorithms: list[AlgorithmEntry] = field(default_factory=list)
     max_min_replies: Annotated[Count, Field(ge=2)] | None = None
+    # On a GPU one example's fault cannot be contained, and costs the whole round.
+    device: Literal["cpu", "cuda"] = "cpu"
     # Where the file is. It is no key.
     folder: str = field(default=".", compare=False)
 

@@ -82,6 +82,7 @@ def accepted_recipe(terms: object, policy: Policy) -> DeployedRecipe:
 def node_recipe(config: Config, policy: Policy) -> DeployedRecipe:
     """`config` must name only the policy's own entries."""
     config = replace(config, dp=replace(config.dp, secure_rng=True, delta=policy.delta))
+    config = replace(config, device=policy.device)
     form, network, algorithm = built_work(config, policy)
     sizes = clipped_sizes(algorithm, network.layout, config)
     plan = make_plan(config, sizes, standalone_population(config, 0), summed=sums(algorithm))

@@ -11,6 +11,7 @@ from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 
 from fl_dp.config.compose import Overrides
 from fl_dp.core.protocol import WITHIN_BOUND, Reply, Request, Scalar
+from fl_dp.core.standby import contained, release_or
 from fl_dp.deployment.expiry import has_expired
 from fl_dp.deployment.policy import Policy
 from fl_dp.deployment.refusals import guarded, policy_of, public_checks
@@ -18,6 +19,7 @@ from fl_dp.deployment.replies import EXPIRED
 from fl_dp.deployment.terms import check_plan
 from fl_dp.errors import InputError
 from fl_dp.flower.secure_sum import DECLINES, NoShare
+from fl_dp.flower.unstable import recorddict_to_proto
 from fl_dp.learning.layout import Arrays
 from fl_dp.message_api import messages
 from fl_dp.message_api.budget import spent_in
@@ -26,6 +28,7 @@ from fl_dp.message_api.weights import Form
 from fl_dp.privacy.choices import experimental_warning
 from fl_dp.privacy.mechanism import privatise
 from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.randomness import Stream
 
 _log = logging.getLogger(__name__)
 
@@ -90,24 +93,18 @@ class PrivacyMod:
             # A round's seeded noise on a second update could be subtracted.
             again = f"/{spent.releases}" if request.round <= spent.latest_round else ""
             spent.pay(plan, policy, request, start)
-            trained, examples = _trained(
-                lambda: self._call(handler, inner, context), key, form, start
+
+            def records(trained: Arrays, examples: int) -> RecordDict:
+                stream = plan.stream(f"noise{again}", client, request.round)
+                reply = _release(plan, request, form, start, trained, stream)
+                reply = reply if plan.private else reply._replace(weight=examples)
+                sealed = seal(plan, request.run, request.round)
+                return messages.release_records(reply, form, key, sealed)
+
+            return release_or(
+                records(start, 0),
+                lambda: records(*_trained(self._call(handler, inner, context), key, form, start)),
             )
-        release = privatise(
-            plan,
-            form.layout.flatten(start),
-            form.layout.flatten(trained),
-            plan.stream(f"noise{again}", client, request.round),
-            request.clipping_norm if plan.dp.adaptive.enabled else None,
-        )
-        if not release.clipped.finite:
-            _log.error("The handler's update is not finite, so this round's update is zero.")
-        metrics: dict[str, Scalar] = {}
-        if plan.dp.adaptive.enabled:
-            metrics[WITHIN_BOUND] = bool(release.clipped.within_bound)
-        weights = form.layout.with_values(start, release.weights)
-        reply = Reply(weights, 1 if plan.private else examples, metrics)
-        return messages.release_records(reply, form, key, seal(plan, request.run, request.round))
 
     def _call(self, handler: Handler, message: Message, context: Context) -> Message:
         """Only the state is kept. After other changes Flower would withhold the reply."""
@@ -117,7 +114,10 @@ class PrivacyMod:
         try:
             return handler(message, own)
         finally:
-            context.state = RecordDict(dict(own.state))
+            try:
+                context.state = RecordDict(dict(own.state))
+            finally:
+                _drop_unsavable(context.state)
 
     def _introduction(
         self, told: dict[str, Any], policy: Policy | None, context: Context
@@ -164,6 +164,15 @@ def _check_trains(message: Message) -> None:
         )
 
 
+def _drop_unsavable(state: RecordDict) -> None:
+    """Flower sends no reply from a node whose state it cannot save."""
+    for name in list(state):
+        record = state.pop(name)
+        with contained("Flower cannot save a record of context.state, so it is dropped."):
+            recorddict_to_proto(RecordDict({name: record}))
+            state[name] = record
+
+
 def _client_id(context: Context) -> int:
     stated = str(context.node_config.get("partition-id"))
     return int(stated) if stated.isdecimal() else context.node_id
@@ -178,21 +187,25 @@ def _request(message: Message, told: dict[str, Any], plan: PrivacyPlan) -> Reque
     return request
 
 
-def _trained(
-    train: Callable[[], Message], key: str, form: Form, start: Arrays
-) -> tuple[Arrays, int]:
-    """The handler's weights, and the number of examples that it states. It never raises."""
-    try:
-        reply = train()
-        if reply.has_error():
-            raise InputError(f"The handler replied with an error: {reply.error.reason}")
-        content = reply.content
-        trained = form.trained(content.array_records[messages.model_key(content, key)], start)
-        counts = (record.get(messages.EXAMPLES) for record in content.metric_records.values())
-        return trained, next((count for count in counts if type(count) is int), 1)
-    except KeyboardInterrupt:
-        raise
-    except BaseException:
-        # Silence, or the error's text, would tell the server something about the data.
-        _log.exception("The train handler failed, so this round's update is zero.")
-        return start, 0
+def _trained(reply: Message, key: str, form: Form, start: Arrays) -> tuple[Arrays, int]:
+    """The handler's weights, and the number of examples that it states."""
+    if reply.has_error():
+        raise InputError(f"The handler replied with an error: {reply.error.reason}")
+    content = reply.content
+    trained = form.trained(content.array_records[messages.model_key(content, key)], start)
+    counts = (record.get(messages.EXAMPLES) for record in content.metric_records.values())
+    return trained, next((count for count in counts if type(count) is int), 1)
+
+
+def _release(
+    plan: PrivacyPlan, request: Request, form: Form, start: Arrays, trained: Arrays, stream: Stream
+) -> Reply:
+    layout, adaptive = form.layout, plan.dp.adaptive.enabled
+    bound = request.clipping_norm if adaptive else None
+    release = privatise(plan, layout.flatten(start), layout.flatten(trained), stream, bound)
+    if not release.clipped.finite:
+        _log.error("The handler's update is not finite, so this round's update is zero.")
+    metrics: dict[str, Scalar] = {}
+    if adaptive:
+        metrics[WITHIN_BOUND] = bool(release.clipped.within_bound)
+    return Reply(layout.with_values(start, release.weights), 1, metrics)

@@ -1,8 +1,8 @@
 """One round of one client: read the files, train, apply the mechanism, charge, and write."""
 
 import io
-import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from numbers import Integral
 from pathlib import Path
@@ -16,7 +16,7 @@ from fl_dp.atomic import replacing
 from fl_dp.config.schema import BudgetConfig, Config, TrainConfig, validated
 from fl_dp.core.account import client_budget
 from fl_dp.core.protocol import Request
-from fl_dp.data.examples import Examples
+from fl_dp.core.standby import contained, release_or
 from fl_dp.errors import InputError, RunError, cause_of
 from fl_dp.learning import training
 from fl_dp.learning.layout import Arrays, arrays_of
@@ -27,9 +27,8 @@ from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.mechanism import privatise
 from fl_dp.privacy.planning import make_plan
 from fl_dp.service.files import ClientFiles, ModelFactory
-from fl_dp.service.manifest import Runtime, known_keys, manifest_settings
+from fl_dp.service.manifest import Runtime, known_keys, manifest_settings, stated_block
 
-_log = logging.getLogger(__name__)
 _TRAINING = asdict(TrainConfig(epochs=10, batch_size=32, lr=0.001, optimizer="adam"))
 
 
@@ -46,6 +45,7 @@ def train_client_model(
     model_factory: ModelFactory | None = None,
     train: Mapping[str, Any] | None = None,
     budget: Mapping[str, Any] | None = None,
+    device: str = "cpu",
 ) -> str:
     """Run round `gi` on the files under `model_base_dir`, and return the file to submit.
 
@@ -53,8 +53,10 @@ def train_client_model(
     of those config sections, and `budget` also `delta`. With a budget, the release is charged to
     a durable ledger before it is written, a repeated round gives the same bytes for free, and
     a release that does not fit raises `BudgetExhausted`.
+
+    The manifest must have a `dp` block, even to turn DP off.
     """
-    config = _config(runtime, train, budget)
+    config = _config(runtime, train, budget, device)
     if isinstance(gi, bool) or not isinstance(gi, Integral) or gi < 0:
         raise InputError(f"gi={gi!r} is not valid. Give the number of the round, such as gi=1.")
     if not isinstance(allow_pickle, bool):
@@ -69,6 +71,7 @@ def train_client_model(
         config = replace(config, precision="float64")
     network = Network(model, config)
     start = _starting_arrays(network, weights, source)
+    flat_start = network.layout.flatten(start)
     examples = files.examples()
     plan = make_plan(config, network.layout.sizes, [len(examples)])
     raw = files.result(f"lm_{gi}.pth")
@@ -82,19 +85,27 @@ def train_client_model(
         return stored.getvalue()
 
     def train_and_keep() -> Tensor:
-        trained = _trained(network, start, examples, config).cpu()
-        with replacing(raw, secret=True) as file:
+        trained = training.train(network, start, examples, config.train, np.random.default_rng())
+        with (
+            contained(f"{raw} was not written.") if plan.private else nullcontext(),
+            replacing(raw, secret=True) as file,
+        ):
             file.write(serialised(trained))
-        return trained
+        return trained.cpu()
+
+    def noised(trained: Tensor) -> bytes:
+        stream = plan.stream("noise", 0, gi)
+        return serialised(privatise(plan, flat_start, trained.to(flat_start), stream).weights)
 
     def release() -> bytes:
-        stream = plan.stream("noise", 0, gi)
-        flat_start = network.layout.flatten(start)
-        return serialised(privatise(plan, flat_start, train_and_keep(), stream).weights)
+        return release_or(noised(flat_start), lambda: noised(train_and_keep()))
 
     if not plan.private:
-        train_and_keep()
-        return str(raw)
+        try:
+            train_and_keep()
+        except Exception as error:
+            raise RunError(f"Training failed: {cause_of(error)}") from error
+        return _unprotected(raw, "The manifest turns DP off")
     caps = client_budget(plan)
     if caps is None:
         released = release()
@@ -105,15 +116,22 @@ def train_client_model(
         with ReleaseLedger.open(files.ledger, caps) as ledger:
             released = ledger.release(charge, release)
     private = files.result(f"lm_{gi}_{config.dp.mechanism}.pth")
-    with replacing(private) as file:
+    with replacing(private, secret=not plan.noise) as file:
         file.write(released)
-    return str(private)
+    return str(private) if plan.noise else _unprotected(private, "The manifest sets zero noise")
 
 
-def _config(runtime: Runtime | None, train: Any, budget: Any) -> Config:
+def _unprotected(path: Path, reason: str) -> str:
+    print(f"Warning: {reason}, so {path} has no protection. It can reveal the data.", flush=True)
+    return str(path)
+
+
+def _config(runtime: Runtime | None, train: Any, budget: Any, device: Any) -> Config:
     settings = _TRAINING | dict(known_keys({} if train is None else train, _TRAINING, "train"))
-    dp = manifest_settings(runtime)
-    values = {"dp": asdict(dp), "train": settings}
+    if device not in ("cpu", "cuda"):
+        raise InputError(f"device={device!r} is not valid. Use cpu or cuda.")
+    dp = manifest_settings(stated_block(runtime))
+    values = {"dp": asdict(dp), "train": settings, "device": device}
     if budget is not None:
         caps = dict(known_keys(budget, [*asdict(BudgetConfig()), "delta"], "budget"))
         if caps.get("max_epsilon") is None and caps.get("max_releases") is None:
@@ -136,14 +154,3 @@ def _starting_arrays(network: Network, weights: Mapping[str, Tensor], source: Pa
     if not network.vector().isfinite().all():
         raise InputError(f"{source} holds NaN or infinity. Start from a finite model.")
     return arrays_of(network.module)
-
-
-def _trained(network: Network, start: Arrays, examples: Examples, config: Config) -> Tensor:
-    try:
-        return training.train(network, start, examples, config.train, np.random.default_rng())
-    except Exception as error:
-        if not mechanism_of(config.dp).private:
-            raise RunError(f"Training failed: {cause_of(error)}") from error
-        # A missing file would tell the server something about the data.
-        _log.exception("Training failed, so the release is a noised zero update.")
-        return network.layout.flatten(start)

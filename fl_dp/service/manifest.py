@@ -33,7 +33,7 @@ class Runtime(Protocol):
 
 def resolve_dp_config(runtime: Runtime | None = None) -> dict[str, Any]:
     """The manifest's `dp` block, checked, with full names and with its defaults filled in."""
-    dp = manifest_settings(runtime)
+    dp = manifest_settings(_block(runtime))
     if not mechanism_of(dp).private:
         return {"enabled": False, "mode": "disabled", "mechanism": "none", "parameters": {}}
     parameters = {key: getattr(dp, key) for key in _DEFAULT_PARAMETERS}
@@ -45,8 +45,24 @@ def resolve_dp_config(runtime: Runtime | None = None) -> dict[str, Any]:
     }
 
 
-def manifest_settings(runtime: Runtime | None) -> DpConfig:
-    dp = block_settings({} if runtime is None else runtime.get_manifest_key("dp", {}))
+def stated_block(runtime: Runtime | None) -> Any:
+    """For a round, whose result is submitted: a block that is forgotten must not mean "off"."""
+    if (block := _block(runtime)) is None or block == {}:
+        lack = "There is no runtime" if runtime is None else "The manifest has no dp block"
+        raise InputError(
+            f"{lack}, so the raw weights would be submitted. Pass a runtime whose manifest has "
+            '"dp": {"enabled": true, "mechanism": "update_gaussian"}, or, to submit them with no '
+            'protection, "dp": {"enabled": false}.'
+        )
+    return block
+
+
+def _block(runtime: Runtime | None) -> Any:
+    return {} if runtime is None else runtime.get_manifest_key("dp", {})
+
+
+def manifest_settings(block: Any) -> DpConfig:
+    dp = block_settings(block)
     if experimental := experimental_warning(dp):
         print(f"Warning: {experimental}", flush=True)
     return dp

@@ -3,9 +3,10 @@
 import copy
 import math
 from collections.abc import Hashable, Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from fl_dp.privacy.randomness import SecureStream
 from fl_dp.service.manifest import block_settings, parameter_settings
 
 State = TypeVar("State", bound=Mapping[str, Any])
-Weights = TypeVar("Weights", bound=Tensor | Mapping[str, Any])
+Weights = TypeVar("Weights", bound=Tensor | np.ndarray | np.floating | Mapping[str, Any])
 
 
 def apply_dp_mechanism(
@@ -30,11 +31,12 @@ def apply_dp_mechanism(
 ) -> State:
     """A new state dict in which every float is clipped and noised once. No ledger is charged.
 
-    Integer tensors and non-tensors are copied without noise. Put the reference's in their place
+    Floats are those of tensors and of NumPy. Any other is refused, unless the reference has the
+    same number. Integers and text are copied without noise. Put the reference's in their place
     before you release the result: BatchNorm's counter, for one, reveals the size of the data.
     """
     dp = block_settings(dp_config)
-    floats = _Floats(trained_state_dict)
+    floats = _Floats(trained_state_dict, reference_state_dict, refuses=mechanism_of(dp).private)
     trained = floats.flat(trained_state_dict)
     if not mechanism_of(dp).private or not floats.sizes:
         return floats.rebuilt(trained)
@@ -76,7 +78,7 @@ def add_laplace_noise(weights: Weights, scale: float) -> Weights:
 
 
 def _noised(weights: Any, scale: float, noise: Noise) -> Any:
-    if isinstance(weights, Tensor):
+    if isinstance(weights, Tensor | np.ndarray | np.generic):
         return _noised({"weights": weights}, scale, noise)["weights"]
     floats = _Floats(weights)
     values = floats.flat(weights)
@@ -90,30 +92,38 @@ def _checked_scale(value: Any, name: str) -> float:
 
 
 class _Floats:
-    """The float tensors of a state dict. Entries that view the same memory are one, tied tensor."""
+    """The floats of a state dict. Entries that view the same memory are one, tied tensor."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        public: Mapping[str, Any] | None = None,
+        *,
+        refuses: bool = True,
+    ) -> None:
+        """It `refuses` floats that it cannot noise, but for a number that `public` has too."""
         if not isinstance(state, Mapping):
             raise InputError(f"A state dict is a mapping, not a {type(state).__name__}.")
         tied: dict[Hashable, list[str]] = {}
         for name, value in state.items():
-            _refuse_hidden_floats(name, value)
-            if isinstance(value, Tensor) and value.is_floating_point() and value.numel():
-                memory = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
-                tied.setdefault(memory, []).append(name)
+            if _takes_noise(value):
+                if math.prod(value.shape):
+                    tied.setdefault(_memory(name, value), []).append(name)
+            elif refuses and not (public and _is_same_float(value, public.get(name))):
+                _refuse_hidden_floats(name, value)
         self._state = state
         self._groups = list(tied.values())
-        self.sizes = [state[names[0]].numel() for names in self._groups]
+        self.sizes = [math.prod(state[names[0]].shape) for names in self._groups]
 
     def check_reference(self, reference: Mapping[str, Any]) -> None:
         for name, *_ in self._groups:
             tensor, shape = reference.get(name), self._state[name].shape
-            if not isinstance(tensor, Tensor) or tensor.shape != shape:
+            if not isinstance(tensor, Tensor | np.ndarray | np.generic) or tensor.shape != shape:
                 raise InputError(
                     f"reference_state_dict has no tensor {name} of shape {tuple(shape)}. "
                     "Take both state dicts from the same model."
                 )
-            if not tensor.isfinite().all():
+            if not _wide(tensor).isfinite().all():
                 raise InputError(
                     f"reference_state_dict holds NaN or infinity in {name}. If that is a "
                     "constant, leave it out of both state dicts."
@@ -121,7 +131,7 @@ class _Floats:
 
     def flat(self, state: Mapping[str, Any]) -> Tensor:
         """In float64, which holds every other precision exactly."""
-        parts = [state[names[0]].detach().cpu().double().reshape(-1) for names in self._groups]
+        parts = [_wide(state[names[0]]) for names in self._groups]
         return torch.cat(parts) if parts else torch.empty(0, dtype=torch.float64)
 
     def rebuilt(self, values: Tensor, *, inwards: bool = False) -> Any:
@@ -132,9 +142,7 @@ class _Floats:
         new: dict[str, Any] = {}
         for names, part in zip(self._groups, values.split(self.sizes), strict=True):
             like = self._state[names[0]]
-            if inwards:
-                part = rounded_inwards(part, like.dtype)
-            new |= dict.fromkeys(names, part.view(like.shape).to(like, copy=True))
+            new |= dict.fromkeys(names, _like(part.view(like.shape), like, inwards))
         entries = {
             name: new[name] if name in new else copy.deepcopy(value)
             for name, value in self._state.items()
@@ -148,13 +156,63 @@ class _Floats:
         return rebuilt
 
 
+def _takes_noise(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_floating_point() and value.layout == torch.strided
+    # A subclass, such as a masked array, may hold more than its values.
+    is_numpy = type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
+    return is_numpy and value.dtype.char in "efd"
+
+
+def _memory(name: str, value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+    if isinstance(value, np.ndarray):
+        return value.ctypes.data, value.dtype, value.shape, value.strides
+    return (name,)
+
+
+def _wide(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        value = torch.from_numpy(np.array(value, np.float64))
+    return value.detach().cpu().double().reshape(-1)
+
+
+def _like(values: Tensor, like: Any, inwards: bool) -> Any:
+    dtype = like.dtype if isinstance(like, Tensor) else getattr(torch, like.dtype.name)
+    values = rounded_inwards(values, dtype) if inwards else values.to(dtype, copy=True)
+    if isinstance(like, Tensor):
+        return values.to(like.device)
+    array = values.numpy().astype(like.dtype)
+    return array if isinstance(like, np.ndarray) else array[()]
+
+
+def _is_same_float(value: Any, other: Any) -> bool:
+    return type(value) is type(other) is float and value == other
+
+
 def _refuse_hidden_floats(name: str, value: Any) -> None:
-    if isinstance(value, Mapping) and any(isinstance(part, Tensor) for part in value.values()):
+    if _holds_no_float(value):
+        return
+    if isinstance(value, Mapping) and any(map(_takes_noise, value.values())):
         raise InputError(
             f"{name} holds tensors of its own, which would get no noise. Pass the model's flat "
             "state dict, not a checkpoint that contains it."
         )
-    if isinstance(value, Tensor) and (
-        value.is_complex() or value.is_quantized or value.layout != torch.strided
-    ):
-        raise InputError(f"{name} is not a real, dense tensor, so it gets no noise. Convert it.")
+    raise InputError(
+        f"{name} is not a real, dense tensor or NumPy array of up to 64 bits, so its numbers would "
+        "get no noise. Convert it to one, or leave it out."
+    )
+
+
+def _holds_no_float(value: Any) -> bool:
+    """False for any object that cannot be looked into."""
+    if isinstance(value, Tensor):
+        return not (value.is_floating_point() or value.is_complex() or value.is_quantized)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuSU"
+    if value is None or isinstance(value, Integral | str | bytes | torch.dtype | torch.device):
+        return True
+    if isinstance(value, Mapping):
+        return all(map(_holds_no_float, value.items()))
+    return isinstance(value, list | tuple | set | frozenset) and all(map(_holds_no_float, value))

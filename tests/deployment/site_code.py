@@ -63,6 +63,8 @@ class Faulty(Net):
                     sys.exit(f"secret {peak}")
                 case "panics":
                     raise Panic(f"secret {peak}")
+                case "interrupts":
+                    raise KeyboardInterrupt(f"secret {peak}")
                 case "resizes":
                     self.seen = torch.zeros(3)
                 case "widens":

@@ -196,7 +196,16 @@ CODE = "deployment.site_code"
 OWN_WORK = {
     **{
         fault: ("models", {"_target_": f"{CODE}.Faulty", "fault": fault})
-        for fault in ("raises", "exits", "exits_backward", "panics", "resizes", "widens", "writes")
+        for fault in [
+            "raises",
+            "exits",
+            "exits_backward",
+            "panics",
+            "interrupts",
+            "resizes",
+            "widens",
+            "writes",
+        ]
     },
     "panics_under_vmap": ("models", {"_target_": f"{CODE}.Vectorisable"}),
     "task": ("tasks", {"_target_": f"{CODE}.Picky"}),

@@ -346,7 +346,7 @@ def test_a_release_that_an_older_ledger_remembers_whole_is_sent_again(network, m
     net = network()
     request, node = request_of(net, "finetune.freeze=1.weight"), net.nodes[0]
     with monkeypatch.context() as older:
-        older.delattr("fl_dp.deployment.client.NodeClient._release")
-        (first,) = arrays_in(node.answer(request))
+        older.setattr("fl_dp.deployment.client.NodeClient._released", lambda _, reply: reply)
+        _, first = arrays_in(node.answer(request))
     (again,) = arrays_in(node.answer(request))
     assert first.shape == (2,) and np.array_equal(first, again) and node.spent()[0] == 1

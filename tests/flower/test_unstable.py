@@ -33,6 +33,7 @@ SIGNATURES = {
     "fitres_to_recorddict": "fitres keep_input",
     "recorddict_to_fitins": "recorddict keep_input",
     "recorddict_to_fitres": "recorddict keep_input",
+    "recorddict_to_proto": "recorddict",
     "LegacyContext": "context config strategy",
     "GridClientProxy": "node_id grid run_id",
     "secaggplus_mod": "msg ctxt call_next",

@@ -9,6 +9,12 @@ from message_api.flower_app import adding, arrays_in, record, replying
 SECRET = "patient 4711"
 
 
+class Unprintable(Exception):
+    @property
+    def __notes__(self):
+        sys.exit(SECRET)
+
+
 def start():
     weights = np.random.default_rng(0).normal(0, 0.1, (40, 50)).astype(np.float32)
     return {
@@ -101,6 +107,8 @@ FAILING = {
     "error_reply": lambda message, context: Message(Error(4711, SECRET), reply_to=message),
     "exception": raising(ValueError(SECRET)),
     "out_of_memory": raising(MemoryError(SECRET)),
+    "interrupt": raising(KeyboardInterrupt(SECRET)),
+    "unprintable": raising(Unprintable()),
     "exit": lambda message, context: sys.exit(SECRET),
     "counter": changing("bn.num_batches_tracked", lambda n: n + 4711),
     "flags": changing("mask", lambda mask: np.float32([4711, 0])),

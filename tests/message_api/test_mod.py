@@ -1,10 +1,13 @@
 import pickle
+import signal
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.serverapp.strategy import FedAvg
 from message_api.flower_app import (
     SEEDED,
@@ -62,8 +65,37 @@ def test_whatever_goes_wrong_in_a_handler_is_a_zero_update_that_only_the_log_exp
         caplog.clear()
         found = released(mod(request(start()), context_of(100), handler))
         assert all(np.array_equal(found[key], expected[key]) for key in expected), name
-        assert ("update is zero" in caplog.text) == (name not in ("counter", "flags")), name
+        unlogged = ("counter", "flags", "unprintable")
+        assert ("update is zero" in caplog.text) == (name not in unlogged), name
         assert (SECRET in caplog.text) or name != "exception"
+
+
+def test_the_reply_has_its_noise_after_a_handler_has_left_no_memory_for_any(monkeypatch):
+    def handler(message, context):
+        monkeypatch.setattr("fl_dp.message_api.mod.privatise", Mock(side_effect=MemoryError))
+        return adding(0.001)(message, context)
+
+    reply = fl_dp.PrivacyMod(NOISY)(request(ZEROS), context_of(100), handler)
+    assert released(reply)["w"].std() == pytest.approx(2, rel=0.03)
+
+
+def test_state_that_flower_cannot_save_does_not_cost_the_reply():
+    def handler(message, context):
+        context.state["good"] = ConfigRecord({"n": 1})
+        context.state["bad"] = ConfigRecord({"n": 2**70})
+        return adding(0.001)(message, context)
+
+    context = context_of(100)
+    assert fl_dp.PrivacyMod(NOISY)(request(ZEROS), context, handler).has_content()
+    assert set(recorddict_from_proto(recorddict_to_proto(context.state))) == {"good", "fl-dp"}
+
+
+def test_the_operators_ctrl_c_still_stops_a_handler():
+    def handler(message, context):
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        fl_dp.PrivacyMod(NOISY)(request(ZEROS), context_of(100), handler)
 
 
 def test_the_handler_gets_its_own_message_without_our_records():

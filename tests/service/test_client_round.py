@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from fl_dp import BudgetExhausted
+from fl_dp.learning import training
 from fl_dp.learning.models import mlp
 from fl_dp.ledger.releases import Budget, ReleaseLedger
 from fl_dp.service import train_client_model
@@ -19,6 +20,7 @@ GENESIS, DATA = "models/genesis_model.pth", "dataset/clients/0xA/data.pt"
 RAW, PRIVATE = "models/clients/0xA/lm_1.pth", "models/clients/0xA/lm_1_update_gaussian.pth"
 LEDGER = "ledgers/0xA.ledger"
 UPDATE = {"enabled": True, "mechanism": "update", "parameters": {"noise_multiplier": 2}}
+OFF = {"enabled": False}
 CAP = {"max_epsilon": 100}
 
 
@@ -57,17 +59,85 @@ def client(tmp_path):
     return Client(tmp_path / "base")
 
 
-def test_without_dp_the_raw_file_is_returned_and_only_its_owner_reads_it(client):
-    path = train_client_model("Qm", "0xA", model_base_dir=client.base, gi=1)
+@pytest.mark.parametrize(
+    "block", [OFF, {"mode": "Off"}, {"enabled": False, "mode": "afterTraining"}]
+)
+def test_with_dp_off_the_raw_file_is_returned_with_a_warning(client, block, capsys):
+    path = client.train(block)
     assert path == str(client.base / RAW)
+    assert f"{path} has no protection" in capsys.readouterr().out
     assert stat.S_IMODE(Path(path).stat().st_mode) == 0o600
     assert [file.name for file in Path(path).parent.iterdir()] == ["lm_1.pth"]
+
+
+@pytest.mark.parametrize("manifest", [None, {}, {"dp": {}}, {"dp": None}, {"DP": UPDATE}])
+def test_raw_weights_are_not_submitted_unless_the_manifest_says_so(client, manifest):
+    runtime = None if manifest is None else SimpleNamespace(get_manifest_key=manifest.get)
+    with pytest.raises(ValueError, match='"enabled": false'):
+        train_client_model("Qm", "0xA", model_base_dir=client.base, gi=1, runtime=runtime)
+    assert not (client.base / "models/clients").exists()
+
+
+@pytest.mark.parametrize("mechanism", ["update", "update_laplace"])
+def test_zero_noise_is_said_to_give_no_protection(client, mechanism, capsys):
+    block = UPDATE | {"mechanism": mechanism}
+    client.train(block | {"parameters": {"laplace_scale": 1}})
+    assert not capsys.readouterr().out
+    path = client.train(block | {"parameters": {"noise_multiplier": 0, "laplace_scale": 0}})
+    assert f"{path} has no protection" in capsys.readouterr().out
+    assert stat.S_IMODE(Path(path).stat().st_mode) == 0o600
+
+
+def test_it_stays_on_the_cpu_unless_asked(client, monkeypatch):
+    with pytest.raises(ValueError, match="finds no GPU"), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        client.train(device="cuda")
+    with pytest.raises(ValueError, match="device='auto'"):
+        client.train(device="auto")
+    devices, train = [], training.train
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(
+        training, "train", lambda n, *rest: devices.append(n.device) or train(n, *rest)
+    )
+    client.train(OFF)
+    assert devices == [torch.device("cpu")]
+
+
+class Failing(nn.Linear):
+    def __init__(self, fault):
+        super().__init__(6, 1000)
+        self.register_buffer("seen", torch.zeros(2))
+        self.fault = fault
+
+    def forward(self, inputs):
+        if isinstance(self.fault, type):
+            raise self.fault
+        self.seen = self.fault
+        return super().forward(inputs.flatten(1))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [SystemExit, KeyboardInterrupt, MemoryError, GeneratorExit, torch.ones(1), torch.ones(9)],
+)
+def test_whatever_fails_the_file_has_its_noise_and_is_charged(client, fault):
+    client.save(GENESIS, Failing(fault).state_dict())
+    path = client.train(budget=CAP, model_factory=lambda: Failing(fault))
+    assert float(client.change(path).std()) == pytest.approx(2, rel=0.06)
+    assert client.mu_squared() == pytest.approx(1)
+
+
+def test_a_raw_file_that_cannot_be_written_costs_no_training(client, caplog):
+    (client.base / RAW).mkdir(parents=True)
+    quiet = UPDATE | {"parameters": {"noise_multiplier": 1e-9}}
+    assert client.change(client.train(quiet)).abs().max() > 1e-4
+    assert "was not written" in caplog.text
 
 
 def test_the_default_training_is_ten_epochs_of_adam_in_batches_of_32(client):
     # Identical examples make the order of batches irrelevant.
     client.save(DATA, [(client.inputs[0], 1)] * 33)
-    client.train({}, train=None)
+    client.train(OFF, train=None)
     model = mlp((6,), 4)
     model.load_state_dict(client.load(GENESIS))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
@@ -98,8 +168,8 @@ def test_a_hash_starts_from_the_latest_global_model(client):
     latest = mlp((6,), 4).state_dict()
     client.save("models/gm_2.pt", latest)
     still = {"gi": 3, "train": {"lr": 0, "epochs": 1}}
-    assert_close(client.load(client.train({}, start="Qn", **still)), dict(latest))
-    assert_close(client.load(client.train({}, **still)), dict(client.load(GENESIS)))
+    assert_close(client.load(client.train(OFF, start="Qn", **still)), dict(latest))
+    assert_close(client.load(client.train(OFF, **still)), dict(client.load(GENESIS)))
 
 
 class Awkward(nn.Module):
@@ -142,7 +212,7 @@ def test_a_failure_is_logged_with_dp_and_raised_without(client, caplog):
     client.train()
     assert "out of bounds" in caplog.text
     with pytest.raises(RuntimeError, match="out of bounds"):
-        client.train({})
+        client.train(OFF)
 
 
 def test_a_repeated_round_is_the_same_bytes_for_free_even_at_the_cap(client):
@@ -185,7 +255,7 @@ def test_the_charge_is_on_disk_before_the_release(client):
 
 def test_a_ledger_is_not_bypassed_or_reset(client):
     client.train(budget=CAP)
-    for block, budget in ((UPDATE, None), ({}, None), ({}, CAP)):
+    for block, budget in ((UPDATE, None), (OFF, None), (OFF, CAP)):
         with pytest.raises(ValueError, match="budget"):
             client.train(block, gi=2, budget=budget)
     (client.base / LEDGER).write_bytes(b"damaged")

@@ -3,6 +3,8 @@ import math
 from collections import OrderedDict, defaultdict
 from types import MappingProxyType
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import kurtosis
@@ -165,3 +167,67 @@ def test_noise_alone(add):
 def test_a_narrow_type_cannot_round_a_clipped_tensor_past_the_bound(dtype, bound):
     clipped = clip_state_dict({"weight": torch.ones(1000, dtype=dtype)}, bound)["weight"]
     assert clipped.dtype == dtype and clipped.double().norm() <= bound
+
+
+STEPS = {
+    "mechanism": lambda state, start: apply_dp_mechanism(state, block("update", 0.01), start),
+    "clip": lambda state, start: clip_state_dict(state, 1),
+    "gaussian": lambda state, start: add_gaussian_noise(state, 100),
+    "laplace": lambda state, start: add_laplace_noise(state, 100),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
+def test_numpys_floats_are_clipped_and_noised_as_tensors_are(step, dtype):
+    def state(value):
+        array = np.full((40, 50), value, dtype)
+        floats = {"w": array, "tied": array, "back": array[::-1, :3], "scalar": array[0, 0]}
+        return floats | {"0-d": np.array(value, dtype), "count": np.arange(3)}
+
+    trained = state(64)
+    result = STEPS[step](trained, state(0))
+    for name, value in state(64).items():
+        assert np.array_equal(trained[name], value) and type(result[name]) is type(value)
+        assert (result[name].dtype, result[name].shape) == (value.dtype, value.shape)
+    assert np.array_equal(result["w"], result["tied"]) and result["count"].tolist() == [0, 1, 2]
+    assert (result["w"] == 64).mean() < 0.01 and (result["back"] == 64).mean() < 0.1
+    assert (result["scalar"], result["0-d"]) != (64, 64)
+    if step in ("mechanism", "clip"):
+        assert np.linalg.norm(result["w"].astype(float)) < (1 if step == "clip" else 1.2)
+
+
+def test_an_array_alone_is_noised():
+    assert add_gaussian_noise(np.zeros(100_000), 2).std() == pytest.approx(2, rel=0.02)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    "value",
+    [
+        0.5,
+        1j,
+        [[0.5]],
+        (np.ones(2),),
+        [torch.ones(2)],
+        {"deep": {"er": [np.float32(1)]}},
+        {0.5},
+        np.ones(2, complex),
+        np.ones(2, np.longdouble),
+        np.ones(2, object),
+        np.ones(2, [("x", "f4")]),
+        np.ma.ones(2),
+        pd.Series([0.5]),
+        torch.nn.Linear(1, 1),
+    ],
+)
+def test_floats_that_cannot_be_noised_are_refused(step, value):
+    with pytest.raises(ValueError, match=r"^odd .*no noise"):
+        STEPS[step]({"w": torch.ones(2), "odd": value}, {"w": torch.ones(2), "odd": 0.0})
+
+
+def test_what_holds_no_private_float_passes():
+    state = {"w": torch.ones(2), "lr": 0.5, "about": {"shape": [2, (3, None)], "name": "a"}}
+    result = apply_dp_mechanism(state, block("update", 1), state)
+    assert (result["lr"], result["about"]) == (0.5, state["about"])
+    assert apply_dp_mechanism({"w": [0.5]}, {"enabled": False}) == {"w": [0.5]}
