@@ -155,7 +155,7 @@ def test_an_unforeseen_error_stays_on_the_node(network, monkeypatch, caplog):
 
     net = network()
     request = request_of(net)
-    monkeypatch.setattr("fl_dp.core.client.privatise", fail)
+    monkeypatch.setattr("fl_dp.core.account._encoded", fail)
     error = net.nodes[0].answer(request).error
     assert error.code == FAILED and "secret" not in error.reason and "secret" in caplog.text
 
