@@ -45,6 +45,14 @@ def prepare_search(config: Config) -> Setup:
     return prepare(replace(config, data=replace(config.data, validation=validation)))
 
 
+def validates_on_public_data(setup: Setup) -> bool:
+    """Scores have no noise, so an ε holds only if no unit that it protects is scored."""
+    config = setup.recipe.config
+    within_clients = setup.data.owners is not None and config.data.split == "rows"
+    scores_a_client = within_clients and not mechanism_of(config.dp).clips_examples
+    return not (config.data.is_users or scores_a_client)
+
+
 def best_trial(setup: Setup, search: Search, direction: int | None = None) -> Best:
     """`direction` is 1 if more of the objective is better, and is needed for a user's own score."""
     config, plan = setup.recipe.config, setup.recipe.plan

@@ -1,4 +1,4 @@
-"""`fl-dp tune`: good settings, and what finding them cost in privacy."""
+"""`fl-dp tune`: good settings, and on public data what finding them would cost in privacy."""
 
 import json
 import shlex
@@ -17,15 +17,17 @@ from fl_dp.results.wording import headline, projection_lines
 
 _DIRECTIONS = {"maximize": 1, "minimize": -1}
 _MOST_TRIALS = 10_000
-_CAVEATS = (
-    "The validation examples are not protected, and their score is a little too good.",
+_FLATTERING = "The best of many scores is a little too good."
+_ON_PUBLIC_DATA = (
+    "The search has an ε only because its validation examples are public. On yours it has none.",
     "The search's ε needs the number of trials to stay secret. How long it took gives that away.",
     "Training with these settings is one more run, whose ε comes on top of the search's.",
 )
-_PART_OF_EACH_CLIENT = (
-    "Every client has rows in the validation set, so the ε covers only its other rows. "
-    "data.split=clients holds whole clients out instead."
+_ON_PRIVATE_DATA = (
+    "Keep the score as private as the data. A run with these settings states an ε for its own "
+    "training, and not for their choice. To avoid that, tune on public data that is like yours."
 )
+_UNNOISED = "the trials are scored on private data, without noise"
 
 
 def main(arguments: list[str]) -> int:
@@ -44,7 +46,7 @@ def main(arguments: list[str]) -> int:
     from fl_dp.privacy.selection import SHAPE, Search
     from fl_dp.results.advice import caveats_for, caveats_on_start, warnings_for
     from fl_dp.results.record import projection_record
-    from fl_dp.tuning import best_trial, prepare_search
+    from fl_dp.tuning import best_trial, prepare_search, validates_on_public_data
 
     search = Search(options.trials)
     # A user's model may print. No bar shows how far it is, which would give the number away.
@@ -55,27 +57,34 @@ def main(arguments: list[str]) -> int:
             warn(warning)
         with Console(stderr=True).status(f"Trying about {options.trials:g} settings"):
             best = best_trial(setup, search, _DIRECTIONS.get(options.direction))
-    caveats = caveats_for(plan, masked=config.engine == "flower", diagnosed=False)
-    caveats += caveats_on_start(config, plan)
-    caveats = [note for note in caveats if note.code != "diagnostics"]
-    own = [*_CAVEATS]
-    if (
-        setup.data.owners is not None
-        and config.data.split == "rows"
-        and not plan.mechanism.clips_examples
-    ):
-        own.append(_PART_OF_EACH_CLIENT)
-    figures = {
+    figures: dict[str, Any] = {
         "overrides": [f"{key}={value:g}" for key, value in best.settings.items()],
         "objective": best.objective,
         "score": best.score,
         "evaluated_on": setup.data.held_out_name,
-        "privacy": plan.planned().as_json(),
-        "search_privacy": search.privacy(plan.planned()),
-        **projection_record(plan, plan.rounds),
         "trials": {"mean": search.mean, "shape": SHAPE},
-        "caveats": [*own, *caveats, *setup.data.caveats],
     }
+    if validates_on_public_data(setup):
+        caveats = caveats_for(plan, masked=config.engine == "flower", diagnosed=False)
+        caveats += [*caveats_on_start(config, plan), *setup.data.caveats]
+        caveats = [note for note in caveats if note.code != "diagnostics"]
+        figures |= {
+            "privacy": plan.planned().as_json(),
+            "search_privacy": search.privacy(plan.planned()),
+            **projection_record(plan, plan.rounds),
+            "caveats": [_FLATTERING, *_ON_PUBLIC_DATA, *caveats],
+        }
+    else:
+        # Nor one trial's, which would seem to cover the score beside it.
+        nothing = {
+            adversary: stated | {"epsilon": None, "reason": _UNNOISED}
+            for adversary, stated in plan.planned().as_json().items()
+        }
+        figures |= {
+            "privacy": nothing,
+            "search_privacy": nothing,
+            "caveats": [_FLATTERING, _ON_PRIVATE_DATA],
+        }
     if options.json:
         print(json.dumps(figures, allow_nan=False))
         return 0

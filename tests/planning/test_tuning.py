@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import dp_accounting
 import numpy as np
@@ -166,10 +167,32 @@ def test_a_clients_failure_ends_the_search_and_an_overflow_only_its_trial(fl_dp,
     assert "failed in round 1" in ended.err
 
 
-def test_a_search_says_when_part_of_every_client_is_unprotected(fl_dp, tmp_path):
-    rows = "".join(f"user{row % 10},{row % 7},{row % 2}\n" for row in range(100))
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "dp.trust=central clients.sampling=cyclic",
+        "data.split=clients",
+        "dp=dp_sgd",
+        "dp.trust=central projection.population=200",
+    ],
+)
+def test_no_epsilon_stands_beside_a_score_of_private_rows(fl_dp, tmp_path, monkeypatch, settings):
+    monkeypatch.setattr(Search, "trials", lambda *_: 1)
+    schema = "format: 1\ncolumns:\n  x: {range: [0, 1]}\n  y: {range: [0, 1]}\n"
+    (tmp_path / "schema.yaml").write_text(schema)
+    rows = "".join(f"{n // 10},{n % 7 / 7},{1e6 if n // 10 == 3 else 0.5}\n" for n in range(200))
     (tmp_path / "t.csv").write_text(f"user,x,y\n{rows}")
-    line = "tune --trials 2 rounds=1 data=file data.path=t.csv data.label=y data.client=user"
-    line += " partition=natural"
-    assert "covers only its other rows" in fl_dp(line).out
-    assert "covers only its other rows" not in fl_dp(f"{line} data.split=clients").out
+    line = "tune data=file data.path=t.csv data.schema=schema.yaml data.label=y data.client=user "
+    line += "partition=natural task=regression model=linear rounds=1 engine=inprocess "
+    line += f"dp.noise_multiplier=20 {settings}"
+    found, words = json.loads(fl_dp(f"{line} --json").out), fl_dp(line).out
+    stated = [value for key in found if key.endswith("privacy") for value in found[key].values()]
+    assert [each["epsilon"] for each in stated] == [None] * 4
+    assert found["score"] > 0 and "ε =" not in words and "scored on private data" in words
+
+
+def test_a_public_set_has_no_epsilon_if_its_clients_own_the_validation_rows():
+    setup = tuning.prepare_search(load_config(CENTRAL))
+    assert tuning.validates_on_public_data(setup)
+    owned = replace(setup.data, owners=np.zeros(len(setup.data.train), int))
+    assert not tuning.validates_on_public_data(replace(setup, data=owned))
