@@ -47,6 +47,16 @@ def test_runs_that_differ_in_more_than_the_seed_are_not_averaged(compared, chang
     assert [len(group.runs) for group in compared({}, change).groups] == [1, 1]
 
 
+def test_a_run_with_the_default_noise_is_named_so(compared):
+    default = {"config.dp.noise_multiplier": None}
+    comparison = compared({}, default, default | {"config.dp.target_adversary": "server"})
+    assert list(map(comparison.name, comparison.groups)) == [
+        "dp.noise_multiplier=2",
+        "default noise",
+        "default noise, dp.target_adversary=server",
+    ]
+
+
 def test_a_given_model_replaces_the_configured_one(compared):
     given = {"given.model": "Net"}
     [group] = compared(given, given | {"config.model.name": "cnn"}).groups

@@ -13,7 +13,7 @@ from fl_dp.notes import Note
 from fl_dp.results.report.reading import ADVERSARIES, COMPLETE, StoredRun
 from fl_dp.results.scores import score_names, score_text
 
-NO_DP, CLIPPING_ONLY = "No DP", "Clipping only"
+NO_DP, CLIPPING_ONLY, DEFAULT_NOISE = "No DP", "Clipping only", "default noise"
 _TARGETS = ("dp.target_epsilon", "dp.client_epsilon")
 # What moves a run along a curve of a score against ε.
 _NOISE_KEYS = ("dp.noise_multiplier", "dp.laplace_scale", "dp.target_adversary", *_TARGETS)
@@ -201,15 +201,19 @@ class Comparison:
         among = self._namesakes.get(group.settings["name"])
         if self.by_population and not group.baseline:
             return ", ".join(filter(None, [self.line_name(group), f"{group.population:,} clients"]))
+        adversary = {"dp.target_adversary"} & {*self._private_keys}
         if group.baseline or (among and not {*among.keys} & {*_NOISE_KEYS}):
             keys = []
         elif any(group.settings.get(key) is not None for key in _TARGETS):
-            keys = [*_TARGETS, *({"dp.target_adversary"} & {*self._private_keys})]
+            keys = [*_TARGETS, *adversary]
         else:
             keys = [
                 "dp.noise_multiplier" if group.record["noise_multiplier"] else "dp.laplace_scale"
             ]
-        return ", ".join(filter(None, [self.line_name(group), *described(group.settings, keys)]))
+        noise = described(group.settings, keys)
+        if keys and not noise:
+            noise = [DEFAULT_NOISE, *described(group.settings, adversary)]
+        return ", ".join(filter(None, [self.line_name(group), *noise]))
 
     def line_name(self, group: Group) -> str:
         """What sets this group's line in a plot apart from the others, but for its noise."""
