@@ -3,6 +3,7 @@
     python examples/file_federation.py [FOLDER]
 
 The noise is what five clients can bear and still learn, so the ε that it earns is very large.
+For private data, take it from the table in docs/service.md.
 """
 
 import sys

@@ -53,7 +53,7 @@ def demo(folder: Path) -> None:
         for node in nodes:
             link.admit(node)
             link.start(node)
-        if not link.run(f"{OVERRIDES} dp=dp_sgd rounds=3", "run"):
+        if not link.run(f"{OVERRIDES} dp=dp_sgd dp.noise_multiplier=1 rounds=3", "run"):
             raise RunError(f"The run failed. See the log above, and those in {folder}.")
     print("\nAll processes have ended. The first node's ledger:")
     ledger.main([str(nodes[0] / LEDGER)])

@@ -4,7 +4,8 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-# The mod and the strategy are both built from these overrides.
+# The mod and the strategy are both built from these overrides. Ten nodes learn nothing at the
+# default noise, which is for ε=8 against the server, so this sets far less. It protects little.
 PRIVACY = "dp.clipping_norm=2 dp.noise_multiplier=0.1 clients.per_round=all server.lr=1"
 
 # The first digits are public, and the server scores on them.
