@@ -1,4 +1,7 @@
-"""Files that are either whole or absent, and files that a kill can only cut short."""
+"""Files that are either whole or absent, and files that a kill can only cut short.
+
+Most hold scores, diagnostics or figures from the data, so by default only their owner reads them.
+"""
 
 import os
 import secrets
@@ -7,14 +10,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+OWNER_ONLY = 0o600
+
+
+def owner_only(name: str, flags: int) -> int:
+    """An `opener` for `open`."""
+    return os.open(name, flags, OWNER_ONLY)
+
+
+def share(folder: Path) -> None:
+    """Let whoever may read `folder` read the files in it."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            path.chmod(folder.stat().st_mode & 0o666)
+
 
 @contextmanager
-def replacing(path: Path, *, secret: bool = False) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, secret: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once written. Only its owner can read a secret one."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
-    mode = 0o600 if secret else 0o666
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(draft, "xb", opener=owner_only if secret else None) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -32,7 +48,7 @@ def write_text(path: Path, text: str) -> None:
 class GrowingFile:
     """Appends while the file is as it was left. At first, or if it is not, replaces it whole."""
 
-    def __init__(self, path: Path, *, secret: bool = False) -> None:
+    def __init__(self, path: Path, *, secret: bool = True) -> None:
         self._path, self._secret = path, secret
         self._contents = bytearray()
         self._left_as: tuple[int, ...] | None = None
@@ -41,7 +57,7 @@ class GrowingFile:
         as_left = bool(self._contents) and not self.disturbed()
         self._contents += data
         if as_left:
-            with self._path.open("ab") as file:
+            with open(self._path, "ab", opener=owner_only) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fl_dp.atomic import share
 from fl_dp.commands.options import command_parser
 from fl_dp.errors import warn
 from fl_dp.handover.export import export
@@ -12,7 +13,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("run", type=Path, metavar="RUN", help="the folder of a run that has ended")
     parser.add_argument("destination", type=Path, metavar="DIR", help="a new or empty folder")
     options = parser.parse_args(arguments)
-    for caution in export(options.run, options.destination):
+    cautions = export(options.run, options.destination)
+    share(options.destination)
+    for caution in cautions:
         warn(caution)
     print(f"Export: {options.destination}")
     return 0

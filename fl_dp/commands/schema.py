@@ -4,6 +4,7 @@ import sys
 import warnings
 from pathlib import Path
 
+from fl_dp.atomic import owner_only
 from fl_dp.commands.options import command_parser
 from fl_dp.config.compose import load_config
 from fl_dp.errors import InputError, warn
@@ -45,7 +46,7 @@ def main(arguments: list[str]) -> int:
 
 def _write(path: Path, draft: str) -> None:
     try:
-        with path.open("x", encoding="utf-8") as file:
+        with open(path, "x", encoding="utf-8", opener=owner_only) as file:
             file.write(draft)
     except FileExistsError:
         raise InputError(

@@ -52,7 +52,7 @@ class KeptState:
     def write(self, state: bytes) -> None:
         with contained("The algorithm's state was not saved."):
             self.path.parent.mkdir(mode=0o700, exist_ok=True)
-            with replacing(self.path, secret=True) as file:
+            with replacing(self.path) as file:
                 file.write(_HEADER + state)
             others = [path for path in self.path.parent.iterdir() if path != self.path]
             others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)

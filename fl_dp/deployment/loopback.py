@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fl_dp.atomic import OWNER_ONLY
 from fl_dp.deployment.credentials import write_certificate, write_node_key
 from fl_dp.errors import RunError
 from fl_dp.flower.flwr_run import final_status, wait_for_port
@@ -46,6 +47,7 @@ class Federation:
         # Each unpacks the app for itself, as it would on its own machine.
         home = Path(self.environment["HOME"], node.name)
         environment = self.environment | {"FLWR_HOME": str(home)}
+        (node / LOG).touch(OWNER_ONLY)
         return self.running.enter_context(
             supervised(command, node / LOG, env=environment, cwd=node)
         )
@@ -77,6 +79,7 @@ def federation(folder: Path) -> Iterator[Federation]:
         command += ["--ssl-ca-certfile", str(certificate), "--ssl-certfile", str(certificate)]
         command += ["--ssl-keyfile", str(key), "--enable-supernode-auth"]
         log = folder / "superlink.log"
+        log.touch(OWNER_ONLY)
         superlink = running.enter_context(supervised(command, log, env=environment, cwd=folder))
         wait_for_port(port, superlink, log)
         yield Federation(folder, address, environment, running)

@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fl_dp.atomic import write_text
+from fl_dp.atomic import OWNER_ONLY, write_text
 from fl_dp.errors import InputError, unwritable
 
 RESULT_FORMAT = 1
@@ -55,7 +55,7 @@ def is_stub(record: Any) -> bool:
 def claimed(folder: Path, *, resuming: bool, own_app: bool = False) -> Iterator[None]:
     """Keep `folder` for one run at a time, and never for a second run over a first."""
     key = "folder" if own_app else "hydra.run.dir"
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / ".lock", timeout=0, mode=OWNER_ONLY)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -88,7 +88,7 @@ def train_client_model(
         trained = training.train(network, start, examples, config.train, np.random.default_rng())
         with (
             contained(f"{raw} was not written.") if plan.private else nullcontext(),
-            replacing(raw, secret=True) as file,
+            replacing(raw) as file,
         ):
             file.write(serialised(trained))
         return trained.cpu()

@@ -1,6 +1,7 @@
 """The report on a sweep, however it ends."""
 
 import math
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -53,6 +54,9 @@ def concluding(*, brief: bool = False) -> Iterator[None]:
         if (folder / _HYDRAS_RECORD).exists():
             _conclude(begun[0], brief, cut_short=True)
         raise RunError(f"The sweep was cut short. {_launchers_failure(error)}") from error
+    finally:
+        if begun:
+            os.umask(begun[0].umask)
     if begun:
         notes = _conclude(begun[0], brief, cut_short=False)
         if failed := sum(note.error is not None for note in notes):

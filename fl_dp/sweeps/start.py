@@ -1,5 +1,6 @@
 """What a sweep is to do, learnt as Hydra begins it."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ class Sweep:
     folder: Path
     # The overrides of each job. Empty under a sweeper that chooses its jobs as it goes.
     jobs: list[list[str]]
+    # The process's own, to put back at the end.
+    umask: int
 
 
 # The sweep that this process began. Hydra makes the callback, so it cannot be ours.
@@ -32,7 +35,8 @@ class SweepStart(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(str(config.hydra.sweep.dir)).absolute()
         clear_notes(folder)
-        begun.append(Sweep(folder, _jobs(config.hydra)))
+        # Sweepers and launchers write scores and logs of their own, and take no mode from us.
+        begun.append(Sweep(folder, _jobs(config.hydra), os.umask(0o077)))
         if "n_jobs" in config.hydra.launcher:
             from fl_dp.sweeps.workers import stop_workers_gently
 
