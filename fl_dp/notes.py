@@ -32,35 +32,47 @@ _SCALING = (
     "record's exact value."
 )
 _LABELS = "The set of labels was read from the data, so a rare one can betray its owner."
-_DIVISION = (
-    "The records were divided among clients by their labels or their number, so one record can "
-    "move others between clients. Their number is not hidden, and the ε may follow it."
+_HOLDS = "Its preparation holds {} from the data, which the ε does not cover. Train it again with "
+_SCHEMA = "a schema of public facts as data.schema, which `fl-dp schema` drafts"
+_RESCALE = (
+    _HOLDS.format("means and deviations")
+    + "data.normalize=false, on values that you scaled by public figures. For a table, use "
+    f"{_SCHEMA}."
+)
+_NAME_THE_TASK = (
+    "Its task was inferred from the training labels, which the ε does not cover. Train it again "
+    "with task=classification, task=regression or task=multilabel."
 )
 _ABOUT_DATA = {
     "scaled_inputs": Kind(
         "The inputs were scaled by a mean and deviation taken from the data, outside the "
         "guarantee.",
         _SCALING,
+        bar=_RESCALE,
         in_preparation=True,
     ),
     "scaled_targets": Kind(
         "The targets were scaled by a mean and deviation taken from the data, outside the "
         "guarantee.",
         _SCALING,
+        bar=_RESCALE,
         in_preparation=True,
     ),
     "filled": Kind(
         "Missing numbers are filled with a mean taken from the data, outside the guarantee.",
         "The means that fill in missing values were computed from the data without noise.",
+        bar=_HOLDS.format("the means that fill gaps") + f"{_SCHEMA}.",
         in_preparation=True,
     ),
     "draft_schema": Kind(
         "The schema is a draft, whose ranges, categories and classes were taken from the data, "
         "outside the guarantee.",
         "The schema is a draft, whose ranges, categories and classes were read from the data.",
+        bar="Its schema is a draft, whose values came from the data. Replace them with public "
+        "ones, delete the line `draft: true`, and train it again.",
         in_preparation=True,
     ),
-    # No limit: under data.missing=impute, its presence tells that some record lacked a label.
+    # Whether it bars export depends on the mechanism and the partition: see `handover/alerts.py`.
     "dropped_rows": Kind(
         "Rows with {lack} were dropped, outside the guarantee: a client's number of examples, "
         "which the guarantee does not hide, then follows their values."
@@ -68,29 +80,55 @@ _ABOUT_DATA = {
     "found_categories": Kind(
         "The categories of each column were taken from the data, outside the guarantee.",
         "The columns' categories were read from the data, so a rare one can betray its owner.",
+        bar=_HOLDS.format("categories") + f"{_SCHEMA}.",
         in_preparation=True,
     ),
     "found_labels": Kind(
         "The set of labels was taken from the data, outside the guarantee.",
         _LABELS,
+        bar=_HOLDS.format("the set of labels")
+        + f"their names or their number as data.classes or, for a table of features, {_SCHEMA}.",
         in_preparation=True,
     ),
     "counted_classes": Kind(
         "The number of classes was taken from the data, outside the guarantee.",
         _LABELS,
+        bar=_HOLDS.format("the number of classes") + "that number as data.classes.",
         in_preparation=True,
     ),
     "image_form": Kind(
         "The {taken} of the images came from the data, outside the guarantee: one image in colour "
         "gives the model three channels.",
         "The form of the images, and so the model's shape, was read from the data.",
+        bar=_HOLDS.format("the images' form")
+        + "data.channels=1 or data.channels=3, and data.image_size if their sizes differ.",
         in_preparation=True,
     ),
     "inferred_task": Kind(
         "The task, and so the loss, was inferred from the labels' values, outside the guarantee: "
         "one label can change it for every client. Set task= to fix it beforehand.",
         "The kind of task was inferred from the labels.",
+        bar=_NAME_THE_TASK,
         in_preparation=True,
+    ),
+    "inferred_scores": Kind(
+        "The task, which says how the model's outputs are read, was inferred from the labels' "
+        "values, outside the guarantee. Set task= to fix it beforehand.",
+        "The kind of task was inferred from the labels.",
+        bar=_NAME_THE_TASK,
+        in_preparation=True,
+    ),
+    "held_out_scores": Kind(
+        "The scores on the {held_out} split have no noise, and lie outside the guarantee."
+    ),
+    "ordered_by_class": Kind(
+        "The images' order follows their classes, outside the guarantee: one label can move other "
+        "images between clients. Give each image a name that no other class has.",
+        "The images were put in order by their classes, so one label can move others between "
+        "clients.",
+        bar="Its images were put in order by their classes, so one label could move others "
+        "between clients. Give each image a file name that no other class has, and train it "
+        "again with data.stratify=false.",
     ),
     "stratified_split": Kind(
         "The {held_out} split was taken from the data, so one label or row can move many others "
@@ -104,12 +142,16 @@ _ABOUT_DATA = {
     "partition_by_label": Kind(
         "partition={partition} divided the examples by their labels, outside the guarantee: one "
         "label can move many examples to other clients.",
-        _DIVISION,
+        "The records were divided among clients by their labels, so one record can move others "
+        "between clients.",
+        bar="Its examples were divided among clients by their labels, so one label could move "
+        "many others. Train it again with partition=iid.",
     ),
     "partition_by_number": Kind(
         "The division among clients follows the number of examples, which the guarantee does not "
         "hide.",
-        _DIVISION,
+        "The number of records counts as public: the division among clients follows it, and the ε "
+        "may too.",
     ),
     "found_clients": Kind(
         "The set of clients was taken from the data, and the guarantee does not hide it.",

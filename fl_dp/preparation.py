@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,21 @@ from fl_dp.config.schema import AdaptiveConfig, ClientsConfig, Config, Projectio
 from fl_dp.core.recipe import Recipe
 from fl_dp.core.simulated import SimulatedClients
 from fl_dp.data.datasets import from_datasets, is_labelled
-from fl_dp.data.examples import Data, Partition
+from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
 from fl_dp.data.features import with_features
+from fl_dp.data.keys import refuse_classes
 from fl_dp.data.loading import load_data
-from fl_dp.data.partition import partition, partition_caveats
+from fl_dp.data.missing import dropped_caveat
+from fl_dp.data.partition import partition, partition_caveats, with_blank
 from fl_dp.engines.choice import fastest_engine
 from fl_dp.errors import InputError
 from fl_dp.learning.network import choose_device
 from fl_dp.learning.pretrained import Pretrained
 from fl_dp.learning.readying import ready_network
 from fl_dp.modelling import modelled, pinned_base, sizes_model
+from fl_dp.notes import Note
 from fl_dp.pretrained.hub import Base
+from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.noise import Noise
 from fl_dp.privacy.plan import PrivacyPlan
@@ -38,10 +43,9 @@ from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import STANDING_SCORES
 from fl_dp.tasks.base import Loss, Task
 from fl_dp.tasks.choice import (
-    builtin_task,
-    inference_caveats,
     reading_for,
     requested_task,
+    task_for,
 )
 from fl_dp.tasks.feeding import is_causal_language_model
 from fl_dp.tasks.language_model import LanguageModel
@@ -88,8 +92,14 @@ class Setup:
     @property
     def clients(self) -> SimulatedClients:
         return SimulatedClients(
-            self.recipe, self.data.train, self.partition, self.data.client_ids, self.began_in_0_1
+            self.recipe, self._examples, self.partition, self.data.client_ids, self.began_in_0_1
         )
+
+    @cached_property
+    def _examples(self) -> AnyExamples:
+        train = self.data.train
+        has_blanks = self.partition.rows.max(initial=-1) == len(train)
+        return with_blank(train) if has_blanks and isinstance(train, Examples) else train
 
     def fingerprint(self) -> str:
         return fingerprint(self.recipe, self.data, self.partition, self.given)
@@ -111,8 +121,8 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     doubts = [str(w.message) for w in caught if w.category is UserWarning]
     config, data, division = _divided(config, given, data)
     began_in_0_1 = resumed is not None and resumed.first_format == 1
-    task = _task(requested, given.loss, data, began_in_0_1)
-    data = replace(data, caveats=(*data.caveats, *inference_caveats(task, data.known_labels)))
+    task, inferred = _task(requested, given.loss, data, config, began_in_0_1)
+    data = replace(data, caveats=(*data.caveats, *inferred))
     if sample_features:
         data = replace(data, train=data.train[:4], held_out=data.held_out[:4])
     data = with_features(data, config.features, choose_device(config.device))
@@ -204,8 +214,11 @@ def _data(config: Config, given: Given, task: Task | str, base: Base | None) -> 
         return load_data(config.data, labels_as, pictures=base is not None and base.takes_images)
     built_in = sizes_model(config, given.model)
     needs_labels = built_in or config.partition.name in ("dirichlet", "shards")
+    refuse_classes(config.data, task if isinstance(task, str) else "custom")
+    if task == "auto" and config.data.classes:
+        task = "classification"
     how = reading_for(task, lazy=config.data.lazy, needs_labels=needs_labels)
-    how = replace(how, collates=how.collates or base is not None)
+    how = replace(how, collates=how.collates or base is not None, sizes_model=built_in)
     data = from_datasets(given.train_data, given.test_data, config.data, how)
     # The last layer of the user's own model says how many classes they mean.
     if built_in and task == "auto" and len(data.classes) > _MANY_CLASSES:
@@ -230,27 +243,31 @@ def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Pa
         config = replace(config, partition=replace(config.partition, name="natural"))
     count = config.clients.count
     if count is None and config.clients.per_round == "all" and data.owners is None:
-        count = min(_DEFAULT_SITES, len(data.train))
-    division = partition(config.partition, data, count, config.seed)
+        count = min(_DEFAULT_SITES, len(data.slots or data.train))
+    # A public size must not follow the rows' values. Text has no example that adds nothing.
+    keeps_sizes = data.slots is not None and mechanism_of(config.dp).sizes_are_public
+    blanks = keeps_sizes and isinstance(data.train, Examples)
+    division = partition(config.partition, data, count, config.seed, blanks=blanks)
     own_data = given.train_data is not None or config.data.is_users
     caveats = partition_caveats(config.partition, own_data=own_data)
+    if keeps_sizes and not blanks:
+        caveats += (dropped_caveat(config.data.missing),)
     config = with_cohort(config, len(division))
     check_combination(config)
     return config, replace(data, caveats=(*data.caveats, *caveats)), division
 
 
-def _task(requested: Task | str, loss: Loss | None, data: Data, began_in_0_1: bool) -> Task:
+def _task(
+    requested: Task | str, loss: Loss | None, data: Data, config: Config, began_in_0_1: bool
+) -> tuple[Task, tuple[Note, ...]]:
     if isinstance(requested, Task):
-        return requested
+        return requested, ()
     if requested == "language_model":
-        return LanguageModel()
-    assert data.known_labels is not None
+        return LanguageModel(), ()
     if began_in_0_1 and loss is None:
         # Its default loss was cross-entropy, whatever the labels.
         requested = "classification"
-    return builtin_task(
-        requested, data.known_labels, loss, data.classes, [std for _, std in data.target_scale]
-    )
+    return task_for(requested, data, loss, config.data)
 
 
 def check_score_names(names: list[str]) -> None:

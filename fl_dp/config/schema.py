@@ -14,6 +14,7 @@ from fl_dp.errors import InputError
 
 # That a plan can be made for, and that can take part in a run.
 MAX_POPULATION, MAX_CLIENTS = 10_000_000_000, 10_000_000
+_MOST_CLASSES = 10_000
 # The groups whose choice may be `custom`, with a `_target_`.
 OPEN_GROUPS = ("model", "features", "task", "algorithm", "noise")
 
@@ -37,6 +38,22 @@ def _one_or_several(value: Any) -> Any:
 
 
 Names = Annotated[str | list[str], BeforeValidator(_one_or_several)]
+
+
+def _count_or_names(value: Any) -> Any:
+    if value is None or (type(value) is int and 2 <= value <= _MOST_CLASSES):
+        return value
+    if isinstance(value, list) and all(type(name) in (str, int, bool) for name in value):
+        names = [*map(str, value)]
+        if 2 <= len(set(names)) == len(names) <= _MOST_CLASSES:
+            return names
+    raise ValueError(
+        f"It must be a number of classes from 2 to {_MOST_CLASSES:,}, or a list of their different "
+        "names such as [no,yes]"
+    )
+
+
+Classes = Annotated[int | list[str] | None, BeforeValidator(_count_or_names)]
 
 
 def _unquoted(value: Any) -> Any:
@@ -107,6 +124,8 @@ class DataConfig(Section):
     test_fraction: Probability = 0.2
     subset: Text | None = None
     stratify: bool = False
+    classes: Classes = None
+    channels: Literal[1, 3] | None = None
 
     @property
     def is_users(self) -> bool:
@@ -116,6 +135,14 @@ class DataConfig(Section):
     @property
     def labels(self) -> list[str]:
         return [self.label] if isinstance(self.label, str) else self.label or []
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """Empty unless `classes` states them. A count names them by their numbers from 0."""
+        count_or_names = self.classes or ()
+        return tuple(
+            map(str, range(count_or_names) if isinstance(count_or_names, int) else count_or_names)
+        )
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,20 @@ from fl_dp.data import archives
 from fl_dp.data.keys import listed, shown
 from fl_dp.data.limits import check_limit
 from fl_dp.data.packing import entries
-from fl_dp.data.pixels import IMAGE_SUFFIXES, Picture, class_order, decoded, image_files, widened
+from fl_dp.data.pixels import (
+    IMAGE_SUFFIXES,
+    Picture,
+    class_order,
+    decoded,
+    greyed,
+    image_files,
+    widened,
+)
 from fl_dp.data.source import reading
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError
 
 _CHANNELS = (1, 3, 4)
-# The share of red, green and blue in a grey, by ITU-R BT.601.
-_LUMA = (0.299, 0.587, 0.114)
 
 Length = Annotated[int, Field(ge=1)]
 Divisor = Annotated[float, Field(gt=0)]
@@ -88,7 +94,7 @@ class ArrayEncoding(Section):
             dtype = "pixels"
         elif inputs.dtype.kind in "iu" and not config.normalize:
             dtype = "int64"
-        public = self.kind == "arrays" and not config.normalize
+        public = (self.kind == "arrays" or config.channels is not None) and not config.normalize
         unscaled = replace(self, shape=inputs.shape[1:], dtype=dtype, public=public)
         values = unscaled._typed(inputs[rows])
         scaling = tuple(_standardise(g, fitted) for g in _groups(values) if config.normalize)
@@ -182,7 +188,7 @@ class ArrayEncoding(Section):
                 )
             if len(image) > self.shape[0]:
                 coloured.append(picture[0])
-                image = np.rint(np.tensordot(_LUMA, image, 1))
+                image = greyed(image)
             pixels[row] = image
         if coloured:
             warnings.warn(

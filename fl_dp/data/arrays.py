@@ -17,7 +17,7 @@ from fl_dp.data.archives import LABEL_NAMES, archived_array, array_names, check_
 from fl_dp.data.array_encoding import ArrayEncoding, arranged
 from fl_dp.data.columns import Column
 from fl_dp.data.keys import COLUMN_TASKS, check_roles, folded, listed, not_found, shown
-from fl_dp.data.labels import named_owners, read_labels
+from fl_dp.data.labels import named_owners, read_labels, stated_labels
 from fl_dp.data.limits import check_limit
 from fl_dp.data.source import SCALING_CAVEAT, Source, reading
 from fl_dp.data.targets import read_targets
@@ -57,7 +57,7 @@ def read_arrays(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
             f"{paths[-1]}: a test example has {len(last.labels)} targets, but a training example "
             f"has {len(train.labels)}. Save both in the same way."
         )
-    targets, classes, target_names = targets_of([part.labels for part in parts], task)
+    targets, classes, target_names = targets_of([part.labels for part in parts], task, config)
     inputs = np.concatenate([part.inputs for part in parts]) if parts[1:] else train.inputs
     owners, owner_names = named_owners([train.owners], False) if train.owners else (None, ())
     return Source(
@@ -73,12 +73,19 @@ def read_arrays(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
 
 
 def targets_of(
-    sets: Sequence[Sequence[Column]], task: str, exact: bool = False, training: int = 1
+    sets: Sequence[Sequence[Column]],
+    task: str,
+    config: DataConfig,
+    exact: bool = False,
+    training: int = 1,
 ) -> tuple[NDArray[Any], tuple[str, ...], tuple[str, ...]]:
     """The targets of so many `training` sets and any for tests, the classes, and their names."""
     if task in COLUMN_TASKS:
         return read_targets(sets, task), (), tuple(column.name for column in sets[0])
-    return *read_labels([columns[0] for columns in sets], exact, task, training), ()
+    labels = [columns[0] for columns in sets]
+    if classes := config.class_names:
+        return stated_labels(labels, classes, exact), classes, ()
+    return *read_labels(labels, exact, task, training), ()
 
 
 def label_columns(values: NDArray[Any], name: str, path: Path) -> list[Column]:

@@ -22,7 +22,7 @@ from fl_dp.config.schema import DataConfig
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records
 from fl_dp.data.forms import LABEL_KEYS, as_tensor, flat_if_single, inputs_and_label, stacked_labels
 from fl_dp.data.limits import check_limit
-from fl_dp.data.splits import Rows, client_split, held_out_name, own_split
+from fl_dp.data.splits import Rows, Units, held_out_name, split
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.notes import Note
 
@@ -44,6 +44,8 @@ class Reading:
     collates: bool = False
     # Whether every label is needed before training, as it is to size a built-in model.
     needs_labels: bool = False
+    # Whether the labels decide how many outputs the model has.
+    sizes_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,45 +69,39 @@ def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None
     test_labels = None if test is None else _labels(scored, "test_data", how)
     labels = _labels(own, "train_data", how) if whole or test is None else None
     seen = test_labels if labels is None else labels
+    everything = replace(how, needs_labels=True)
     if not whole and how.task == "auto" and _may_be_yes_or_no(seen):
         # Amounts that are mostly zero look the same at a glance.
-        whole, labels = True, _labels(own, "train_data", replace(how, needs_labels=True))
-    classes = _classes({"train_data": labels, "test_data": test_labels}, how.task)
+        whole, labels = True, _labels(own, "train_data", everything)
+    if scored.lazy and how.task == "auto" and _may_be_yes_or_no(test_labels):
+        test_labels = _labels(scored, "test_data", everything)
+    classes = _classes({"train_data": labels, "test_data": test_labels}, how.task, config)
     owners = None
     if own.clients:
         owners = np.repeat(np.arange(len(own.clients)), list(map(len, own.clients.values())))
     strata = np.zeros(len(examples), np.int64) if owners is None else owners
     if classes and owners is None and labels is not None and not own.lazy:
         strata = labels.long().reshape(-1).numpy()
-    how_held: Any = {"has_test": test is not None, "source": "train_data"}
-    if config.split == "clients":
-        kept, held, caveats = client_split(owners, config, **how_held)
-    else:
-        kept, held, caveats = own_split(strata, config, **how_held)
-    ids = tuple(own.clients)
-    if owners is not None:
-        owners = owners[kept]
-        if config.split == "clients":
-            taking_part, owners = np.unique(owners, return_inverse=True)
-            ids = tuple(ids[client] for client in taking_part)
-    if held is not None:
-        examples, held_out = examples[kept], examples[held]
+    units = Units(len(examples), owners, tuple(own.clients))
+    cut = split(units, strata, config, has_test=test is not None, source="train_data")
+    if cut.held_out is not None:
+        examples, held_out = examples[cut.train], examples[cut.held_out]
     if labels is None:
         labels = test_labels
     elif whole:
-        labels = labels[kept]
-    if classes:
-        caveats.append(Note("counted_classes"))
+        labels = labels[cut.train]
+    counted = bool(classes) and how.sizes_model and not config.classes
     return Data(
         examples,
         held_out,
         classes,
         held_out_name(config.validation),
-        owners,
-        tuple(caveats),
+        None if owners is None else np.searchsorted(cut.clients, owners[cut.train]),
+        (*cut.caveats, *[Note("counted_classes")] * counted),
         labels=labels,
-        client_ids=ids,
-        held_out_clients=scored.clients if held is None else {},
+        client_ids=tuple(units.names[client] for client in cut.clients),
+        held_out_clients=scored.clients if cut.held_out is None else {},
+        test_labels=test_labels,
     )
 
 
@@ -326,17 +322,30 @@ def _may_be_yes_or_no(labels: Tensor | None) -> bool:
     return bool(((labels == 0) | (labels == 1)).all())
 
 
-def _classes(labelled: dict[str, Tensor | None], task: str) -> tuple[str, ...]:
-    """Labels other than class indices give none."""
+def _classes(labelled: dict[str, Tensor | None], task: str, config: DataConfig) -> tuple[str, ...]:
+    """Labels other than class indices give none, unless `data.classes` states them."""
     known = {name: labels for name, labels in labelled.items() if labels is not None}
+    stated = config.class_names
     if not known or task in ("regression", "multilabel"):
-        return ()
+        return stated
     remedy = "Number the classes from 0, or set task=regression."
     for name, labels in known.items():
         single = labels.numel() == len(labels)
         if not single or (labels.is_floating_point() and task != "classification"):
+            if stated:
+                raise InputError(
+                    f"data.classes is set, but a label of {name} is no single class index. Leave "
+                    "it out."
+                )
             return ()
         if (wrong := labels[(labels < 0) | (labels != labels.long())]).numel():
             raise InputError(f"{name} has the label {wrong[0].item():g}. {remedy}")
         check_limit("classes", int(labels.max()) + 1, name, remedy)
-    return tuple(map(str, range(max(2, *(int(labels.max()) + 1 for labels in known.values())))))
+        if stated and labels.max() >= len(stated):
+            raise InputError(
+                f"{name} has the label {int(labels.max())}, but data.classes states "
+                f"{len(stated)} classes, which count from 0. Correct one of them."
+            )
+    return stated or tuple(
+        map(str, range(max(2, *(int(labels.max()) + 1 for labels in known.values()))))
+    )

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.data.encoding import Encoding
+from fl_dp.data.slots import Slots
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
 
@@ -91,6 +92,10 @@ class Data:
     held_out_groups: dict[str, dict[str, NDArray[np.int64]]] = field(default_factory=dict)
     # How the inputs were made from files, if they were.
     encoding: Encoding | None = None
+    # Those of a Dataset given as `test_data`, which no ε covers, or of a lazy one just a few.
+    test_labels: Tensor | None = None
+    # Those of the training rows, where some may have been dropped.
+    slots: Slots | None = None
 
     @property
     def client_names(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,20 @@ from fl_dp.data.arrays import read_arrays
 from fl_dp.data.examples import Data, Examples
 from fl_dp.data.image_tables import is_image_table, read_image_table
 from fl_dp.data.images import read_images
-from fl_dp.data.keys import COLUMN_TASKS, listed, refuse_column_task, refuse_other_keys
+from fl_dp.data.keys import (
+    COLUMN_TASKS,
+    listed,
+    refuse_classes,
+    refuse_column_task,
+    refuse_other_keys,
+)
 from fl_dp.data.leaf import is_leaf, read_leaf
 from fl_dp.data.public_table import publicly_scaled, scale_of
 from fl_dp.data.raw import as_records
 from fl_dp.data.sites import holds_tables
+from fl_dp.data.slots import Slots
 from fl_dp.data.source import Source
-from fl_dp.data.splits import (
-    Rows,
-    client_split,
-    held_out_name,
-    own_split,
-    rows_by_name,
-    site_splits,
-)
+from fl_dp.data.splits import Rows, Split, Units, check_sides, held_out_name, rows_by_name, split
 from fl_dp.data.table_files import TABLE_SUFFIXES, is_table
 from fl_dp.data.tables import read_tables
 from fl_dp.data.targets import TARGET_SCALING_CAVEAT, Scale, standardised, warn_of_constants
@@ -44,13 +45,13 @@ _KEYS = {
         *("label", "client", "ignore", "categorical", "decimal"),
         *("header", "columns", "schema", "groups"),
     ),
-    _ARCHIVE: ("label", "client", "ignore"),
-    _IMAGES: ("image_size",),
-    _IMAGE_TABLE: ("label", "client", "ignore", "categorical", "image_size"),
-    _LEAF: (),
+    _ARCHIVE: ("label", "client", "ignore", "classes"),
+    _IMAGES: ("image_size", "channels"),
+    _IMAGE_TABLE: ("label", "client", "ignore", "categorical", "classes", "image_size", "channels"),
+    _LEAF: ("classes",),
     _TEXT: (
         *("text", "max_length", "label", "client", "ignore", "categorical", "decimal"),
-        *("header", "columns", "groups"),
+        *("header", "columns", "groups", "classes"),
     ),
 }
 _READERS = {
@@ -78,7 +79,9 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
             f"Cannot read {error.filename or config.path}: {error.strerror}. Check data.path and "
             "data.test_path, and the permissions."
         ) from None
-    train, held_out, caveats = _split(source, config, config.path)
+    (cut, slots), size = _split(source, config, config.path), len(source.targets)
+    train, caveats = cut.train, [*cut.caveats]
+    held_out = np.arange(size - source.test_size, size) if cut.held_out is None else cut.held_out
     rows = np.concatenate([train, held_out])
     with np.errstate(over="ignore", invalid="ignore"):
         inputs, encoding = source.inputs(rows, len(train))
@@ -86,11 +89,11 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
     if not is_raw and not np.isfinite([inputs.min(), inputs.max()]).all():
         raise InputError(f"{config.path} has inputs too large for float32. Rescale them.")
     targets, scale = _targets(source, rows, len(train), config, task)
-    if (source.classes or scale) and not source.public_targets:
+    if (source.classes or scale) and not (source.public_targets or config.classes):
         caveats.insert(0, TARGET_SCALING_CAVEAT if scale else _LABEL_CAVEAT)
     if source.owners is not None and not source.by_site:
         caveats.append(_CLIENT_CAVEAT)
-    owners, names, held_out_clients = _clients(source, train, held_out)
+    owners, names, held_out_clients = _clients(source, cut, held_out, config)
     labels = torch.from_numpy(targets)
     training, scored = (
         as_records([*inputs[part]], labels[part])
@@ -115,24 +118,28 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
             for column, (codes, values) in source.groups.items()
         },
         encoding=encoding,
+        slots=slots,
     )
 
 
-def _split(source: Source, config: DataConfig, name: str) -> tuple[Rows, Rows, list[Note]]:
+def _split(source: Source, config: DataConfig, name: str) -> tuple[Split, Slots | None]:
+    """With the slots of the training rows."""
     size = len(source.targets) - source.test_size
-    if source.classes and not source.public_targets:
+    if source.classes and not (config.schema or config.classes):
         _check_classes(source, size, name)
     strata = source.targets[:size] if source.classes else np.zeros(size, dtype=np.int64)
-    has_test = source.test_size > 0
-    if config.split == "clients":
-        split = client_split(source.owners, config, has_test=has_test, source=name)
-    elif source.by_site and source.owners is not None:
-        sites = rows_by_name(source.owners, source.owner_names)
-        split = site_splits(strata, sites, config, has_test=has_test)
-    else:
-        split = own_split(strata, config, has_test=has_test, source=name)
-    train, held_out, caveats = split
-    return train, np.arange(size, len(source.targets)) if held_out is None else held_out, caveats
+    slots, has_test = source.slots, source.test_size > 0
+    units = Units(size, source.owners, source.owner_names, source.by_site, source.row_names)
+    if slots is None:
+        return split(units, strata, config, has_test=has_test, source=name), None
+    units = replace(units, size=len(slots), owners=slots.owners)
+    cut = split(units, strata, config, has_test=has_test, source=name)
+    train, held_out = slots.rows(cut.train), None
+    if cut.held_out is not None:
+        held_out = slots.rows(cut.held_out)
+        check_sides(train, held_out, config, name)
+    owners = None if slots.owners is None else np.searchsorted(cut.clients, slots.owners[cut.train])
+    return replace(cut, train=train, held_out=held_out), Slots(slots.filled[cut.train], owners)
 
 
 def _targets(
@@ -154,15 +161,14 @@ def _targets(
 
 
 def _clients(
-    source: Source, train: Rows, held_out: Rows
+    source: Source, cut: Split, held_out: Rows, config: DataConfig
 ) -> tuple[Rows | None, tuple[str, ...], dict[str, Rows]]:
     """The client of each training row, their names, and each one's rows of `held_out`."""
     if source.owners is None:
         return None, (), {}
-    # A client whose rows are all held out takes no part.
-    taking_part, owners = np.unique(source.owners[train], return_inverse=True)
-    if not source.owner_names:
-        return owners, (), {}
+    # Under data.stratify, a client that is left no rows takes no part.
+    taking_part = np.unique(source.owners[cut.train]) if config.stratify else cut.clients
+    owners = np.searchsorted(taking_part, source.owners[cut.train])
     names = tuple(source.owner_names[owner] for owner in taking_part)
     if len(names) > _MOST_SCORED_CLIENTS:
         return owners, names, {}
@@ -183,7 +189,10 @@ def _read(config: DataConfig, name: str, task: str, pictures: bool) -> Source:
                 "data.test_path is the same as data.path, so scores would be on training "
                 "examples. Leave it out, and a test split is held back."
             )
+    if kind == _TABLE and config.classes:
+        raise InputError("data.classes does not apply to a table. List them in its data.schema.")
     refuse_other_keys(config, (*_FOR_EVERY_FILE, *_KEYS[kind]), kind, "Leave it out.")
+    refuse_classes(config, task)
     if task == "language_model" and kind != _TEXT:
         raise InputError("task=language_model needs a table, and data.text to name its text.")
     if kind == _IMAGES:

@@ -55,7 +55,7 @@ def read_image_table(
     if lacking := [key for key in (image, *labels) if key not in tables[-1]]:
         raise InputError(f"{paths[-1]} lacks the column {shown(train[lacking[0]].name)}. Add it.")
     sets = [[table[label] for label in labels] for table in tables]
-    targets, classes, target_names = targets_of(sets, task, labels[0] in exact)
+    targets, classes, target_names = targets_of(sets, task, config, labels[0] in exact)
     pictures = [picture for table in tables for picture in _pictures(table[image])]
     inputs, caveats = image_inputs(pictures, config, paths[0], raw)
     owners, owner_names = named_owners([train[client]], client in exact) if client else (None, ())

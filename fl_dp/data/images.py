@@ -28,32 +28,49 @@ def read_images(paths: Sequence[Path], config: DataConfig, *, raw: bool = False)
         raise InputError(
             f"{roots[-1][unseen[0]]} is a class that {paths[0]} lacks. Rename or remove it."
         )
-    parts = [
-        [(file, i) for i, key in enumerate(keys) if key in root for file in image_files(root[key])]
-        for root in roots
-    ]
-    files, targets = zip(*(example for part in parts for example in part), strict=True)
+    parts = [_examples(root, keys) for root in roots]
+    if not config.stratify:
+        # Folder by folder, one label would shift the rows of others.
+        parts[0].sort(key=lambda example: example[0])
+    names, targets, files = zip(*(example for part in parts for example in part), strict=True)
+    names = names[: len(parts[0])]
     inputs, caveats = image_inputs([(str(file), file) for file in files], config, paths[0], raw)
+    if config.stratify or len(set(names)) < len(names):
+        caveats += (Note("ordered_by_class"),)
     return Source(
         inputs,
         np.array(targets, dtype=np.int64),
         tuple(unicodedata.normalize("NFC", roots[0][key].name) for key in keys),
         len(files) - len(parts[0]),
         caveats=caveats,
+        public_targets=True,
+        row_names=names,
     )
+
+
+def _examples(folders: dict[str, Path], keys: Sequence[str]) -> list[tuple[str, int, Path]]:
+    """Each image's name within its class's folder, its class and its file."""
+    return [
+        (unicodedata.normalize("NFC", file.relative_to(folders[key]).as_posix()), label, file)
+        for label, key in enumerate(keys)
+        if key in folders
+        for file in image_files(folders[key])
+    ]
 
 
 def image_inputs(
     pictures: Sequence[Picture], config: DataConfig, root: Path, raw: bool
 ) -> tuple[Inputs, tuple[Note, ...]]:
     """With their caveats. `raw` ones are left for a pretrained model's own preprocessing."""
+    if raw and config.channels:
+        raise InputError("A pretrained model chooses its own channels. Leave data.channels out.")
     if raw:
         return partial(PictureEncoding(config.image_size).fit, pictures), ()
-    pixels = stacked(pictures, config.image_size, root)
+    pixels = stacked(pictures, config.image_size, root, config.channels)
     taken = "number of channels" if config.image_size else "size and number of channels"
     return partial(ImageEncoding(side=config.image_size).fit, pixels, config), (
         *[SCALING_CAVEAT] * config.normalize,
-        Note("image_form", taken=taken),
+        *[Note("image_form", taken=taken)] * (config.channels is None),
     )
 
 

@@ -38,6 +38,11 @@ def refuse_column_task(task: str, source: str) -> None:
         )
 
 
+def refuse_classes(config: DataConfig, task: str) -> None:
+    if config.classes and task in (*COLUMN_TASKS, "language_model"):
+        raise InputError(f"data.classes is set, but task={task} has no classes. Leave it out.")
+
+
 def folded(text: str) -> str:
     """`text` without differences of letter case, spacing or Unicode form."""
     # Fixed-width exports pad with NUL.

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fl_dp.data.columns import Column, categories, checked_numbers, refuse_missing
-from fl_dp.data.keys import shown
+from fl_dp.data.fields import codes_of
+from fl_dp.data.keys import listed, shown
 from fl_dp.data.limits import check_limit
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError
@@ -65,6 +66,18 @@ def read_labels(
             stacklevel=1,
         )
     return targets, classes
+
+
+def stated_labels(columns: Sequence[Column], classes: Sequence[str], exact: bool) -> Rows:
+    """Each cell's place among `classes`, whichever of them occur."""
+    found = [codes_of(column, [(name,) for name in classes], exact) for column in columns]
+    for column, codes in zip(columns, found, strict=True):
+        if (codes < 0).any():
+            problem = (
+                f"is not among data.classes ({listed(classes)}). Correct it, or list it there."
+            )
+            raise column.refusal(codes < 0, problem)
+    return np.concatenate(found)
 
 
 def named_owners(columns: Sequence[Column], exact: bool) -> tuple[Rows, tuple[str, ...]]:

@@ -45,7 +45,8 @@ def is_leaf(path: Path) -> bool:
 def read_leaf(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
     if not _files(paths[0]):
         paths = [paths[0] / "train", *(paths[1:] or filter(_files, [paths[0] / "test"]))]
-    sets = [_users(path) for path in paths]
+    listed = [_users(path) for path in paths]
+    sets = list(map(_with_examples, listed))
     inputs = _joined([held for users in sets for held in users])
     if inputs.shape[1:] == (784,) and inputs.dtype.kind == "f":
         inputs = inputs.reshape(-1, *_FEMNIST)
@@ -53,8 +54,9 @@ def read_leaf(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
         label_columns(_labels(users, task), "y", path)
         for path, users in zip(paths, sets, strict=True)
     ]
-    targets, classes, target_names = targets_of(labels, task)
-    names = tuple(dict.fromkeys(held.user for held in sets[0]))
+    targets, classes, target_names = targets_of(labels, task, config)
+    # A user with no examples is a client too, as their number may be private.
+    names = tuple(dict.fromkeys(held.user for held in (sets if config.stratify else listed)[0]))
     index = {name: place for place, name in enumerate(names)}
     owners = [
         np.repeat([index.get(held.user, -1) for held in users], [len(h.inputs) for h in users])
@@ -74,7 +76,7 @@ def read_leaf(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
 
 
 def leaf_inputs(path: Path) -> NDArray[Any]:
-    return _joined(_users(path))
+    return _joined(_with_examples(_users(path)))
 
 
 def _files(path: Path) -> list[Path]:
@@ -97,9 +99,13 @@ def _users(path: Path) -> list[_Held]:
         users += (found := _read(file))
         values += sum(held.inputs.size for held in found)
         check_limit("values", values, str(path), "Use a sample of it.")
-    if not users:
+    if not _with_examples(users):
         raise InputError(f"{path} has no examples. Check the path.")
     return users
+
+
+def _with_examples(users: Sequence[_Held]) -> list[_Held]:
+    return [held for held in users if len(held.inputs)]
 
 
 def _words(file: Path) -> list[str]:
@@ -126,6 +132,8 @@ def _read(path: Path) -> list[_Held]:
                     )
                 check_inputs(held.inputs, f"{held.place} x")
                 users.append(held)
+            else:
+                users.append(_Held(path, user, np.empty(0), []))
     return users
 
 

@@ -12,11 +12,13 @@ from fl_dp.data.named_columns import Table
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
 
-DROPPED_CAVEAT = Note("dropped_rows", lack="a missing value")
-UNLABELLED_CAVEAT = Note("dropped_rows", lack="no label or client")
 FILLING_CAVEAT = Note("filled")
 
 Mask = NDArray[np.bool_]
+
+
+def dropped_caveat(mode: str) -> Note:
+    return Note("dropped_rows", lack="a missing value" if mode == "drop" else "no label or client")
 
 
 def absent(column: Column, exact: bool) -> Mask:
@@ -26,8 +28,8 @@ def absent(column: Column, exact: bool) -> Mask:
     return column.missing()
 
 
-def settled(table: Table, gaps: dict[str, Mask], essential: Collection[str], mode: str) -> Table:
-    """The rows of `table` that `mode` keeps. Nothing can be filled in for an `essential` column."""
+def kept_rows(table: Table, gaps: dict[str, Mask], essential: Collection[str], mode: str) -> Mask:
+    """Which rows of `table` `mode` keeps. Nothing can be filled in for an `essential` column."""
     dropped = np.zeros(len(next(iter(table.values()))), dtype=bool)
     for key, gap in gaps.items():
         if mode == "refuse" and gap.any():
@@ -41,7 +43,7 @@ def settled(table: Table, gaps: dict[str, Mask], essential: Collection[str], mod
         if mode == "drop" or key in essential:
             dropped |= gap
     if not dropped.any():
-        return table
+        return ~dropped
     worst = table[max(gaps if mode == "drop" else essential, key=lambda key: gaps[key].sum())]
     if dropped.all():
         raise InputError(
@@ -53,4 +55,4 @@ def settled(table: Table, gaps: dict[str, Mask], essential: Collection[str], mod
         f"value, most often in {worst.name!r}.",
         stacklevel=1,
     )
-    return {key: column.take(~dropped) for key, column in table.items()}
+    return ~dropped

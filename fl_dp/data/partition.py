@@ -1,10 +1,12 @@
 """Dividing the training examples among clients. Each example goes to exactly one."""
 
 import numpy as np
+import torch
 from numpy.random import Generator
 
 from fl_dp.config.schema import PartitionConfig
-from fl_dp.data.examples import Data, Partition
+from fl_dp.data.examples import Data, Examples, Partition
+from fl_dp.data.slots import Slots
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
@@ -12,12 +14,42 @@ from fl_dp.privacy.randomness import seeded_generator
 
 _DEFAULT_EXAMPLES_PER_CLIENT = 4
 _DEFAULT_MOST_CLIENTS = 1000
+_BY_LABEL = ("dirichlet", "shards")
 
 
-def partition(config: PartitionConfig, data: Data, count: int | None, seed: int) -> Partition:
-    """Who holds which training rows. `count=None` chooses a number that suits the data."""
+def partition(
+    config: PartitionConfig, data: Data, count: int | None, seed: int, *, blanks: bool = False
+) -> Partition:
+    """Who holds which training rows. `count=None` chooses a number that suits the data.
+
+    With `blanks`, a client holds the last row of `with_blank` in place of each that was dropped.
+    """
+    slots = data.slots
+    if slots is None or config.name in _BY_LABEL:
+        return _divided(
+            config, data, Slots(np.ones(len(data.train), bool), data.owners), count, seed
+        )
+    division = _divided(config, data, slots, count, seed)
+    if blanks:
+        return Partition(slots.rows_or_blank(division.rows), division.offsets)
+    filled_before = np.concatenate([[0], np.cumsum(slots.filled[division.rows])])
+    return Partition(slots.rows(division.rows), filled_before[division.offsets])
+
+
+def with_blank(examples: Examples) -> Examples:
+    """With one more, whose gradient is NaN, which clipping turns into zero."""
+    inputs, targets = examples.inputs, examples.targets
+    return Examples(
+        torch.cat([inputs, torch.full_like(inputs[:1], torch.nan)]),
+        torch.cat([targets, torch.zeros_like(targets[:1])]),
+    )
+
+
+def _divided(
+    config: PartitionConfig, data: Data, slots: Slots, count: int | None, seed: int
+) -> Partition:
     if config.name == "natural":
-        return _natural(data, count)
+        return _natural(data, slots.owners, count)
     if data.owners is not None:
         raise InputError(
             f"The data says who owns each example, but partition={config.name} would spread one "
@@ -25,7 +57,7 @@ def partition(config: PartitionConfig, data: Data, count: int | None, seed: int)
             "partition=natural. To pool the examples, replace data.client with data.ignore, or "
             "join a folder's tables into one file."
         )
-    size = len(data.train)
+    size = len(slots)
     if count is None:
         count = max(1, min(size // _DEFAULT_EXAMPLES_PER_CLIENT, _DEFAULT_MOST_CLIENTS))
     if not 1 <= count <= size:
@@ -55,28 +87,28 @@ def partition(config: PartitionConfig, data: Data, count: int | None, seed: int)
 
 def partition_caveats(config: PartitionConfig, *, own_data: bool) -> tuple[Note, ...]:
     """How the division itself looked at the data. The guarantee takes who holds what as given."""
-    if config.name in ("dirichlet", "shards"):
+    if config.name in _BY_LABEL:
         return (Note("partition_by_label", partition=config.name),)
     if config.name == "iid" and own_data:
         return (Note("partition_by_number"),)
     return ()
 
 
-def _natural(data: Data, count: int | None) -> Partition:
-    if data.owners is None:
+def _natural(data: Data, held_by: Rows | None, count: int | None) -> Partition:
+    if held_by is None:
         raise InputError(
             "partition=natural needs each example's client. With data=file, set data.client to "
             "the column of client ids, or data.path to a folder with a table for each site; "
             "otherwise choose another partition."
         )
-    owners = len(data.client_ids) or int(data.owners.max()) + 1
+    owners = len(data.client_names) or int(held_by.max()) + 1
     if count not in (None, owners):
         source = "train_data" if data.client_ids else "data.client or the folder in data.path"
         raise InputError(
-            f"clients.count={count}, but {source} names {owners} clients with training "
-            "examples. With partition=natural, leave clients.count out."
+            f"clients.count={count}, but {source} names {owners} clients to "
+            "train. With partition=natural, leave clients.count out."
         )
-    return _grouped(np.arange(len(data.owners)), data.owners, owners)
+    return _grouped(np.arange(len(held_by)), held_by, owners)
 
 
 def _shard_clients(size: int, count: int, per_client: int, generator: Generator) -> Rows:

@@ -1,6 +1,7 @@
 """Image files, as pixels that keep their levels."""
 
 import io
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +22,8 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".we
 _WIDENED = 257
 _WHITE = 65535
 _PHOTOMETRIC = 262
+# The share of red, green and blue in a grey, by ITU-R BT.601.
+_LUMA = (0.299, 0.587, 0.114)
 
 # What messages call an image, and its file or that file's content.
 Picture = tuple[str, Path | bytes]
@@ -49,13 +52,16 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
-def stacked(pictures: Sequence[Picture], side: int | None, root: Path) -> NDArray[Any]:
-    """N×C×H×W, with one channel if no image has colour, and 8 bits if none has more."""
+def stacked(
+    pictures: Sequence[Picture], side: int | None, root: Path, channels: int | None = None
+) -> NDArray[Any]:
+    """N×C×H×W, in 8 bits if no image has more. By default C is 1 if none has colour."""
     check_limit("rows", len(pictures), str(root), "Use a sample of it.")
     height, width = decoded(pictures[0], side).shape[1:]
     remedy = "Set data.image_size to shrink the images, or use fewer."
-    check_limit("values", len(pictures) * height * width, str(root), remedy)
-    pixels: NDArray[Any] = np.zeros((len(pictures), 1, height, width), dtype=np.uint8)
+    shape = len(pictures), channels or 1, height, width
+    check_limit("values", math.prod(shape), str(root), remedy)
+    pixels: NDArray[Any] = np.zeros(shape, dtype=np.uint8)
     for row, picture in enumerate(pictures):
         image = decoded(picture, side)
         if image.shape[1:] != (height, width):
@@ -63,6 +69,8 @@ def stacked(pictures: Sequence[Picture], side: int | None, root: Path) -> NDArra
                 f"{picture[0]} is {image.shape[2]}×{image.shape[1]}, but {pictures[0][0]} is "
                 f"{width}×{height}. Set data.image_size to resize them all."
             )
+        if channels == 1 and len(image) > 1:
+            image = greyed(widened(image))
         if len(image) > pixels.shape[1]:
             check_limit("values", 3 * pixels.size, str(root), remedy)
             pixels = pixels.repeat(3, axis=1)
@@ -75,6 +83,10 @@ def stacked(pictures: Sequence[Picture], side: int | None, root: Path) -> NDArra
 def widened(pixels: NDArray[Any]) -> NDArray[Any]:
     """In 16 bits. As a share of white, each pixel stays exactly what it was."""
     return pixels * np.uint16(_WIDENED) if pixels.dtype == np.uint8 else pixels
+
+
+def greyed(image: NDArray[Any]) -> NDArray[Any]:
+    return np.rint(np.tensordot(_LUMA, image, 1)).astype(image.dtype)[None]
 
 
 def decoded(picture: Picture, side: int | None) -> NDArray[Any]:

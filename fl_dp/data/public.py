@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.array_encoding import ImageEncoding
 from fl_dp.data.examples import Data, Examples
-from fl_dp.data.splits import held_out_name, stratified, validation_split
+from fl_dp.data.splits import Units, held_out_name, split
+from fl_dp.data.stratified import stratified
 from fl_dp.errors import InputError, cause_of
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -53,15 +54,16 @@ _FIRST_LABELS = {
 def load_public(config: DataConfig) -> Data:
     known = _SETS[config.name]
     train, held_out = _bundled_digits() if config.name == "mnist_5k" else _from_disk(config)
-    if config.validation:
+    cut = split(Units(len(train)), train.targets.numpy(), config, has_test=True, source=config.name)
+    if cut.held_out is not None:
         # Cut while the pixels are still bytes, a quarter of the size.
-        kept, held = validation_split(train.targets.numpy(), config.validation)
-        train, held_out = train[kept], train[held]
+        train, held_out = train[cut.train], train[cut.held_out]
     return Data(
         _scaled(train, known, config.normalize),
         _scaled(held_out, known, config.normalize),
         known.classes,
         held_out_name(config.validation),
+        caveats=cut.caveats if config.stratify else (),
         encoding=_encoding(tuple(train.inputs.shape[1:]), known, config.normalize),
     )
 

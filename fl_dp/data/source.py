@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from fl_dp.data.encoding import Encoding
+from fl_dp.data.slots import Slots
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError, cause_of
 from fl_dp.notes import Note
@@ -41,9 +42,12 @@ class Source:
     by_site: bool = False
     # For each column of `data.groups`, the index of each row's value, and those values.
     groups: dict[str, tuple[Rows, tuple[str, ...]]] = field(default_factory=dict)
-    # Whether a schema gave the classes, and the ranges that it gave a regression's targets.
+    # Whether the user stated the classes, and the ranges that a schema gave a regression's targets.
     public_targets: bool = False
     target_ranges: tuple["Range", ...] = ()
+    # For the rows of `data.path`: their slots, where some may have been dropped, and as in `Units`.
+    slots: Slots | None = None
+    row_names: tuple[str, ...] = ()
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from fl_dp.data.missing import (
     FILLING_CAVEAT,
     Mask,
     absent,
-    settled,
+    kept_rows,
 )
 from fl_dp.data.named_columns import Table, is_unnamed, named_columns, wanted_columns
 from fl_dp.data.public_table import PublicTable
@@ -133,15 +133,15 @@ def _without_gaps(whole: Tables, config: DataConfig, public: PublicTable | None)
 
     # Outside data.missing=drop, even an empty cell is a category as written.
     checked = [key for key in map(folded, features) if config.missing == "drop" or key not in exact]
-    tables = []
+    kept = []
     for position, table in enumerate(whole.tables):
         essential = [*map(folded, config.labels)]
         if config.client and position < whole.training:
             essential += wanted_columns([*table.values()], [config.client], "data.client")
         keys = essential if config.missing == "impute" else essential + checked
         found = {key: gaps(table[key]) for key in keys}
-        tables.append(settled(table, found, essential, config.missing))
-    return Tables(tables, whole.training)
+        kept.append(kept_rows(table, found, essential, config.missing))
+    return whole.only(kept)
 
 
 def _feature_keys(tables: Tables, config: DataConfig) -> list[str]:

@@ -13,7 +13,7 @@ from fl_dp.config.schema import DataConfig, Section, validated
 from fl_dp.data.arrays import targets_of
 from fl_dp.data.columns import Column
 from fl_dp.data.keys import check_roles, folded, listed, not_found, shown
-from fl_dp.data.missing import absent, settled
+from fl_dp.data.missing import Mask, absent, kept_rows
 from fl_dp.data.named_columns import Table, wanted_columns
 from fl_dp.data.raw import as_objects, tidy_text
 from fl_dp.data.source import Source
@@ -72,6 +72,8 @@ def read_texts(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
         )
     if task not in ("auto", "language_model") and not config.labels:
         raise InputError(f"task={task} needs data.label beside data.text. Name its column.")
+    if config.classes and not config.labels:
+        raise InputError("data.classes needs data.label beside data.text. Name its column.")
     sets = table_sets(paths)
     read = [
         _columns(file, config, training=sites is sets[0])
@@ -79,8 +81,7 @@ def read_texts(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
         for file in sites.values()
     ]
     whole = Tables([table for table, _ in read], len(sets[0]))
-    kept = [_without_gaps(t, config, n < whole.training) for n, t in enumerate(whole.tables)]
-    tables = replace(whole, tables=kept)
+    tables = whole.only([_kept(t, config, n < whole.training) for n, t in enumerate(whole.tables)])
     texts = as_objects([text for column in tables[config.text] for text in _texts(column)])
     targets, classes, target_names = _targets(tables, config, task, len(texts))
     encoding = TextEncoding(tables[config.text][0].name, () if config.header else read[0][1])
@@ -108,7 +109,7 @@ def _columns(file: Path, config: DataConfig, *, training: bool) -> tuple[Table, 
     return wanted_columns(columns, wanted, "the run"), tuple(names)
 
 
-def _without_gaps(table: Table, config: DataConfig, training: bool) -> Table:
+def _kept(table: Table, config: DataConfig, training: bool) -> Mask:
     """A text is missing only if it is empty: NA and ? are things that people write."""
     exact, text = set(map(folded, config.categorical)), folded(config.text or "")
     essential = [
@@ -122,7 +123,7 @@ def _without_gaps(table: Table, config: DataConfig, training: bool) -> Table:
             "is no text. Set data.missing=drop to leave such rows out, or data.missing=impute to "
             "keep them empty.",
         )
-    return settled(table, gaps | {text: empty}, essential, config.missing)
+    return kept_rows(table, gaps | {text: empty}, essential, config.missing)
 
 
 def _targets(
@@ -132,7 +133,7 @@ def _targets(
         return np.empty((rows, 0), np.int64), (), ()
     sets = list(zip(*(tables[label] for label in config.labels), strict=True))
     exact = folded(config.labels[0]) in map(folded, config.categorical)
-    return targets_of(sets, task, exact, tables.training)
+    return targets_of(sets, task, config, exact, tables.training)
 
 
 def _texts(column: Column) -> list[str]:

@@ -23,8 +23,23 @@ def bars_to_release(run: EndedRun) -> list[str]:
             "Its run failed, and the cause may bear on the guarantee or depend on the data. Mend "
             "that, and resume the run."
         )
-    bars = (note.kind.bar for note in run.notes if run.noised)
-    return found + [bar for bar in dict.fromkeys(bars) if bar]
+    if not run.noised:
+        return found
+    found += [bar for bar in dict.fromkeys(note.kind.bar for note in run.notes) if bar]
+    if run.prepared_from_data and not any(note.kind.in_preparation for note in run.notes):
+        found.append(
+            "Which of its columns hold numbers was read from the data, which the ε does not cover. "
+            "Train it again with a schema of public facts as data.schema."
+        )
+    # A named client whose size is private can lose rows, and move nobody else's.
+    sizes_show = run.mechanism.sizes_are_public or run.settings.get("partition.name") != "natural"
+    if run.noted("dropped_rows") and sizes_show:
+        found.append(
+            "Its clients' sizes count as public, and follow which rows had a missing value. Train "
+            "it again with data.stratify=false or, for text, with data.missing=impute and a label "
+            "in every row."
+        )
+    return found
 
 
 def cautions(run: EndedRun) -> list[str]:
@@ -74,10 +89,5 @@ def cautions(run: EndedRun) -> list[str]:
             "Training began from stored weights, which the ε takes for public. It does not cover "
             "the data that made them. If that was this data, their own guarantee counts too, and "
             "a run with seeded or no noise has none."
-        )
-    if run.prepared_from_data:
-        found.append(
-            "The preparation that goes with the model was taken from the data without noise, and "
-            "the ε does not cover it."
         )
     return found

@@ -71,7 +71,7 @@ def _parts(recipe: Recipe, data: Data, given: dict[str, str]) -> dict[str, Any]:
         "features": StoredModule.of(config.features or {"name": "none"}),
         "model": model,
         "precision": config.precision,
-        "task": _stored_task(task, data),
+        "task": _stored_task(task, data, _names_classes(recipe, given)),
     }
     if isinstance(feed := getattr(task, "feed", None), TokenFeed):
         parts["max_length"] = feed.max_length
@@ -98,16 +98,24 @@ def _some_inputs(recipe: Recipe, data: Data, model: StoredModule) -> Tensor | No
     return None
 
 
-def _stored_task(task: Task, data: Data) -> StoredTask:
+def _names_classes(recipe: Recipe, given: dict[str, str]) -> bool:
+    """With Datasets and a model of the user's own, its outputs say how many classes there are."""
+    config = recipe.config
+    own_model = "model" in given or "_target_" in config.model
+    return not (own_model and "train_data" in given) or bool(config.data.classes)
+
+
+def _stored_task(task: Task, data: Data, names_classes: bool) -> StoredTask:
     """A label for each position gives no row of a table, and so counts as no built-in task."""
     name: Any = _TASK_NAMES.get(type(task))
     form = task if isinstance(task, Supervised) else Supervised()
     if isinstance(task, Classification) and not task.single_labels:
         labels = data.known_labels
         name = name if labels is not None and labels.is_floating_point() else None
+    classes = task.classes if isinstance(task, Classification) else data.classes
     return StoredTask(
         name=name,
-        classes=list(task.classes if isinstance(task, Classification) else data.classes),
+        classes=list(classes) if names_classes else [],
         target_names=list(data.target_names),
         target_scale=[list(scale) for scale in data.target_scale],
         output=form.output,

@@ -244,8 +244,8 @@ def _limits(run: EndedRun) -> list[str]:
     reads_files = run.settings.get("data.name") in ("file", "huggingface") and not run.deployed
     if reads_files and (fault := _DROPPED_FOR.get(run.settings.get("data.missing", ""))):
         found.append(
-            f"Any row of a table with {fault} was dropped, so the clients' sizes may follow their "
-            "values. This page does not say whether there was one."
+            f"Any row of a table with {fault} was left out of training. This page does not say "
+            "whether there was one."
         )
     if run.mechanism.sizes_are_public:
         found.append(

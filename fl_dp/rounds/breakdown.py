@@ -78,8 +78,9 @@ class _Breakdown:
                 held, federated, together = shared(name if own_rows else None)
                 site |= {"examples": len(held), "federated": federated.as_json()}
                 site["pooled"] = together.as_json()
-                if len(partition[client]):
-                    alone = self._estimate(self.trained(data.train[partition[client]]), held)
+                # A blank stands for each dropped row where the sizes are public.
+                if len(rows := partition[client][partition[client] < len(data.train)]):
+                    alone = self._estimate(self.trained(data.train[rows]), held)
                     site |= {"alone": alone.as_json(), **_difference(federated, alone, score)}
             sites[name] = site
         return {"score": score, "own_rows": own_rows, "sites": sites}

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_dp.config.schema import Config
+from fl_dp.config.schema import Config, DataConfig
 from fl_dp.data.datasets import Reading
+from fl_dp.data.examples import Data
 from fl_dp.errors import InputError
 from fl_dp.factories import builtin_name, custom_object
 from fl_dp.notes import Note
@@ -74,18 +75,21 @@ def builtin_task(
     return Classification(**shared, classes=classes)
 
 
-def inference_caveats(task: Task, labels: Tensor | None) -> tuple[Note, ...]:
-    """Only single whole numbers settle the loss by their type and shape alone."""
-    if (
-        not isinstance(task, Supervised)
-        or not task.inferred
-        or task.loss_function
-        or labels is None
-    ):
-        return ()
-    if task.single_labels and not labels.is_floating_point():
-        return ()
-    return (Note("inferred_task"),)
+def task_for(
+    name: str, data: Data, loss: Loss | None, config: DataConfig
+) -> tuple[Supervised, tuple[Note, ...]]:
+    """With its caveats. Where labels' values must settle it, those of `test_data` come first."""
+    labels, deviations = data.known_labels, [std for _, std in data.target_scale]
+    assert labels is not None
+    by_form = bool(data.classes) or (labels.dim() == 1 and not labels.is_floating_point())
+    # Under data.stratify the training labels choose, as they did for the runs that resume with it.
+    public = None if by_form or name != "auto" or config.stratify else data.test_labels
+    if public is not None:
+        _check_fit(labels, _inferred(public, loss), loss)
+    task = builtin_task(name, labels if public is None else public, loss, data.classes, deviations)
+    if name != "auto" or by_form or public is not None:
+        return task, ()
+    return task, (Note("inferred_task" if loss is None else "inferred_scores"),)
 
 
 def client_task(name: str, labels: Tensor, loss: Loss | None) -> Supervised:
@@ -127,6 +131,20 @@ def _inferred(labels: Tensor, loss: Loss | None) -> str:
     if labels.dim() == 2 and (labels >= 0).all() and _sum_to_one(labels):
         return "classification"
     return "multilabel" if yes_or_no else "regression"
+
+
+def _check_fit(labels: Tensor, name: str, loss: Loss | None) -> None:
+    """Refuse training labels that the task `name` cannot take."""
+    takes_any = name == ("regression" if labels.is_floating_point() else "classification")
+    if name == "multilabel":
+        fits = bool(((labels == 0) | (labels == 1)).all())
+    else:
+        fits = takes_any or _inferred(labels, loss) == name
+    if not fits:
+        raise InputError(
+            f"The labels of test_data suit task={name}, and those of train_data do not. Set task=, "
+            "or correct the labels."
+        )
 
 
 def _sum_to_one(labels: Tensor) -> bool:

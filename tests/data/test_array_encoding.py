@@ -61,7 +61,7 @@ def test_arrays(tmp_path, x, normalize):
 @pytest.mark.parametrize("side", [None, 5])
 def test_images(tmp_path, side):
     forms = [PIXELS[0], PIXELS[1, ..., 0], PIXELS[2, ..., 0].astype(np.uint16) * 4, PIXELS[3]]
-    names = ["2/a.png", "2/b.png", "10/a.png", "10/b/c.png"]
+    names = ["2/a.png", "2/b.png", "10/c.png", "10/d/e.png"]
     for part in ("train", "test"):
         for pixels, name in zip(forms, names, strict=True):
             (tmp_path / part / name).parent.mkdir(parents=True, exist_ok=True)

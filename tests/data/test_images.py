@@ -23,7 +23,7 @@ def save(image, path, **options):
 def root(tmp_path):
     for part in ("train", "test"):
         for pixels, name in zip(
-            PIXELS, ["2/a.png", "2/b.PNG", "10/a.bmp", "10/b/c.tif"], strict=True
+            PIXELS, ["2/a.png", "2/b.PNG", "10/c.bmp", "10/d/e.tif"], strict=True
         ):
             save(Image.fromarray(pixels), tmp_path / part / name)
     return tmp_path
@@ -40,7 +40,8 @@ def test_a_folder_is_a_class(root):
     data = load(root)
     assert (data.classes, data.train.targets.tolist()) == (("2", "10"), [0, 0, 1, 1])
     assert torch.equal(data.train.inputs, torch.tensor(PIXELS[:, None]) / 255)
-    assert len(load(root, test_path=None).held_out) == 1
+    parted = load(root, test_path=None)
+    assert (len(parted.train), len(parted.held_out)) == (2, 2)
 
 
 @pytest.mark.parametrize("form", ["RGB", "RGBA", "P", "16 bits", "rotated"])

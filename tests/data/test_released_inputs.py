@@ -94,7 +94,7 @@ def written(case, folder):
         for row in range(12):
             (path / str(row % 3 * 5)).mkdir(parents=True, exist_ok=True)
             Image.fromarray(PIXELS[row]).convert(mode).save(path / f"{row % 3 * 5}/{row}.png")
-    return DataConfig(name="file", path=str(path), **keys)
+    return DataConfig(name="file", path=str(path), stratify=True, **keys)
 
 
 def digest(data):

@@ -65,7 +65,7 @@ def test_one_row_gives_the_whole_shape_and_every_class(load):
     ("keys", "words"),
     [
         ({"test_path": None}, "test split"),
-        ({"missing": "drop"}, "dropped"),
+        ({"missing": "drop", "stratify": True}, "dropped"),
         ({"schema": TEXT + "draft: true"}, "draft"),
     ],
 )
@@ -101,9 +101,9 @@ def test_changing_one_row_changes_no_other(tmp_path, suffix, row, changes):
         assert "train" in str(error)
         return
     others = np.delete(np.arange(12), row)
-    # A row without a label is dropped, with a caveat.
+    # A row without a label is dropped, and keeps its slot.
     kept = others if len(after.train) == 12 else np.arange(11)
-    assert bool(after.caveats) == (len(after.train) < 12)
+    assert not after.caveats and len(after.slots or after.train) == 12
     assert torch.equal(after.train.inputs[kept], before.train.inputs[others])
     assert torch.equal(after.train.targets[kept], before.train.targets[others])
     assert torch.equal(after.held_out.inputs, before.held_out.inputs)

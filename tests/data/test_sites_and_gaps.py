@@ -45,7 +45,7 @@ def test_dropping_counts_the_rows_and_says_so(gapped):
     with pytest.warns(UserWarning, match="3 of 5 rows were dropped"):
         data = gapped(missing="drop")
     assert data.train.inputs.tolist() == data.held_out.inputs.tolist() == [[1, 1], [4, 1]]
-    assert any("dropped" in caveat for caveat in data.caveats)
+    assert len(data.slots) == 5 and data.slots.filled.sum() == 2
     with pytest.raises(InputError, match=r"every row .* 'x'"):
         gapped("x,kind,outcome\n?,a,0\n?,b,1", missing="drop")
 
@@ -53,7 +53,7 @@ def test_dropping_counts_the_rows_and_says_so(gapped):
 def test_a_label_is_never_made_up(gapped):
     data = gapped(GAPS + "9,b,?", missing="impute")
     assert len(data.train) == 5
-    assert any("no label" in caveat for caveat in data.caveats)
+    assert data.slots.filled.tolist() == [True] * 5 + [False]
 
 
 def test_text_among_numbers_is_not_taken_for_a_gap(gapped):
@@ -126,7 +126,6 @@ def test_a_site_that_cannot_be_read_is_named(folder):
     [
         ({"b.csv": visits()}, "name one site"),
         ({"d.csv": visits().drop(columns="age")}, r"d\.csv has the column 'age'"),
-        ({"d.csv": visits(1)}, "The site 'd' cannot be split"),
         ({"train.csv": visits(), "test.csv": visits()}, "splits, not sites"),
     ],
 )
@@ -135,6 +134,14 @@ def test_folders_that_are_refused(folder, files, message):
         saved(folder / name, table)
     with pytest.raises(InputError, match=message):
         loaded(folder)
+
+
+def test_a_site_of_one_row_trains_on_it(folder):
+    saved(folder / "d.csv", visits(1))
+    data = loaded(folder)
+    assert (data.owners == data.client_names.index("d")).sum() == 1
+    with pytest.raises(InputError, match="The site 'd' cannot be split"):
+        loaded(folder, stratify=True)
 
 
 def test_a_client_column_gives_names_and_held_out_rows(tmp_path):
@@ -149,7 +156,7 @@ def test_a_client_column_gives_names_and_held_out_rows(tmp_path):
 
 def test_a_crowd_of_clients_is_not_scored_one_by_one(tmp_path):
     data = loaded(saved(tmp_path / "a.csv", visits(1500)), client="id", ignore=[])
-    assert (len(data.owner_names), data.held_out_clients) == (1200, {})
+    assert (len(data.owner_names), data.held_out_clients) == (1500, {})
 
 
 @pytest.mark.parametrize("keys", [{"ignore": ["id", "sex"]}, {"schema": SCHEMA}])

@@ -76,7 +76,7 @@ def test_an_empty_text_is_refused_dropped_or_kept(tmp_path):
     with pytest.warns(UserWarning, match="1 of 10 rows were dropped"):
         dropped = loaded(path, "data.missing=drop")
     assert len(all_examples(dropped)) == 9
-    assert any("were dropped" in caveat for caveat in dropped.caveats)
+    assert dropped.slots.filled.tolist() == [False] + [True] * 7
     assert "" in all_examples(loaded(path, "data.missing=impute"))
 
 
@@ -108,7 +108,8 @@ def test_clients_are_held_out_whole_and_tuning_never_sees_the_test_ones(text, tm
         return {int(x) for x, _ in examples.read()} if text else {*examples.inputs[:, 0].tolist()}
 
     plain, tuned = loaded(path, keys), loaded(path, f"{keys} data.validation=0.2")
-    assert (len(users(plain.held_out)), len(plain.held_out)) == (5, 50)
+    assert (len(users(plain.held_out)), len(plain.held_out)) == (7, 70)
+    assert len(loaded(path, f"{keys} data.stratify=true").held_out) == 50
     assert users(plain.train).isdisjoint(users(plain.held_out))
     assert {f"user{user:.0f}" for user in users(plain.train)} == set(plain.owner_names)
     assert len(users(tuned.held_out)) == 3

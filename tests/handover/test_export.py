@@ -73,15 +73,6 @@ def test_starting_weights_are_warned_of(fl_dp, tmp_path):
     assert "further limit" not in Path("out/statement.yaml").read_text()
 
 
-def test_a_preparation_from_the_data_is_warned_of(run, fl_dp, tmp_path):
-    folder = run(f"{tables_in(tmp_path)} data.label=outcome {PRIVATE}").folder
-    Path("empty").mkdir()
-    ended = fl_dp(f"export {folder} empty")
-    assert ended.code == 0 and "Warning: The preparation" in ended.err
-    assert yaml.safe_load(Path("empty/statement.yaml").read_text())["preparation_from_data"]
-    assert "taken from the data" in Path("empty/statement.html").read_text()
-
-
 @pytest.mark.parametrize(
     ("overrides", "remedy"),
     [("", "dp.secure_rng=true"), ("dp=none dp.secure_rng=true", "no privacy guarantee")],
