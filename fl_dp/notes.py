@@ -104,6 +104,13 @@ _ABOUT_DATA = {
         + "data.channels=1 or data.channels=3, and data.image_size if their sizes differ.",
         in_preparation=True,
     ),
+    "whole_inputs": Kind(
+        "The inputs were found to be whole numbers, outside the guarantee: one fraction would "
+        "make floats of them all.",
+        "The type of the inputs was read from the data.",
+        bar=_HOLDS.format("the inputs' type") + "the same examples in an .npz file.",
+        in_preparation=True,
+    ),
     "inferred_task": Kind(
         "The task, and so the loss, was inferred from the labels' values, outside the guarantee: "
         "one label can change it for every client. Set task= to fix it beforehand.",
@@ -123,12 +130,12 @@ _ABOUT_DATA = {
     ),
     "ordered_by_class": Kind(
         "The images' order follows their classes, outside the guarantee: one label can move other "
-        "images between clients. Give each image a name that no other class has.",
+        "images between clients.",
         "The images were put in order by their classes, so one label can move others between "
         "clients.",
         bar="Its images were put in order by their classes, so one label could move others "
-        "between clients. Give each image a file name that no other class has, and train it "
-        "again with data.stratify=false.",
+        "between clients. Train it again with data.stratify=false, and no more clients than the "
+        "training images have different file names.",
     ),
     "stratified_split": Kind(
         "The {held_out} split was taken from the data, so one label or row can move many others "

@@ -19,7 +19,7 @@ from fl_dp.data.features import with_features
 from fl_dp.data.keys import refuse_classes
 from fl_dp.data.loading import load_data
 from fl_dp.data.missing import dropped_caveat
-from fl_dp.data.partition import partition, partition_caveats, with_blank
+from fl_dp.data.partition import most_clients, partition, partition_caveats, with_blank
 from fl_dp.engines.choice import fastest_engine
 from fl_dp.errors import InputError
 from fl_dp.learning.network import choose_device
@@ -42,11 +42,7 @@ from fl_dp.results.objective import check_objective
 from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import STANDING_SCORES
 from fl_dp.tasks.base import Loss, Task
-from fl_dp.tasks.choice import (
-    reading_for,
-    requested_task,
-    task_for,
-)
+from fl_dp.tasks.choice import reading_for, requested_task, task_for
 from fl_dp.tasks.feeding import is_causal_language_model
 from fl_dp.tasks.language_model import LanguageModel
 
@@ -121,7 +117,7 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     doubts = [str(w.message) for w in caught if w.category is UserWarning]
     config, data, division = _divided(config, given, data)
     began_in_0_1 = resumed is not None and resumed.first_format == 1
-    task, inferred = _task(requested, given.loss, data, config, began_in_0_1)
+    task, inferred = _task(requested, given.loss, data, division, config, began_in_0_1)
     data = replace(data, caveats=(*data.caveats, *inferred))
     if sample_features:
         data = replace(data, train=data.train[:4], held_out=data.held_out[:4])
@@ -243,13 +239,15 @@ def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Pa
         config = replace(config, partition=replace(config.partition, name="natural"))
     count = config.clients.count
     if count is None and config.clients.per_round == "all" and data.owners is None:
-        count = min(_DEFAULT_SITES, len(data.slots or data.train))
+        count = min(_DEFAULT_SITES, most_clients(data))
     # A public size must not follow the rows' values. Text has no example that adds nothing.
     keeps_sizes = data.slots is not None and mechanism_of(config.dp).sizes_are_public
     blanks = keeps_sizes and isinstance(data.train, Examples)
     division = partition(config.partition, data, count, config.seed, blanks=blanks)
     own_data = given.train_data is not None or config.data.is_users
     caveats = partition_caveats(config.partition, own_data=own_data)
+    if config.partition.name == "iid" and len(division) > most_clients(data):
+        caveats += (Note("ordered_by_class"),)
     if keeps_sizes and not blanks:
         caveats += (dropped_caveat(config.data.missing),)
     config = with_cohort(config, len(division))
@@ -258,7 +256,12 @@ def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Pa
 
 
 def _task(
-    requested: Task | str, loss: Loss | None, data: Data, config: Config, began_in_0_1: bool
+    requested: Task | str,
+    loss: Loss | None,
+    data: Data,
+    division: Partition,
+    config: Config,
+    began_in_0_1: bool,
 ) -> tuple[Task, tuple[Note, ...]]:
     if isinstance(requested, Task):
         return requested, ()
@@ -267,7 +270,7 @@ def _task(
     if began_in_0_1 and loss is None:
         # Its default loss was cross-entropy, whatever the labels.
         requested = "classification"
-    return task_for(requested, data, loss, config.data)
+    return task_for(requested, data, division, loss, config.data)
 
 
 def check_score_names(names: list[str]) -> None:

@@ -96,6 +96,8 @@ class Data:
     test_labels: Tensor | None = None
     # Those of the training rows, where some may have been dropped.
     slots: Slots | None = None
+    # Numbers from 0, which training rows share if only their labels tell them apart.
+    namesakes: NDArray[np.int64] | None = None
 
     @property
     def client_names(self) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ _KEYS = {
         *("header", "columns", "schema", "groups"),
     ),
     _ARCHIVE: ("label", "client", "ignore", "classes"),
-    _IMAGES: ("image_size", "channels"),
+    _IMAGES: ("classes", "image_size", "channels"),
     _IMAGE_TABLE: ("label", "client", "ignore", "categorical", "classes", "image_size", "channels"),
     _LEAF: ("classes",),
     _TEXT: (
@@ -119,6 +120,7 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
         },
         encoding=encoding,
         slots=slots,
+        namesakes=None if config.stratify else _namesakes(source.row_names, train),
     )
 
 
@@ -140,6 +142,12 @@ def _split(source: Source, config: DataConfig, name: str) -> tuple[Split, Slots 
         check_sides(train, held_out, config, name)
     owners = None if slots.owners is None else np.searchsorted(cut.clients, slots.owners[cut.train])
     return replace(cut, train=train, held_out=held_out), Slots(slots.filled[cut.train], owners)
+
+
+def _namesakes(names: Sequence[str], train: Rows) -> Rows | None:
+    if len(set(names)) == len(names):
+        return None
+    return np.unique(np.array(names)[train], return_inverse=True)[1]
 
 
 def _targets(

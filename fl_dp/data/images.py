@@ -23,11 +23,20 @@ _SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validat
 
 def read_images(paths: Sequence[Path], config: DataConfig, *, raw: bool = False) -> Source:
     roots = [_class_folders(path) for path in paths]
-    keys = sorted(roots[0], key=class_order)
-    if unseen := sorted(roots[-1].keys() - keys):
-        raise InputError(
-            f"{roots[-1][unseen[0]]} is a class that {paths[0]} lacks. Rename or remove it."
-        )
+    classes = config.class_names or tuple(
+        unicodedata.normalize("NFC", roots[0][key].name)
+        for key in sorted(roots[0], key=class_order)
+    )
+    keys = [*map(folded, classes)]
+    if len(set(keys)) < len(keys):
+        raise InputError("Two names in data.classes would be those of one folder. Give each once.")
+    for root in roots:
+        if unseen := sorted(root.keys() - keys):
+            lister = "data.classes" if config.classes else paths[0]
+            raise InputError(
+                f"{root[unseen[0]]} is a class that {lister} lacks. Add it there, or rename or "
+                "remove it."
+            )
     parts = [_examples(root, keys) for root in roots]
     if not config.stratify:
         # Folder by folder, one label would shift the rows of others.
@@ -35,15 +44,14 @@ def read_images(paths: Sequence[Path], config: DataConfig, *, raw: bool = False)
     names, targets, files = zip(*(example for part in parts for example in part), strict=True)
     names = names[: len(parts[0])]
     inputs, caveats = image_inputs([(str(file), file) for file in files], config, paths[0], raw)
-    if config.stratify or len(set(names)) < len(names):
+    if config.stratify:
         caveats += (Note("ordered_by_class"),)
     return Source(
         inputs,
         np.array(targets, dtype=np.int64),
-        tuple(unicodedata.normalize("NFC", roots[0][key].name) for key in keys),
+        classes,
         len(files) - len(parts[0]),
         caveats=caveats,
-        public_targets=True,
         row_names=names,
     )
 

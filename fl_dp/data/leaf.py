@@ -19,6 +19,7 @@ from fl_dp.data.limits import check_limit
 from fl_dp.data.packing import entries, is_leaf_file, unpacked
 from fl_dp.data.source import SCALING_CAVEAT, Source, reading
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 
 _FEMNIST = (1, 28, 28)
 
@@ -62,13 +63,15 @@ def read_leaf(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
         np.repeat([index.get(held.user, -1) for held in users], [len(h.inputs) for h in users])
         for users in sets
     ]
+    # JSON has no type but that of its values.
+    caveats: tuple[Note, ...] = () if inputs.dtype.kind == "f" else (Note("whole_inputs"),)
     return Source(
         partial(ArrayEncoding().fit, arranged(inputs), config),
         targets,
         classes,
         len(targets) - len(owners[0]),
         owners[0],
-        (SCALING_CAVEAT,) if config.normalize else (),
+        (SCALING_CAVEAT,) if config.normalize else caveats,
         target_names,
         names,
         test_owners=owners[1] if owners[1:] else None,

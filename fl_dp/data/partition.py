@@ -36,6 +36,13 @@ def partition(
     return Partition(slots.rows(division.rows), filled_before[division.offsets])
 
 
+def most_clients(data: Data) -> int:
+    """That `iid` can fill without a look at the labels, which alone put namesakes in order."""
+    if data.namesakes is not None:
+        return int(data.namesakes.max()) + 1
+    return len(data.slots or data.train)
+
+
 def with_blank(examples: Examples) -> Examples:
     """With one more, whose gradient is NaN, which clipping turns into zero."""
     inputs, targets = examples.inputs, examples.targets
@@ -59,13 +66,18 @@ def _divided(
         )
     size = len(slots)
     if count is None:
-        count = max(1, min(size // _DEFAULT_EXAMPLES_PER_CLIENT, _DEFAULT_MOST_CLIENTS))
+        suited = size // _DEFAULT_EXAMPLES_PER_CLIENT
+        count = max(1, min(suited, _DEFAULT_MOST_CLIENTS, most_clients(data)))
     if not 1 <= count <= size:
         raise InputError(
             f"clients.count={count} does not fit {size} training examples. "
             f"Set clients.count between 1 and {size}."
         )
     generator = seeded_generator(seed, "partition")
+    if config.name == "iid" and data.namesakes is not None and count <= most_clients(data):
+        names = most_clients(data)
+        clients = generator.permutation(names) * count // names
+        return _grouped(np.arange(size), clients[data.namesakes], count)
     shuffled = generator.permutation(size)
     if config.name == "iid":
         return Partition(shuffled, np.arange(count + 1) * size // count)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from fl_dp.config.schema import Config, DataConfig
 from fl_dp.data.datasets import Reading
-from fl_dp.data.examples import Data
+from fl_dp.data.examples import Data, Partition
 from fl_dp.errors import InputError
 from fl_dp.factories import builtin_name, custom_object
 from fl_dp.notes import Note
@@ -18,6 +20,11 @@ from fl_dp.tasks.multilabel import Multilabel
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.supervised import Supervised
 
+_YES_OR_NO_LOSSES = (
+    *(nn.BCELoss, nn.BCEWithLogitsLoss),
+    *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
+)
+_CLASS_LOSSES = (nn.CrossEntropyLoss, functional.cross_entropy)
 _NAMES = ("auto", "classification", "multilabel", "regression", "language_model")
 
 
@@ -76,7 +83,7 @@ def builtin_task(
 
 
 def task_for(
-    name: str, data: Data, loss: Loss | None, config: DataConfig
+    name: str, data: Data, division: Partition, loss: Loss | None, config: DataConfig
 ) -> tuple[Supervised, tuple[Note, ...]]:
     """With its caveats. Where labels' values must settle it, those of `test_data` come first."""
     labels, deviations = data.known_labels, [std for _, std in data.target_scale]
@@ -88,6 +95,10 @@ def task_for(
         _check_fit(labels, _inferred(public, loss), loss)
     task = builtin_task(name, labels if public is None else public, loss, data.classes, deviations)
     if name != "auto" or by_form or public is not None:
+        return task, ()
+    # With a loss given, the task changes no update. Otherwise no one unit may have settled it.
+    parts = _two_parts(labels, data, division) if loss is None else [labels]
+    if all(len(part) and _is_presumed(part, loss) for part in parts):
         return task, ()
     return task, (Note("inferred_task" if loss is None else "inferred_scores"),)
 
@@ -131,6 +142,29 @@ def _inferred(labels: Tensor, loss: Loss | None) -> str:
     if labels.dim() == 2 and (labels >= 0).all() and _sum_to_one(labels):
         return "classification"
     return "multilabel" if yes_or_no else "regression"
+
+
+def _is_presumed(labels: Tensor, loss: Loss | None) -> bool:
+    """Whether their values suggest the very task that their form and the loss do."""
+    kind = type(loss) if isinstance(loss, nn.Module) else loss
+    if kind in _YES_OR_NO_LOSSES:
+        presumed = "classification" if labels[0].numel() == 1 else "multilabel"
+    elif kind in _CLASS_LOSSES or not labels.is_floating_point():
+        presumed = "classification"
+    else:
+        presumed = "regression"
+    try:
+        return _inferred(labels, loss) == presumed
+    except InputError:
+        return False
+
+
+def _two_parts(labels: Tensor, data: Data, division: Partition) -> list[Tensor]:
+    """Those of the even and the odd clients, or else two halves."""
+    if len(division) < 2 or len(labels) != len(data.train):
+        return [*labels.tensor_split(2)]
+    is_odd = np.repeat(np.arange(len(division)) % 2 == 1, division.sizes())
+    return [labels[division.rows[side]] for side in (is_odd, ~is_odd)]
 
 
 def _check_fit(labels: Tensor, name: str, loss: Loss | None) -> None:

@@ -209,7 +209,8 @@ def test_an_own_task_says_how_a_table_is_read_and_resumes_only_with_its_settings
 
 def test_a_task_that_follows_from_the_labels_values_is_named_as_a_look_at_the_data(run):
     def named(overrides, targets):
-        result, _ = trained(run, f"rounds=0 {overrides}", nn.Linear(3, 1), targets)
+        data = list(zip(INPUTS, targets, strict=True))
+        result = run(f"rounds=0 dp=none {overrides}", model=nn.Linear(3, 1), train_data=data)
         return any("inferred from the labels" in caveat for caveat in result.caveats)
 
     signs = INPUTS[:, 0] > 0
