@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_dp.algorithms.base import ClientRound, fresh_copy, trains_plainly
+from fl_dp.algorithms.base import ClientRound, trains_plainly
 from fl_dp.algorithms.state import packed, unpacked
 from fl_dp.core.account import Account
 from fl_dp.core.protocol import (
@@ -142,9 +142,13 @@ class Client:
         config = self._recipe.config
         generator = training_generator(config.seed, self._id, request.round)
         try:
-            own = not trains_plainly(self._recipe.algorithm)
             steps = ordinary_steps(
-                self._recipe.network, self._examples, config.train, generator, own_algorithm=own
+                self._recipe.network,
+                self._examples,
+                config.train,
+                generator,
+                own_algorithm=not trains_plainly(self._recipe.algorithm),
+                secret=self._recipe.draws_in_secret,
             )
             return self._trained(steps, arrays, start, request)
         except Exception:
@@ -159,6 +163,7 @@ class Client:
     ) -> Tensor:
         """The flat weights after training, followed by any extra values."""
         recipe, network = self._recipe, self._recipe.network
+        network.in_round(request.round)
         network.load(arrays, training=True)
         with opened as steps:
             if trains_plainly(recipe.algorithm):
@@ -172,7 +177,7 @@ class Client:
                 states,
                 lambda *parts: self._clipped(parts, start, request),
             )
-            trained = self._with(fresh_copy(recipe.algorithm).train(view), start)
+            trained = self._with(recipe.fresh_algorithm().train(view), start)
         # State from a round that diverged would spoil all later ones.
         if trained.isfinite().all():
             self.state = packed(view.state, even_if_empty=bool(self.state))

@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fl_dp.algorithms.base import Algorithm
+from fl_dp.algorithms.base import Algorithm, fresh_copy
 from fl_dp.algorithms.choice import reply_layout
 from fl_dp.config.schema import Config
+from fl_dp.copying.template import Template
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.network import Network
 from fl_dp.learning.precision import weight_type
@@ -24,6 +25,15 @@ class Recipe:
     def for_client(self, client: int) -> "Recipe":
         """With that client's own noise, where each has one."""
         return replace(self, plan=self.plan.for_client(client)) if self.plan.by_client else self
+
+    @property
+    def draws_in_secret(self) -> bool:
+        """Whether dropout and augmentation do, so that it cannot show which engine drew them."""
+        return self.plan.dp.secure_rng and bool(self.plan.noise)
+
+    def fresh_algorithm(self) -> Algorithm:
+        """For one client. Its own generators follow from torch's, as it now is."""
+        return Template(fresh_copy(self.algorithm), "The algorithm").seeded_copy()
 
     @cached_property
     def extra_size(self) -> int:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.data.encoding import Encoding
+from fl_dp.data.readers import Reader
 from fl_dp.data.slots import Slots
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
@@ -40,16 +41,23 @@ class Records:
 
     source: Any
     rows: NDArray[np.int64]
+    reader: Reader
 
     @classmethod
     def of(cls, source: Any) -> "Records":
-        return cls(source, np.arange(len(source)))
+        """All its slices read one copy of the Dataset, so whatever trains has them `opened`."""
+        return cls(source, np.arange(len(source)), Reader(source, seeded=False))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, rows: Tensor | slice | NDArray[np.int64]) -> "Records":
-        return Records(self.source, self.rows[rows.numpy() if isinstance(rows, Tensor) else rows])
+        chosen = self.rows[rows.numpy() if isinstance(rows, Tensor) else rows]
+        return Records(self.source, chosen, self.reader)
+
+    def opened(self, *, apart: bool = False) -> "Records":
+        """For one client or one evaluation, whose reads share a copy unless they are `apart`."""
+        return Records(self.source, self.rows, Reader(self.source, apart=apart))
 
     @property
     def are_listed(self) -> bool:
@@ -57,10 +65,14 @@ class Records:
         return all(type(each) is list for each in getattr(self.source, "datasets", [self.source]))
 
     def read(self) -> list[Any]:
-        return [self.source[row] for row in self.rows.tolist()]
+        return [self.reader[row] for row in self.rows.tolist()]
 
 
 AnyExamples = Examples | Records
+
+
+def opened(examples: AnyExamples, *, apart: bool = False) -> AnyExamples:
+    return examples.opened(apart=apart) if isinstance(examples, Records) else examples
 
 
 @dataclass(frozen=True)

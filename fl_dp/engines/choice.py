@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from fl_dp.algorithms.base import sums, trains_plainly
+from fl_dp.core.algorithm_trial import check_algorithm
 from fl_dp.core.simulated import SimulatedClients
 from fl_dp.data.examples import Examples
 from fl_dp.engines.base import Engine
@@ -26,6 +27,7 @@ _LONG_SECONDS = 5
 def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
     """Refuses at once what the engine cannot run. Nothing starts until it is entered."""
     recipe = clients.recipe
+    check_algorithm(recipe)
     name = fastest_engine(clients) if recipe.config.engine == "auto" else recipe.config.engine
     if name == "flower":
         from fl_dp.flower.engine import flower_engine
@@ -90,8 +92,8 @@ def _can_batch(clients: SimulatedClients) -> bool:
     if clients.recipe.plan.mechanism.clips_examples:
         return False
     try:
-        # Under secure noise the seed is public, and so are the masks that follow from it.
-        _trainer(clients, made_up=True, dropout=not clients.recipe.plan.dp.secure_rng)
+        # Its dropout has other masks than a client alone, which is safe where both are secret.
+        _trainer(clients, made_up=True)
     except InputError:
         return False
     return True

@@ -20,6 +20,7 @@ from fl_dp.errors import InputError
 from fl_dp.flower.unstable import NumPyClient
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.network import Network
+from fl_dp.learning.passing import check_passes, check_reads, surroundings_of
 from fl_dp.learning.preflight import check_model, fit_task
 from fl_dp.ledger.releases import ReleaseLedger
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
@@ -129,8 +130,14 @@ def _network(
     if len(examples) and mechanism_of(config.dp).clips_examples:
         for warning in check_model(network, examples[:4], config, model).warnings:
             warnings.warn(warning, stacklevel=3)
-    elif len(examples) and loss is None:
+    elif len(examples):
+        before = surroundings_of(network)
         # Its data may be anything, and whatever is wrong with it shows in `fit`.
         with suppress(Exception):
-            fit_task(network, examples[:4])
+            if loss is None:
+                fit_task(network, examples[:4])
+        if mechanism_of(config.dp).private:
+            check_passes(network, examples[:4], before)
+    if mechanism_of(config.dp).private:
+        check_reads(examples, network.device)
     return network

@@ -43,8 +43,8 @@ def train_baseline(network: Network, examples: AnyExamples, batch_size: int, see
     held, kept = (examples[rows] for rows in np.split(order, [len(order) // 5]))
 
     def held_out_loss(candidate: tuple[float, float]) -> float:
-        network.load(_trained(network, kept, *candidate, size, seed), training=False)
-        loss = scores_on(network, held, size)[0]["loss"]
+        trained = _trained(network, kept, *candidate, size, seed)
+        loss = scores_on(network, trained, held, size)[0]["loss"]
         return math.inf if loss is None else loss
 
     loss, gentler = min((held_out_loss(candidate), candidate) for candidate in _GENTLER)

@@ -7,7 +7,7 @@ each micro-batch is also filled to one shape, so nothing in its arithmetic follo
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_dp.errors import is_out_of_memory
-from fl_dp.learning.attributes import keeping_modes
 from fl_dp.learning.layer_gradients import layer_gradients
 from fl_dp.learning.micro_batches import most_positions
 from fl_dp.learning.network import Network
@@ -75,9 +74,12 @@ class Buckets:
         generator = torch.Generator().manual_seed(0)
         examples = [self.task.stand_in(width, generator) for _ in range(rows)]
         try:
-            with _on_trial(self.network):
+            with _on_trial(self.network) as tried:
+                buckets = replace(self, network=tried)
                 before, after = (
-                    torch.stack([tensor.norms(2) for tensor in self.gradients(order)]).norm(dim=0)
+                    torch.stack([tensor.norms(2) for tensor in buckets.gradients(order)]).norm(
+                        dim=0
+                    )
                     for order in (examples, examples[1:] + examples[:1])
                 )
         except Exception:
@@ -99,8 +101,8 @@ def trains_in_buckets(network: Network) -> bool:
         return False
     network.load(network.initial, training=False)
     try:
-        with _on_trial(network):
-            return _agrees_with_loop(network, task)
+        with _on_trial(network) as tried:
+            return _agrees_with_loop(tried, task)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -113,10 +115,10 @@ def draws_in_training(network: Network, task: FedTask) -> bool:
     batch = network.moved(task.stacked([example] * 2, example.length))
 
     def next_draws(passes: int) -> list[float]:
-        with _on_trial(network), torch.no_grad():
-            network.module.train()
+        with _on_trial(network) as tried, torch.no_grad():
+            tried.module.train()
             for _ in range(passes):
-                network.loss(batch)
+                tried.loss(batch)
             return [float(torch.rand((), device=device)) for device in ("cpu", network.device)]
 
     return next_draws(0) != next_draws(1)
@@ -166,18 +168,13 @@ class _WithoutRouting(TorchDispatchMode):
 
 
 @contextmanager
-def _on_trial(network: Network) -> Iterator[None]:
-    """Without dropout, and at weights that follow from the first ones, whenever it is held."""
-    weights = [weight.detach() for weight in network.trainable]
-    current, generator = [weight.clone() for weight in weights], torch.Generator().manual_seed(0)
-    try:
-        first = network.layout.split(network.layout.flatten(network.initial))
-        for weight, initial in zip(weights, first, strict=True):
-            # An adapter starts with zeros, behind which a wrong gradient would hide.
-            weight.copy_(initial + 0.01 * torch.randn(weight.shape, generator=generator))
-        with keeping_modes(network.module.modules()), network.seeded(0), torch.enable_grad():
-            network.module.eval()
-            yield
-    finally:
-        for weight, values in zip(weights, current, strict=True):
-            weight.copy_(values)
+def _on_trial(network: Network) -> Iterator[Network]:
+    """A copy without dropout, at weights that follow from the first ones, whenever it is made."""
+    tried, generator = network.fork(), torch.Generator().manual_seed(0)
+    first = network.layout.split(network.layout.flatten(network.initial))
+    for weight, initial in zip(tried.trainable, first, strict=True):
+        # An adapter starts with zeros, behind which a wrong gradient would hide.
+        weight.data = (initial + 0.01 * torch.randn(weight.shape, generator=generator)).to(weight)
+    tried.module.eval()
+    with tried.seeded(0), torch.enable_grad():
+        yield tried

@@ -29,7 +29,7 @@ def chain_of(network: Network, examples: Examples) -> list[nn.Module] | None:
 
 
 def _walked(network: Network, examples: Examples) -> list[nn.Module] | None:
-    if not network.has_stock_layers or network.mixed or not isinstance(network.task, Supervised):
+    if network.copies_model or network.mixed or not isinstance(network.task, Supervised):
         return None
     layers = list(_leaves(network.module))
     # In the order in which the fast paths give them, which pruning can leave reversed.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fl_dp.data.examples import AnyExamples, Data, Examples, Records
+from fl_dp.data.examples import AnyExamples, Data, Examples, Records, opened
 from fl_dp.errors import InputError
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.micro_batches import micro_batches
@@ -45,8 +45,9 @@ class _Batches:
         return -(-len(self.examples) // self.size)
 
     def __iter__(self) -> Iterator[Any]:
-        for start in range(0, len(self.examples), self.size):
-            yield self.network.batch(self.examples[start : start + self.size])
+        examples = opened(self.examples)
+        for start in range(0, len(examples), self.size):
+            yield self.network.batch(examples[start : start + self.size])
 
 
 def evaluate(
@@ -54,8 +55,8 @@ def evaluate(
 ) -> Evaluation:
     if not len(examples):
         return Evaluation()
-    network.load(arrays, training=False)
-    return Evaluation(*scores_on(network, examples, batch_size))
+    network.in_round(None)
+    return Evaluation(*scores_on(network, arrays, examples, batch_size))
 
 
 def client_scores(
@@ -63,25 +64,25 @@ def client_scores(
 ) -> dict[str, dict[str, Any]]:
     if not len(data.held_out) or len(data.owner_names) > _MOST_OWNERS_SCORED:
         return {}
-    network.load(arrays, training=False)
     return {
         client: {"examples": len(rows)}
-        | (scores_on(network, data.held_out[rows], batch_size)[0] if len(rows) else {})
+        | (scores_on(network, arrays, data.held_out[rows], batch_size)[0] if len(rows) else {})
         for client, rows in data.held_out_clients.items()
     }
 
 
 def scores_on(
-    network: Network, examples: AnyExamples, batch_size: int
+    network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int
 ) -> tuple[Scores, list[dict[str, Any]]]:
-    """Of the network as it is loaded: the scores, and any for each class."""
+    """The scores of the model `arrays`, and any for each class."""
+    network.load(arrays, training=False)
     task = network.task
     built_in = isinstance(examples, Examples) and isinstance(task, Supervised)
     batches = _Batches(network, examples, _BATCH if built_in else batch_size)
     with torch.no_grad(), network.seeded(0), network.arithmetic():
         if (fed := network.fed_task) and isinstance(examples, Records):
             with network.kernels.in_use():
-                given = task.scores(network.module, micro_batches(network, fed, examples))
+                given = task.scores(network.module, micro_batches(network, fed, examples.opened()))
         else:
             given = task.scores(network.module, batches)
         scores = _checked(given)

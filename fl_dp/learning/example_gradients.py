@@ -11,8 +11,8 @@ from torch.func import functional_call
 from torch.nn.functional import cross_entropy, linear
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
-from fl_dp.data.examples import AnyExamples, Examples, Records
-from fl_dp.learning.attributes import keeping_modes
+from fl_dp.copying.generators import drawn_keys
+from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.learning.bucketed import Buckets
 from fl_dp.learning.chain import (
     as_images,
@@ -23,8 +23,8 @@ from fl_dp.learning.chain import (
     patches,
     through,
 )
+from fl_dp.learning.generators import seeded
 from fl_dp.learning.network import Network
-from fl_dp.learning.resident import Resident
 from fl_dp.learning.vectorising import stacked_gradients
 from fl_dp.privacy.contributions import Contributions, Dense, product
 from fl_dp.tasks.feeds import Encoded
@@ -53,6 +53,7 @@ def example_gradients(
     An example that raises gets NaN, which clipping turns to zero. `seed` is for augmentation,
     and `expected` the public size of a batch.
     """
+    examples = opened(examples, apart=True)
     if network.bucketed and (task := network.fed_task) and isinstance(examples, Records):
         yield from _in_buckets(Buckets(network, task, expected), examples[rows], seed, on_error)
         return
@@ -148,7 +149,7 @@ def _halving(
 def _alike(network: Network, examples: Records, seed: int, on_error: OnError) -> list[list[Any]]:
     """Each example as a batch of its own, so that none is padded for another, grouped by form."""
     groups: dict[Any, list[Any]] = defaultdict(list)
-    for single in _each(network, examples, network.batch, seed, on_error):
+    for single in _each(network, examples, network.batch_apart, seed, on_error):
         groups[_form(single) if _vectorises(network, single) else None].append(single)
     return list(groups.values())
 
@@ -164,7 +165,9 @@ def _each(
     for place, row in enumerate(examples.rows.tolist()):
         try:
             # Its own seed, so that how many draws another example takes cannot matter.
-            with nullcontext() if seed is None else network.seeded((seed + _STRIDE * row) % 2**32):
+            own = None if seed is None else (seed + _STRIDE * row) % 2**32
+            seeding = nullcontext() if own is None else seeded(own, network.device)
+            with seeding, network.containing_faults():
                 single = read(examples[place : place + 1])
         except Exception as error:
             on_error(error)
@@ -189,7 +192,7 @@ def _vectorises(network: Network, single: Any, *, may_loop: bool = False) -> boo
     form = None if network.mixed else _form(single)
     if form is not None and form not in network.vectorisable:
         try:
-            with network.seeded(0):
+            with seeded(0, network.device):
                 ones = tree_map(lambda leaf: torch.ones_like(_stack(leaf, leaf)), single)
                 _vectorised(network, ones, may_loop)
             network.vectorisable[form] = True
@@ -255,16 +258,17 @@ class _WithLoss(nn.Module):
 
 
 def batch_loss(network: Network) -> Callable[[list[Tensor], Any], Tensor]:
-    """The loss as a function of the trainable weights and a batch, for a model that starts anew."""
-    network.attributes.restore()
+    """The loss as a function of the trainable weights and a batch, for one stack."""
     names = [f"model.{slot.name}" for slot in network.layout.slots if not slot.is_buffer]
-    with_loss, watched = _WithLoss(network), network.resident.watched
-    buffers = {n: buffer for n, buffer in network.module.named_buffers() if n not in watched}
+    own = network.fork() if network.is_copied else network
+    with_loss, large = _WithLoss(own), network.resident.large
+    buffers = {n: buffer for n, buffer in own.module.named_buffers() if n not in large}
 
     def loss(weights: list[Tensor], batch: Any) -> Tensor:
+        # torch.func lets a layer write only to tensors that were made inside it.
         tensors = {f"model.{name}": buffer.clone() for name, buffer in buffers.items()}
         tensors.update(zip(names, weights, strict=True))
-        with network.arithmetic(), keeping_modes(network.attributes.layers):
+        with own.arithmetic(), own.without_own_draws():
             return functional_call(with_loss, tensors, (batch,))
 
     return loss
@@ -273,6 +277,9 @@ def batch_loss(network: Network) -> Callable[[list[Tensor], Any], Tensor]:
 def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[Contributions]:
     """Runs a stack of batches of one, side by side. Tied weights get their total gradient."""
     weights = [weight.detach() for weight in network.trainable]
+    if network.is_copied:
+        # A layer may write to them.
+        weights = [weight.clone() for weight in weights]
     options: Any = {"in_dims": (None, 0), "randomness": "different", "may_loop": may_loop}
     loss = batch_loss(network)
     with network.containing_faults(), torch.enable_grad():
@@ -283,29 +290,20 @@ def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[C
 
 
 def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Contributions]:
-    """Works for any model. A batch that is None could not be read."""
-    loss, state = batch_loss(network), network.tensors()
-    # An example gets copies of the weights that train, but a list or a view still holds the real.
-    shared = Resident({name: state[name] for name in network.layout.names})
+    """Works for any model, of which each example gets a copy. A batch of None could not be read."""
     stacks = [w.detach().new_full((len(singles), *w.shape), torch.nan) for w in network.trainable]
-    for row, single in enumerate(singles):
+    keys = drawn_keys(len(singles)) if network.draws else [()] * len(singles)
+    for row, (single, key) in enumerate(zip(singles, keys, strict=True)):
         if single is None:
             continue
         try:
-            # Copies, since a layer that writes to its weights would put the example into them.
-            weights = [weight.detach().clone().requires_grad_() for weight in network.trainable]
-            with network.containing_faults():
-                value = loss(weights, tree_map_only(Tensor, Tensor.clone, single))
-                found = torch.autograd.grad(value, weights + network.trainable, allow_unused=True)
-            for stack, of_copy, of_real in zip(stacks, found, found[len(stacks) :], strict=False):
-                stack[row] = 0 if of_copy is None else of_copy.to_dense()
-                if of_real is not None:
-                    stack[row] += of_real.to_dense()
+            own = network.fork()
+            own.reseed(key)
+            with network.containing_faults(), torch.enable_grad():
+                loss = own.loss(tree_map_only(Tensor, Tensor.clone, single))
+                found = torch.autograd.grad(loss, own.trainable, allow_unused=True)
+            for stack, gradient in zip(stacks, found, strict=True):
+                stack[row] = 0 if gradient is None else gradient.detach().to_dense()
         except Exception as error:
             on_error(error)
-        finally:
-            network.attributes.restore()
-            network.resident.restore(state)
-            shared.restore(state)
-    shared.verify()
     return [Dense(stack) for stack in stacks]

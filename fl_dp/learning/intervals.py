@@ -68,12 +68,11 @@ class Estimate:
 
 
 def estimate(network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int) -> Estimate:
-    network.load(arrays, training=False)
     count = len(examples)
-    scores, per_class = scores_on(network, examples, batch_size)
+    scores, per_class = scores_on(network, arrays, examples, batch_size)
     parts = seeded_generator(0, "intervals").permutation(count) % _PARTS
     without_parts = [
-        scores_on(network, examples[np.flatnonzero(parts != part)], batch_size)[0]
+        scores_on(network, arrays, examples[np.flatnonzero(parts != part)], batch_size)[0]
         for part in range(min(count, _PARTS) if count >= _LEAST_EXAMPLES else 0)
     ]
     one_label_each = sum(entry["examples"] for entry in per_class) == count

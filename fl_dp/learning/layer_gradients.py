@@ -15,7 +15,6 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.func import functional_call, vjp, vmap
 from torch.nn.functional import layer_norm
 
-from fl_dp.learning.attributes import keeping_modes
 from fl_dp.learning.network import Network
 from fl_dp.pretrained.libraries import is_conv1d
 from fl_dp.privacy.contributions import Contributions, Dense
@@ -38,6 +37,7 @@ def layer_gradients(
     network: Network, task: FedTask, batch: Any, examples: int
 ) -> list[Contributions]:
     """Those of the first `examples` of `batch`, for each trainable tensor."""
+    network = network.fork()
     losses, calls = _recorded(network, task, batch)
     outputs = [call.output for call in calls]
     found = torch.autograd.grad(losses.sum(), outputs, allow_unused=True)
@@ -66,13 +66,11 @@ def _recorded(network: Network, task: FedTask, batch: Any) -> tuple[Tensor, list
         calls.append(_Call(layer, activations.detach(), get_gradient_edge(output)))
         return output
 
-    network.attributes.restore()
     with ExitStack() as stack:
         for layer in network.trainable_layers:
             stack.enter_context(layer.register_forward_hook(record))
         stack.enter_context(network.kernels.in_use(weight_gradients=False))
         stack.enter_context(network.arithmetic())
-        stack.enter_context(keeping_modes(network.attributes.layers))
         return task.example_losses(network.module, batch), calls
 
 

@@ -1,8 +1,7 @@
 """A model ready for use: on its device, with its task, and with what of it travels."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -12,9 +11,10 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_map
 
 from fl_dp.config.schema import Config
-from fl_dp.data.examples import AnyExamples, Examples
-from fl_dp.errors import InputError
-from fl_dp.learning.attributes import Attributes
+from fl_dp.copying.generators import Key, drawn_keys, state_of
+from fl_dp.copying.template import ATOMS, Copy, Template
+from fl_dp.data.examples import AnyExamples, Examples, Records
+from fl_dp.errors import InputError, RunError
 from fl_dp.learning.generators import seeded
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.models import copy_of, load_weights
@@ -23,11 +23,20 @@ from fl_dp.learning.products import Kernels
 from fl_dp.learning.resident import Resident, has_global_hooks, is_stock_layer
 from fl_dp.pretrained.libraries import is_adapted, transformer_in
 from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.mechanism import key_torch
+from fl_dp.privacy.randomness import Stream
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.feeds import FedTask
 from fl_dp.tasks.language_model import LanguageModel
 from fl_dp.tasks.supervised import Supervised
+
+# Changes how a model runs, while it is entered.
+Patch = Callable[[nn.Module], AbstractContextManager[Any]]
+_Pair = tuple[nn.Module | None, Task]
+_NAME = "The model, the task or the loss"
+_OF_A_COPY = {"module", "trainable", "running_norms", "_copy", "_template", "_layers", "_kernels"}
+_OF_A_COPY |= {"_fixed_tensors", "_patches", "_patched", "_as_loaded", "_task_as_loaded"}
 
 
 def choose_device(setting: str) -> torch.device:
@@ -41,7 +50,9 @@ def choose_device(setting: str) -> torch.device:
 
 
 class Network:
-    """A copy of `model` that many clients use in turn. `load` erases what the last one left.
+    """A model and a task that never run. Each `load` makes `module` and `task` new copies of them.
+
+    Stock layers under a built-in task keep nothing beside their state dict, and need no copy.
 
     `layout` describes the arrays that come and go. They are the `whole` state dict, as Flower's
     clients exchange it, or else the released tensors alone, while the rest stay `resident`.
@@ -55,9 +66,8 @@ class Network:
         *,
         whole: bool = True,
         constants: Collection[str] = (),
-        volatile: Collection[str] = (),
     ) -> None:
-        """`constants` are buffers to freeze; `volatile`, frozen tensors that training changes."""
+        """`constants` are buffers to freeze."""
         self.device = choose_device(config.device)
         self.dtype: torch.dtype = getattr(torch, weight_type(config.precision))
         self._precision, self.mixed = config.precision, is_mixed(config.precision)
@@ -65,10 +75,10 @@ class Network:
             raise InputError(
                 "finetune.lora applies in a run of fl-dp's own. Here, wrap the model with peft."
             )
-        self.module = copy_of(model).to(self.device, self.dtype)
+        self._model = self.module = copy_of(model).to(self.device, self.dtype)
         if config.finetune.weights:
             load_weights(self.module, config.finetune.weights)
-        self.task = task or Classification()
+        self._given_task = task or Classification()
         layout = Layout.of(self.module, config.finetune.freeze, constants)
         # DP-SGD noises gradients, and buffers have none.
         self.by_example = mechanism_of(config.dp).clips_examples
@@ -85,47 +95,168 @@ class Network:
             narrow_frozen_matrices(self.module)
         travelling = {id(state[name]) for name in self.layout.names}
         self.resident = Resident(
-            {name: tensor for name, tensor in state.items() if id(tensor) not in travelling},
-            {*volatile, *constants},
+            {name: tensor for name, tensor in state.items() if id(tensor) not in travelling}
         )
-        self.trainable = [state[slot.name] for slot in self.layout.slots if not slot.is_buffer]
-        # A layer may replace its buffer as it runs, so only without any can the lookup be kept.
-        self._fixed_tensors = None if list(self.module.buffers()) else state
-        self._layers = list(self.module.modules())
-        self.has_stock_layers = not has_global_hooks() and all(
-            is_stock_layer(layer) and "forward" not in vars(layer) for layer in self._layers
+        layers = list(self.module.modules())
+        self.has_stock_layers = (
+            not has_global_hooks()
+            and all(is_stock_layer(layer) and "forward" not in vars(layer) for layer in layers)
+            # Such as the activation of a transformer's layer.
+            and not Template(self.module, _NAME, owned=state.values()).code
         )
-        # Whether training runs none of the user's code, and so draws from torch's generator alone.
-        self.is_stock = (
-            self.device.type == "cpu"
-            and isinstance(self.task, Supervised)
-            and type(self.task).__module__.startswith("fl_dp.")
-            and self.task.loss_function is None
-            and self.has_stock_layers
-        )
-        keeps_more = not self.is_stock or any(
-            n not in state for n, _ in self.module.named_buffers()
-        )
-        self.attributes = Attributes(self.module if keeps_more else None)
-        # Around each example's passes. A node turns an exit or a panic there into an `Exception`.
-        self.containing_faults: Callable[[], AbstractContextManager[None]] = nullcontext
+        unsaved = any(name not in state for name, _ in self.module.named_buffers())
+        self._loads_all = not unsaved and not self.resident.large
+        # Around each example's passes. A node also turns a panic there into an `Exception`.
+        self.containing_faults: Callable[[], AbstractContextManager[None]] = _without_exit
         # By the form of a batch, the model as a chain of known layers, and whether vmap runs it.
         self.chains: dict[Any, list[nn.Module] | None] = {}
         self.vectorisable: dict[Any, bool] = {}
         # Whether DP-SGD runs in buckets, which a trial decides, and which of their shapes may.
         self.bucketed = False
         self.steady_shapes: dict[Any, bool] = {}
-        self.running_norms = [
-            layer
-            for layer in self.module.modules()
+        # The task's numbers and texts that a copy has changed, and so are not settings.
+        self.task_counters: set[str] = set()
+        # A copy's tensors and layers are found by their names.
+        self._trained_names = [slot.name for slot in self.layout.slots if not slot.is_buffer]
+        self._frozen_by_norm = {
+            name: id(layer.running_mean) not in released
+            for name, layer in self.module.named_modules()
             if isinstance(layer, _NormBase) and layer.track_running_stats
-        ]
-        self._frozen_norms = [n for n in self.running_norms if id(n.running_mean) not in released]
+        }
+        self._begin()
+
+    def _begin(self) -> None:
+        self._round: int | None = None
+        self._patches: list[Patch] = []
+        self._patched = ExitStack()
+        self._as_loaded: Template[Any] | None = None
+        self._task_as_loaded: Template[Task] | None = None
+        self._take(Copy((self._model, self._given_task), []))
+        self.task = self._given_task
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy takes the attributes that it finds for the initial ones."""
-        self.attributes.restore(modes=True)
-        return vars(self)
+        """Another process gets the model that never ran, and makes its own copies."""
+        return {key: value for key, value in vars(self).items() if key not in _OF_A_COPY}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin()
+
+    @property
+    def task(self) -> Task:
+        """The copy that goes with `module`. Setting it gives a new task to be copied."""
+        return self._copy.value[1]
+
+    @task.setter
+    def task(self, task: Task) -> None:
+        self._given_task = task
+        self.has_own_task = not type(task).__module__.startswith("fl_dp.")
+        is_supervised = isinstance(task, Supervised) and not self.has_own_task
+        self.copies_model = not (self.has_stock_layers and is_supervised and self._loads_all)
+        self.is_copied = self.copies_model or getattr(task, "loss_function", None) is not None
+        # Whether training runs none of the user's code, and so draws from torch's generator alone.
+        self.is_stock = self.device.type == "cpu" and not self.is_copied
+        self._template: Template[_Pair] | None = None
+        self._take(self._fresh() if self.is_copied else Copy((self._model, task), []))
+
+    @property
+    def given_task(self) -> Task:
+        """The one that never runs."""
+        return self._given_task
+
+    def in_round(self, number: int | None) -> None:
+        """The user may change the task or the loss between rounds, and later copies follow."""
+        if number is None or number != self._round:
+            self._round, self._template = number, None
+
+    def template(self, kept: Collection[Any] = ()) -> Template[_Pair]:
+        pair = self._model if self.copies_model else None, self._given_task
+        tensors = self._model.state_dict(keep_vars=True).values()
+        return Template(pair, _NAME, owned=tensors, kept=kept)
+
+    @contextmanager
+    def keeping(self, objects: Collection[Any]) -> Iterator[None]:
+        """Copies that are made inside hold these very `objects`."""
+        self._template = self.template(objects)
+        try:
+            yield
+        finally:
+            self._template = None
+
+    @contextmanager
+    def patched(self, patch: Patch) -> Iterator[None]:
+        """It holds for `module`, and for each copy that takes its place."""
+        self._patches.append(patch)
+        try:
+            self._patch()
+            yield
+        finally:
+            self._patches.remove(patch)
+            self._patch()
+
+    def fork(self) -> "Network":
+        """A copy as it is now, for one example or one stack. Nothing it does reaches this one."""
+        self._as_loaded = self._as_loaded or self.snapshot()
+        made = object.__new__(Network)
+        vars(made).update(vars(self))
+        made._take(self._as_loaded.copy())
+        return made
+
+    def snapshot(self) -> Template[Any]:
+        return Template((self.module, self.task), _NAME, owned=self.tensors().values())
+
+    @property
+    def draws(self) -> bool:
+        """Whether the model, the task or the loss has a random generator of its own."""
+        return bool(self._copy.generators)
+
+    def reseed(self, key: Key) -> None:
+        self._copy.reseed(key)
+
+    @contextmanager
+    def without_own_draws(self) -> Iterator[None]:
+        """For a stack, all of whose members would get the same ones."""
+        before = [state_of(generator) for generator, _ in self._copy.generators]
+        yield
+        if before != [state_of(generator) for generator, _ in self._copy.generators]:
+            raise RuntimeError("The model takes randomness from a generator of its own.")
+
+    def _fresh(self) -> Copy[_Pair]:
+        self._template = self._template or self.template()
+        return self._template.copy()
+
+    def _take(self, made: Copy[_Pair]) -> None:
+        self._copy = made
+        self._kernels: Kernels | None = None
+        self._as_loaded = self._task_as_loaded = None
+        self.module = self._model if made.value[0] is None else made.value[0]
+        state = self.module.state_dict(keep_vars=True)
+        self.trainable = [state[name] for name in self._trained_names]
+        self.running_norms = [self.module.get_submodule(name) for name in self._frozen_by_norm]
+        self._layers = [] if self.module is not self._model else list(self.module.modules())
+        # A layer may replace its tensors as it runs, so the lookup is kept only where none can.
+        is_fixed = self._layers and not list(self.module.buffers())
+        self._fixed_tensors = state if is_fixed else None
+
+    def _renew(self) -> None:
+        given = getattr(self._given_task, "__dict__", {}) if self.has_own_task else {}
+        for key, value in given.items():
+            now = vars(self.task).get(key)
+            is_plain = type(value) in ATOMS or type(value) is tuple
+            if is_plain and (type(now) is not type(value) or repr(now) != repr(value)):
+                self.task_counters.add(key)
+        if self.copies_model:
+            self._patched.close()
+            self._take(self._fresh())
+            self._patch()
+        elif self.is_copied:
+            self._copy = self._fresh()
+        self._as_loaded = self._task_as_loaded = None
+
+    def _patch(self) -> None:
+        self._patched.close()
+        for patch in self._patches:
+            self._patched.enter_context(patch(self.module))
 
     @property
     def fed_task(self) -> FedTask | None:
@@ -136,11 +267,12 @@ class Network:
         is_transformer = isinstance(task, LanguageModel) and transformer_in(self.module) is not None
         return cast(FedTask, task) if is_transformer else None
 
-    @cached_property
+    @property
     def kernels(self) -> Kernels:
-        return Kernels(self.module)
+        self._kernels = self._kernels or Kernels(self.module)
+        return self._kernels
 
-    @cached_property
+    @property
     def trainable_layers(self) -> list[nn.Module]:
         return [
             layer
@@ -157,19 +289,20 @@ class Network:
             return self.task.loss(self.module, batch)
 
     def load(self, arrays: Arrays, *, training: bool) -> None:
-        self.attributes.restore(modes=True)
+        self._renew()
         state = self.tensors()
         with torch.no_grad():
             for name, array in zip(self.layout.names, arrays, strict=True):
                 state[name].copy_(
                     torch.from_numpy(array if array.flags.writeable else array.copy())
                 )
-        self.resident.restore(state)
+        self.resident.load_into(state)
         # Setting the mode takes far longer than looking at it.
-        if not self.is_stock or any(layer.training != training for layer in self._layers):
+        if self.copies_model or any(layer.training != training for layer in self._layers):
             self.module.train(training)
-        for layer in self._frozen_norms:
-            layer.eval()
+        for layer, frozen in zip(self.running_norms, self._frozen_by_norm.values(), strict=True):
+            if frozen:
+                layer.eval()
 
     def tensors(self) -> dict[str, Tensor]:
         return self._fixed_tensors or self.module.state_dict(keep_vars=True)
@@ -194,8 +327,17 @@ class Network:
     def batch(self, examples: AnyExamples) -> Any:
         """All of `examples`, read if need be, as the task wants them."""
         if isinstance(examples, Examples):
-            return [self._moved(examples.inputs), self._moved(examples.targets)]
+            pair = [self._moved(examples.inputs), self._moved(examples.targets)]
+            # A slice is a view of the data, and the user's code may write to it.
+            return [part.clone() for part in pair] if self.is_copied else pair
         return self.moved(self.task.collate(examples.read()))
+
+    def batch_apart(self, examples: Records) -> Any:
+        """The same by a copy of the task, so that its `collate` keeps nothing of them."""
+        if not self.has_own_task:
+            return self.batch(examples)
+        self._task_as_loaded = self._task_as_loaded or Template(self.task, _NAME)
+        return self.moved(self._task_as_loaded.seeded_copy().collate(examples.read()))
 
     def moved(self, batch: Any) -> Any:
         """To the model's device, with floats in its type."""
@@ -203,7 +345,17 @@ class Network:
 
     def seeded(self, seed: int) -> AbstractContextManager[None]:
         """Make dropout and augmentation repeatable, and leave the caller's generators alone."""
+        self.reseed([seed])
         return seeded(seed, self.device)
+
+    @contextmanager
+    def keyed(self, stream: Stream) -> Iterator[None]:
+        """The same, with draws that are as hard to guess as those of `stream`."""
+        with seeded(int(stream.uniform(1)[0] * 2**32), self.device):
+            key_torch(stream, self.device)
+            if self.draws:
+                self.reseed(*drawn_keys(1))
+            yield
 
     def _moved(self, part: Any) -> Any:
         if isinstance(part, Tensor):
@@ -212,3 +364,11 @@ class Network:
             part = part.to(self.dtype)
         # Such as a tokeniser's batch, or a graph.
         return part.to(self.device) if hasattr(part, "to") else part
+
+
+@contextmanager
+def _without_exit() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        raise RunError(f"The code called sys.exit({error.code!r}).") from error

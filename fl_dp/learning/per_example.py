@@ -20,7 +20,7 @@ from fl_dp.tasks.supervised import Supervised, outputs_of
 def fit_for_single_examples(network: Network, sample: AnyExamples) -> list[str]:
     """Refuse what cannot be bounded, mend what can be mended, and return warnings of the rest."""
     _check_statistics(network, sample)
-    task = network.task
+    task = network.given_task
     if not isinstance(task, Supervised):
         return []
     # Padding changes outputs and means, but under DP-SGD nothing is padded.

@@ -16,7 +16,9 @@ _LEAST_CHANNELS = 8
 def quick_pooling(network: Network) -> AbstractContextManager[None]:
     if network.device.type != "cpu" or network.by_example or is_compiled(network.module):
         return nullcontext()
-    return Forwards(network.module, _replacement).in_use()
+    if not Forwards(network.module, _replacement):
+        return nullcontext()
+    return network.patched(lambda model: Forwards(model, _replacement).in_use())
 
 
 def _replacement(layer: Any) -> Forward | None:

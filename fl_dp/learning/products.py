@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
+from fl_dp.copying.tensors import for_reading
 from fl_dp.learning.forwards import Forward, Forwards
 from fl_dp.pretrained.libraries import is_conv1d, is_library_layer
 
@@ -59,7 +60,8 @@ def times(rows: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    operands = inputs.contiguous(), for_reading(weight), bias
+    return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):

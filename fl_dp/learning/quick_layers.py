@@ -5,7 +5,7 @@ them do not use them.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,15 +36,14 @@ class QuickLayers:
         # Watching an encoder turns off its nested tensors, which give padding other values.
         nests = any(getattr(layer, "use_nested_tensor", False) for layer in layers)
         reorders = not nests and any(type(layer) is nn.Conv2d for layer in layers)
-        self._forwards = Forwards(
-            network.module, lambda layer: _replacement(layer, reorders) if suits else None
-        )
+        self._network, self._replacement = network, partial(_replacement, reorders=reorders)
+        self._serves = suits and bool(Forwards(network.module, self._replacement))
         # A plain sequence of torch's layers never goes back to a tensor that it has reshaped.
-        self._watched = network.module if reorders and not network.has_stock_layers else None
+        self._watches = reorders and not network.has_stock_layers
 
     def run(self, training: Callable[[], T]) -> T:
         """`training` may be called again after it has raised, at last with the model as it is."""
-        for attempt in (self._quickly, self._copying_views) if self._forwards else ():
+        for attempt in (self._quickly, self._copying_views) if self._serves else ():
             try:
                 return attempt(training)
             except Exception as error:
@@ -54,15 +53,18 @@ class QuickLayers:
         return training()
 
     def _quickly(self, training: Callable[[], T]) -> T:
-        watching = nullcontext() if self._watched is None else watching_first_pass(self._watched)
-        with self._forwards.in_use(), watching:
+        watching = self._network.patched(watching_first_pass) if self._watches else nullcontext()
+        with self._in_use(), watching:
             return training()
 
     def _copying_views(self, training: Callable[[], T]) -> T:
-        with self._forwards.in_use(), WatchedViews(copying=True) as views:
+        with self._in_use(), WatchedViews(copying=True) as views:
             result = training()
             views.check()
             return result
+
+    def _in_use(self) -> AbstractContextManager[None]:
+        return self._network.patched(lambda model: Forwards(model, self._replacement).in_use())
 
 
 def _recurs(error: Exception, attempt: Callable[[], object]) -> bool:

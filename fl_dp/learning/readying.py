@@ -9,8 +9,10 @@ from fl_dp.data.examples import AnyExamples, Data, Examples
 from fl_dp.data.keys import listed
 from fl_dp.learning.evaluation import scores_on
 from fl_dp.learning.network import Network
+from fl_dp.learning.passing import check_reads
 from fl_dp.learning.preflight import check_model, check_single_example, explained
 from fl_dp.learning.training import examples_used
+from fl_dp.privacy.choices import mechanism_of
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.supervised import Supervised
 
@@ -30,15 +32,16 @@ def ready_network(
 
     Only a run that began in version 0.1 `noises_constants`, as it must go on as it began.
     """
-    sample, constants, volatile = _sample(data), set[str](), set[str]()
+    sample, constants = _sample(data), set[str]()
     # What a trial finds changes the network, which is then tried again.
     while True:
-        network = Network(model, config, task, whole=False, constants=constants, volatile=volatile)
+        network = Network(model, config, task, whole=False, constants=constants)
         found = check_model(network, sample, config, model)
-        if not found.volatile and (noises_constants or not found.constants):
+        if noises_constants or not found.constants:
             break
-        volatile.update(found.volatile)
-        constants.update(() if noises_constants else found.constants)
+        constants.update(found.constants)
+    if mechanism_of(config.dp).private:
+        check_reads(data.train, network.device)
     warnings = found.warnings
     if buffers := sorted(constants or found.constants):
         treated = "get noise, as they did when this run began" if found.constants else "are frozen"
@@ -51,14 +54,14 @@ def ready_network(
     if size == 1 or (examples_used(client_sizes, config.train) % size == 1).any():
         check_single_example(network, sample, "some client's last batch is one")
     with explained(network, sample):
-        network.load(network.initial, training=False)
-        scores, _ = scores_on(network, sample, size)
+        scores, _ = scores_on(network, network.initial, sample, size)
         if isinstance(network.task, Supervised):
             spread = data.held_out[
                 np.unique(np.linspace(0, len(data.held_out) - 1, 16).astype(int))
             ]
             singles = [network.batch(spread[row : row + 1]) for row in range(len(spread))]
             warnings += network.task.doubts(network.module, singles)
+    network.load(network.initial, training=False)
     if type(network.task) is Supervised:
         warnings.append(
             "The model's outputs do not match the labels in a way that a built-in task can score, "

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.config.schema import TrainConfig
-from fl_dp.data.examples import AnyExamples, Examples, Records
+from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.learning.dense_chain import DenseChain
 from fl_dp.learning.generators import torch_seeded
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.micro_batches import accumulated_gradients
 from fl_dp.learning.network import Network
 from fl_dp.learning.optimizer import LocalOptimizer
+from fl_dp.privacy.randomness import SecureStream
 
 _BATCHES_GATHERED_AT_ONCE = 16
 
@@ -50,7 +51,9 @@ def ordinary_steps(
     generator: np.random.Generator,
     *,
     own_algorithm: bool = False,
+    secret: bool = False,
 ) -> Iterator[Steps]:
+    """`generator` orders the examples. Unless they are `secret`, it seeds all other draws too."""
     orders = torch.from_numpy(epoch_orders(len(examples), settings, generator))
     count = settings.epochs * -(-orders.shape[1] // settings.batch_size)
     only_torch = network.is_stock and isinstance(examples, Examples) and not own_algorithm
@@ -58,8 +61,9 @@ def ordinary_steps(
         batches = _batches(network, examples, orders, settings.batch_size)
         yield Steps(count, (dense.gradients(*batch) for batch, _ in batches))
         return
-    with (torch_seeded if only_torch else network.seeded)(int(generator.integers(2**32))):
-        yield Steps(count, _gradients(network, examples, orders, settings.batch_size))
+    seeding = torch_seeded if only_torch else network.seeded
+    with network.keyed(SecureStream()) if secret else seeding(int(generator.integers(2**32))):
+        yield Steps(count, _gradients(network, opened(examples), orders, settings.batch_size))
 
 
 def descend(network: Network, steps: Steps, settings: TrainConfig) -> Tensor:
@@ -76,10 +80,12 @@ def train(
     examples: AnyExamples,
     settings: TrainConfig,
     generator: np.random.Generator,
+    *,
+    secret: bool = False,
 ) -> Tensor:
     """The flat weights after training from `start`."""
     network.load(start, training=True)
-    with ordinary_steps(network, examples, settings, generator) as steps:
+    with ordinary_steps(network, examples, settings, generator, secret=secret) as steps:
         return descend(network, steps, settings)
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import queue
 
 import numpy as np
 import pytest
@@ -18,11 +19,13 @@ SPENT = ([], 0, {"declined": "budget"})
 
 
 def test_a_client_declines_before_it_touches_its_data():
-    calls = []
-    client = client_for(TWO_RELEASES, loss=lambda out, _: calls.append(1) or out.mean())
+    # A list would be copied with the loss.
+    calls = queue.SimpleQueue()
+    client = client_for(TWO_RELEASES, loss=lambda out, _: calls.put(1) or out.mean())
+    in_the_trial = calls.qsize()
     assert [fit(client, number).weight for number in (1, 2)] == [1, 1]
     assert fit(client, 3) == SPENT
-    assert len(calls) == 2
+    assert calls.qsize() == in_the_trial + 2
 
 
 def test_a_client_without_data_is_charged_like_any_other():

@@ -6,7 +6,7 @@ import fl_dp
 PACKAGE = Path(fl_dp.__file__).parent
 LAYERS = [
     "config factories atomic errors machine notes signals terminal",
-    "privacy",
+    "copying privacy",
     "ledger",
     "data pretrained",
     "tasks",

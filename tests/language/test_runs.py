@@ -189,7 +189,7 @@ def test_predict_gives_each_texts_perplexity_and_next_token(run, speaking, more,
 
 
 def test_an_export_has_the_adapter_and_no_path(run, classifying, bert, gpt2, table, tmp_path):
-    result = run(f"{classifying} dp=dp_sgd dp.secure_rng=true")
+    result = run(f"{classifying} dp=dp_sgd dp.secure_rng=true data.classes=[bad,good]")
     export(result.folder, out := tmp_path / "export")
     files = [file for file in out.rglob("*") if file.is_file()]
     assert {"adapter_config.json", "adapter_model.safetensors"} < {file.name for file in files}

@@ -1,5 +1,6 @@
 """Trains and clips a cohort in chunks, under the plan that clients follow."""
 
+import secrets
 from dataclasses import replace
 
 import numpy as np
@@ -58,6 +59,7 @@ class Chunks:
 
     def __call__(self, asked: Asked, part: Chunk) -> ClippedSum:
         (arrays, request), (chunk, size), recipe = asked, part, self._recipe
+        recipe.network.in_round(request.round)
         recipe.network.load(arrays, training=True)
         start = [weight.detach() for weight in recipe.network.trainable]
         weights = self._sizes[chunk] if recipe.algorithm.weights_by_size else np.ones_like(chunk)
@@ -74,6 +76,8 @@ class Chunks:
         trainer, seed = self._trainer, self._recipe.config.seed
         if isinstance(trainer, VectorisedTrainer):
             keys = [dropout_key(seed, client, round_number) for client in chunk.tolist()]
+            if self._recipe.draws_in_secret:
+                keys = [secrets.randbits(62) for _ in keys]
             trainer = replace(trainer, keys=torch.tensor(keys))
         try:
             with torch.enable_grad():

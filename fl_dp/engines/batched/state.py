@@ -1,12 +1,15 @@
 """A client alone keeps its model's state from step to step. A stack starts each step without it."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from xxhash import xxh3_128
 
+from fl_dp.copying.tensors import is_plain
 from fl_dp.data.examples import Examples
 from fl_dp.engines.batched.dropout import KeyedDropout
 from fl_dp.learning.network import Network
@@ -41,6 +44,18 @@ def state_changes_loss(network: Network, sample: Examples) -> bool:
     return False
 
 
+def views_state(network: Network) -> bool:
+    """Whether an attribute is a view of a tensor of the state dict."""
+    network.load(network.initial, training=True)
+    state = {id(tensor): tensor for tensor in network.tensors().values()}
+    others = [part for part in network.snapshot().arrays if id(part) not in state]
+    return not _storages(state.values()).isdisjoint(_storages(others))
+
+
+def _storages(parts: Iterable[object]) -> set[torch.UntypedStorage]:
+    return {p.untyped_storage() for p in parts if isinstance(p, Tensor) and is_plain(p)}
+
+
 def _loss(network: Network, sample: Examples) -> float:
     # A copy, since a model may write to its inputs.
     with KeyedDropout(None):
@@ -48,10 +63,10 @@ def _loss(network: Network, sample: Examples) -> float:
 
 
 def _state(network: Network) -> list[object]:
-    model, large = network.module, set(map(id, network.resident.watched.values()))
-    frozen = (weight for weight in model.parameters() if not weight.requires_grad)
-    tensors = [tensor for tensor in (*frozen, *model.buffers()) if id(tensor) not in large]
-    return [*tensors, *network.attributes.held()]
+    """All that the model, the task and the loss hold, but for large or trainable weights."""
+    template, state = network.snapshot(), network.tensors()
+    apart = {*map(id, network.trainable), *(id(state[name]) for name in network.resident.large)}
+    return [template.pickled, *(part for part in template.arrays if id(part) not in apart)]
 
 
 def _mark(part: object) -> object:
@@ -64,8 +79,8 @@ def _values(network: Network) -> list[str]:
 
 
 def _value(part: object) -> str:
-    if isinstance(part, np.ndarray):
-        return xxh3_128(part.tobytes()).hexdigest()
-    if not isinstance(part, Tensor) or part.is_meta:
+    if isinstance(part, np.ndarray | bytes):
+        return xxh3_128(part if isinstance(part, bytes) else part.tobytes()).hexdigest()
+    if not isinstance(part, Tensor) or part.is_meta or is_lazy(part):
         return repr(part)
     return digest_of(*part.unbind()) if part.is_nested else digest_of(part.to_dense())

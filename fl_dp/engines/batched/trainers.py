@@ -8,7 +8,7 @@ from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.engines.batched.chained import ChainTrainer
 from fl_dp.engines.batched.dropout import KeyedDropout
 from fl_dp.engines.batched.single_step import SingleStepTrainer
-from fl_dp.engines.batched.state import state_changes_loss, writes_state
+from fl_dp.engines.batched.state import state_changes_loss, views_state, writes_state
 from fl_dp.engines.batched.vectorised import VectorisedTrainer
 from fl_dp.errors import InputError, cause_of
 from fl_dp.learning.chain import chain_of
@@ -78,7 +78,7 @@ def cannot_batch(obstacle: str) -> InputError:
 
 def _writes_at_some_length(network: Network, examples: Examples, settings: TrainConfig) -> bool:
     """A model may keep statistics only of a full batch, or treat a single example apart."""
-    if network.attributes.views_state:
+    if views_state(network):
         # A step writes to them, but in a stack they would not follow the client's own weights.
         return True
     for rows in {1, _TRIAL_ROWS, min(settings.batch_size, _MOST_TRIAL_ROWS)}:

@@ -81,8 +81,9 @@ class VectorisedTrainer:
             for stack, written in zip(weights, doubled, strict=True):
                 stack.copy_(written[:1])
             return [pair[:1] for pair in pairs]
-        # The stack shares its frozen tensors, which must not count the calls for other lengths.
-        self.network.resident.restore(self.network.tensors())
+        if not self.network.is_copied:
+            # The stack shares its frozen tensors, which must not count the calls for other lengths.
+            self.network.resident.load_into(self.network.tensors())
         batches, loss = self.network.on_device(self.examples[rows]), batch_loss(self.network)
 
         def dropping(own_weights: list[Tensor], batch: list[Tensor], key: Tensor) -> Tensor:

@@ -38,9 +38,12 @@ class Updates:
         (arrays, request), recipe = asked, self.clients.recipe
         config, network, rows = recipe.config, recipe.network, self.clients.partition[client]
 
+        network.in_round(request.round)
+
         def trained() -> torch.Tensor:
             generator = training_generator(config.seed, client, request.round)
-            return train(network, arrays, self.clients.examples[rows], config.train, generator)
+            examples, secret = self.clients.examples[rows], recipe.draws_in_secret
+            return train(network, arrays, examples, config.train, generator, secret=secret)
 
         with self.clients.blaming(client, request.round):
             weights = self.quick.run(trained)
@@ -80,7 +83,7 @@ class ClientWork:
 
     @property
     def given(self) -> list[Any]:
-        recipe, task = self.clients.recipe, self.clients.recipe.network.task
+        recipe, task = self.clients.recipe, self.clients.recipe.network.given_task
         is_ours = type(task).__module__.startswith("fl_dp.")
         loss = getattr(task, "loss_function", None) if is_ours else task
         return [loss, recipe.algorithm, recipe.plan.own_noise]
@@ -95,6 +98,7 @@ class ClientWork:
         examples = self.clients.examples[partition[client][:_TRIAL_EXAMPLES]]
         seeded = replace(recipe.plan, dp=replace(recipe.plan.dp, secure_rng=False))
         diagnostics = Diagnostics()
+        recipe.network.in_round(None)
         device = Client(replace(recipe, plan=seeded), examples, client, diagnostics=diagnostics)
         try:
             reply = device.answer(recipe.network.initial, Request(1))
@@ -104,6 +108,3 @@ class ClientWork:
         for array in reply.arrays:
             checksum.update(array.tobytes())
         return checksum.hexdigest()
-
-    def verify(self) -> None:
-        self.clients.recipe.network.resident.verify()

@@ -84,7 +84,7 @@ class Pool:
         elif size:
             self._dismiss(
                 "training the same client twice gave two results, so the model, the task or the "
-                "data keeps a counter or a generator of its own"
+                "data keeps a counter or a generator in a global variable"
             )
 
     def _shared(self, crew: Crew, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:

@@ -35,9 +35,6 @@ class Work(Protocol):
     def sample(self) -> str:
         """The digest of a small trial."""
 
-    def verify(self) -> None:
-        """Raises if a job left something behind that the next would see."""
-
 
 @dataclass(frozen=True)
 class Desk:
@@ -84,9 +81,7 @@ def _serve(reports: Connection, work: Work, sample: str, desk: Desk) -> None:
     while waiting.poll():
         if (number := desk.take()) is not None:
             slot = desk.slot(number)
-            result = work(desk.board.get(), slot.get())
-            work.verify()
-            slot.put(result)
+            slot.put(work(desk.board.get(), slot.get()))
             reports.send(number)
 
 
@@ -102,7 +97,7 @@ def main() -> None:
     torch.set_num_threads(1)
     reports = Connection(reporting, readable=False)
     try:
-        # Mapped, so that all workers share one copy of the data and of any frozen weights.
+        # Mapped, so that all workers share one copy of the data.
         work, sample = torch.load(f"/dev/fd/{brief}", mmap=True, weights_only=False)
         with strict_float32(torch.device("cpu")):
             _serve(reports, work, sample, Desk.of(shared))

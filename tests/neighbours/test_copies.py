@@ -1,7 +1,8 @@
-"""Whatever a pass leaves in a model is gone before the next client's, or the next example's."""
+"""Whatever a pass leaves in a model is in neither the next client's copy nor the next example's."""
 
 import io
 import logging
+import re
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,8 +18,6 @@ from torch.utils.data import TensorDataset
 import fl_dp
 from fl_dp.config.schema import Config, DpConfig
 from fl_dp.data.examples import Examples, Records
-from fl_dp.errors import RunError
-from fl_dp.learning.attributes import Attributes
 from fl_dp.learning.example_gradients import example_gradients
 from fl_dp.learning.network import Network
 
@@ -47,6 +46,9 @@ class Slotted:
 
 class Tagged(torch.Tensor):
     __slots__ = ("tag",)
+
+    def new_empty(self, size):
+        return super().new_empty(size).as_subclass(Tagged)
 
 
 class Keeping(nn.Module):
@@ -142,55 +144,56 @@ def copied(network):
 
 @pytest.mark.parametrize("in_a_worker", [False, True])
 @pytest.mark.parametrize("write", WRITES)
-def test_it_is_put_back(write, in_a_worker):
+def test_the_next_copy_lacks_it(write, in_a_worker):
+    def seen():
+        return re.sub(r"0x\w+", "", network.module.seen())
+
     network = Network(Keeping(), Config(device="cpu"))
-    before = network.module.seen()
+    before = seen()
     if in_a_worker:
         WRITES[write](network.module)
         network = copied(network)
-    model = network.module
     for _ in range(2):
-        WRITES[write](model)
-        assert model.seen() != before
+        WRITES[write](network.module)
+        assert seen() != before
         network.load(network.initial, training=True)
-        assert model.seen() == before
+        assert seen() == before
+    model = network.module
     assert model.bank is model.other.bank and model.tied[0] is model.head.weight
     assert model.listed[0] is model.hidden
     model.row.fill_(5)
     assert model.bank[0, 0] == 5
 
 
-def test_a_tensor_that_grew_shrinks_again():
-    network = Network(Keeping(), Config(device="cpu"))
-    empty = network.module.empty.resize_(3).fill_(1)
-    network.attributes.restore()
-    assert empty.numel() == empty.untyped_storage().nbytes() == 0
-
-
-def test_a_tensors_slot_is_put_back():
-    model = nn.Identity()
-    tagged = model.tagged = torch.zeros(1).as_subclass(Tagged)
-    tagged.tag = 0
-    attributes = Attributes(model)
-    tagged.tag = 5
-    attributes.restore()
-    assert tagged.tag == 0
-
-
-def test_a_reset_leaves_the_state_dict_as_it_is():
-    network = Network(Keeping(), Config(device="cpu"))
-    network.module.pair.fill_(3)
-    network.attributes.restore()
-    assert network.module.pair.tolist() == [[3, 3], [0, 0]]
-
-
-def test_what_the_model_shares_with_the_program_is_left_alone(monkeypatch):
+def test_a_copy_keeps_a_tensors_class_and_the_programs_logger():
     model = Keeping()
-    model.log = logging.getLogger("keeping")
+    model.tagged, model.log = torch.zeros(1).as_subclass(Tagged), logging.getLogger("keeping")
+    model.tagged.tag = 0
     network = Network(model, Config(device="cpu"))
-    monkeypatch.setattr(model.log, "disabled", True)
-    network.attributes.restore()
-    assert model.log.disabled
+    network.module.tagged.tag = 5
+    network.load(network.initial, training=True)
+    assert network.module.tagged.tag == 0 and network.module.log is model.log
+
+
+def test_a_large_frozen_weight_is_copied_only_when_it_is_written_to():
+    model = nn.Sequential(nn.Linear(256, 256).requires_grad_(False), nn.Linear(256, 2))
+    network = Network(model, Config(device="cpu"), whole=False)
+
+    def is_shared():
+        weights = network.module[0].weight, network.resident.large["0.weight"]
+        return len(set(map(torch._C._data_address, weights))) == 1
+
+    inputs = torch.ones(3, 256, requires_grad=True)
+    for write in (lambda w: w.zero_(), lambda w: w.data.zero_(), lambda w: w.numpy().fill(0)):
+        network.load(network.initial, training=True)
+        with network.kernels.in_use():
+            outputs = network.module(inputs)
+        outputs.sum().backward()
+        network.resident.verify()
+        torch.testing.assert_close(outputs, model(inputs))
+        assert is_shared()
+        write(network.module[0].weight)
+        assert not is_shared()
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
@@ -206,6 +209,7 @@ def test_a_rare_attribute_changes_nothing(run, unused):
     model, inputs = Aliasing(listed=False), torch.linspace(-1, 1, 16).view(8, 2)
     given = {"model": model, "train_data": TensorDataset(inputs, torch.arange(8) % 2)}
     settings = "engine=batched rounds=1 clients.count=2 clients.per_round=2 dp.noise_multiplier=1"
+    settings += " dp.secure_rng=false"
     plain = run(settings, **given)
     model.unused = unused()
     torch.testing.assert_close(run(settings, **given).state_dict, plain.state_dict)
@@ -251,7 +255,8 @@ def test_one_client_moves_the_sum_by_at_most_twice_the_norm(run, layer, engine):
         held = zip([first, *inputs[1:]], labels, strict=True)
         result = run(
             f"engine={engine} rounds=1 clients.per_round=20 dp.trust=central "
-            "dp.clipping_norm=0.01 dp.noise_multiplier=1 server.lr=1 server.momentum=0",
+            "dp.secure_rng=false dp.clipping_norm=0.01 dp.noise_multiplier=1 "
+            "server.lr=1 server.momentum=0",
             model=model,
             train_data={f"c{n:02}": TensorDataset(*pair) for n, pair in enumerate(held)},
             test_data=TensorDataset(inputs[1], labels[1]),
@@ -298,9 +303,9 @@ def test_no_example_changes_the_gradient_of_the_next(kept_in, whole):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_an_example_that_writes_to_a_large_frozen_tensor_ends_the_run(whole):
-    with pytest.raises(RunError, match="changed the frozen tensor peak"):
-        gradients_after(1e4, Peaking("a frozen parameter", 2**15), whole)
+def test_nor_through_a_large_frozen_tensor(whole):
+    model = Peaking("a frozen parameter", 2**15)
+    assert torch.equal(gradients_after(1.0, model, whole), gradients_after(1e4, model, whole))
 
 
 class Distilling(nn.Module):
@@ -437,36 +442,3 @@ def test_a_scripted_layer_trains_in_bfloat16(run):
     settings = "precision=bfloat16 dp=none rounds=1 clients.count=2 clients.per_round=2"
     result = run(settings, model=model, train_data=data, test_data=data)
     assert not torch.equal(result.state_dict["1.weight"], model[1].weight)
-
-
-def centring(kept_in):
-    mean = torch.zeros(2)
-
-    class Model(nn.Linear):
-        def forward(self, inputs):
-            kept = mean if kept_in == "a closure" else self.mean
-            kept.lerp_(inputs.detach().mean(0), 0.1)
-            return nn.functional.dropout(super().forward(inputs - kept), 0.1)
-
-    model = Model(2, 2)
-    model.mean = torch.zeros(2)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("kept_in", "dp", "warns"),
-    [
-        ("a closure", "update_gaussian", True),
-        ("a closure", "none", False),
-        ("an attribute", "update_gaussian", False),
-    ],
-)
-def test_state_that_no_reset_reaches_is_named_in_the_result(run, kept_in, dp, warns):
-    data = TensorDataset(torch.linspace(1, 9, 32).view(16, 2), torch.arange(16) % 2)
-    result = run(
-        f"engine=inprocess dp={dp} rounds=1 clients.count=2 clients.per_round=2",
-        model=centring(kept_in),
-        train_data=data,
-        test_data=data,
-    )
-    assert any("One batch gave two losses" in warning for warning in result.warnings) == warns
