@@ -1,6 +1,5 @@
 """A client's round: it pays, trains, applies the mechanism, and only then replies."""
 
-import logging
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +29,6 @@ from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import clipped_change, privatise
 from fl_dp.privacy.randomness import NoDraws, Stream, training_generator
 
-_log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Shortcuts:
@@ -60,7 +57,6 @@ class Client:
         *,
         account: Account | None = None,
         diagnostics: Diagnostics | None = None,
-        deployed: bool = False,
         state: bytes = b"",
         shortcuts: Shortcuts | None = None,
     ) -> None:
@@ -69,7 +65,6 @@ class Client:
         self._id = client_id
         self._account = account
         self._diagnostics = diagnostics
-        self._deployed = deployed
         self._shortcuts = shortcuts
         # What the algorithm keeps between rounds. It never leaves the client.
         self.state = state
@@ -117,7 +112,7 @@ class Client:
             release = privatise(
                 plan,
                 self._shortcuts.wide_start if self._shortcuts else start,
-                self._trained_or_unchanged(arrays, start, request),
+                self._trained(self._ordinary_steps(request), arrays, start, request),
                 stream,
                 self._bound(request),
             )
@@ -138,25 +133,16 @@ class Client:
     def _bound(self, request: Request) -> float | None:
         return request.clipping_norm if self._recipe.plan.dp.adaptive.enabled else None
 
-    def _trained_or_unchanged(self, arrays: Arrays, start: Tensor, request: Request) -> Tensor:
-        config = self._recipe.config
-        generator = training_generator(config.seed, self._id, request.round)
-        try:
-            steps = ordinary_steps(
-                self._recipe.network,
-                self._examples,
-                config.train,
-                generator,
-                own_algorithm=not trains_plainly(self._recipe.algorithm),
-                secret=self._recipe.draws_in_secret,
-            )
-            return self._trained(steps, arrays, start, request)
-        except Exception:
-            if not self._deployed:
-                raise
-            # Silence, or the error's text, would tell the server something about the data.
-            _log.exception("Training failed, so this round's update is zero.")
-            return start
+    def _ordinary_steps(self, request: Request) -> AbstractContextManager[Steps]:
+        recipe = self._recipe
+        return ordinary_steps(
+            recipe.network,
+            self._examples,
+            recipe.config.train,
+            training_generator(recipe.config.seed, self._id, request.round),
+            own_algorithm=not trains_plainly(recipe.algorithm),
+            secret=recipe.draws_in_secret,
+        )
 
     def _trained(
         self, opened: AbstractContextManager[Steps], arrays: Arrays, start: Tensor, request: Request

@@ -146,16 +146,6 @@ def failing(outputs, labels):
     raise ValueError("the record of a patient")
 
 
-def test_a_deployed_client_hides_a_failure_behind_a_noised_zero_update(caplog):
-    def reply(data):
-        return fit(Federation("", classifier(), [data], failing).client(0, deployed=True))
-
-    failed, empty = reply(labelled(3)), reply([])
-    assert np.array_equal(flat(failed.arrays), flat(empty.arrays))
-    assert failed[1:] == (1, {})
-    assert "the record of a patient" in caplog.text
-
-
 def test_a_simulated_client_raises_the_cause():
     with pytest.raises(ValueError, match="the record of a patient"):
         fit(client_for("", loss=failing))
