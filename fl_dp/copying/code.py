@@ -3,8 +3,7 @@
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -44,32 +43,8 @@ def methods_of(kind: type) -> Iterator[FunctionType]:
                 yield function
 
 
-def globals_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    known = function.__globals__
-    return ((name, known[name]) for name in _names_in(function.__code__) if name in known)
-
-
-def enclosed_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        # A cell may be empty.
-        with suppress(ValueError):
-            yield name, cell.cell_contents
-
-
-def named_by(met: Iterable[Any]) -> dict[int, Any]:
-    """What these classes and functions reach other than through a copy, by its `id`."""
-    found: dict[int, Any] = {}
-    waiting = [(code, False) for code in met]
-    while waiting:
-        code, is_original = waiting.pop()
-        if isinstance(code, type):
-            waiting += [(method, True) for method in methods_of(code)]
-            continue
-        for _, value in (*globals_of(code), *(enclosed_by(code) if is_original else ())):
-            if id(value) not in found and isinstance(value, FunctionType) and is_users(value):
-                waiting.append((value, True))
-            found[id(value)] = value
-    return found
+def globals_of(function: FunctionType) -> Iterator[str]:
+    return (name for name in _names_in(function.__code__) if name in function.__globals__)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

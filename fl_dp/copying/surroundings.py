@@ -134,7 +134,7 @@ def _variables_of(part: Any) -> Iterator[_Variable]:
             yield label, partial(vars(owner).get, name), partial(setattr, owner, name)
     if isinstance(part, FunctionType):
         known = part.__globals__
-        for name, _ in globals_of(part):
+        for name in globals_of(part):
             yield name, partial(known.get, name), partial(known.__setitem__, name)
         for name, cell in zip(part.__code__.co_freevars, part.__closure__ or (), strict=True):
             yield name, partial(_in_cell, cell), partial(setattr, cell, "cell_contents")

@@ -6,10 +6,9 @@ and whatever cannot be copied stay out of them, and a copy refers to the origina
 
 import io
 import pickle
-from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from fl_dp.copying import generators, objects, tensors
-from fl_dp.copying.code import is_users, named_by
+from fl_dp.copying.code import is_users
 from fl_dp.copying.generators import Key
 from fl_dp.copying.objects import Original, Reduced
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
@@ -62,16 +61,8 @@ class Template(Generic[T]):
         `shares_bulk`: its large arrays and long containers are not copied at all.
         """
         self._name = name
-        settings = _Settings(
-            _storages(owned),
-            {id(part) for part in (*kept, *generators.GLOBAL)},
-            shares_bulk,
-        )
         try:
-            pickler = _Pickler(value, settings)
-            # A hook may fill a dict that it encloses, and a loss read the same dict as a global.
-            if not shares_bulk and (named := pickler.also_named(value)):
-                pickler = _Pickler(value, settings._replace(kept=settings.kept | named))
+            pickler = _Pickler(value, owned, kept, shares_bulk)
         except Exception as error:
             raise self._uncopyable(error) from error
         self.pickled, self._originals = pickler.file.getvalue(), pickler.originals
@@ -107,12 +98,6 @@ class Template(Generic[T]):
         )
 
 
-class _Settings(NamedTuple):
-    owned: Collection[int]
-    kept: set[int]
-    shares_bulk: bool
-
-
 @dataclass(slots=True)
 class _Call:
     """A copy holds what `function` makes of the original `argument`."""
@@ -131,26 +116,23 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, value: Any, settings: _Settings) -> None:
+    def __init__(
+        self, value: Any, owned: Iterable[Tensor], kept: Iterable[Any], shares_bulk: bool
+    ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, protocol=4)
         self.originals: list[Any] = []
         self.generators: list[Any] = []
         self.arrays: list[Any] = []
         self.code: dict[int, Any] = {}
-        self._settings, self._bytes_left = settings, _MOST_BYTES
+        self._owned = {t.untyped_storage()._cdata for t in owned if tensors.is_plain(t)}
+        self._kept = {id(part) for part in (*kept, *generators.GLOBAL)}
+        self._shares_bulk, self._bytes_left = shares_bulk, _MOST_BYTES
         self._places: dict[int, int] = {}
         self._calls: dict[int, _Call] = {}
         self._storages: dict[int, _Call | None] = {}
         # The list is full by the time that it is saved, and a copy's then has its own generators.
         self.dump((value, self.generators))
-
-    def also_named(self, value: Any) -> set[int]:
-        """The holders in it that the user's code also reaches by name, as a global say."""
-        named = named_by(self.code.values())
-        met = self.memo.copy() if named else {}
-        roots = set(map(id, value if type(value) is tuple else [value]))
-        return {key for key in named.keys() & met.keys() - roots if _is_holder(named[key])}
 
     def persistent_id(self, part: Any) -> Any:
         kind = type(part)
@@ -158,7 +140,7 @@ class _Pickler(pickle.Pickler):
             return self._place(part) if kind in (str, bytes) and len(part) > _LARGE else None
         if kind is Original:
             return self._place(part.value)
-        if id(part) in self._settings.kept:
+        if id(part) in self._kept:
             return self._place(part)
         if kind in _CONTAINERS:
             is_long = len(part) > _LONG and part is not self.generators
@@ -183,7 +165,7 @@ class _Pickler(pickle.Pickler):
             self.generators.append(part)
         # Such as an OrderedDict of examples. One of layers, or of a layer's hooks, is no data.
         is_container = isinstance(part, dict | list) and len(part) > _MOST_ATOMS
-        is_bulk = is_container and self._settings.shares_bulk
+        is_bulk = is_container and self._shares_bulk
         return (None if is_bulk else objects.reduced(part)) or (_itself, (Original(part),))
 
     def _place(self, part: Any) -> int:
@@ -194,7 +176,7 @@ class _Pickler(pickle.Pickler):
 
     def _of_long(self, part: Any) -> Any:
         items = part.values() if type(part) is dict else part
-        first, shares = next(iter(items)), self._settings.shares_bulk
+        first, shares = next(iter(items)), self._shares_bulk
         if isinstance(first, (Dataset, nn.Module, *generators.KINDS)):
             return None
         # One that starts with None is a cache that waits to be filled.
@@ -210,33 +192,33 @@ class _Pickler(pickle.Pickler):
         self.arrays.append(array)
         is_fixed = not array.flags.writeable and array.nbytes > _LARGE
         is_long = array.dtype.hasobject and array.size > _MOST_ATOMS
-        if is_fixed or self._is_bulk(array.nbytes) or (is_long and self._settings.shares_bulk):
+        if is_fixed or self._is_bulk(array.nbytes) or (is_long and self._shares_bulk):
             return np.ndarray.view, (Original(array),)
         return None if array.dtype.hasobject else (np.ndarray.copy, (Original(array), "K"))
 
     def _of_tensor(self, tensor: Tensor) -> Reduced:
         self.arrays.append(tensor)
         if not tensors.is_plain(tensor):
-            is_bulk = self._settings.shares_bulk and tensor.numel() > _LARGE
+            is_bulk = self._shares_bulk and tensor.numel() > _LARGE
             return _itself if is_bulk else tensors.deep_copy, (Original(tensor),)
         # torch.compile leaves notes of its own on the weights.
         own = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
         if storage := self._of_storage(tensor):
             return tensors.on_storage, (Original(tensor), storage), own or None, None, None, _tag
-        is_slice = self._settings.shares_bulk and tensor.nbytes <= _LARGE
+        is_slice = self._shares_bulk and tensor.nbytes <= _LARGE
         how = tensors.compact if is_slice else tensors.alias
         return how, (Original(tensor),), own or None, None, None, _tag
 
     def _of_storage(self, tensor: Tensor) -> _Call | None:
         """None where it is shared."""
-        storage, settings = tensor.untyped_storage(), self._settings
+        storage = tensor.untyped_storage()
         if (key := storage._cdata) not in self._storages:
             size = storage.nbytes()
             # One that NumPy views cannot be resized, and its memory must stay where it is.
-            may_move = storage.resizable() or key in settings.owned
+            may_move = storage.resizable() or key in self._owned
             if self._is_bulk(size):
                 call = None
-            elif size > _LARGE and may_move and not settings.shares_bulk:
+            elif size > _LARGE and may_move and not self._shares_bulk:
                 call = _Call(tensors.lazy_storage, tensors.lendable(tensors.bytes_of(storage)))
             else:
                 call = _Call(tensors.cloned_storage, tensors.bytes_of(storage))
@@ -244,22 +226,12 @@ class _Pickler(pickle.Pickler):
         return self._storages[key]
 
     def _is_bulk(self, size: int) -> bool:
-        if not self._settings.shares_bulk or size <= _LARGE:
+        if not self._shares_bulk or size <= _LARGE:
             return False
         if size > self._bytes_left:
             return True
         self._bytes_left -= size
         return False
-
-
-def _storages(held: Iterable[Tensor]) -> set[int]:
-    return {tensor.untyped_storage()._cdata for tensor in held if tensors.is_plain(tensor)}
-
-
-def _is_holder(part: Any) -> bool:
-    if isinstance(part, dict | list | set | deque | SimpleNamespace):
-        return True
-    return is_users(type(part)) and not isinstance(part, nn.Module)
 
 
 def _itself(part: Any) -> Any:

@@ -296,3 +296,20 @@ def test_an_algorithm_that_keeps_an_update_in_a_global_is_refused(run):
 )
 def test_what_cannot_break_a_guarantee_is_not_refused(run, change, settings, holder):
     assert run(settings, **world(using(change, holder))).rounds_completed == 1
+
+
+def test_a_change_to_the_loss_between_rounds_holds_from_the_next(run):
+    class Weighted(nn.Module):
+        weight = 1.0
+
+        def forward(self, outputs, labels):
+            return self.weight * cross_entropy(outputs, labels)
+
+    def trained(rounds):
+        loss, settings = Weighted(), f"dp=none rounds={rounds} server.momentum=0"
+        result = run(
+            settings, on_round=lambda _: setattr(loss, "weight", 0.0), **world({"loss": loss})
+        )
+        return flat(result.state_dict.values())
+
+    torch.testing.assert_close(trained(1), trained(2))

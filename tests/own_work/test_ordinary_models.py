@@ -1,11 +1,19 @@
 """Ordinary models and losses: each trains as meant, or is refused before round 1."""
 
 import math
+import threading
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.data import Dataset
+from torchvision.models import VisionTransformer
+from torchvision.models.mobilenetv3 import InvertedResidual, InvertedResidualConfig
+from torchvision.ops import StochasticDepth
+from torchvision.transforms import v2
 
 import fl_dp
 
@@ -220,3 +228,43 @@ def test_a_run_that_does_harm_or_learns_nothing_says_so(run):
 def test_a_loss_that_would_train_nothing_is_refused(run, loss, cause):
     with pytest.raises(ValueError, match=cause):
         run(FOUR, model=nn.Linear(6, 2), loss=loss, **signs()[2])
+
+
+def mobile_net():
+    settings = InvertedResidualConfig(8, 3, 8, 8, True, "HS", 1, 1, 1)
+    block = InvertedResidual(settings, lambda channels: nn.GroupNorm(1, channels))
+    layers = StochasticDepth(0.2, "row"), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(nn.Conv2d(3, 8, 3), block, *layers, weight_norm(nn.Linear(8, 2)))
+
+
+def lstm():
+    return Net(
+        lambda net, x: net.head(net.activation(net.lstm(x.flatten(2))[0][:, -1])),
+        lstm=nn.LSTM(64, 4, 2, dropout=0.2, batch_first=True),
+        activation=torch.ops.aten.relu.default,
+        head=nn.Linear(4, 2),
+    )
+
+
+class Pictures(Dataset):
+    def __init__(self):
+        self.table, self.lock = pd.DataFrame(torch.rand(12, 192).numpy()), threading.Lock()
+        self.transform = v2.Compose([v2.RandomCrop(8, padding=1), v2.RandomHorizontalFlip()])
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, row):
+        with self.lock:
+            return self.transform(torch.tensor(self.table.values[row]).view(3, 8, 8)), row % 2
+
+
+@pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
+@pytest.mark.parametrize(
+    "build", [mobile_net, lstm, lambda: VisionTransformer(8, 4, 1, 2, 8, 8, 0.1, num_classes=2)]
+)
+def test_layers_and_data_that_draw_are_not_taken_for_state(run, build, dp):
+    model, data = build(), {"train_data": {"site": Pictures()}, "test_data": Pictures()}
+    result = run(f"dp={dp} dp.noise_multiplier=0.1 rounds=1", model=model, **data)
+    assert result.status == "finished"
+    assert not any("zero" in warning for warning in result.warnings)

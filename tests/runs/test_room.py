@@ -28,9 +28,12 @@ class Greedy(nn.Module):
     def __init__(self, allocate, only_in_training):
         super().__init__()
         self.allocate, self.only_in_training = allocate, only_in_training
+        self.steps = 0
 
     def forward(self, inputs):
-        if self.training or not self.only_in_training:
+        # A copy in the trial takes one step.
+        self.steps += self.training
+        if self.steps > 1 or not self.only_in_training:
             self.allocate()
         return inputs
 
@@ -39,7 +42,8 @@ class Greedy(nn.Module):
 @pytest.mark.parametrize("in_a_round", [False, True])
 def test_lack_of_memory_is_named_in_one_line(allocate, in_a_round, tmp_path):
     with pytest.raises(RunError, match=r"^[^\n]*Out of memory \(.*more memory\.$") as failure:
-        start(tmp_path, model=nn.Sequential(tiny_model(), Greedy(allocate, in_a_round)))
+        model = nn.Sequential(tiny_model(), Greedy(allocate, in_a_round))
+        start(tmp_path, "train.epochs=2", model=model)
     if in_a_round:
         assert record_in(tmp_path)["error"] == str(failure.value)
 
