@@ -49,7 +49,12 @@ def finished(folder: Path) -> dict[str, Any] | None:
 
 def train(preset: str, seed: int) -> None:
     folder = folder_of(preset, seed)
-    overrides = [f"+experiment={preset}", f"seed={seed}", f"hydra.run.dir='{folder}'"]
+    overrides = [
+        f"+experiment={preset}",
+        "dp.secure_rng=false",
+        f"seed={seed}",
+        f"hydra.run.dir='{folder}'",
+    ]
     if (folder / CHECKPOINT).exists():
         overrides.append(f"resume='{folder}'")
     if not finished(folder):

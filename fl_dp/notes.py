@@ -170,7 +170,7 @@ _ABOUT_DATA = {
 _ABOUT_THE_RUN = {
     "seeded_noise": Kind(
         "The noise is seeded: anyone with this config, or with two runs that share its seed, can "
-        "subtract it. Set dp.secure_rng=true for a model that you will release."
+        "subtract it. Leave out dp.secure_rng=false for a model that you will release."
     ),
     "own_noise": Kind(
         "The privacy loss is your own claim: {name} states it, and fl-dp only adds it up. "

@@ -14,6 +14,7 @@ import pytest
 from fl_dp.cli import main
 
 TINY = "model=linear clients.count=8 train.batch_size=500 rounds=2 report=false"
+TINY += " dp.secure_rng=false"
 PATIENCE = 600
 
 

@@ -17,7 +17,17 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(default_run):
+    """As `default_run`, but with seeded noise unless a test asks for secret, so that it repeats."""
+    from fl_dp.config.compose import override_list
+
+    return lambda overrides="", **given: default_run(
+        ["dp.secure_rng=false", *override_list(overrides)], **given
+    )
+
+
+@pytest.fixture
+def default_run(tmp_path):
     """`fl_dp.run`, with each run in a new folder under `tmp_path`."""
     import fl_dp
     from fl_dp.config.compose import override_list

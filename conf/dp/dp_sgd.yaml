@@ -1,2 +1,1 @@
 mechanism: dp_sgd
-noise_multiplier: 1.0

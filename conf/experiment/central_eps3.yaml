@@ -18,4 +18,5 @@ server:
   averaging: 0.96
 dp:
   trust: central
+  delta: 1e-5
   target_epsilon: 3

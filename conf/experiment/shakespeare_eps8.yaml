@@ -35,4 +35,5 @@ server:
 dp:
   trust: central
   clipping_norm: 0.1
+  delta: 1e-5
   target_epsilon: 8

@@ -1,5 +1,5 @@
 # @package _global_
-# A table that a few sites hold. Give it the data, and dp.target_epsilon or dp.client_epsilon.
+# A table that a few sites hold. Give it the data and, for an ε other than 8, a target.
 defaults:
   - override /dp: dp_sgd
   - override /model: linear

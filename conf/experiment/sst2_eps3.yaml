@@ -44,4 +44,5 @@ server:
   lr: 1.0
   momentum: 0.0
 dp:
+  delta: 1e-5
   target_epsilon: 3

@@ -23,4 +23,5 @@ server:
   averaging: 0.5
 dp:
   clipping_norm: 0.1
+  delta: 1e-5
   target_epsilon: 3

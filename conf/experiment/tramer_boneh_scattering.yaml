@@ -23,4 +23,5 @@ server:
   momentum: 0
 dp:
   clipping_norm: 0.1
+  delta: 1e-5
   target_epsilon: 3

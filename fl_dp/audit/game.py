@@ -49,7 +49,8 @@ class Game:
     @property
     def sees_releases(self) -> bool:
         """Whether the attacker sees each client's release, and not just the global models."""
-        return self.plan.trust.releases_stand_alone and self.claim.relation != "zero_out"
+        alone = self.claim.relation == "replace_one" or self.plan.mechanism.clips_examples
+        return self.plan.trust.releases_stand_alone and alone
 
     @property
     def needs_cohort(self) -> bool:

@@ -44,7 +44,7 @@ class _CuriousServer(Aggregator):
         self._releases = np.zeros((game.tensors, game.width))
 
     def receive_sum(
-        self, clients: Sequence[int], total: Tensor, weight: float, within_bound: int = 0
+        self, clients: Sequence[int], total: Tensor, weight: float, within_bound: float = 0
     ) -> None:
         game = self._game
         if game.sees_releases and len(clients) > 1:

@@ -85,10 +85,10 @@ def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]
     loss = planned.public.loss
     # Papers quote Rényi accounting for Gaussian noise on samples, or on a trusted server.
     quoted = not plan.pure and (plan.mechanism.clips_examples or plan.server_adds_noise)
-    rdp = loss.rdp_epsilon(plan.dp.delta) if loss is not None and quoted else math.inf
+    rdp = loss.rdp_epsilon(plan.delta) if loss is not None and quoted else math.inf
     if plan.by_client and planned.public.clients:
-        worst = planned.public.clients.worst(lambda each: each.rdp_epsilon(plan.dp.delta))
-        rdp = worst.rdp_epsilon(plan.dp.delta)
+        worst = planned.public.clients.worst(lambda each: each.rdp_epsilon(plan.delta))
+        rdp = worst.rdp_epsilon(plan.delta)
     states_std = math.isfinite(plan.distribution.std)
     return {
         **privacy_record(plan, planned),

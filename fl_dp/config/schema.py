@@ -225,15 +225,17 @@ class DpConfig(Section):
     trust: Trust = "local"
     clipping_norm: Positive = 1.0
     clip_scope: ClipScope = "global"
-    noise_multiplier: NonNegative = 0.125
+    # With no target either, that for ε=8.
+    noise_multiplier: NonNegative | None = None
     laplace_scale: NonNegative | None = None
-    delta: Probability = 1e-5
+    # By default 1e-5, or less for many units.
+    delta: Probability | None = None
     target_epsilon: Positive | None = None
     target_adversary: Adversary | None = None
     min_replies: Count | None = None
     adaptive: AdaptiveConfig = field(default_factory=AdaptiveConfig)
     bands: Count = 1
-    secure_rng: bool = False
+    secure_rng: bool = True
     calibrate: Literal["shared", "per_client"] = "shared"
     client_epsilon: ByClient = None
     correlation: Literal["sqrt", "optimised", "blt"] = "sqrt"

@@ -25,7 +25,7 @@ def client_budget(plan: PrivacyPlan) -> Budget | None:
     max_epsilon = None if plan.server_adds_noise else plan.budget.max_epsilon
     if max_epsilon is None and plan.budget.max_releases is None:
         return None
-    return Budget(max_epsilon, plan.budget.max_releases, plan.dp.delta)
+    return Budget(max_epsilon, plan.budget.max_releases, plan.delta)
 
 
 def standalone_budget(plan: PrivacyPlan) -> Budget | None:

@@ -41,7 +41,7 @@ class Round:
     total: Tensor
     replied: list[int] = field(default_factory=list)
     weight: float = 0
-    within_bound: int = 0
+    within_bound: float = 0
     aborted: bool = False
     forfeited: bool = False
     # Each update, only for a rule other than a sum.
@@ -154,11 +154,12 @@ class Aggregator:
         # A private reply's weight is the plan's, whatever a client claims.
         planned = self.plan.reply_weight(client) if self._algorithm.weights_by_size else 1
         weight = planned if self.plan.private else max(reply.weight, 0)
-        within_bound = reply.metrics.get(WITHIN_BOUND) is True
+        abstains = self.plan.zero_updates_abstain and not update.any()
+        within_bound = 0.5 if abstains else reply.metrics.get(WITHIN_BOUND) is True
         self.receive_sum([client], update if weight == 1 else update * weight, weight, within_bound)
 
     def receive_sum(
-        self, clients: Sequence[int], total: Tensor, weight: float, within_bound: int = 0
+        self, clients: Sequence[int], total: Tensor, weight: float, within_bound: float = 0
     ) -> None:
         """The weighted sum of several clients' updates, already clipped as the plan says."""
         current = self._answered(clients)

@@ -114,5 +114,6 @@ def _table(config: DataConfig, labels_as: str) -> tuple[Data, Form]:
 
 
 def _keys_set(config: DataConfig) -> set[str]:
-    defaults = vars(DataConfig(name="file"))
+    # Nothing is split here, and stored runs have the old way of splitting.
+    defaults = vars(DataConfig(name="file", stratify=config.stratify))
     return {key for key, value in vars(config).items() if value != defaults[key]}

@@ -142,6 +142,7 @@ def run_deployed(
             names=data.owner_names,
             summed=sums(algorithm),
             kept_strategy=kept_strategy(Checkpoint.load(folder) if config.resume else None),
+            real_server=True,
         )
         check_secure_sum(plan)
         if uses_secure_sum(plan):

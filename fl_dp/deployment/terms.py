@@ -18,7 +18,7 @@ from fl_dp.errors import InputError
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.precision import is_mixed
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
-from fl_dp.privacy.combinations import noise_key
+from fl_dp.privacy.combinations import is_calibrated, noise_key
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import make_plan, standalone_population
 
@@ -177,6 +177,6 @@ def _read(terms: object) -> tuple[Config, object]:
         raise InputError("The terms set dp.correlation, which a node does not fit.")
     if is_mixed(config.precision):
         raise InputError(NO_MIXED_PRECISION)
-    if config.dp.has_target:
+    if is_calibrated(config.dp):
         raise InputError("The terms must state the noise, and not a target for ε.")
     return config, table

@@ -24,7 +24,7 @@ from fl_dp.learning.passing import check_passes, check_reads, surroundings_of
 from fl_dp.learning.preflight import check_model, fit_task
 from fl_dp.ledger.releases import ReleaseLedger
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
-from fl_dp.privacy.planning import make_plan, standalone_population
+from fl_dp.privacy.planning import make_plan, standalone_config, standalone_population
 from fl_dp.privacy.randomness import Stream
 from fl_dp.tasks.base import Loss, Task
 from fl_dp.tasks.choice import client_task, reading_for, requested_task
@@ -61,7 +61,7 @@ class PrivateClient(Client, NumPyClient):
         Give each client of a federation its own `client_id`, counting from 0. It is for
         simulation: its ledger lasts as long as the object, and an error in training is raised.
         """
-        config = load_config(overrides)
+        config = standalone_config(load_config(overrides))
         algorithm = server_side_algorithm(config, "PrivateClient")
         requested = requested_task(config, task, loss)
         examples = client_examples(data, "data", reading_for(requested, lazy=config.data.lazy))

@@ -28,7 +28,7 @@ from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.network import Network
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.planning import make_plan, standalone_population
+from fl_dp.privacy.planning import make_plan, standalone_config, standalone_population
 
 
 class PrivateFedAvg(Aggregator, FedAvg):
@@ -59,7 +59,7 @@ class PrivateFedAvg(Aggregator, FedAvg):
 
         `dp_sgd` also needs `client_sizes`: how many examples each client holds.
         """
-        config = load_config(overrides)
+        config = standalone_config(load_config(overrides))
         count = config.clients.count
         if count is None:
             raise InputError("clients.count is missing. Set it to the number of clients.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fl_dp.config.schema import DpConfig, flattened, validated
+from fl_dp.config.schema import ClientsConfig, Config, DpConfig, flattened, validated
 from fl_dp.errors import InputError
 from fl_dp.handover.preparation import (
     PREPARATION,
@@ -16,6 +16,7 @@ from fl_dp.handover.preparation import (
 )
 from fl_dp.notes import Note, codes
 from fl_dp.privacy.choices import Mechanism, mechanism_of, trust_of
+from fl_dp.privacy.combinations import samples_by_poisson
 from fl_dp.privacy.trust import Trust
 from fl_dp.results.folder import CHECKPOINT, RESULT
 from fl_dp.results.report.reading import read_run
@@ -43,6 +44,12 @@ class EndedRun:
     @property
     def trust(self) -> Trust:
         return trust_of(self.dp)
+
+    @property
+    def samples_clients(self) -> bool:
+        """Whether its cohorts were Poisson samples."""
+        clients = ClientsConfig(sampling=self.settings.get("clients.sampling", "auto"))
+        return samples_by_poisson(Config(clients=clients, dp=self.dp))
 
     @property
     def noised(self) -> bool:

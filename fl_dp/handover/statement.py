@@ -10,6 +10,7 @@ from typing import Any
 
 from fl_dp.handover.alerts import bars_to_release, cautions
 from fl_dp.handover.ended import EndedRun
+from fl_dp.privacy.combinations import is_calibrated
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.report.reading import ADVERSARIES
 from fl_dp.results.wording import meaning
@@ -29,9 +30,11 @@ _UNITS = {
     ),
 }
 _RELATIONS = {
-    "add_remove": "Two cases are compared: with one {unit}, and without it.",
     "replace_one": "Two cases are compared: one {unit}'s data as it is, and any other data.",
-    "zero_out": "Two cases are compared: one {unit}'s update as it is, and a zero in its place.",
+    "zero_out": (
+        "Two cases are compared: what one {unit} contributes, and a zero in its place. The number "
+        "of {unit}s is the same in both, and is not hidden."
+    ),
 }
 _TRUSTS = {
     "local": "Each client adds its noise before anything leaves it, and need not trust the server.",
@@ -55,8 +58,7 @@ _STANDING_LIMITS = (
     "Whatever was done to the data beforehand, any starting weights or pretrained features, and "
     "what the trainers' own code does with data.",
     "Timing and silence: how long a client takes, and whether it replies.",
-    "Floating-point arithmetic. The proofs are for real numbers, and the noise is not hardened "
-    "against attacks on the lowest bits.",
+    "Floating-point arithmetic. The proofs are for real numbers.",
     "What the model learns about people in general, which also applies to those who gave no data.",
 )
 _FOR_THE_SIGNER = {
@@ -168,7 +170,7 @@ def _mechanism(run: EndedRun) -> dict[str, Any]:
     if not mechanism.private:
         return {"name": dp.mechanism, "meaning": "Nothing is bounded, and no noise is added."}
     # A calibrated noise is a function of the clients' number and sizes.
-    telling = (dp.has_target or run.record["projection"]) and (
+    telling = (is_calibrated(dp) or run.record["projection"]) and (
         mechanism.sizes_are_public or run.clients_from_data
     )
     noise = None if telling else run.record[mechanism.noise_key]
@@ -203,7 +205,7 @@ def _accountant(run: EndedRun) -> str:
     public = run.record["privacy"]["public"]
     if not run.noised:
         return "None."
-    if public["relation"] == "add_remove":
+    if run.mechanism.clips_examples or run.samples_clients:
         method = (
             "Privacy loss distributions (Google's dp-accounting), or Rényi accounting where they "
             "are out of reach; exact Gaussian composition where nothing is sampled."
@@ -252,11 +254,12 @@ def _limits(run: EndedRun) -> list[str]:
             "Which sites took part, and how many records each has. These count as public. This "
             "page gives no size, sampling rate or number of steps, but each ε depends on them."
         )
-    elif public["relation"] == "add_remove":
+    elif run.samples_clients:
         found.append("Who was sampled in each round, and how many: both must stay secret.")
     else:
         found.append("Which clients took part, and in which rounds.")
-    if public["relation"] == "zero_out" and not run.trust.trusts_server:
+    counts_on_others = public["relation"] == "zero_out" and not run.mechanism.clips_examples
+    if counts_on_others and not run.trust.trusts_server:
         found.append(
             "Collusion. An ε that counts on the sum of the clients' noise needs the others to add "
             "theirs, and to keep it secret."

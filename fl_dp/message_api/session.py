@@ -8,7 +8,6 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
-from fl_dp.algorithms.base import sums
 from fl_dp.algorithms.choice import requested_algorithm
 from fl_dp.config.schema import Config
 from fl_dp.core.aggregator import Aggregator, Round
@@ -19,11 +18,11 @@ from fl_dp.deployment.roster import Roster
 from fl_dp.errors import InputError, RunError, cause_of, warn
 from fl_dp.message_api import messages
 from fl_dp.message_api.enrolment import connected_count, greet
-from fl_dp.message_api.terms import seal, terms_of
+from fl_dp.message_api.terms import agreed_noise, app_plan, seal, terms_of
 from fl_dp.message_api.weights import Form
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
-from fl_dp.privacy.planning import make_plan, target_adversary, with_cohort
+from fl_dp.privacy.planning import target_adversary, with_cohort
 from fl_dp.results.advice import precision_warnings, warnings_for
 from fl_dp.results.attendance import Attendance
 from fl_dp.results.folder import Row
@@ -33,7 +32,10 @@ from fl_dp.results.rows import round_row
 class Session:
     """Each round is `open`, then `close` with the replies."""
 
-    def __init__(self, config: Config, grid: Grid, initial: ArrayRecord, timeout: float) -> None:
+    def __init__(
+        self, config: Config, rounds: int, grid: Grid, initial: ArrayRecord, timeout: float
+    ) -> None:
+        """`config` is that of the mods, which do not know how many `rounds` are planned."""
         arrays = initial.to_numpy_ndarrays()
         self.form = Form.of(list(initial), arrays, config.finetune.freeze)
         layout, self.warnings = self.form.layout, []
@@ -43,8 +45,9 @@ class Session:
                 f"clients.count is not set, so the run has the {count} nodes that were connected "
                 "as it began, and no later ones."
             )
-        self.config, algorithm = with_cohort(config, count), requested_algorithm(config)
-        self.plan = plan = make_plan(self.config, layout.sizes, [0] * count, summed=sums(algorithm))
+        self.config = with_cohort(replace(config, rounds=rounds), count)
+        algorithm, noise = requested_algorithm(config), agreed_noise(config, layout.sizes)
+        self.plan = plan = app_plan(self.config, layout.sizes, count, noise)
         self.warnings += warnings_for(plan)
         self.aggregator = Aggregator(plan, config.server, layout, arrays, algorithm)
         self.roster = Roster(grid, timeout)

@@ -20,6 +20,8 @@ from fl_dp.message_api import messages
 from fl_dp.message_api.folder import result_record, scores_in, write_run
 from fl_dp.message_api.session import Session
 from fl_dp.message_api.terms import app_config, lone_plan
+from fl_dp.privacy.combinations import takes_default_noise
+from fl_dp.privacy.planning import DEFAULT_EPSILON
 from fl_dp.privacy.spending import SpendingLog
 from fl_dp.results.folder import claimed
 from fl_dp.results.metrics import MetricsFile
@@ -161,7 +163,7 @@ class PrivateStrategy(Strategy):
                 "This strategy has run already, and its ε would not count a second run. Make a new "
                 "one, and add up what the two spend."
             )
-        session = Session(config, grid, initial, timeout)
+        session = Session(self._config, config.rounds, grid, initial, timeout)
         for warning in session.warnings:
             warn(warning)
         print(f"Waiting for {session.plan.sampler.population:,} nodes.", flush=True)
@@ -204,6 +206,12 @@ class PrivateStrategy(Strategy):
 def _for_rounds(config: Config, rounds: int) -> Config:
     if type(rounds) is not int or rounds < 0:
         raise InputError(f"num_rounds={rounds!r} is not valid. Give a whole number from 0.")
+    if takes_default_noise(config.dp) and rounds != config.rounds:
+        warn(
+            f"The default noise is that for ε={DEFAULT_EPSILON:g} in rounds={config.rounds}, and "
+            f"num_rounds is {rounds}. Add rounds={rounds} to the overrides of both the mod and the "
+            "strategy."
+        )
     if config.dp.target_epsilon is None:
         return replace(config, rounds=rounds)
     if rounds > config.rounds:

@@ -8,11 +8,17 @@ from typing import Any
 
 from fl_dp.algorithms.base import sums
 from fl_dp.algorithms.choice import requested_algorithm, server_side_algorithm
-from fl_dp.config.compose import Overrides, load_config, override_list
+from fl_dp.config.compose import Overrides, load_config
 from fl_dp.config.schema import Config
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import mechanism_of, trust_of
-from fl_dp.privacy.combinations import NO_PROJECTION, Refusal, check_combination, noise_key
+from fl_dp.privacy.combinations import (
+    NO_PROJECTION,
+    Refusal,
+    check_combination,
+    noise_key,
+    takes_default_noise,
+)
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import check_can_run, make_plan, target_adversary
 
@@ -44,8 +50,7 @@ _ENTRUSTED = ("dp.target_epsilon", "budget.max_epsilon", "dp.delta", "dp.adaptiv
 
 
 def app_config(overrides: Overrides) -> Config:
-    """As for a run, but with secure noise unless `overrides` ask for a seed."""
-    config = load_config(["dp.secure_rng=true", *override_list(overrides)])
+    config = load_config(overrides)
     for refusal in _REFUSALS:
         if refusal.applies(config):
             raise InputError(refusal.message.format(c=config))
@@ -58,7 +63,28 @@ def lone_plan(config: Config, sizes: Sequence[int]) -> PrivacyPlan:
     """For one who has not counted the nodes. Without a target, no release depends on them."""
     clients, dp = config.clients, config.dp
     population = clients.count or (clients.cohort or 4 * (dp.min_replies or 1)) * dp.bands
-    return make_plan(config, sizes, [0] * population, summed=sums(requested_algorithm(config)))
+    return app_plan(config, sizes, population, agreed_noise(config, sizes))
+
+
+def agreed_noise(config: Config, sizes: Sequence[int]) -> float | None:
+    """The default noise, if `config` takes it. Each side finds it from the overrides alone.
+
+    Without `clients.count`, it allows for a node that takes part in as many rounds as it could.
+    """
+    if not takes_default_noise(config.dp):
+        return None
+    if config.clients.count is None:
+        cohort = config.clients.cohort or config.dp.min_replies or 1
+        clients = replace(config.clients, count=cohort * config.dp.bands, per_round=cohort)
+        config = replace(config, clients=clients)
+    return app_plan(config, sizes, config.clients.count or 0, None).noise
+
+
+def app_plan(
+    config: Config, sizes: Sequence[int], population: int, noise: float | None
+) -> PrivacyPlan:
+    summed = sums(requested_algorithm(config))
+    return make_plan(config, sizes, [0] * population, noise, summed=summed, real_server=True)
 
 
 def securely(config: Config) -> Config:

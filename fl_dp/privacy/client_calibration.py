@@ -10,7 +10,7 @@ from fl_dp.privacy.calibration import least_noise
 from fl_dp.privacy.client_noise import ClientNoise, client_targets
 from fl_dp.privacy.plan import PrivacyPlan
 
-# What a target gave when a resumed run began: one noise for all, or a list with each client's.
+# What was calibrated when a resumed run began: one noise for all, or a list with each client's.
 KeptNoise = float | list[float] | None
 
 # Each takes a search over privacy loss distributions now, and one more of those in every round.
@@ -49,7 +49,7 @@ def calibrated_by_client(plan: PrivacyPlan, names: Sequence[str], kept: KeptNois
     span = " to ".join(f"{noise:g}" for noise in sorted({noises.min(), noises.max()}))
     notes = [f"Each client's target sets its noise multiplier ({span}), in place of any other."]
     if kept is not None and any(
-        plan.loss_of(client, int(releases[client])).epsilon(plan.dp.delta) > targets[client]
+        plan.loss_of(client, int(releases[client])).epsilon(plan.delta) > targets[client]
         for client in np.unique(np.stack([places.reshape(-1), noises]), True, axis=1)[1].tolist()
     ):
         notes.append(
@@ -62,6 +62,6 @@ def calibrated_by_client(plan: PrivacyPlan, names: Sequence[str], kept: KeptNois
 
 def _least(plan: PrivacyPlan, examples: int, releases: int, target: float) -> float:
     def epsilon_at(noise: float) -> float:
-        return replace(plan, noise=noise).client_loss(examples, releases).epsilon(plan.dp.delta)
+        return replace(plan, noise=noise).client_loss(examples, releases).epsilon(plan.delta)
 
     return least_noise(epsilon_at, float(target))

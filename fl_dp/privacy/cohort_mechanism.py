@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fl_dp.privacy.clipping import Clipped
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import NoisySum, clipped_contribution
@@ -21,7 +22,7 @@ class ClippedSum:
 
     total: Tensor
     weight: int
-    within_bound: int
+    within_bound: float
     diagnostics: Diagnostics
 
 
@@ -45,7 +46,7 @@ def clip_stack(
     clipped = total.add_many(updates, weights)
     diagnostics.observe(clipped)
     weight = len(examples) if plan.private else int(examples.sum())
-    return ClippedSum(total.signal, weight, int(clipped.within_bound.sum()), diagnostics)
+    return ClippedSum(total.signal, weight, _count(plan, clipped), diagnostics)
 
 
 def clip_one(
@@ -56,7 +57,15 @@ def clip_one(
     diagnostics, weight = Diagnostics(), 1 if plan.private else examples
     diagnostics.observe(clipped)
     total = contribution.signal if weight == 1 else contribution.signal * weight
-    return ClippedSum(total, weight, int(clipped.within_bound), diagnostics)
+    return ClippedSum(total, weight, _count(plan, clipped), diagnostics)
+
+
+def _count(plan: PrivacyPlan, clipped: Clipped) -> float:
+    """How many updates adaptive clipping takes to be within the bound."""
+    if not plan.zero_updates_abstain:
+        return int(clipped.within_bound.sum())
+    is_zero = (clipped.norms == 0) | ~clipped.finite
+    return float(torch.where(is_zero, 0.5, clipped.within_bound.double()).sum())
 
 
 class CohortMechanism:
@@ -67,7 +76,7 @@ class CohortMechanism:
         self._sum = NoisySum.empty(plan, device, bound)
         self.diagnostics = Diagnostics()
         self.weight = 0
-        self.within_bound = 0
+        self.within_bound = 0.0
 
     def add(self, part: ClippedSum) -> None:
         self._sum.add_clipped(part.total)

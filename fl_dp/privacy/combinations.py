@@ -28,6 +28,17 @@ def stated_noise(dp: DpConfig) -> float:
     return (getattr(dp, noise_key(dp)) or 0.0) if mechanism_of(dp).private else 0.0
 
 
+def takes_default_noise(dp: DpConfig) -> bool:
+    """Whether no multiplier and no target is given. Laplace noise has no default."""
+    takes_multiplier = mechanism_of(dp).private and noise_key(dp) == "noise_multiplier"
+    return takes_multiplier and dp.noise_multiplier is None and not dp.has_target
+
+
+def is_calibrated(dp: DpConfig) -> bool:
+    """Whether the noise follows from an ε, and so from the clients and the rounds."""
+    return dp.has_target or takes_default_noise(dp)
+
+
 def samples_by_poisson(config: Config) -> bool:
     if config.clients.sampling == "auto":
         return trust_of(config.dp).trusts_server and not config.dp.correlated
@@ -37,6 +48,10 @@ def samples_by_poisson(config: Config) -> bool:
 def _has_no_noise(dp: DpConfig) -> bool:
     # A target replaces any stated noise, but a stated zero says that none is wanted.
     return not mechanism_of(dp).private or getattr(dp, noise_key(dp)) == 0
+
+
+def _needs_no_scale(dp: DpConfig) -> bool:
+    return noise_key(dp) == "noise_multiplier" or dp.target_epsilon is not None
 
 
 def _server_adds_noise(dp: DpConfig) -> bool:
@@ -58,7 +73,11 @@ REFUSALS = {
         "Use dp.trust=local or dp=update_gaussian.",
     ),
     "laplace_needs_its_scale": Refusal(
-        lambda c: getattr(c.dp, noise_key(c.dp)) is None and not c.dp.target_epsilon,
+        lambda c: (
+            noise_key(c.dp) == "laplace_scale"
+            and c.dp.laplace_scale is None
+            and not c.dp.target_epsilon
+        ),
         "dp={c.dp.mechanism} does not use dp.noise_multiplier. Set dp.laplace_scale, or "
         "dp.target_epsilon.",
     ),
@@ -124,7 +143,7 @@ REFUSALS = {
         "dp.client_epsilon=null.",
     ),
     "per_client_needs_target": Refusal(
-        lambda c: c.dp.per_client and not _has_no_noise(c.dp) and not c.dp.has_target,
+        lambda c: c.dp.per_client and not _has_no_noise(c.dp) and not is_calibrated(c.dp),
         "dp.calibrate=per_client finds each client's noise from a target. Set dp.target_epsilon "
         "or dp.client_epsilon, or dp.calibrate=shared to use dp.noise_multiplier.",
     ),

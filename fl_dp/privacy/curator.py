@@ -4,11 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.combinations import GREATEST_SCALE, LEAST_BOUND
-from fl_dp.privacy.mechanism import NoisySum
+from fl_dp.privacy.mechanism import NoisySum, noised
+from fl_dp.privacy.noise import Gaussian
 from fl_dp.privacy.plan import PrivacyPlan
 
 
@@ -29,7 +31,7 @@ class Curator:
         total = NoisySum(plan, total=total).release(scale, [stream], self._noise_state)
         return total / self._plan.sampler.per_round
 
-    def adapt(self, within_bound: int, replies: int, round_number: int) -> None:
+    def adapt(self, within_bound: float, replies: int, round_number: int) -> None:
         """Move the bound towards the target quantile of norms, after the round's noise is drawn.
 
         The geometric update of Andrew, Thakkar, McMahan and Ramaswamy 2021.
@@ -38,8 +40,9 @@ class Curator:
         if not settings.enabled:
             return
         # Centred bits: each client adds ½ or -½, and one that is absent 0.
-        count = within_bound - replies / 2
-        count += self._plan.count_noise * self._plan.stream("count", 0, round_number).normal(1)[0]
+        exact = torch.tensor([within_bound - replies / 2], dtype=torch.float64)
+        stream = self._plan.stream("count", 0, round_number)
+        count = float(noised(Gaussian(), stream, self._plan.count_noise, exact))
         fraction = min(max(0.5 + count / self._plan.sampler.per_round, -1.0), 2.0)
         bound = self.clipper.bound * math.exp(-settings.lr * (fraction - settings.quantile))
         self.clipper = replace(self.clipper, bound=min(max(bound, LEAST_BOUND), GREATEST_SCALE))

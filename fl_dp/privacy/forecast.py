@@ -55,7 +55,7 @@ def _within_servers_cap(plan: "PrivacyPlan", turns: int) -> tuple[int, int]:
 def _within_own_cap(plan: "PrivacyPlan", client: int) -> int:
     return _affordable(
         plan,
-        lambda count: plan.loss_of(client, count).epsilon(plan.dp.delta),
+        lambda count: plan.loss_of(client, count).epsilon(plan.delta),
         math.ceil(plan.rounds * plan.sampler.rate),
     )
 

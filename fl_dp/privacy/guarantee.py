@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fl_dp.privacy.accounting import PrivacyLoss, SampledClients, UnlikeClients
 
 Unit = Literal["client", "example"]
-Relation = Literal["replace_one", "zero_out", "add_remove"]
+Relation = Literal["replace_one", "zero_out"]
 # The units whose releases may be Poisson samples, as far as a client can know.
 SAMPLED_UNITS: tuple[Unit, ...] = ("example",)
 

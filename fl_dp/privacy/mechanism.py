@@ -1,5 +1,6 @@
 """Clip, then noise. Clients, cohorts, steps of DP-SGD and the server all use `NoisySum`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from fl_dp.privacy.randomness import SeededStream, Stream
 
 # Where torch's saved CPU generator holds its Mersenne Twister, in 64-bit words.
 _TWISTER_START, _TWISTER_WORDS = 3, 624
+# The grid is this many powers of two below the noise's scale, and no finer than the least.
+_GRID_BITS, _LEAST_GRID_EXPONENT = 20, -500
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ class NoisySum:
     ) -> Tensor:
         """A new tensor, with a draw at `scale` from each stream. `state` is advanced in place."""
         distribution, total = self._distribution, self.signal
-        for stream in streams if scale else ():
+        if not scale:
+            return total.clone()
+        for stream in streams:
             if not distribution.stateful:
                 noise = draw_noise(distribution, stream, scale, total)
             elif state is None:
@@ -94,7 +99,7 @@ class NoisySum:
                 correlated, state[:] = distribution.correlate(fresh, list(state))
                 noise = scale * correlated
             total = noise.add_(total)
-        return total.clone() if total is self.signal else total
+        return _on_grid(total.clone() if total is self.signal else total, scale)
 
     def _include(self, term: Tensor) -> None:
         if self._total is None:
@@ -103,6 +108,26 @@ class NoisySum:
             self._total += term
         else:
             self._total, self._made_here = self._total + term, True
+
+
+def noised(distribution: Noise, stream: Stream, scale: float, values: Tensor) -> Tensor:
+    """`values` with noise, in float64. The caller answers for their sensitivity."""
+    if not scale:
+        return values.to(torch.float64, copy=True)
+    total = draw_noise(distribution, stream, scale, values).add_(values)
+    rounded = _on_grid(total.clone(), scale)
+    # A value that overflows on the way is so large that it lies on the grid already.
+    return torch.where(rounded.isinf(), total, rounded)
+
+
+def _on_grid(total: Tensor, scale: float) -> Tensor:
+    """Round a noised sum, in place, to a power of two that follows from its public `scale`.
+
+    Which floats a sum can come to depends on what the noise was added to, so its low bits would
+    show that (Mironov 2012). Every point of the grid can come of any signal.
+    """
+    exponent = max(math.frexp(scale)[1] - 1 - _GRID_BITS, _LEAST_GRID_EXPONENT)
+    return total.mul_(2.0**-exponent).round_().mul_(2.0**exponent)
 
 
 def draw_noise(distribution: Noise, stream: Stream, scale: float, like: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dp.config.schema import BudgetConfig, DpConfig
+from fl_dp.config.schema import Adversary, BudgetConfig, DpConfig
 from fl_dp.privacy.accounting import PrivacyLoss, SampledClients, UnlikeClients
 from fl_dp.privacy.choices import Mechanism
 from fl_dp.privacy.client_noise import ClientNoise
@@ -61,6 +61,8 @@ class PrivacyPlan:
     own_releases: int | None = None
     # In a plan from `for_trial`: it stands for the sampler's, but for the order of the turns.
     noise_seed: int | None = None
+    # Against whom the noise was calibrated, for a target or by default.
+    calibrated_against: Adversary | None = None
     # The deployment whose noise this plan simulates. Its guarantee is not this plan's.
     projected: "PrivacyPlan | None" = field(default=None, repr=False)
 
@@ -75,7 +77,7 @@ class PrivacyPlan:
         target = float(own.targets[client]) if self.dp.has_target else None
         noise = float(own.noises[client])
         dp = replace(self.dp, calibrate="shared", client_epsilon=None, target_epsilon=target)
-        releases = int(own.releases[client])
+        releases = int(own.releases[client]) if self.dp.has_target else None
         return replace(self, dp=dp, noise=noise, by_client=None, own_releases=releases)
 
     def for_trial(self, bound: float, seed: int) -> "PrivacyPlan":
@@ -86,6 +88,16 @@ class PrivacyPlan:
             clipper=replace(self.clipper, bound=bound) if self.private else self.clipper,
             noise_seed=seed,
         )
+
+    @property
+    def delta(self) -> float:
+        assert self.dp.delta is not None, "make_plan fills it in"
+        return self.dp.delta
+
+    @property
+    def units(self) -> int:
+        """How many there are to protect."""
+        return count_units(self.mechanism, self.client_sizes, self.sampler.population)
 
     @property
     def private(self) -> bool:
@@ -210,6 +222,14 @@ class PrivacyPlan:
         batch = min(self.batch_size, int(self.client_sizes[client]))
         return batch / float(self.by_client.noises[client])
 
+    @property
+    def zero_updates_abstain(self) -> bool:
+        """Whether a zero update counts as half within the bound, and so adds no centred bit.
+
+        Sampling amplifies only between a client and one that adds nothing, to the count too.
+        """
+        return self.dp.adaptive.enabled and self.sampler.poisson
+
     # Accounting
 
     def client_loss(self, examples: int, releases: int = 1) -> PrivacyLoss:
@@ -264,7 +284,7 @@ class PrivacyPlan:
         """The worst client's guarantees, after what `log` records."""
         if not self.noise:
             reason = "no noise was added" if self.private else "dp=none adds no protection"
-            nothing = Guarantee(None, self.dp.delta, self.unit, "replace_one", reason)
+            nothing = Guarantee(None, self.delta, self.unit, "replace_one", reason)
             return Guarantees(nothing, nothing)
         return self.trust.guarantees(self, log)
 
@@ -313,7 +333,7 @@ class PrivacyPlan:
         if self.budget.max_epsilon is None:
             return True
         loss = self.loss_of(client, int(log.releases[client]) + 1)
-        return loss.epsilon(self.dp.delta) <= self.budget.max_epsilon
+        return loss.epsilon(self.delta) <= self.budget.max_epsilon
 
     def ledger_epoch(self, round_number: int) -> str:
         period = self.budget.period_rounds
@@ -324,13 +344,15 @@ class PrivacyPlan:
         return not self.dp.has_target or number <= self.rounds
 
     def covers_release(self, log: SpendingLog, client: int) -> bool:
-        """A client's own noise is calibrated for its own turns, and no more."""
-        return self.by_client is None or log.releases[client] < self.by_client.releases[client]
+        """A client's own target sets the noise for its own turns, and no more."""
+        if self.by_client is None or not self.dp.has_target:
+            return True
+        return bool(log.releases[client] < self.by_client.releases[client])
 
     # What each `Trust` builds its guarantees from
 
     def guarantee(self, loss: PrivacyLoss, relation: Relation) -> Guarantee:
-        delta = 0.0 if self.pure else self.dp.delta
+        delta = 0.0 if self.pure else self.delta
         claimed_by = self.own_noise.name if self.own_noise else None
         return Guarantee(loss, delta, self.unit, relation, claimed_by=claimed_by)
 
@@ -347,14 +369,14 @@ class PrivacyPlan:
         """Against the public, after `rounds` in which no client made more than `releases`."""
         if self.sampler.poisson:
             loss = PrivacyLoss.gaussian(self._noise_per_sensitivity, self.sampler.rate, rounds)
-            return self.guarantee(loss, "add_remove")
+            return self.guarantee(loss, "zero_out")
         return self.guarantee(self._zero_out_loss(rounds, releases), "zero_out")
 
     def example_guarantee(self, releases: NDArray[np.int64]) -> Guarantee:
         """Over all of a client's Poisson-sampled steps (Abadi et al. 2016), for the worst one."""
         clients = self._sampled_clients(releases)
-        loss = clients.worst(lambda loss: loss.epsilon(self.dp.delta))
-        return replace(self.guarantee(loss, "add_remove"), clients=clients)
+        loss = clients.worst(lambda loss: loss.epsilon(self.delta))
+        return replace(self.guarantee(loss, "zero_out"), clients=clients)
 
     @property
     def _sensitivity(self) -> Sensitivity:
@@ -409,6 +431,10 @@ class PrivacyPlan:
         facts += [self.by_client.noises] if self.by_client else []
         _, firsts, kinds = np.unique(np.stack(facts), True, True, axis=1)
         return firsts.tolist(), kinds.reshape(-1)
+
+
+def count_units(mechanism: Mechanism, client_sizes: NDArray[np.int64], population: int) -> int:
+    return int(client_sizes.sum()) if mechanism.clips_examples else population
 
 
 def _rounded_up(counts: NDArray[np.int64], limits: NDArray[np.int64]) -> NDArray[np.int64]:

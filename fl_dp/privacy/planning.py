@@ -10,7 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import bdtr, betainc
 
-from fl_dp.config.schema import MAX_CLIENTS, BudgetConfig, Config, DpConfig, ProjectionConfig
+from fl_dp.config.schema import (
+    MAX_CLIENTS,
+    Adversary,
+    BudgetConfig,
+    Config,
+    DpConfig,
+    ProjectionConfig,
+)
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
 from fl_dp.privacy.calibration import least_noise
@@ -25,15 +32,19 @@ from fl_dp.privacy.combinations import (
     noise_key,
     samples_by_poisson,
     stated_noise,
+    takes_default_noise,
 )
 from fl_dp.privacy.correlated import Banded, Buffered
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.privacy.noise import BUILT_IN, Noise
 from fl_dp.privacy.own_noise import own_noise
-from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.plan import PrivacyPlan, count_units
 from fl_dp.privacy.projection import simulation_of
 from fl_dp.privacy.sampler import Sampler
 
+# What the noise is chosen for, where neither it nor a target is given.
+DEFAULT_EPSILON = 8.0
+_GREATEST_DEFAULT_DELTA = 1e-5
 # The fraction of rounds that dropout may abort when dp.min_replies is left to us.
 _ABORTED_FRACTION = 0.01
 
@@ -43,6 +54,19 @@ def with_cohort(config: Config, population: int) -> Config:
     clients = replace(config.clients, count=population)
     per_round = clients.cohort or max(1, population // 4)
     return replace(config, clients=replace(clients, per_round=per_round))
+
+
+def default_delta(units: int) -> float:
+    """Below one over the units: at that δ, a mechanism may expose one of them outright."""
+    return min(_GREATEST_DEFAULT_DELTA, float(f"1e-{len(str(units))}"))
+
+
+def standalone_config(config: Config) -> Config:
+    """For parties that each plan alone. None knows the others' sizes, so each has its own noise."""
+    by_size = takes_default_noise(config.dp) and mechanism_of(config.dp).sizes_are_public
+    if not by_size or config.clients.count is None:
+        return config
+    return replace(config, dp=replace(config.dp, calibrate="per_client"))
 
 
 def standalone_population(config: Config, examples: int) -> list[int]:
@@ -70,7 +94,7 @@ def follows_model(config: Config) -> bool:
     return mechanism.private and (other_norm or not is_plain)
 
 
-def target_adversary(dp: DpConfig) -> str:
+def target_adversary(dp: DpConfig) -> Adversary:
     return dp.target_adversary or trust_of(dp).adversary
 
 
@@ -85,17 +109,19 @@ def make_plan(
     summed: bool = True,
     kept_strategy: Sequence[float] = (),
     may_project: bool = False,
+    real_server: bool = False,
 ) -> PrivacyPlan:
     """The plan for released tensors of `tensor_sizes`, and clients with `client_sizes` examples.
 
     Only `dp_sgd` reads the clients' sizes; other mechanisms just count them. `kept_noise` is what
-    a target gave when a resumed run began. `names` are the clients' ids, if they are not their
+    was calibrated when a resumed run began. `names` are the clients' ids, if they are not their
     numbers. `noise` takes the place of what the config names.
     `summed` is False if the server combines replies by a rule other than their sum. That is
     post-processing of each release, so both adversaries get the server's ε.
 
     Without `client_sizes` the plan is for `clients.count`, however large, and cannot be run.
     `kept_strategy` is what was fitted of correlated noise when a resumed run began.
+    The default noise is against the public, or against a `real_server` that is not trusted.
     """
     if client_sizes is None and (
         mechanism_of(config.dp).clips_examples or not config.clients.count
@@ -124,6 +150,9 @@ def make_plan(
     check_combination(config, own, summed=summed)
     dp, per_round = config.dp, config.clients.cohort or 1
     mechanism = mechanism_of(dp)
+    dp = replace(dp, delta=dp.delta or default_delta(count_units(mechanism, sizes, population)))
+    # With nothing to protect there is no secret to keep, and a baseline should repeat.
+    dp = replace(dp, secure_rng=dp.secure_rng and mechanism.private)
     sampler = Sampler(population, per_round, samples_by_poisson(config), config.seed)
     distribution = own or _built_in(config, sampler, tuple(kept_strategy))
     adds_up = summed and distribution.standard_normal
@@ -164,6 +193,11 @@ def make_plan(
             plan = calibrated
         else:
             plan = _with_kept_noise(plan, kept_noise, dp.target_epsilon)
+    elif takes_default_noise(dp):
+        adversary = target_adversary(dp) if real_server else dp.target_adversary or "public"
+        plan = _with_default_noise(plan, config, adversary, names, kept_noise)
+    if dp.has_target:
+        plan = replace(plan, calibrated_against=target_adversary(dp))
     _check_noise(plan)
     if own:
         # A loss that it cannot state is refused now, and not after a release.
@@ -196,6 +230,7 @@ def _simulated(config: Config, deployment: PrivacyPlan) -> Config:
     dp = replace(
         dp,
         target_epsilon=None,
+        delta=deployment.delta,
         min_replies=least,
         bands=1,
         correlation="sqrt",
@@ -247,6 +282,34 @@ def _replies_to_count_on(per_round: int, dropout: float) -> int:
         return float(betainc(per_round - replies, replies + 1, dropout))
 
     return bisect_right(range(per_round), _ABORTED_FRACTION, key=chance_of_at_most)
+
+
+def _with_default_noise(
+    plan: PrivacyPlan, config: Config, adversary: Adversary, names: Sequence[str], kept: KeptNoise
+) -> PrivacyPlan:
+    """The noise that a target of ε=8 would get. Unlike a target, it limits nothing."""
+    adversary = "public" if plan.trust.trusts_server else adversary
+    dp = replace(plan.dp, target_epsilon=DEFAULT_EPSILON, target_adversary=adversary)
+    least, planned, notes = _replies(
+        replace(config, dp=dp), plan.sampler.per_round, plan.noise_adds_up
+    )
+    aimed = replace(plan, dp=dp, min_replies=least, planned_replies=planned)
+    if config.clients.dropout:
+        # The rare round with fewer replies would otherwise pass the ε.
+        plan = replace(aimed, dp=plan.dp, notes=notes)
+    if dp.per_client:
+        aimed = calibrated_by_client(aimed, names, kept)
+    elif kept is not None:
+        assert not isinstance(kept, list)
+        aimed = replace(aimed, noise=kept)
+    else:
+        aimed = _calibrated(aimed, DEFAULT_EPSILON)
+    if aimed.dp.adaptive != dp.adaptive:
+        raise InputError(
+            f"dp.adaptive.count_std={dp.adaptive.count_std:g} would spend all of the default "
+            f"ε={DEFAULT_EPSILON:g} on the count. Raise it, or leave it unset."
+        )
+    return replace(plan, noise=aimed.noise, by_client=aimed.by_client, calibrated_against=adversary)
 
 
 def _calibrated(plan: PrivacyPlan, target: float) -> PrivacyPlan:

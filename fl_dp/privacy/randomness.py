@@ -2,19 +2,21 @@
 
 import hashlib
 import math
-import os
+import secrets
 from abc import ABC, abstractmethod
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
+from randomgen import AESCounter
 
 Floats = NDArray[np.float64]
 
 # Below this a uniform draw has too few bits left to resolve a tail.
 _TAIL = 2.0**-16
+# Beyond this NumPy's normals thin out, and near 12 they end.
+_NORMAL_TAIL = 6.0
 
 
 def seeded_generator(
@@ -72,11 +74,9 @@ class Stream(ABC):
     def laplace(self, size: int) -> Floats:
         return np.copysign(self.exponential(size), self.uniform(size) - 0.5)
 
+    @abstractmethod
     def normal(self, size: int) -> Floats:
-        pairs = (size + 1) // 2
-        radius = np.sqrt(2 * self.exponential(pairs))
-        angle = 2 * math.pi * self.uniform(pairs)
-        return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])[:size]
+        """Standard normal."""
 
     def poisson_sample(self, population: int, rate: float) -> NDArray[np.int64]:
         """Each of `range(population)` independently with chance `rate`, in order.
@@ -107,14 +107,27 @@ class SeededStream(Stream):
 
 
 class SecureStream(Stream):
-    """AES-256 in counter mode, under a key from the operating system that is never stored."""
+    """AES in counter mode, under a 128-bit key from the operating system that is never stored."""
 
     def __init__(self) -> None:
-        self._cipher = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+        self._generator = np.random.Generator(AESCounter(key=secrets.randbits(128)))
 
     def uniform(self, size: int) -> Floats:
-        bits = np.frombuffer(self._cipher.update(bytes(8 * size)), np.uint64)
-        return (bits >> np.uint64(11)) * 2.0**-53
+        return self._generator.random(size)
+
+    def normal(self, size: int) -> Floats:
+        draws = self._generator.standard_normal(size)
+        if max(draws.max(initial=0), -draws.min(initial=0)) > _NORMAL_TAIL:
+            far = np.flatnonzero(np.abs(draws) > _NORMAL_TAIL)
+            draws[far] = np.copysign([self._normal_tail() for _ in far], draws[far])
+        return draws
+
+    def _normal_tail(self) -> float:
+        """A normal's magnitude, given that it lies in the tail (Marsaglia 1964)."""
+        while True:
+            first, second = self.exponential(2)
+            if 2 * second > (excess := first / _NORMAL_TAIL) ** 2:
+                return float(_NORMAL_TAIL + excess)
 
 
 class NoDraws(Stream):
@@ -122,6 +135,8 @@ class NoDraws(Stream):
 
     def uniform(self, size: int) -> Floats:
         raise NotImplementedError("This release was planned without noise.")
+
+    normal = uniform
 
 
 class NormalsAhead(Stream):

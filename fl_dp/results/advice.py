@@ -10,8 +10,9 @@ from fl_dp.data.examples import Data, Examples
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
+from fl_dp.privacy.combinations import takes_default_noise
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.planning import target_adversary
+from fl_dp.privacy.planning import DEFAULT_EPSILON
 from fl_dp.privacy.resolution import check_precision
 from fl_dp.results.sites import FEW_SITES
 
@@ -33,24 +34,30 @@ def warnings_for(plan: PrivacyPlan) -> list[str]:
     dp, found = plan.dp, list(plan.notes)
     if experimental := experimental_warning(dp):
         found.append(experimental)
-    against_server = dp.target_epsilon is not None and target_adversary(dp) == "server"
-    if against_server and not plan.mechanism.clips_examples:
-        ratio = noise_to_signal(plan)
-        if ratio > _HOPELESS_NOISE_TO_SIGNAL:
-            others = "dp.trust=central, dp=dp_sgd, more clients a round, or a smaller model"
-            if plan.trust.releases_stand_alone:
-                others = f"dp.target_adversary=public, dp.trust=distributed, {others}"
-            found.append(
-                f"This target leaves at least {ratio:,.0f} times more noise than signal in the "
-                f"average, so the model will learn little or nothing. Try {others}."
-            )
-    if plan.noise and not plan.pure and not plan.mechanism.clips_examples:
-        population = plan.sampler.population
-        if dp.delta * population >= 1:
-            found.append(
-                Note("large_delta", delta=f"{dp.delta:g}", units=f"{population:,} clients")
-            )
+    by_default = takes_default_noise(dp)
+    if (by_default or plan.calibrated_against == "server") and not plan.mechanism.clips_examples:
+        found += _hopeless(
+            plan, f"The default ε={DEFAULT_EPSILON:g}" if by_default else "This target"
+        )
+    if plan.noise and not plan.pure and plan.delta * plan.units >= 1:
+        found.append(
+            Note("large_delta", delta=f"{plan.delta:g}", units=f"{plan.units:,} {plan.unit}s")
+        )
     return found
+
+
+def _hopeless(plan: PrivacyPlan, cause: str) -> list[str]:
+    if not (ratio := noise_to_signal(plan)) > _HOPELESS_NOISE_TO_SIGNAL:
+        return []
+    others = "dp=dp_sgd, more clients a round, or a smaller model"
+    if plan.calibrated_against == "server":
+        others = f"dp.trust=central, {others}"
+        if plan.trust.releases_stand_alone:
+            others = f"dp.target_adversary=public, dp.trust=distributed, {others}"
+    return [
+        f"{cause} leaves at least {ratio:,.0f} times more noise than signal in the average, so "
+        f"the model will learn little or nothing. Try {others}."
+    ]
 
 
 def preset_advice(config: Config, data: Data, *, harmed: bool = False) -> list[str]:

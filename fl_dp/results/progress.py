@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fl_dp.privacy.combinations import takes_default_noise
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import DEFAULT_EPSILON
 from fl_dp.results.folder import Row
 from fl_dp.results.scores import Scores, headline_text
 
@@ -24,6 +26,8 @@ def announce(plan: PrivacyPlan) -> None:
         f"Planned {epsilons_text(planned.server.epsilon, planned.public.epsilon)}",
         flush=True,
     )
+    if plan.noise:
+        print(_noise_text(plan), flush=True)
     if deployment := plan.projected:
         projected = deployment.planned()
         print(
@@ -32,6 +36,17 @@ def announce(plan: PrivacyPlan) -> None:
             f"{epsilons_text(projected.server.epsilon, projected.public.epsilon)}",
             flush=True,
         )
+
+
+def _noise_text(plan: PrivacyPlan) -> str:
+    text = f"The noise is {'secret' if plan.dp.secure_rng else 'seeded'}"
+    chosen = plan.projected or plan
+    if not takes_default_noise(chosen.dp):
+        return f"{text}."
+    return (
+        f"{text}, and by default that for ε={DEFAULT_EPSILON:g} against the "
+        f"{chosen.calibrated_against}. dp.target_epsilon asks for another."
+    )
 
 
 @contextmanager

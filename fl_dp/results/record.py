@@ -61,7 +61,7 @@ def client_privacy(
     losses = [plan.loss_of(client, int(log.releases[client])) for client in firsts]
     if not plan.by_client and len({loss for loss in losses if loss.sampled}) > MOST_SAMPLED_KINDS:
         return {}
-    epsilons = [loss.epsilon(plan.dp.delta) if plan.noise else math.inf for loss in losses]
+    epsilons = [loss.epsilon(plan.delta) if plan.noise else math.inf for loss in losses]
     figures = [
         {
             "epsilon": epsilon if math.isfinite(epsilon) else None,

@@ -9,6 +9,7 @@ from fl_dp.config.compose import load_config
 from fl_dp.config.schema import OPEN_GROUPS, Config, flattened, validated
 from fl_dp.errors import InputError
 from fl_dp.privacy.client_calibration import KeptNoise
+from fl_dp.privacy.combinations import is_calibrated
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.results.checkpoint import Checkpoint
 
@@ -68,8 +69,8 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def kept_noise(config: Config, checkpoint: Checkpoint | None = None) -> KeptNoise:
-    """The noise that a resumed run's target gave when it began, whatever that would give now."""
-    if config.resume is None or not config.dp.has_target:
+    """The noise that was calibrated when a resumed run began, whatever its ε would give now."""
+    if config.resume is None or not is_calibrated(config.dp):
         return None
     checkpoint = checkpoint or Checkpoint.load(Path(config.resume))
     if config.dp.per_client:

@@ -15,8 +15,7 @@ _ADVERSARIES = {
 }
 _QUESTIONS = {
     "replace_one": "which data one {unit} holds",
-    "zero_out": "whether one {unit}'s update or a zero went in",
-    "add_remove": "whether one {unit} is in the training data",
+    "zero_out": "whether one {unit}'s data or a zero went in",
 }
 
 

@@ -76,6 +76,8 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         *setup.data.caveats,
         *outside,
     ]
+    # It may warn, so it comes before the notes are recorded.
+    state_dict = _write_model(state)
     record = {
         "status": status,
         "error": error,
@@ -97,7 +99,6 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         "device": device_name(setup.recipe.network.device),
         "versions": versions(),
     }
-    state_dict = _write_model(state)
     (folder / FROZEN).unlink(missing_ok=True)
     MetricsFile(folder).update(rows)
     # Those of a resumed run would state the earlier, lower ε.

@@ -68,9 +68,12 @@ class RunState:
 
     def _correct(self, checkpoint: Checkpoint) -> None:
         """What an earlier version understated must not outlive it, unnoted or in a row."""
+        network = self.setup.recipe.network
         # Each revision of the guarantee so far came with the format of its number.
         for fault in training_faults(checkpoint.loaded_format, checkpoint.config, self.setup.given):
-            self.warn(fault)
+            # The fingerprint matched, so Datasets that read the same twice now did so then.
+            if fault.code != "old_datasets" or not replays_exactly(self.setup.data, network):
+                self.warn(fault)
         spent = self.plan.spent(self.strategy.log)
         for column, true in (("epsilon_server", spent.server), ("epsilon_public", spent.public)):
             if self.rows and (self.rows[-1][column] or math.inf) < true.epsilon * (1 - 1e-4):

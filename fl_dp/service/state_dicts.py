@@ -14,7 +14,7 @@ from fl_dp.config.schema import Config
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.clipping import rounded_inwards
-from fl_dp.privacy.mechanism import draw_noise, privatise
+from fl_dp.privacy.mechanism import noised, privatise
 from fl_dp.privacy.noise import Gaussian, Laplace, Noise
 from fl_dp.privacy.planning import make_plan
 from fl_dp.privacy.randomness import SecureStream
@@ -82,7 +82,7 @@ def _noised(weights: Any, scale: float, noise: Noise) -> Any:
         return _noised({"weights": weights}, scale, noise)["weights"]
     floats = _Floats(weights)
     values = floats.flat(weights)
-    return floats.rebuilt(values + draw_noise(noise, SecureStream(), scale, values))
+    return floats.rebuilt(noised(noise, SecureStream(), scale, values))
 
 
 def _checked_scale(value: Any, name: str) -> float:

@@ -11,7 +11,9 @@ TWO_TENSORS = (30, 3)
 
 
 def planned(overrides, canaries=1000, adversary=None, *, tensors=TWO_TENSORS, sizes=(20,) * 200):
-    config = load_config(f"rounds=1 clients.per_round=100 device=cpu {overrides}")
+    config = load_config(
+        f"rounds=1 clients.per_round=100 device=cpu dp.secure_rng=false {overrides}"
+    )
     game = make_game(config, make_plan(config, tensors, sizes), canaries, adversary)
     return plan_audit(game, 0.95), config
 

@@ -16,6 +16,7 @@ from fl_dp.privacy import mechanism
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "recover_image.py"
 PUBLIC = "engine=batched rounds=1 clients.count=20 clients.per_round=20 dp.noise_multiplier=0.3"
+PUBLIC += " dp.secure_rng=false"
 
 
 @pytest.fixture

@@ -25,7 +25,8 @@ EXACT = (
 
 
 def prepared(overrides, data=FEW, **given):
-    return prepare(load_config(overrides), Given(train_data=data, test_data=FEW[:4], **given))
+    config = load_config(f"dp.noise_multiplier=0.125 dp.secure_rng=false {overrides}")
+    return prepare(config, Given(train_data=data, test_data=FEW[:4], **given))
 
 
 def train(overrides, **given):
@@ -46,11 +47,11 @@ def change(overrides, **given):
     return strategy.layout.flatten(strategy.arrays) - start
 
 
-def assert_engines_agree(overrides, **given):
+def assert_engines_agree(overrides, atol=1e-9, **given):
     looped = change(f"{overrides} engine=inprocess", **given)
     assert looped.abs().max() > 1e-6
     torch.testing.assert_close(
-        change(f"{overrides} engine=batched", **given), looped, rtol=0, atol=1e-9
+        change(f"{overrides} engine=batched", **given), looped, rtol=0, atol=atol
     )
 
 
@@ -90,7 +91,8 @@ def test_agrees_with_inprocess_across_models_optimisers_and_scopes(model, settin
     ],
 )
 def test_agrees_with_inprocess_across_mechanisms_and_trust(settings):
-    assert_engines_agree(f"{EXACT} {settings}")
+    # A stack's noised sum is rounded to the grid once, and a lone client's release by itself.
+    assert_engines_agree(f"{EXACT} {settings}", atol=0.01 * 2**-20)
 
 
 def test_chunks_change_nothing(monkeypatch):

@@ -11,7 +11,7 @@ from command_line import TINY, ended, result_in, started
 
 
 def test_a_run_prints_plain_lines_and_fills_its_folder(fl_dp, tmp_path):
-    run = fl_dp(f"{TINY} report=true")
+    run = fl_dp(f"{TINY} dp.noise_multiplier=0.125 report=true")
     assert (run.code, run.err) == (0, "")
     assert re.search(r"^Round 2/2  accuracy 0\.\d+  ε server [\d.]+, public [\d.]+$", run.out, re.M)
     assert "Against the server" in run.out and "Against the public" in run.out

@@ -97,7 +97,7 @@ def test_a_study_over_populations_keeps_one_epsilon(fl_dp, tmp_path):
     settings = "dp.trust=central dp.target_epsilon=2 projection.population=800,80,80000000 seed=0"
     study = fl_dp(f"study {TINY} hydra.sweep.dir=study {settings}")
     assert study.code == 0, study.err
-    assert "At a projected public ε of 2 (δ = 1e-05) with 80,000,000 clients," in study.out
+    assert "At a projected public ε of 2 (δ = 1e-08) with 80,000,000 clients," in study.out
     with (tmp_path / "study/summary.csv").open(newline="") as file:
         none, clipped, *rows = csv.DictReader(file)
     assert (none["setting"], clipped["setting"]) == ("No DP", "Clipping only")

@@ -8,7 +8,7 @@ import pytest
 import torch
 from command_line import PATIENCE, TINY, ended, result_in, started
 
-SWEEP = f"-m {TINY} hydra.sweep.dir=sweep"
+SWEEP = f"-m {TINY} dp.noise_multiplier=0.125 hydra.sweep.dir=sweep"
 MODELS = """
 import os, sys, torch
 

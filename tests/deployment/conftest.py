@@ -94,6 +94,7 @@ class Network:
         count = len(self.nodes)
         if "resume=" not in overrides:
             self.output = self.folder / f"run-{next(self._numbers)}"
+            overrides = f"dp.noise_multiplier=0.125 {overrides}"
         settings = {
             "overrides": f"{RUN} data.path=held_out.npz report=false "
             f"clients.count={count} clients.per_round={count} {overrides}",

@@ -17,7 +17,7 @@ from fl_dp.flower.secure_sum import DECLINES
 from fl_dp.results.attendance import ATTENDANCE_CAVEAT, OUTCOMES
 
 MASKED = "dp.trust=distributed dp.noise_multiplier=0.05 dp.min_replies=2"
-DP_SGD = "dp=dp_sgd train.batch_size=40"
+DP_SGD = "dp=dp_sgd dp.noise_multiplier=1 train.batch_size=40"
 STAGES = (Stage.SETUP, Stage.SHARE_KEYS, Stage.COLLECT_MASKED_VECTORS)
 
 

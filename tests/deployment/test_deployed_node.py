@@ -75,7 +75,7 @@ def test_a_breach_is_declined_logged_and_free(network, caplog, policy, overrides
 def test_dp_sgd_is_the_only_way_to_learn_a_nodes_size(network):
     net = network()
     with pytest.raises(RunError, match="dp=dp_sgd is against the policy"):
-        net.run("dp=dp_sgd")
+        net.run("dp=dp_sgd dp.noise_multiplier=1")
     assert not net.nodes[0].sent[0].has_content()
 
 
@@ -92,7 +92,7 @@ def test_dp_sgd_is_the_only_way_to_learn_a_nodes_size(network):
         ("dp", {"noise_multiplier": float("nan")}, "dp.noise_multiplier"),
         ("dp", {"noise_multiplier": 7.0}, "planned another release"),
         ("dp", {"target_epsilon": 1.0}, "must state the noise"),
-        ("dp", {"trust": "central"}, "Poisson"),
+        ("dp", {"trust": "central", "noise_multiplier": 1.0}, "Poisson"),
         ("clients", [], "clients"),
         ("format", 2, "format 1"),
     ],
@@ -224,7 +224,7 @@ def test_under_dp_sgd_a_bad_row_counts_and_only_its_own_gradient_is_lost(network
 
 def test_under_dp_sgd_a_node_whose_size_has_changed_declines(network):
     net = network(mechanisms=["dp_sgd"])
-    net.run("dp=dp_sgd")
+    net.run("dp=dp_sgd dp.noise_multiplier=1")
     node = net.nodes[0]
     np.savez(node.folder / "data.npz", x=np.zeros((5, 20)), y=np.zeros(5))
     assert "number of examples" in node.answer(node.asked[-1]).error.reason

@@ -149,7 +149,7 @@ def test_a_resumed_run_adds_to_its_account(network):
 def test_under_dp_sgd_a_node_that_gives_no_size_is_never_asked_to_train(network):
     net = network(2, mechanisms=["dp_sgd"])
     net.nodes[0].behave = lambda message: Message(RecordDict(), reply_to=message)
-    net.run("dp=dp_sgd train.batch_size=40")
+    net.run("dp=dp_sgd dp.noise_multiplier=1 train.batch_size=40")
     assert net.replies() == [1] and len(net.nodes[0].asked) == 1
 
 

@@ -25,7 +25,7 @@ def stalled(node, monkeypatch, seconds, at):
     ("policy", "overrides", "messages"),
     [
         ({}, "", 1),
-        ({"mechanisms": ["dp_sgd"]}, "dp=dp_sgd train.batch_size=40", 2),
+        ({"mechanisms": ["dp_sgd"]}, "dp=dp_sgd dp.noise_multiplier=1 train.batch_size=40", 2),
         ({"trust": ["distributed"]}, "dp.trust=distributed", 4),
     ],
 )

@@ -28,7 +28,7 @@ def test_a_run_ends_in_the_round_that_nobody_can_pay_for(network, trust, release
     ("policy", "overrides"),
     [
         (SPENT, "clients.per_round=1 rounds=2"),
-        (SPENT | {"mechanisms": ["dp_sgd"]}, "dp=dp_sgd train.batch_size=40"),
+        (SPENT | {"mechanisms": ["dp_sgd"]}, "dp=dp_sgd dp.noise_multiplier=1 train.batch_size=40"),
         ({"max_releases": 1}, "rounds=5"),
         ({"max_releases": 1, "epoch_hours": 10**6}, "rounds=3"),
     ],

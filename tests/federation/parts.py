@@ -17,6 +17,7 @@ from fl_dp.learning.network import Network
 from fl_dp.privacy.planning import make_plan
 from fl_dp.tasks.supervised import Supervised
 
+SEEDED = "dp.secure_rng=false"
 PLAIN_FEDAVG = "server.lr=1 server.momentum=0"
 
 
@@ -60,7 +61,7 @@ def flat(arrays):
 
 def client_for(overrides, model=None, data=None, **more):
     model, data = model or classifier(), labelled(6) if data is None else data
-    return PrivateClient.from_overrides(overrides, model=model, data=data, **more)
+    return PrivateClient.from_overrides(f"{SEEDED} {overrides}", model=model, data=data, **more)
 
 
 def fit(client, number=1, **config):
@@ -76,7 +77,7 @@ class Federation:
     """A client for each of `datasets`, rebuilt for every request as Flower does."""
 
     def __init__(self, overrides, model, datasets, loss=None):
-        config = load_config(f"clients.per_round={len(datasets)} {overrides}")
+        config = load_config(f"{SEEDED} clients.per_round={len(datasets)} {overrides}")
         network = Network(model, config, loss and Supervised(loss))
         plan = make_plan(config, network.layout.sizes, [len(data) for data in datasets])
         self.recipe = Recipe(config, plan, network)

@@ -84,9 +84,14 @@ def epsilons(result, adversary):
         ("dp.trust=distributed dp.noise_multiplier=1", "server", 6.57297),
         ("dp.trust=central dp.noise_multiplier=1 clients.sampling=cyclic", "public", 6.57297),
         ("dp.trust=central dp.noise_multiplier=1 dp.bands=2", "public", 6.57297),
-        ("dp=dp_sgd train.batch_size=10", "server", 6.57297),
+        ("dp=dp_sgd dp.noise_multiplier=1 train.batch_size=10", "server", 6.57297),
         ("dp.trust=central dp.noise_multiplier=1", "public", None),
-        pytest.param("dp=dp_sgd train.batch_size=5", "server", None, marks=pytest.mark.slow),
+        pytest.param(
+            "dp=dp_sgd dp.noise_multiplier=1 train.batch_size=5",
+            "server",
+            None,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_run_stops_by_itself_within_the_cap(small_run, overrides, adversary, expected):
@@ -118,7 +123,7 @@ def test_the_worst_client_sets_epsilon_and_a_smaller_cohort_costs_more(small_run
         ("", 2),
         ("dp.trust=distributed", 1),
         ("dp.trust=central clients.sampling=cyclic", 1),
-        ("dp=dp_sgd train.batch_size=10", 1),
+        ("dp=dp_sgd dp.noise_multiplier=1 train.batch_size=10", 1),
     ],
 )
 def test_releases_are_capped_in_each_period(small_run, overrides, mu):
@@ -157,7 +162,7 @@ TARGET = "dp.target_epsilon=3 clients.count=2 clients.per_round=2 rounds=2"
     "overrides",
     [
         "",
-        "dp=dp_sgd train.batch_size=2",
+        "dp=dp_sgd dp.noise_multiplier=1 train.batch_size=2",
         "dp=update_laplace",
         "dp.target_adversary=public",
         "dp.trust=central",

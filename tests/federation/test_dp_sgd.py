@@ -136,7 +136,7 @@ def test_empty_batches_are_noised_and_counted_as_opacus_counts_them():
     assert abs(np.corrcoef(changes)[0, 1]) < 0.06
     stated = federation.strategy.privacy["server"]
     assert stated["epsilon"] == pytest.approx(opacus_epsilon(0.8, 0.01, 200), abs=0.025)
-    assert (stated["unit"], stated["relation"]) == ("example", "add_remove")
+    assert (stated["unit"], stated["relation"]) == ("example", "zero_out")
 
 
 def test_secure_dropout_masks_have_more_than_a_seed_behind_them(monkeypatch):

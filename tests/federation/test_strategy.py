@@ -42,7 +42,10 @@ def builders(overrides, datasets, *, rebuilt=False):
     [
         "clients.per_round=3",
         "clients.per_round=1 dp.trust=central dp.adaptive.enabled=true",
-        pytest.param("clients.per_round=2 dp=dp_sgd train.batch_size=2", marks=pytest.mark.slow),
+        pytest.param(
+            "clients.per_round=2 dp=dp_sgd dp.noise_multiplier=1 train.batch_size=2",
+            marks=pytest.mark.slow,
+        ),
         "clients.per_round=3 dp=dp_sgd dp.target_epsilon=2 dp.client_epsilon={1:0.5}",
         pytest.param(
             "clients.per_round=2 budget.max_releases=1 budget.period_rounds=4",
@@ -51,7 +54,7 @@ def builders(overrides, datasets, *, rebuilt=False):
     ],
 )
 def test_flowers_own_server_matches_the_inprocess_engine(overrides, run):
-    overrides += " clients.count=4 rounds=6"
+    overrides += " clients.count=4 rounds=6 dp.secure_rng=false"
     given = {"model": classifier(), "train_data": labelled(18), "test_data": labelled(3)}
     result = run(overrides, **given)
     shares = prepare(load_config(overrides), Given(**given)).partition

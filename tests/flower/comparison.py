@@ -8,6 +8,7 @@ import pytest
 import torch
 
 SMALL = "model=linear clients.count=8 clients.per_round=4 train.batch_size=500 train.lr=0.1"
+SMALL += " dp.noise_multiplier=0.125 dp.secure_rng=false"
 
 
 def largest_difference(one, other):

@@ -94,7 +94,7 @@ KEYS = {
     "": "name seed rounds eval_every report compare_sites engine device precision resume objective",
     "data.": "name root normalize validation path test_path label client ignore categorical "
     "decimal image_size lazy header columns missing schema groups text max_length split "
-    "test_fraction subset",
+    "test_fraction subset stratify classes channels",
     "partition.": "name alpha shards_per_client",
     "features.": "name",
     "model.": "name",

@@ -97,7 +97,8 @@ def test_texts_with_labels_get_the_head_that_their_task_needs(run, bert, task):
     settings = f"model=huggingface model.pretrained={bert} task={task} clients.count=1 rounds=0"
     private = "dp=dp_sgd dp.noise_multiplier=0.1 train.optimizer=adam train.lr=0.001 rounds=10"
     private += " server.lr=1 server.momentum=0"
-    before, after = (run(f"{settings} {more}", train_data=pairs) for more in ("", private))
+    given = {"train_data": pairs, "test_data": pairs}
+    before, after = (run(f"{settings} {more}", **given) for more in ("", private))
     assert after.loss < 0.9 * before.loss
     assert not any("slower" in warning for warning in after.warnings)
     assert len(fl_dp.predict(after.folder, TEXTS[:3])) == 3

@@ -74,7 +74,8 @@ def one_step(message, context):
     ],
 )
 def test_the_mod_and_strategy_give_the_weights_and_epsilon_of_a_run(run, tmp_path, settings):
-    overrides = f"{SEEDED} report=false rounds=6 clients.count=8 clients.per_round=4 {settings}"
+    overrides = f"{SEEDED} report=false rounds=6 clients.count=8 clients.per_round=4"
+    overrides += f" dp.noise_multiplier=0.125 {settings}"
     model, clients = model_and_data()
     expected = run(overrides, model=model, train_data=clients, test_data=clients["0"])
 

@@ -18,7 +18,7 @@ ROUNDS, CLIENTS, COHORT, SIZE = 11, 7, 2, 4000
 def test_one_client_moves_the_whitened_run_by_at_most_the_accounted_sensitivity(kind):
     config = load_config(
         f"dp.trust=central dp.bands=3 dp.correlation={kind} dp.noise_multiplier=2 rounds={ROUNDS} "
-        f"clients.per_round={COHORT} server.lr=1 server.momentum=0"
+        f"clients.per_round={COHORT} server.lr=1 server.momentum=0 dp.secure_rng=false"
     )
     plan, start = make_plan(config, [SIZE], [1] * CLIENTS), [np.zeros(SIZE)]
     column = np.pad(plan.distribution.strategy_column, (0, ROUNDS))[:ROUNDS]

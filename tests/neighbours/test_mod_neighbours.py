@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
-from message_api.flower_app import PLAIN, Nodes, adding, arrays_in, everything_in, record
+from message_api.flower_app import PLAIN, SEEDED, Nodes, adding, arrays_in, everything_in, record
 from message_api.handlers import HANDLERS, start
 from neighbours.test_neighbours import View, loss_between, own_noises, table
 
@@ -24,7 +24,7 @@ def overrides_for(config):
     settings = flattened({"dp": asdict(config.dp)}) | {"clients.sampling": config.clients.sampling}
     named = [f"{key}={value}" for key, value in settings.items() if value is not None]
     own = [f"noise=custom noise._target_={target}" for target in config.noise.values()]
-    return " ".join([PLAIN, "clients.count=4 clients.per_round=2 seed=1", *named, *own])
+    return " ".join([PLAIN, "clients.count=4 clients.per_round=2 seed=1", *named, *own, SEEDED])
 
 
 def floats_of(arrays):
@@ -81,12 +81,7 @@ def test_a_handler_moves_what_is_seen_by_at_most_the_accounted_sensitivity(confi
         else:
             pairs = ((name, "nothing") for name in views)
         for a, b in pairs:
-            # One who is absent adds nothing to the count, and a zero update adds a half.
-            other = views[b]
-            if guarantee.relation == "add_remove":
-                half = 0.5 * plan.dp.adaptive.enabled
-                other = View(other.noised_sum, other.noised_count + half, other.replies, 0)
-            costs[adversary, a, b] = loss_between(plan, views[a], other, guarantee)
+            costs[adversary, a, b] = loss_between(plan, views[a], views[b], guarantee)
     assert {case: cost for case, cost in costs.items() if not cost <= ROUNDING} == {}
     assert max(costs.values()) > 0.01
 

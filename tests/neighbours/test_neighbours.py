@@ -130,7 +130,7 @@ class Experiment:
             config,
             engine=engine,
             rounds=1,
-            dp=replace(config.dp, clipping_norm=world.clipping_norm),
+            dp=replace(config.dp, clipping_norm=world.clipping_norm, secure_rng=False),
             partition=replace(config.partition, name="natural"),
             clients=replace(config.clients, per_round=cohort),
             train=replace(config.train, **steps),
@@ -151,15 +151,15 @@ class Experiment:
         self.unit = self.plan.sampler.cohort(1, self.plan.stream("cohort", 0, 1))[0]
         self.changes = FOR_AN_EXAMPLE if by_example else FOR_A_CLIENT
 
-    def view(self, change, absent=False):
+    def view(self, change):
         config, plan, network = self.recipe.config, self.plan, self.recipe.network
         algorithm = self.recipe.algorithm
         strategy = PrivateFedAvg(plan, config.server, network.layout, network.initial, algorithm)
         with opened(self._clients(self.changes[change])) as engine:
             current = strategy.begin_round(1)
-            engine.run_round(strategy, current.cohort[absent:], Disks())
+            engine.run_round(strategy, current.cohort, Disks())
             strategy.finish_round()
-        self.guarantees = self.guarantees if absent else plan.spent(strategy.log)
+        self.guarantees = plan.spent(strategy.log)
         moved = network.layout.flatten(strategy.arrays).double() - self.start
         cohort = plan.sampler.per_round
         count = math.log(strategy.clipping_norm) * cohort / AdaptiveConfig().lr
@@ -169,12 +169,10 @@ class Experiment:
             torch.cat([moved * cohort, extra]).numpy(), count, len(current.replied), current.weight
         )
 
-    def without_the_unit(self, relation, views):
+    def without_the_unit(self, views):
         """The neighbour in which the unit adds nothing, if any data can bring that about."""
         if self.plan.unit == "example":
             return views["nan"]
-        if relation == "add_remove":
-            return self.view("as_it_is", absent=True)
         return None if self.plan.mechanism.clips_weights and self.start.any() else views["no_rows"]
 
     def _clients(self, change):
@@ -280,7 +278,7 @@ def check_neighbours(experiment):
         steps = 1 if guarantee.relation == "replace_one" else 2
         for (a, one), (b, other) in itertools.combinations(views.items(), 2):
             costs[adversary, a, b] = loss_between(own, one, other, guarantee) / steps
-        if steps == 2 and (nothing := experiment.without_the_unit(guarantee.relation, views)):
+        if steps == 2 and (nothing := experiment.without_the_unit(views)):
             for change, view in views.items():
                 costs[adversary, change] = loss_between(own, view, nothing, guarantee)
     assert {case: cost for case, cost in costs.items() if not cost <= ROUNDING} == {}

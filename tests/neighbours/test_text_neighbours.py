@@ -47,7 +47,7 @@ def crowd(head, size):
 
 def prepared(name, overrides, train):
     kind, head, lora = MODELS[name]
-    config = load_config(f"dp.clipping_norm={BOUND} rounds=1 {overrides}")
+    config = load_config(f"dp.clipping_norm={BOUND} rounds=1 dp.secure_rng=false {overrides}")
     return prepare(config, Given(tiny.built(kind, head, lora, width=64), train, crowd(head, 4)))
 
 

@@ -20,6 +20,7 @@ from fl_dp.algorithms.robust import Median, TrimmedMean
 from fl_dp.privacy.sampler import Sampler
 
 PLAIN = "server.lr=1 server.momentum=0 precision=float64"
+PLAIN += " dp.noise_multiplier=0.125 dp.secure_rng=false"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -143,7 +144,9 @@ def test_no_update_moves_the_sum_by_more_than_the_bound(run, trust, value):
     settings = f"{PLAIN} rounds=1 dp.trust={trust} dp.clipping_norm=0.3"
     wild, still = (change(run(settings, algorithm=Returning(v), **given)) for v in (value, 0.0))
     assert still.norm() > 0.1
-    assert (wild - still).norm() == pytest.approx(0.3 if math.isfinite(value) else 0, abs=1e-9)
+    # Each value of a release is rounded to the grid of its noise.
+    rounding = len(wild.flatten()) ** 0.5 * 0.3 * 0.125 * 2**-20
+    assert (wild - still).norm() == pytest.approx(0.3 if math.isfinite(value) else 0, abs=rounding)
 
 
 def test_an_algorithm_sees_the_same_whatever_its_clients_noise(run):

@@ -215,7 +215,7 @@ def test_a_resumed_run_has_its_own_frozen_tensors_whatever_model_it_is_given(
         interrupt_after(2)(row)
 
     with pytest.raises(KeyboardInterrupt):
-        settings = f"rounds=4 report=false hydra.run.dir={folder}"
+        settings = f"rounds=4 report=false dp.secure_rng=false hydra.run.dir={folder}"
         fl_dp.run(settings, model=model, train_data=PAIRS, on_round=stop)
     for file in set(folder.glob("[!.]*")) | kept.keys() if ending == "killed" else ():
         file.write_bytes(kept[file]) if file in kept else file.unlink()

@@ -178,7 +178,7 @@ def test_an_lstm_tags_sequences_of_unequal_length_and_resumes_exactly(run, tmp_p
     assert list(whole.scores) == ["tag_accuracy", "loss"]
     with pytest.raises(KeyboardInterrupt):
         fl_dp.run(
-            f"{settings} report=false hydra.run.dir={tmp_path / 'broken'}",
+            f"{settings} report=false dp.secure_rng=false hydra.run.dir={tmp_path / 'broken'}",
             on_round=interrupt_after(2),
             **given,
         )

@@ -23,6 +23,7 @@ from fl_dp.preparation import Given, prepare
 CLIENTS = {c: TensorDataset(*unequal_images(c)) for c in range(8)}
 GIVEN = {"train_data": CLIENTS, "test_data": CLIENTS[3]}
 SETTINGS = "engine=parallel rounds=3 clients.per_round=6 train.batch_size=4"
+SETTINGS += " dp.noise_multiplier=0.125"
 SCALE = 1.0
 
 

@@ -46,7 +46,8 @@ def test_its_own_epsilon_is_that_of_a_plain_run_with_the_same_noise(run):
     assert projected.noise_multiplier == pytest.approx(
         projected.projection["noise_multiplier"] / 100
     )
-    plain = run(f"{SMALL} dp.trust=central dp.noise_multiplier={projected.noise_multiplier!r}")
+    noise = f"dp.noise_multiplier={projected.noise_multiplier!r} dp.delta=1e-6"
+    plain = run(f"{SMALL} dp.trust=central {noise}")
     assert (projected.privacy, projected.scores) == (plain.privacy, plain.scores)
     assert projected.metrics[-1]["epsilon_public"] == plain.metrics[-1]["epsilon_public"]
     assert "projected_privacy" not in plain.record

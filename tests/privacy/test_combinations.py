@@ -80,7 +80,7 @@ REFUSED = {
     ),
     "per_client_needs_target": (
         "dp.target_epsilon",
-        [{"mechanism": "dp_sgd", "calibrate": "per_client"}],
+        [{"mechanism": "dp_sgd", "calibrate": "per_client", "noise_multiplier": 1.0}],
     ),
     "cap_needs_noise": (
         "budget.max_epsilon",

@@ -1,9 +1,13 @@
+import secrets
+
 import numpy as np
 import pytest
 import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from privacy.plans import plan_for
 from scipy import stats
 
+from fl_dp.privacy import randomness
 from fl_dp.privacy.mechanism import key_torch
 from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
 
@@ -19,6 +23,8 @@ class Scripted(Stream):
 
     def uniform(self, size):
         return np.full(size, next(self._values, 0.5))
+
+    normal = None
 
 
 @pytest.fixture(params=["seeded", "secure"])
@@ -46,11 +52,27 @@ def test_a_poisson_sample_includes_each_member_independently(stream):
 @pytest.mark.parametrize("uniform", [0.0, 2.0**-53, 1 - 2.0**-53])
 def test_noise_is_finite_at_the_ends_of_the_uniform_draw(uniform):
     assert np.isfinite(Scripted(uniform, uniform).laplace(3)).all()
-    assert np.isfinite(Scripted(uniform, uniform).normal(3)).all()
 
 
 def test_laplace_tails_reach_beyond_what_one_uniform_draw_can_resolve():
     assert abs(Scripted(*[0.0] * 10).laplace(1)[0]) > 2 * 53 * np.log(2)
+
+
+def test_secret_draws_are_aes_in_counter_mode_under_a_key_from_the_system(monkeypatch):
+    key = bytes(range(16))
+    monkeypatch.setattr(secrets, "randbits", {128: int.from_bytes(key, "little")}.get)
+    counters = b"".join(number.to_bytes(16, "little") for number in range(50))
+    blocks = Cipher(algorithms.AES(key), modes.ECB()).encryptor().update(counters)
+    expected = (np.frombuffer(blocks, "<u8") >> np.uint64(11)) * 2.0**-53
+    assert np.array_equal(SecureStream().uniform(100), expected)
+
+
+def test_secret_normals_stay_normal_where_their_tail_is_drawn_anew(monkeypatch):
+    monkeypatch.setattr(randomness, "_NORMAL_TAIL", 1.5)
+    normal = SecureStream().normal(60_000)
+    assert stats.kstest(normal, "norm").pvalue > UNLIKELY
+    tail = np.abs(normal[np.abs(normal) > 1.5])
+    assert stats.kstest(tail, stats.truncnorm(1.5, np.inf).cdf).pvalue > UNLIKELY
 
 
 def test_each_seed_purpose_client_and_round_has_its_own_stream():

@@ -72,7 +72,7 @@ def test_central_poisson(per_round, noise, rounds, extra, lower, upper):
     settings = {"trust": "central", "noise_multiplier": noise, **extra}
     plan = plan_for([1] * 100, EIGHT_TENSORS, rounds, per_round, **settings)
     for guarantees in (plan.planned(), spent_by(plan)):
-        check(guarantees.public, lower, upper, "add_remove", extra.get("delta", 1e-5))
+        check(guarantees.public, lower, upper, "zero_out", extra.get("delta", 1e-5))
         assert guarantees.server.as_json()["epsilon"] is None
     assert plan.server_noise(1.0) == pytest.approx(1.0 if "adaptive" in extra else noise)
 
@@ -103,7 +103,7 @@ def test_dp_sgd(examples, batch, noise, steps, lower, upper):
     spent = spent_by(plan)
     assert spent == plan.planned()
     assert spent.public == spent.server
-    assert (spent.server.unit, spent.server.relation) == ("example", "add_remove")
+    assert (spent.server.unit, spent.server.relation) == ("example", "zero_out")
     whole = spent.server.loss + spent.server.loss.gaussian(noise, batch / examples, rest)
     assert lower - 1e-6 <= whole.epsilon(1e-5) <= 1.01 * upper
 
@@ -118,8 +118,8 @@ def test_the_rdp_figure_lies_between_the_tight_one_and_that_of_abadi_et_al():
 def test_the_default_schedule():
     plan = plan_for([4] * 1000, rounds=40, per_round=250)
     for guarantees in (plan.planned(), spent_by(plan)):
-        assert epsilon_text(guarantees.server.epsilon) == "1,495"
-        assert guarantees.public.epsilon == pytest.approx(7.62, abs=0.005)
+        assert epsilon_text(guarantees.server.epsilon) == "1,612"
+        assert guarantees.public.epsilon == pytest.approx(8, abs=0.005)
         assert guarantees.public.relation == "zero_out"
 
 

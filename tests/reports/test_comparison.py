@@ -38,7 +38,7 @@ def test_seeds_give_mean_deviation_count_and_the_worst_epsilon(compared):
         {"given.loss": "hinge"},
         {"versions.fl-dp": "9"},
         {"status": "budget_exhausted"},
-        {"privacy.public.relation": "add_remove"},
+        {"privacy.public.relation": "replace_one"},
         {"per_class": []},
     ],
     ids=str,
@@ -99,7 +99,7 @@ def test_the_plot_has_the_scores_at_their_epsilon_and_both_baselines(compared):
     [
         ("delta", 0.001, "δ = 0.001"),
         ("unit", "example", "one example"),
-        ("relation", "add_remove", "add-remove"),
+        ("relation", "replace_one", "replace-one"),
     ],
 )
 def test_other_terms_get_their_own_marked_curve(compared, key, value, mark):

@@ -22,7 +22,7 @@ store.store("config", {"defaults": ["schema", "_self_"], "depth": 2})
 store.store("mlp", {"theirs": True}, group="model")
 store.store("long", {}, group="rounds")
 
-SMALL = "report=false clients.count=4 rounds=1 dp=dp_sgd train.batch_size=2"
+SMALL = "report=false clients.count=4 rounds=1 dp=dp_sgd train.batch_size=2 dp.secure_rng=false"
 
 
 def make_model():

@@ -13,6 +13,7 @@ from fl_dp.experiment import execute
 from fl_dp.preparation import Given
 
 SMALL = "report=false clients.count=6 clients.per_round=2 train.batch_size=4 rounds=5"
+SMALL += " dp.secure_rng=false"
 STATEFUL = "server.optimizer=adam server.lr=0.05 server.averaging=0.5 dp.noise_multiplier=1.0"
 
 

@@ -24,7 +24,8 @@ EXAMPLE = str(Path(__file__).parents[2] / "examples" / "own_noise.py")
 
 
 def test_it_draws_from_the_plans_streams_and_the_result_says_whose_claim_it_is(tmp_path):
-    own, built_in = start(tmp_path / "a", "report=true", noise=Unflagged()), start(tmp_path / "b")
+    own = start(tmp_path / "a", "dp.noise_multiplier=1 report=true", noise=Unflagged())
+    built_in = start(tmp_path / "b", "dp.noise_multiplier=1")
     torch.testing.assert_close(own.state_dict, built_in.state_dict, rtol=0, atol=0)
     assert own.privacy["public"]["epsilon"] == pytest.approx(built_in.privacy["server"]["epsilon"])
     assert "your own claim" in own.caveats[0]

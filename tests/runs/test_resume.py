@@ -239,9 +239,9 @@ def test_a_damaged_missing_or_newer_checkpoint_is_refused_and_kept(unbroken, tmp
     cases = dict.fromkeys([b"", whole[:-99], bytes(flipped)], "damaged")
     cases |= {
         saved(value): "damaged"
-        for value in ([1], *({"format": n, "contents": "x"} for n in (1, 2)))
+        for value in ([1], *({"format": n, "contents": "x"} for n in (1, 2, 3)))
     }
-    for contents, named in (cases | {saved({"format": 3}): "unknown format 3"}).items():
+    for contents, named in (cases | {saved({"format": 4}): "unknown format 4"}).items():
         (tmp_path / "checkpoint.pt").write_bytes(contents)
         with pytest.raises(InputError, match=named):
             resume(tmp_path)

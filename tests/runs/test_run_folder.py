@@ -29,7 +29,7 @@ def test_result_json_has_the_promised_keys(finished):
     record = record_in(finished.folder)
     assert record == {"format": 1, **finished.record}
     assert (record["status"], record["rounds_completed"]) == ("finished", 5)
-    assert record["noise_multiplier"] == record["config"]["dp"]["noise_multiplier"]
+    assert record["noise_multiplier"] > 0 and record["config"]["dp"]["noise_multiplier"] is None
     assert record["laplace_scale"] is None and record["seeded_noise"] is True
     assert 0 <= record["accuracy"] <= 1 and record["loss"] > 0 and record["versions"]["torch"]
     for adversary, relation in (("server", "replace_one"), ("public", "zero_out")):

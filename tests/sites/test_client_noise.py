@@ -21,6 +21,7 @@ from fl_dp.results.report.reading import read_run
 
 PER_CLIENT = {"mechanism": "dp_sgd", "calibrate": "per_client"}
 BASE = ["dp=dp_sgd", "model=linear", "rounds=4", "clients.per_round=2", "train.batch_size=100"]
+BASE += ["dp.secure_rng=false"]
 TARGETS = {"processed.north": 0.5, "St Mary": 3, "7": 2}
 RUN = [*BASE, "dp.target_epsilon=2", "dp.client_epsilon={processed.north:0.5,St Mary:3}"]
 DATA = {"train_data": sites(), "test_data": rows(40, 9)}

@@ -243,6 +243,9 @@ class Comparison:
             stated = group.aimed_at(adversary)
             if stated["epsilon"] is not None and group.score(score):
                 about = terms(stated) + (", projected" if group.population else "")
+                if self.by_population and stated["delta"] and group.settings["dp.delta"] is None:
+                    # The default δ falls along the curve.
+                    about = f"δ below 1 in the population, {about.partition(', ')[2]}"
                 found[self.line_name(group), about].append(group)
         return {
             key: sorted(groups, key=lambda group: self.position(group, adversary))
