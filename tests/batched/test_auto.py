@@ -84,3 +84,11 @@ def test_a_long_run_on_the_default_engine_says_once_that_auto_is_faster(
     monkeypatch.setattr(choice, "_LONG_SECONDS", long_seconds)
     run(f"{FEW} engine={engine} rounds=3")
     assert capsys.readouterr().out.count("engine=auto runs this faster") == tips
+
+
+@pytest.mark.parametrize("secret", [False, True])
+def test_a_gpu_would_stack_a_model_with_dropout_whatever_the_noise(secret):
+    pairs = [(torch.ones(3) * row, row % 2) for row in range(12)]
+    given = Given(nn.Sequential(nn.Dropout(), nn.Linear(3, 2)), pairs, pairs[4:])
+    setup = prepare(load_config(f"dp.noise_multiplier=1 dp.secure_rng={secret}"), given)
+    assert choice._can_batch(setup.clients)
