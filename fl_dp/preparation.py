@@ -124,7 +124,6 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     data = with_features(data, config.features, choose_device(config.device))
     made = modelled(config, given.model, base, task, data)
     task, data = made.task, made.data
-    before = dict(vars(task))
     network, found, scores = ready_network(
         made.model,
         task,
@@ -161,7 +160,7 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     names = given.names()
     if given.task is not None:
         # What the trial changed is a counter or a cache, and no setting.
-        names["task"] = described(task, [k for k, v in vars(task).items() if before.get(k) is v])
+        names["task"] = described(task, vars(task).keys() - network.task_counters)
     setup = Setup(
         recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained, began_in_0_1
     )

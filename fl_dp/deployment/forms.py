@@ -78,7 +78,7 @@ def labels_as(task: Task | str) -> str:
 def tried_network(config: Config, form: Form, task: Task | str) -> tuple[Network, list[str]]:
     """The network, and what to warn of. A trial on real examples would let them choose a refusal.
 
-    It holds the whole model, so each request puts back whatever training wrote to frozen tensors.
+    It holds the whole model, so each request loads the frozen tensors too.
     """
     sample = form.stand_ins()
     if isinstance(task, str):

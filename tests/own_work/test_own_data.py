@@ -2,6 +2,7 @@ import pickle
 import random
 import subprocess
 import sys
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -29,8 +30,15 @@ def seeded():
 class Noting(Dataset):
     """Notes the draws of all three generators at each read."""
 
-    def __init__(self):
-        self.draws = []
+    # Each client reads a copy, so an attribute would stay empty.
+    by_name: ClassVar = {}
+
+    def __init__(self, name="only"):
+        self.name, self.by_name[name] = name, []
+
+    @property
+    def draws(self):
+        return self.by_name[self.name]
 
     def __len__(self):
         return 4
@@ -43,7 +51,7 @@ class Noting(Dataset):
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
 def test_a_clients_dataset_is_read_afresh_under_a_seed_for_that_client_and_round(run, dp):
     def draws():
-        clients, by_round = {name: Noting() for name in "abc"}, []
+        clients, by_round = {name: Noting(name) for name in "abc"}, []
 
         def collect(row):
             by_round.append([client.draws[-4:] for client in clients.values()])
@@ -282,8 +290,9 @@ def test_a_large_frozen_tensor_that_was_written_unseen_is_never_saved(run):
             return super().forward(inputs)
 
     train = TensorDataset(1000 * INPUTS, PAIRS.tensors[1])
-    with pytest.raises(RuntimeError, match=r"changed the frozen tensor 1\.weight"):
-        run("rounds=1", model=Hiding(*backboned()), train_data=train, test_data=PAIRS)
+    model = Hiding(*backboned())
+    result = run("rounds=1", model=model, train_data=train, test_data=PAIRS)
+    assert torch.equal(result.state_dict["1.weight"], model[1].weight)
 
 
 def test_a_resume_sees_an_edit_to_any_example_in_memory(run):
