@@ -269,7 +269,8 @@ _FAULTS = {
     "old_datasets": _fault(
         "fl-dp before 0.3 trained this run on Datasets that its clients or examples may have "
         "shared. If reading one changed it, as with a generator of its own, the stated ε is too "
-        "low, and the result cannot show whether it did. To release the model, run it again.",
+        "low, and the result cannot show whether it did. Resume it with the same data, which "
+        "checks them where it can, or run it again.",
         certain=False,
     ),
 }

@@ -23,6 +23,7 @@ from fl_dp.data.partition import most_clients, partition, partition_caveats, wit
 from fl_dp.engines.choice import fastest_engine
 from fl_dp.errors import InputError
 from fl_dp.learning.network import choose_device
+from fl_dp.learning.passing import check_source
 from fl_dp.learning.pretrained import Pretrained
 from fl_dp.learning.readying import ready_network
 from fl_dp.modelling import modelled, pinned_base, sizes_model
@@ -113,7 +114,7 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
         requested = "language_model"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        data = _data(config, given, requested, base)
+        data = _data(config, given, requested, base, resumed)
     doubts = [str(w.message) for w in caught if w.category is UserWarning]
     config, data, division = _divided(config, given, data)
     began_in_0_1 = resumed is not None and resumed.first_format == 1
@@ -124,6 +125,7 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     data = with_features(data, config.features, choose_device(config.device))
     made = modelled(config, given.model, base, task, data)
     task, data = made.task, made.data
+    check_source(given.train_data, config)
     network, found, scores = ready_network(
         made.model,
         task,
@@ -201,7 +203,9 @@ def _is_language_modelling(config: Config, given: Given, base: Base | None) -> b
     return base is not None and not base.takes_images and not is_labelled(given.train_data)
 
 
-def _data(config: Config, given: Given, task: Task | str, base: Base | None) -> Data:
+def _data(
+    config: Config, given: Given, task: Task | str, base: Base | None, resumed: Checkpoint | None
+) -> Data:
     if given.train_data is None:
         if given.test_data is not None:
             raise InputError("test_data was given without train_data. Give both, or neither.")
@@ -214,6 +218,7 @@ def _data(config: Config, given: Given, task: Task | str, base: Base | None) -> 
         task = "classification"
     how = reading_for(task, lazy=config.data.lazy, needs_labels=needs_labels)
     how = replace(how, collates=how.collates or base is not None, sizes_model=built_in)
+    how = replace(how, in_order=resumed is not None and resumed.first_format < 3)
     data = from_datasets(given.train_data, given.test_data, config.data, how)
     # The last layer of the user's own model says how many classes they mean.
     if built_in and task == "auto" and len(data.classes) > _MANY_CLASSES:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,9 +19,11 @@ from torch.utils.data import (
 )
 
 from fl_dp.config.schema import DataConfig
+from fl_dp.copying.global_generators import Generators
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records
 from fl_dp.data.forms import LABEL_KEYS, as_tensor, flat_if_single, inputs_and_label, stacked_labels
 from fl_dp.data.limits import check_limit
+from fl_dp.data.readers import each_apart, runs_code
 from fl_dp.data.splits import Rows, Units, held_out_name, split
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.notes import Note
@@ -46,6 +48,10 @@ class Reading:
     needs_labels: bool = False
     # Whether the labels decide how many outputs the model has.
     sizes_model: bool = False
+    # Whose data it is, where each client reads its own. Their random draws then differ.
+    client: int = 0
+    # Whether rows are read through one object, as a run that began before 0.3 stored them.
+    in_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,13 +97,14 @@ def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None
     elif whole:
         labels = labels[cut.train]
     counted = bool(classes) and how.sizes_model and not config.classes
+    unchecked = how.in_order and not own.lazy and not own.clients and _runs_code(train)
     return Data(
         examples,
         held_out,
         classes,
         held_out_name(config.validation),
         None if owners is None else np.searchsorted(cut.clients, owners[cut.train]),
-        (*cut.caveats, *[Note("counted_classes")] * counted),
+        (*cut.caveats, *[Note("counted_classes")] * counted, *[Note("old_datasets")] * unchecked),
         labels=labels,
         client_ids=tuple(units.names[client] for client in cut.clients),
         held_out_clients=scored.clients if cut.held_out is None else {},
@@ -109,7 +116,7 @@ def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
     """One client's, read at once unless `how` is lazy. They may be none, or not finite."""
     if how.lazy:
         return Records.of(_indexable(source, name))
-    items = _read_once(source, name)
+    items = _read_once(source, name, how)
     if how.collates:
         return Records.of(items)
     with suppress(InputError, TypeError, RuntimeError, KeyError):
@@ -125,7 +132,7 @@ def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
 def is_labelled(source: Any) -> bool:
     """Whether the first example is a pair, or a dict with a label. Its form alone decides."""
     sets = source.values() if isinstance(source, Mapping) else [source]
-    example = next((each[0] for each in sets if _is_indexable(each) and len(each)), None)
+    example = next((each[0] for each in sets if is_indexable(each) and len(each)), None)
     if not isinstance(example, Mapping):
         return isinstance(example, tuple) and len(example) > 1
     if "input_ids" in example and np.ndim(example.get("labels", 0)):
@@ -138,7 +145,7 @@ def is_labelled(source: Any) -> bool:
 
 def stacked(pairs: Any, name: str) -> Examples:
     """Any number of (input, label) pairs as two tensors. Errors call them `name`."""
-    return _stacked(_read_once(pairs, name), name)
+    return _stacked(_read_once(pairs, name, Reading()), name)
 
 
 def labels_in(examples: AnyExamples, name: str, most: int | None = None) -> Tensor:
@@ -202,13 +209,17 @@ def _are_small_tensor_pairs(datasets: list[Any]) -> bool:
     return len(forms) == 1 and size <= _MOST_JOINED_BYTES
 
 
-def _is_indexable(source: Any) -> bool:
+def is_indexable(source: Any) -> bool:
     unfit = isinstance(source, IterableDataset | Mapping | str) or hasattr(source, "columns")
     return isinstance(source, Sized) and hasattr(source, "__getitem__") and not unfit
 
 
+def _runs_code(source: Any) -> bool:
+    return not is_indexable(source) or any(runs_code(source, row) for row in range(len(source)))
+
+
 def _indexable(source: Any, name: str) -> Any:
-    if not _is_indexable(source):
+    if not is_indexable(source):
         raise InputError(
             f"{name} is read as clients train, so it must be a Dataset or a list, with a length "
             f"and an index. It is of type {type(source).__name__}."
@@ -216,24 +227,31 @@ def _indexable(source: Any, name: str) -> Any:
     return source
 
 
-def _items(source: Any, name: str) -> Iterator[Any]:
+def _items(source: Any, name: str, how: Reading) -> Iterator[Any]:
     if isinstance(source, DataLoader):
         raise InputError(
             f"{name} is a DataLoader, whose batches would be taken for examples. Give its .dataset."
         )
     # A map-style Dataset need not raise IndexError past its end, so it cannot be iterated.
-    if _is_indexable(source):
+    if is_indexable(source):
         check_limit("rows", len(source), name, "Use a sample of it.")
-        return map(source.__getitem__, range(len(source)))
+        if how.in_order:
+            return map(source.__getitem__, range(len(source)))
+        return each_apart(source, f"{name} {how.client}")
     if not isinstance(source, Iterable):
         raise InputError(f"{name} must be a Dataset with a length, or a list of (input, label).")
     return iter(source)
 
 
-def _read_once(source: Any, name: str) -> list[Any]:
+def _read_once(source: Any, name: str, how: Reading) -> list[Any]:
+    with nullcontext() if how.in_order else Generators(torch.device("cpu")).in_use():
+        return _within_limits(_items(source, name, how), source, name)
+
+
+def _within_limits(read: Iterator[Any], source: Any, name: str) -> list[Any]:
     items: list[Any] = []
     values, sizes = 0, set()
-    for item in _items(source, name):
+    for item in read:
         # A Dataset may refill one buffer.
         items.append(tree_map(_copied, item, is_leaf=_is_list_of_numbers))
         size = sum(map(_values_in, tree_leaves(items[-1], is_leaf=_is_list_of_numbers)))

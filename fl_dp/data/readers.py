@@ -1,13 +1,17 @@
 """Reading a Dataset such that no reader changes what another gets."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from xxhash import xxh32_intdigest, xxh64_intdigest
 
+from fl_dp.copying.generators import reseed, state_of
+from fl_dp.copying.global_generators import seed_globals
 from fl_dp.copying.template import ATOMS, Template
 
 # Reading these runs none of the user's code.
@@ -47,6 +51,26 @@ class Reader:
             made = template.seeded_copy(len(self._copies)) if self._seeded else template.copy()[0]
             self._copies[key] = made
         return self._copies[key]
+
+
+def each_apart(source: Any, salt: str) -> Iterator[Any]:
+    """Every row from a copy of its own, with draws that no other row can shift.
+
+    It seeds the global generators, so the caller puts them back.
+    """
+    templates: dict[int, Template[Any]] = {}
+    first_seed = xxh32_intdigest(salt.encode())
+    for row in range(len(source)):
+        dataset, place = located(source, row)
+        if type(dataset) not in _PLAIN:
+            if id(dataset) not in templates:
+                templates[id(dataset)] = template_of(dataset)
+            dataset, generators = templates[id(dataset)].copy()
+            for generator, _ in generators:
+                # Datasets that were seeded differently stay different.
+                reseed(generator, [xxh64_intdigest(state_of(generator)), first_seed, row])
+            seed_globals((first_seed + row) % 2**32)
+        yield dataset[place]
 
 
 def template_of(dataset: Any) -> Template[Any]:

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -20,7 +21,7 @@ from fl_dp.errors import InputError
 from fl_dp.flower.unstable import NumPyClient
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.network import Network
-from fl_dp.learning.passing import check_passes, check_reads, surroundings_of
+from fl_dp.learning.passing import check_passes, check_reads, check_source, surroundings_of
 from fl_dp.learning.preflight import check_model, fit_task
 from fl_dp.ledger.releases import ReleaseLedger
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
@@ -64,7 +65,9 @@ class PrivateClient(Client, NumPyClient):
         config = standalone_config(load_config(overrides))
         algorithm = server_side_algorithm(config, "PrivateClient")
         requested = requested_task(config, task, loss)
-        examples = client_examples(data, "data", reading_for(requested, lazy=config.data.lazy))
+        how = replace(reading_for(requested, lazy=config.data.lazy), client=client_id)
+        examples = client_examples(data, "data", how)
+        check_source(data, config)
         network = _network(model, config, requested, loss, examples)
         sizes = standalone_population(config, len(examples))
         plan = make_plan(config, network.layout.sizes, sizes, summed=sums(algorithm))

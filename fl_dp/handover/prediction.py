@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from fl_dp.copying.global_generators import seeded
 from fl_dp.data.features import features_of
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.handover.answers import answers
@@ -16,7 +17,6 @@ from fl_dp.handover.fed import fed_predictions, is_fed
 from fl_dp.handover.new_examples import read_new
 from fl_dp.handover.preparation import PREPARATION, Preparation, damaged, read_preparation
 from fl_dp.handover.weights import factory_settings, trained_model
-from fl_dp.learning.generators import seeded
 from fl_dp.learning.network import choose_device
 from fl_dp.learning.precision import arithmetic, weight_type
 from fl_dp.results.folder import CHECKPOINT, MODEL

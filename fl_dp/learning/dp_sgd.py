@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
+from fl_dp.copying.global_generators import Generators
 from fl_dp.data.examples import AnyExamples, Records
 from fl_dp.errors import cause_of
 from fl_dp.learning.example_gradients import example_gradients
-from fl_dp.learning.generators import Generators
 from fl_dp.learning.network import Network
 from fl_dp.learning.training import Steps
 from fl_dp.machine import strict_float32

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from fl_dp.copying.generators import drawn_keys
+from fl_dp.copying.global_generators import seeded
 from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.learning.bucketed import Buckets
 from fl_dp.learning.chain import (
@@ -23,7 +24,6 @@ from fl_dp.learning.chain import (
     patches,
     through,
 )
-from fl_dp.learning.generators import seeded
 from fl_dp.learning.network import Network
 from fl_dp.learning.vectorising import stacked_gradients
 from fl_dp.privacy.contributions import Contributions, Dense, product

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map
 
 from fl_dp.config.schema import Config
 from fl_dp.copying.generators import Key, drawn_keys, state_of
+from fl_dp.copying.global_generators import seeded
 from fl_dp.copying.template import ATOMS, Copy, Template
 from fl_dp.data.examples import AnyExamples, Examples, Records
 from fl_dp.errors import InputError, RunError
-from fl_dp.learning.generators import seeded
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.models import copy_of, load_weights
 from fl_dp.learning.precision import arithmetic, is_mixed, narrow_frozen_matrices, weight_type

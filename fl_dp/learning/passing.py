@@ -12,13 +12,16 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from fl_dp.config.schema import Config
+from fl_dp.copying.global_generators import seeded
 from fl_dp.copying.surroundings import Surroundings, digest
+from fl_dp.data.datasets import is_indexable
 from fl_dp.data.examples import AnyExamples, Records
 from fl_dp.data.keys import listed
 from fl_dp.data.readers import located, runs_code, template_of
 from fl_dp.errors import InputError, is_out_of_memory
-from fl_dp.learning.generators import seeded
 from fl_dp.learning.network import Network
+from fl_dp.privacy.choices import mechanism_of
 
 # Threads and compilers may round one pass in two ways.
 _TOLERANCE, _TOLERANCE_MIXED = 1e-5, 1e-3
@@ -82,6 +85,12 @@ def check_reads(examples: AnyExamples, device: torch.device) -> None:
     for kind, rows in by_kind.items():
         chosen = np.array(rows)[_spread(len(rows), _ROWS_READ)]
         _check_rows(Records.of(examples.source)[chosen], kind.__name__, device)
+
+
+def check_source(source: Any, config: Config) -> None:
+    """The same for a Dataset that was read once, of which the examples no longer tell."""
+    if mechanism_of(config.dp).private and not config.data.lazy and is_indexable(source):
+        check_reads(Records.of(source), torch.device("cpu"))
 
 
 def are_close(first: list[Tensor], again: list[Tensor] | None, tolerance: float) -> bool:

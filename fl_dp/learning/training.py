@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.config.schema import TrainConfig
+from fl_dp.copying.global_generators import torch_seeded
 from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.learning.dense_chain import DenseChain
-from fl_dp.learning.generators import torch_seeded
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.micro_batches import accumulated_gradients
 from fl_dp.learning.network import Network

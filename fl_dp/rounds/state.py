@@ -71,7 +71,7 @@ class RunState:
         network = self.setup.recipe.network
         # Each revision of the guarantee so far came with the format of its number.
         for fault in training_faults(checkpoint.loaded_format, checkpoint.config, self.setup.given):
-            # The fingerprint matched, so Datasets that read the same twice now did so then.
+            # By the fingerprint, lazy Datasets that read the same twice now did so then.
             if fault.code != "old_datasets" or not replays_exactly(self.setup.data, network):
                 self.warn(fault)
         spent = self.plan.spent(self.strategy.log)

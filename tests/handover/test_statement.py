@@ -18,6 +18,7 @@ from fl_dp.results.folder import claimed
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BAR = "This model must not be released."
+SOUND = ("sound", "per_client", "adaptive")
 SECURE = "dp.secure_rng=true dp.noise_multiplier=8"
 
 
@@ -157,8 +158,9 @@ def test_the_names_of_sites_stay_text_for_any_reader_of_yaml(stated, tmp_path):
 @pytest.mark.parametrize("folder", sorted(p.parent for p in FIXTURES.rglob("result.json")), ids=str)
 def test_stored_results_have_a_statement(stated, tmp_path, folder):
     statement, text = stated(shutil.copytree(folder, tmp_path / "run"))
-    assert text.startswith(BAR) and "a further limit" not in text
-    faulty = folder.name in ("adaptive", "batched", "tiny_delta", "dp_sgd")
+    is_sound = folder.parent.name == "runs_v0.2" and folder.name in SOUND
+    assert text.startswith(BAR) != is_sound and "a further limit" not in text
+    faulty = folder.name in ("adaptive", "batched", "tiny_delta", "dp_sgd") and not is_sound
     assert any("fl-dp 0.1" in bar for bar in statement["do_not_release"]) == faulty
 
 

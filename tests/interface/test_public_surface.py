@@ -55,7 +55,8 @@ SIGNATURES = {
     "service.add_gaussian_noise": "weights sigma",
     "service.add_laplace_noise": "weights scale",
     "service.train_client_model": "genesis_model_ipfs_hash account_address effective_network "
-    "initial_model_ipfs_hash model_base_dir gi runtime * allow_pickle model_factory train budget",
+    "initial_model_ipfs_hash model_base_dir gi runtime * allow_pickle model_factory train budget "
+    "device",
 }
 ATTRIBUTES = "Algorithm.weights_by_size Noise.standard_normal Noise.std Noise.strategy_column"
 # What an algorithm's `train` and `step` are given.

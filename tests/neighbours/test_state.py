@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import random
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import fl_dp
 from fl_dp.core.protocol import Request
+from fl_dp.data.datasets import Reading, client_examples
 from fl_dp.data.examples import Records
 from fl_dp.deployment.client import NodeClient
 
@@ -96,6 +98,56 @@ def test_nor_does_it_move_more_on_flower(run, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_example_moves_only_its_own_gradient(run, kind):
     assert 0 < CLIENTS * ROWS * moved(run, BY_EXAMPLE, kind, clients=1) <= 2.002
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "Dataset" in kind])
+def test_nor_does_it_move_more_in_a_dataset_that_is_read_once(run, kind):
+    def trained(outlier):
+        given = world(KINDS[kind](), outlier, clients=1)
+        given["train_data"] = given["train_data"]["c00"].dataset
+        return flat(run(f"{BY_EXAMPLE} clients.count=1", **given).state_dict.values())
+
+    assert 0 < (trained(False) - trained(True)).norm() * CLIENTS * ROWS <= 2.002 * BOUND
+
+
+class Jittered(TensorDataset):
+    """An outlier takes more random numbers than other rows."""
+
+    def __getitem__(self, row):
+        inputs, label = super().__getitem__(row)
+        self.draw(1 + int(inputs.abs().max() > 50))
+        return inputs + float(self.draw(1)[0]), label
+
+
+def jittered(draw, first=0.0):
+    data = Jittered(torch.zeros(6, 1).index_fill(0, torch.tensor(0), first), torch.arange(6) % 2)
+    data.draw = draw
+    return data
+
+
+def read_once(data, name="train_data", client=0):
+    return client_examples(data, name, Reading(client=client)).inputs.flatten()
+
+
+GLOBAL_DRAWS = [
+    lambda count: torch.rand(count),
+    lambda count: np.random.rand(count),
+    lambda count: [random.random() for _ in range(count)],
+]
+
+
+@pytest.mark.parametrize("draw", GLOBAL_DRAWS, ids=["torch", "numpy", "random"])
+def test_a_row_that_is_read_once_shifts_no_others_global_draws(draw):
+    before = torch.get_rng_state()
+    plain, changed = (read_once(jittered(draw, first)) for first in (0.0, 99.0))
+    assert torch.equal(plain[1:], changed[1:]) and torch.equal(torch.get_rng_state(), before)
+    others = read_once(jittered(draw), "test_data"), read_once(jittered(draw), client=1)
+    assert len(torch.cat([plain, *others]).unique()) == 18
+
+
+def test_datasets_that_were_seeded_differently_are_read_differently():
+    first, again, other = (read_once(jittered(np.random.default_rng(s).random)) for s in (0, 0, 1))
+    assert torch.equal(first, again) and len(torch.cat([first, other]).unique()) == 12
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -267,6 +319,14 @@ def using(change, holder):
 def test_state_outside_any_copy_is_refused_by_name(run, change, named, holder):
     with pytest.raises(ValueError, match=f"keeps state outside itself, in .*{named}"):
         run(BY_CLIENT, **world(using(change, holder)))
+
+
+def test_so_is_that_of_a_dataset_that_is_read_once(run):
+    data, cause = Changed(rows(), through_a_global, None), "Dataset Changed keeps state outside"
+    with pytest.raises(ValueError, match=cause):
+        run(BY_CLIENT, model=Head(), train_data=data)
+    with pytest.raises(ValueError, match=cause):
+        fl_dp.PrivateClient.from_overrides("dp=dp_sgd", model=Head(), data=data)
 
 
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])

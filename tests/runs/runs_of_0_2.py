@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from runs.released_runs import steady
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 SHARED = "report=false clients.count=4 clients.per_round=2 train.batch_size=4 rounds=4"
 TABLE = "data=file data.path=train.csv data.label=kind model=linear"
@@ -24,8 +24,24 @@ RUNS = {
     "float64": f"{PUBLIC} precision=float64",
     "generator": SECRET,
     "datasets": SECRET,
+    "read_once": SECRET,
+    "read_lazily": SECRET,
 }
 ENDED = ("sound", "stratified", "float64", "generator", "datasets")
+# Their Datasets draw from a generator.
+AUGMENTED = ("read_once", "read_lazily")
+
+
+class Jittered(Dataset):
+    def __init__(self, pairs):
+        self.pairs, self.generator = pairs, np.random.default_rng(0)
+
+    def __len__(self):
+        return len(self.pairs)
+
+    def __getitem__(self, row):
+        inputs, label = self.pairs[row]
+        return inputs + int(self.generator.integers(4)) / 8, label
 
 
 class Masking(nn.Linear):
@@ -40,10 +56,12 @@ class Masking(nn.Linear):
 
 
 def given_to(name):
-    if name not in ("generator", "datasets"):
+    if name not in ("generator", "datasets", *AUGMENTED):
         return {}
     model = Masking() if name == "generator" else nn.Linear(4, 3)
     for weight in model.parameters():
         weight.data = steady(*weight.shape)
     *sites, test = (TensorDataset(x, x[:, :3].argmax(dim=1)) for x in steady(5, 8, 4))
-    return {"model": model, "train_data": dict(zip("abcd", sites, strict=True)), "test_data": test}
+    train = dict(zip("abcd", map(Jittered, sites) if name in AUGMENTED else sites, strict=True))
+    train = Jittered(sites[0]) if name == "read_once" else train
+    return {"model": model, "train_data": train, "test_data": test}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from command_line import fl_dp as fl_dp
 from runs.run_cases import record_in
-from runs.runs_of_0_2 import ENDED, RUNS, SHARED, given_to
+from runs.runs_of_0_2 import AUGMENTED, ENDED, RUNS, SHARED, given_to
 
 from fl_dp import ClientLedger, predict, run
 from fl_dp.ledger.releases import Budget, Charge, ReleaseLedger
@@ -98,6 +98,13 @@ def test_a_run_on_datasets_exports_once_they_have_been_read_again(fl_dp):
     assert "Datasets" in fl_dp("export datasets out").err
     run("resume=datasets", **given_to("datasets"))
     assert fl_dp("export datasets out").code == 0
+
+
+@pytest.mark.parametrize("name", AUGMENTED)
+def test_one_whose_datasets_kept_state_resumes_and_never_exports(fl_dp, name):
+    for _ in range(2):
+        assert run(f"resume={name}", **given_to(name)).rounds_completed == 4
+        assert "Datasets" in fl_dp(f"export {name} out").err
 
 
 @pytest.mark.parametrize("name", ["sound", "stratified"])

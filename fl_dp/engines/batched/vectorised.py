@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.config.schema import TrainConfig
+from fl_dp.copying.global_generators import drawing_nothing
 from fl_dp.data.examples import Examples
 from fl_dp.engines.batched.dropout import KeyedDropout
 from fl_dp.engines.batched.steps import Step, side_by_side
 from fl_dp.learning.example_gradients import batch_loss
-from fl_dp.learning.generators import drawing_nothing
 from fl_dp.learning.network import Network
 from fl_dp.learning.optimizer import LocalOptimizer
 from fl_dp.learning.vectorising import stacked_gradients

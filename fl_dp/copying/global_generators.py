@@ -45,16 +45,20 @@ class Generators:
         self._states = (random.getstate(), np.random.get_state(), torch.get_rng_state(), gpus)
 
 
+def seed_globals(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    # With the same seed, NumPy's twister would give the same bits as torch's.
+    np.random.seed(seed ^ 0x9E3779B9)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     outside = Generators(device)
     try:
-        torch.default_generator.manual_seed(seed)
+        seed_globals(seed)
         if device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        random.seed(seed)
-        # With the same seed, NumPy's twister would give the same bits as torch's.
-        np.random.seed(seed ^ 0x9E3779B9)
         yield
     finally:
         outside.install()
