@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 
 from fl_dp.privacy.accounting import PrivacyLoss
-from fl_dp.privacy.randomness import Floats, SeededStream, Stream
+from fl_dp.privacy.randomness import Floats, SecureStream, SeededStream, Stream
+
+# With fewer, starting a thread costs more than it saves.
+_VALUES_A_THREAD = 2**17
 
 
 class Sensitivity(NamedTuple):
@@ -117,6 +120,10 @@ class Gaussian(Noise):
         return PrivacyLoss.gaussian(multiplier / sensitivity.l2, steps=participation.releases)
 
     def draw_on(self, stream: Stream, size: int, device: torch.device) -> Tensor:
+        threads = min(torch.get_num_threads(), size // _VALUES_A_THREAD)
+        if threads > 1 and isinstance(stream, SecureStream):
+            # A cipher's normals take longer than seeded ones.
+            return torch.from_numpy(stream.normal_on_threads(size, threads)).to(device)
         if device.type != "cuda" or not isinstance(stream, SeededStream):
             return super().draw_on(stream, size, device)
         # Unlike the CPU's, CUDA's generator keeps all 64 bits of its seed.

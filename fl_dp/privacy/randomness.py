@@ -4,7 +4,7 @@ import hashlib
 import math
 import secrets
 from abc import ABC, abstractmethod
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,21 @@ class SecureStream(Stream):
         return self._generator.random(size)
 
     def normal(self, size: int) -> Floats:
-        draws = self._generator.standard_normal(size)
+        return self._filled(np.empty(size))
+
+    def normal_on_threads(self, size: int, threads: int) -> Floats:
+        """The same distribution, in parts that each have a key of their own."""
+        draws = np.empty(size)
+        own, *others = np.array_split(draws, threads)
+        with ThreadPoolExecutor(threads) as pool:
+            started = [pool.submit(SecureStream()._filled, part) for part in others]
+            self._filled(own)
+        for part in started:
+            part.result()
+        return draws
+
+    def _filled(self, draws: Floats) -> Floats:
+        self._generator.standard_normal(out=draws)
         if max(draws.max(initial=0), -draws.min(initial=0)) > _NORMAL_TAIL:
             far = np.flatnonzero(np.abs(draws) > _NORMAL_TAIL)
             draws[far] = np.copysign([self._normal_tail() for _ in far], draws[far])

@@ -7,8 +7,10 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from privacy.plans import plan_for
 from scipy import stats
 
+from fl_dp.machine import threads
 from fl_dp.privacy import randomness
 from fl_dp.privacy.mechanism import key_torch
+from fl_dp.privacy.noise import Gaussian
 from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
 
 # Secure draws cannot be seeded, so each check allows one false alarm in a billion.
@@ -73,6 +75,13 @@ def test_secret_normals_stay_normal_where_their_tail_is_drawn_anew(monkeypatch):
     assert stats.kstest(normal, "norm").pvalue > UNLIKELY
     tail = np.abs(normal[np.abs(normal) > 1.5])
     assert stats.kstest(tail, stats.truncnorm(1.5, np.inf).cdf).pvalue > UNLIKELY
+
+
+def test_a_large_secret_draw_is_shared_among_threads_and_has_no_part_twice():
+    with threads(3):
+        normal = Gaussian().draw_on(SecureStream(), 2**19 + 1, torch.device("cpu")).numpy()
+    assert len(np.unique(normal)) > 2**19 - 3
+    assert stats.kstest(normal, "norm").pvalue > UNLIKELY
 
 
 def test_each_seed_purpose_client_and_round_has_its_own_stream():
