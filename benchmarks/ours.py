@@ -19,6 +19,8 @@ WORKLOAD = [
     f"train.lr={workload.LEARNING_RATE}",
     f"dp.clipping_norm={workload.CLIP}",
     f"dp.noise_multiplier={workload.NOISE}",
+    # As the peers' noise is.
+    "dp.secure_rng=false",
     # Every round then has the same number of clients, as the peers' do.
     "clients.sampling=cyclic",
     "eval_every=1000",
