@@ -209,6 +209,11 @@ _ABOUT_THE_RUN = {
     "attendance": Kind(
         "Which nodes replied in each round, and why others did not, lies outside the guarantee."
     ),
+    "own_reading": Kind(
+        "Each example of your Dataset must follow from its own record. Mixing in other rows, or "
+        "scaling by figures of them all, lies outside the guarantee.",
+        "The trainers' own code made the examples. The ε takes each to follow from its own record.",
+    ),
     "own_app": Kind(
         "PrivacyMod guards the messages that pass through it. Any other handler of the app, and "
         "whatever the train handler logs, stores or sends by itself, is outside the guarantee.",
@@ -230,6 +235,12 @@ _WARNINGS = {
     "large_delta": Kind(
         "dp.delta={delta} is not below 1 in {units}, so it allows some of them to be exposed "
         "outright. Lower it."
+    ),
+    "shared_state": Kind(
+        "Your code wrote to {names}, which all clients share, on real data and not in its trial. "
+        "If it reads that too, one unit's data reaches another and the ε does not hold.",
+        bar="Its code wrote to a global or a class attribute, which may have carried one unit's "
+        "data to another. Keep that in an attribute of the object, and train it again.",
     ),
     "coarse_weights": Kind(
         "The ε that counts on the sum of the clients' noise does not hold. {cause}",
@@ -269,8 +280,8 @@ _FAULTS = {
     "old_datasets": _fault(
         "fl-dp before 0.3 trained this run on Datasets that its clients or examples may have "
         "shared. If reading one changed it, as with a generator of its own, the stated ε is too "
-        "low, and the result cannot show whether it did. Resume it with the same data, which "
-        "checks them where it can, or run it again.",
+        "low, and the result cannot show whether it did. If they are tensors or lists, resume "
+        "it with the same ones. Otherwise run it again.",
         certain=False,
     ),
 }

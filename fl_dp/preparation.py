@@ -1,6 +1,7 @@
 """From a config to all that a run needs. Whatever is wrong with the input shows here."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +12,10 @@ from torch import nn
 from fl_dp.algorithms.base import Algorithm, sums
 from fl_dp.algorithms.choice import clipped_sizes, requested_algorithm
 from fl_dp.config.schema import AdaptiveConfig, ClientsConfig, Config, ProjectionConfig
+from fl_dp.copying.surroundings import Watch
 from fl_dp.core.recipe import Recipe
 from fl_dp.core.simulated import SimulatedClients
-from fl_dp.data.datasets import from_datasets, is_labelled
+from fl_dp.data.datasets import from_datasets, is_indexable, is_labelled
 from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
 from fl_dp.data.features import with_features
 from fl_dp.data.keys import refuse_classes
@@ -23,8 +25,9 @@ from fl_dp.data.partition import most_clients, partition, partition_caveats, wit
 from fl_dp.engines.choice import fastest_engine
 from fl_dp.errors import InputError
 from fl_dp.learning.network import choose_device
-from fl_dp.learning.passing import check_source
+from fl_dp.learning.passing import watch_of
 from fl_dp.learning.pretrained import Pretrained
+from fl_dp.learning.read_trial import check_source, rows_with_code
 from fl_dp.learning.readying import ready_network
 from fl_dp.modelling import modelled, pinned_base, sizes_model
 from fl_dp.notes import Note
@@ -85,6 +88,7 @@ class Setup:
     score_names: tuple[str, ...] = ()
     pretrained: Pretrained | None = None
     began_in_0_1: bool = False
+    watch: Watch = field(default_factory=Watch)
 
     @property
     def clients(self) -> SimulatedClients:
@@ -112,10 +116,19 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     config, base = pinned_base(config)
     if requested == "auto" and _is_language_modelling(config, given, base):
         requested = "language_model"
+    private = mechanism_of(config.dp).private
+    # A run that began before 0.3 must find the rows that it was trained on.
+    is_old = resumed is not None and resumed.first_format < 3
+    in_order, written = is_old or not private, list[Note]()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        data = _data(config, given, requested, base, resumed)
-    doubts = [str(w.message) for w in caught if w.category is UserWarning]
+        watch = _tried_sources(config, given, in_order=in_order)
+        with watch.reporting_to(written.append):
+            data = _data(config, given, requested, base, in_order=in_order)
+    doubts = [*(str(w.message) for w in caught if w.category is UserWarning), *written]
+    if private and _made_by_code(given.train_data):
+        codes = ["own_reading", *["old_datasets"] * is_old]
+        data = replace(data, caveats=(*data.caveats, *map(Note, codes)))
     config, data, division = _divided(config, given, data)
     began_in_0_1 = resumed is not None and resumed.first_format == 1
     task, inferred = _task(requested, given.loss, data, division, config, began_in_0_1)
@@ -125,7 +138,6 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     data = with_features(data, config.features, choose_device(config.device))
     made = modelled(config, given.model, base, task, data)
     task, data = made.task, made.data
-    check_source(given.train_data, config)
     network, found, scores = ready_network(
         made.model,
         task,
@@ -166,6 +178,7 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     setup = Setup(
         recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained, began_in_0_1
     )
+    setup = replace(setup, watch=watch + watch_of(network) if private else watch)
     if config.engine != "auto":
         return setup
     # The config then names it, so a resumed run keeps it.
@@ -203,8 +216,21 @@ def _is_language_modelling(config: Config, given: Given, base: Base | None) -> b
     return base is not None and not base.takes_images and not is_labelled(given.train_data)
 
 
+def _tried_sources(config: Config, given: Given, *, in_order: bool) -> Watch:
+    watch, private = Watch(), mechanism_of(config.dp).private
+    for source in (given.train_data, given.test_data):
+        if config.data.lazy or isinstance(source, Mapping) or not in_order:
+            watch += check_source(source, private=private)
+    return watch if private else Watch()
+
+
+def _made_by_code(source: Any) -> bool:
+    is_iterable = source is not None and not (isinstance(source, Mapping) or is_indexable(source))
+    return is_iterable or bool(rows_with_code(source))
+
+
 def _data(
-    config: Config, given: Given, task: Task | str, base: Base | None, resumed: Checkpoint | None
+    config: Config, given: Given, task: Task | str, base: Base | None, *, in_order: bool = False
 ) -> Data:
     if given.train_data is None:
         if given.test_data is not None:
@@ -218,7 +244,7 @@ def _data(
         task = "classification"
     how = reading_for(task, lazy=config.data.lazy, needs_labels=needs_labels)
     how = replace(how, collates=how.collates or base is not None, sizes_model=built_in)
-    how = replace(how, in_order=resumed is not None and resumed.first_format < 3)
+    how = replace(how, in_order=in_order)
     data = from_datasets(given.train_data, given.test_data, config.data, how)
     # The last layer of the user's own model says how many classes they mean.
     if built_in and task == "auto" and len(data.classes) > _MANY_CLASSES:

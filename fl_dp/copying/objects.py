@@ -4,6 +4,7 @@ import copyreg
 import enum
 import functools
 import random
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -78,6 +79,9 @@ def reduced(part: Any) -> Reduced | None:
         return _cached, (part.__wrapped__, part.cache_parameters())
     if isinstance(part, torch.jit.ScriptModule):
         return scripted_copy, (Original(part),)
+    if isinstance(part, OrderedDict | Counter) and is_users(kind):
+        # Their own way calls the constructor, which may need arguments.
+        return kind.__new__, (kind,), vars(part) or None, None, iter(part.items())
     if not _goes_by_attributes(kind):
         try:
             own = copyreg.dispatch_table.get(kind)

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ from xxhash import xxh3_128
 from fl_dp.copying import generators
 from fl_dp.copying.code import globals_of, is_users, is_users_module, methods_of
 from fl_dp.copying.template import ATOMS
+from fl_dp.notes import Note
 
 # Whatever is deeper, longer or larger than this is taken for data, and only its size is seen.
 _DEPTH, _ITEMS, _VALUES = 6, 256, 2**22
@@ -37,6 +39,10 @@ class Surroundings:
     def changed(self) -> list[str]:
         return list(dict.fromkeys(self._variables[place][0] for place in self._changed()))
 
+    def containers(self) -> list[Any]:
+        kinds = dict, list, set, deque, SimpleNamespace
+        return [value for value in self._values if isinstance(value, kinds)]
+
     def rewind(self) -> None:
         """Empty the caches that a trial has filled. A write into a tensor stays."""
         for place in self._changed():
@@ -50,6 +56,25 @@ class Surroundings:
     def _changed(self) -> list[int]:
         now = (digest(get()) for _, get, _ in self._variables)
         return [place for place, found in enumerate(now) if found != self._digests[place]]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """For writes that only real data brings about, and that no trial has therefore judged."""
+
+    code: tuple[Any, ...] = ()
+    # The variables that a trial saw change without effect, such as a counter.
+    harmless: frozenset[str] = frozenset()
+
+    def __add__(self, other: "Watch") -> "Watch":
+        return Watch(self.code + other.code, self.harmless | other.harmless)
+
+    @contextmanager
+    def reporting_to(self, warn: Callable[[Note], None]) -> Iterator[None]:
+        before = Surroundings(self.code)
+        yield
+        if names := [name for name in before.changed() if name not in self.harmless]:
+            warn(Note("shared_state", names=", ".join(names)))
 
 
 def digest(value: Any, depth: int = _DEPTH) -> str:
@@ -99,7 +124,7 @@ def _holder(value: Any) -> Any:
 
 def _contents(value: Any) -> Any:
     holder = _holder(value)
-    return None if holder is None or len(holder) > _ITEMS else holder.copy()
+    return None if holder is None else holder.copy()
 
 
 def _variables(code: Iterable[Any]) -> Iterator[_Variable]:

@@ -23,7 +23,7 @@ from fl_dp.copying.global_generators import Generators
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records
 from fl_dp.data.forms import LABEL_KEYS, as_tensor, flat_if_single, inputs_and_label, stacked_labels
 from fl_dp.data.limits import check_limit
-from fl_dp.data.readers import each_apart, runs_code
+from fl_dp.data.readers import each_apart
 from fl_dp.data.splits import Rows, Units, held_out_name, split
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.notes import Note
@@ -50,7 +50,7 @@ class Reading:
     sizes_model: bool = False
     # Whose data it is, where each client reads its own. Their random draws then differ.
     client: int = 0
-    # Whether rows are read through one object, as a run that began before 0.3 stored them.
+    # Whether a Dataset that is read once is read through one object, and not a copy for each row.
     in_order: bool = False
 
 
@@ -97,14 +97,13 @@ def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None
     elif whole:
         labels = labels[cut.train]
     counted = bool(classes) and how.sizes_model and not config.classes
-    unchecked = how.in_order and not own.lazy and not own.clients and _runs_code(train)
     return Data(
         examples,
         held_out,
         classes,
         held_out_name(config.validation),
         None if owners is None else np.searchsorted(cut.clients, owners[cut.train]),
-        (*cut.caveats, *[Note("counted_classes")] * counted, *[Note("old_datasets")] * unchecked),
+        (*cut.caveats, *[Note("counted_classes")] * counted),
         labels=labels,
         client_ids=tuple(units.names[client] for client in cut.clients),
         held_out_clients=scored.clients if cut.held_out is None else {},
@@ -212,10 +211,6 @@ def _are_small_tensor_pairs(datasets: list[Any]) -> bool:
 def is_indexable(source: Any) -> bool:
     unfit = isinstance(source, IterableDataset | Mapping | str) or hasattr(source, "columns")
     return isinstance(source, Sized) and hasattr(source, "__getitem__") and not unfit
-
-
-def _runs_code(source: Any) -> bool:
-    return not is_indexable(source) or any(runs_code(source, row) for row in range(len(source)))
 
 
 def _indexable(source: Any, name: str) -> Any:

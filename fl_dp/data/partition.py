@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 from numpy.random import Generator
+from torch import Tensor
 
 from fl_dp.config.schema import PartitionConfig
-from fl_dp.data.examples import Data, Examples, Partition
+from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
 from fl_dp.data.slots import Slots
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError
@@ -44,12 +45,24 @@ def most_clients(data: Data) -> int:
 
 
 def with_blank(examples: Examples) -> Examples:
-    """With one more, whose gradient is NaN, which clipping turns into zero."""
+    """With one more, which is all NaN and adds nothing to a step."""
     inputs, targets = examples.inputs, examples.targets
     return Examples(
         torch.cat([inputs, torch.full_like(inputs[:1], torch.nan)]),
         torch.cat([targets, torch.zeros_like(targets[:1])]),
     )
+
+
+def without_blanks(examples: AnyExamples, rows: Tensor) -> Tensor:
+    """A model might make something of their NaN."""
+    if not isinstance(examples, Examples) or not examples.inputs.is_floating_point():
+        return rows
+    firsts = examples.inputs
+    while firsts.dim() > 1:
+        firsts = firsts[:, 0]
+    if not firsts[rows].isnan().any():
+        return rows
+    return rows[~examples.inputs[rows].reshape(len(rows), -1).isnan().all(dim=1).cpu()]
 
 
 def _divided(

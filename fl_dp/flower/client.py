@@ -21,8 +21,9 @@ from fl_dp.errors import InputError
 from fl_dp.flower.unstable import NumPyClient
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.network import Network
-from fl_dp.learning.passing import check_passes, check_reads, check_source, surroundings_of
+from fl_dp.learning.passing import check_copies, check_passes, surroundings_of
 from fl_dp.learning.preflight import check_model, fit_task
+from fl_dp.learning.read_trial import check_source
 from fl_dp.ledger.releases import ReleaseLedger
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
 from fl_dp.privacy.planning import make_plan, standalone_config, standalone_population
@@ -65,9 +66,12 @@ class PrivateClient(Client, NumPyClient):
         config = standalone_config(load_config(overrides))
         algorithm = server_side_algorithm(config, "PrivateClient")
         requested = requested_task(config, task, loss)
-        how = replace(reading_for(requested, lazy=config.data.lazy), client=client_id)
+        private = mechanism_of(config.dp).private
+        if private or config.data.lazy:
+            check_source(data, private=private)
+        how = reading_for(requested, lazy=config.data.lazy)
+        how = replace(how, client=client_id, in_order=not private)
         examples = client_examples(data, "data", how)
-        check_source(data, config)
         network = _network(model, config, requested, loss, examples)
         sizes = standalone_population(config, len(examples))
         plan = make_plan(config, network.layout.sizes, sizes, summed=sums(algorithm))
@@ -139,8 +143,7 @@ def _network(
         with suppress(Exception):
             if loss is None:
                 fit_task(network, examples[:4])
+        check_copies(network, examples[:4], before)
         if mechanism_of(config.dp).private:
             check_passes(network, examples[:4], before)
-    if mechanism_of(config.dp).private:
-        check_reads(examples, network.device)
     return network

@@ -57,6 +57,7 @@ _STANDING_LIMITS = (
     "The rest of the run's folder: scores, diagnostics, logs and checkpoints have no noise.",
     "Whatever was done to the data beforehand, any starting weights or pretrained features, and "
     "what the trainers' own code does with data.",
+    "The names and order of a table's columns, and the shape of the inputs, which count as public.",
     "Timing and silence: how long a client takes, and whether it replies.",
     "Floating-point arithmetic. The proofs are for real numbers.",
     "What the model learns about people in general, which also applies to those who gave no data.",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fl_dp.copying.global_generators import Generators
 from fl_dp.data.examples import AnyExamples, Records
+from fl_dp.data.partition import without_blanks
 from fl_dp.errors import cause_of
 from fl_dp.learning.example_gradients import example_gradients
 from fl_dp.learning.network import Network
@@ -38,6 +39,7 @@ def private_steps(
     def gradients(secret: Callable[[], AbstractContextManager[None]]) -> Iterator[Sequence[Tensor]]:
         for _ in range(steps):
             rows = torch.from_numpy(stream.poisson_sample(len(examples), rate))
+            rows = without_blanks(examples, rows)
             seed = _seed(stream) if isinstance(examples, Records) else 0
             with secret(), torch.enable_grad():
                 chunks = example_gradients(

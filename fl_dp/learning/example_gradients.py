@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from fl_dp.copying.generators import drawn_keys
-from fl_dp.copying.global_generators import seeded
+from fl_dp.copying.global_generators import drawing_nothing, seeded
 from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.learning.bucketed import Buckets
 from fl_dp.learning.chain import (
@@ -282,7 +282,8 @@ def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[C
         weights = [weight.clone() for weight in weights]
     options: Any = {"in_dims": (None, 0), "randomness": "different", "may_loop": may_loop}
     loss = batch_loss(network)
-    with network.containing_faults(), torch.enable_grad():
+    no_shared_draws = drawing_nothing() if network.is_copied else nullcontext()
+    with network.containing_faults(), torch.enable_grad(), no_shared_draws:
         gradients, losses = stacked_gradients(loss, weights, singles, **options)
     if any(found.requires_grad for found in (losses, *gradients)):
         raise ValueError("The model reaches a weight other than through its layer.")

@@ -116,6 +116,8 @@ class Network:
         self.steady_shapes: dict[Any, bool] = {}
         # The task's numbers and texts that a copy has changed, and so are not settings.
         self.task_counters: set[str] = set()
+        # The globals that a trial saw change without effect.
+        self.harmless_writes: set[str] = set()
         # A copy's tensors and layers are found by their names.
         self._trained_names = [slot.name for slot in self.layout.slots if not slot.is_buffer]
         self._frozen_by_norm = {

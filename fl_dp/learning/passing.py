@@ -1,10 +1,11 @@
-"""Trials for state that no copy holds, and that would pass from one unit's turn to the next."""
+"""Trials of a model, a task and a loss for state that would pass between their copies."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fl_dp.config.schema import Config
 from fl_dp.copying.global_generators import seeded
-from fl_dp.copying.surroundings import Surroundings, digest
-from fl_dp.data.datasets import is_indexable
+from fl_dp.copying.surroundings import Surroundings, Watch
 from fl_dp.data.examples import AnyExamples, Records
 from fl_dp.data.keys import listed
-from fl_dp.data.readers import located, runs_code, template_of
 from fl_dp.errors import InputError, is_out_of_memory
+from fl_dp.learning.layout import Arrays
 from fl_dp.learning.network import Network
-from fl_dp.privacy.choices import mechanism_of
 
 # Threads and compilers may round one pass in two ways.
 _TOLERANCE, _TOLERANCE_MIXED = 1e-5, 1e-3
@@ -29,7 +27,7 @@ _TOLERANCE, _TOLERANCE_MIXED = 1e-5, 1e-3
 _SCALES = (4.0, -4.0)
 # A counter may act only after a warm-up. It gets so many passes, or as many as cost so much.
 _MOST_PASSES, _MOST_WEIGHTS_PASSED = 256, 2**26
-_ROWS_READ, _ROWS_LOOKED_AT = 8, 1024
+_SEEDS = 16
 
 
 def surroundings_of(network: Network) -> Surroundings:
@@ -37,60 +35,81 @@ def surroundings_of(network: Network) -> Surroundings:
     return Surroundings(network.template().code if network.is_copied else ())
 
 
+def watch_of(network: Network) -> Watch:
+    """To be taken after its trial."""
+    code = network.template().code if network.is_copied else ()
+    return Watch(tuple(code), frozenset(network.harmless_writes))
+
+
 def check_passes(network: Network, sample: AnyExamples, before: Surroundings) -> None:
     """Refuse a model, a task or a loss whose passes change what later ones give."""
-    if not network.is_copied:
+    if not network.is_copied or (examples := _in_memory(network, sample)) is None:
         return
-    if isinstance(sample, Records):
-        try:
-            with seeded(0, network.device):
-                sample = Records.of(sample.opened().read())
-        except Exception:
-            # A fault that matters shows in training, with its cause.
-            return
-    rows = np.arange(len(sample))
-    outcome = partial(_outcome, network, sample[rows])
-    before.rewind()
-    if (first := outcome()) is None:
+
+    def undisturbed(seed: int) -> list[Tensor] | None:
+        before.rewind()
+        return _outcome(network, examples, seed=seed)
+
+    if (first := undisturbed(0)) is None:
         return
-    before.rewind()
-    for disturbance in _disturbances(network, sample):
-        disturbance()
-    if before.changed():
+    firsts: list[list[Tensor] | None] = [first]
+    _disturb(network, examples, before)
+    if written := before.changed():
+        network.harmless_writes = set(written)
+        # What is written may be read only by chance, or after a warm-up.
+        firsts += map(undisturbed, range(1, _SEEDS))
+        _disturb(network, examples, before)
         weights = sum(weight.numel() for weight in network.module.parameters())
-        for _ in range(min(_MOST_PASSES, _MOST_WEIGHTS_PASSED // weights)):
-            outcome()
+        for seed in range(min(_MOST_PASSES, _MOST_WEIGHTS_PASSED // weights)):
+            _outcome(network, examples, seed=seed)
     # The next round's copies would start from the objects that the user gave, as they are now.
     network.in_round(None)
-    tolerance = _TOLERANCE_MIXED if network.mixed else _TOLERANCE
-    if not are_close(first, outcome(), tolerance):
-        network.load(network.initial, training=True)
-        refuse(
-            "One batch gave two results, so the model, the task or the loss",
-            "the model, the task or the loss",
-            before,
-            lambda: network.loss(network.batch(sample[rows])),
-        )
+    for seed, expected in enumerate(firsts):
+        if written:
+            # Or else what is kept of the latest batch would be this very one.
+            _outcome(network, examples[np.full(len(examples), len(examples) - 1)], seed=_SEEDS)
+        if expected and not _agree(network, expected, _outcome(network, examples, seed=seed)):
+            network.load(network.initial, training=True)
+            refuse(
+                "One batch gave two results, so the model, the task or the loss",
+                "the model, the task or the loss",
+                before,
+                lambda: network.loss(network.batch(examples)),
+            )
     before.rewind()
 
 
-def check_reads(examples: AnyExamples, device: torch.device) -> None:
-    """Refuse a Dataset whose reads change one another, though each is of a copy."""
-    if not isinstance(examples, Records) or not len(examples) or examples.are_listed:
+def check_copies(network: Network, sample: AnyExamples, before: Surroundings) -> None:
+    """Refuse what would train otherwise in a copy than as it was given, without a word."""
+    if not network.is_copied or (found := _in_memory(network, sample)) is None:
         return
-    by_kind: dict[type, list[int]] = {}
-    for place in _spread(len(examples), _ROWS_LOOKED_AT):
-        if runs_code(examples.source, row := int(examples.rows[place])):
-            by_kind.setdefault(type(located(examples.source, row)[0]), []).append(row)
-    for kind, rows in by_kind.items():
-        chosen = np.array(rows)[_spread(len(rows), _ROWS_READ)]
-        _check_rows(Records.of(examples.source)[chosen], kind.__name__, device)
+    examples = found[:1] if network.by_example else found
 
+    def outcome(**how: Any) -> list[Tensor] | None:
+        before.rewind()
+        return _outcome(network, examples, **how)
 
-def check_source(source: Any, config: Config) -> None:
-    """The same for a Dataset that was read once, of which the examples no longer tell."""
-    if mechanism_of(config.dp).private and not config.data.lazy and is_indexable(source):
-        check_reads(Records.of(source), torch.device("cpu"))
+    def differs(other: list[Tensor] | None, **how: Any) -> bool:
+        first = outcome(**how)
+        is_steady = first is not None and _agree(network, first, outcome(**how))
+        return bool(first and other and is_steady and not _agree(network, first, other))
+
+    if containers := before.containers():
+        with network.keeping(containers):
+            as_given, names = outcome(), before.changed()
+        if names and differs(as_given):
+            raise InputError(
+                f"The model, the task or the loss holds {listed(names, most=4)}, and also uses it "
+                "as a global. Each client gets a copy of what is held, so the two would part. Pass "
+                "it to every function that needs it, or use the global in all of them."
+            )
+    collates = network.by_example and network.has_own_task and isinstance(examples, Records)
+    if collates and differs(outcome(), collates_apart=True):
+        raise InputError(
+            "The task's collate leaves a value in the task for its loss. Under dp=dp_sgd each "
+            "has a copy of its own, so the loss would not see it. Return it in the batch."
+        )
+    before.rewind()
 
 
 def are_close(first: list[Tensor], again: list[Tensor] | None, tolerance: float) -> bool:
@@ -112,7 +131,9 @@ def refuse(finding: str, holder: str, before: Surroundings, again: Callable[[], 
     if not names and _takes_entropy(again):
         return
     before.rewind()
-    places = "a global variable, a class attribute, a cache or a large array that all copies share"
+    places = (
+        "a global, a class attribute, a cache, a large array or an iterator, which copies share"
+    )
     raise InputError(
         f"{finding} keeps state outside itself, in {listed(names, most=4) if names else places}. "
         "That would carry one unit's data to the next, and the ε would not hold. Keep it in an "
@@ -121,18 +142,45 @@ def refuse(finding: str, holder: str, before: Surroundings, again: Callable[[], 
     )
 
 
+def _in_memory(network: Network, sample: AnyExamples) -> AnyExamples | None:
+    if not isinstance(sample, Records):
+        return sample
+    try:
+        with seeded(0, network.device):
+            return Records.of(sample.opened().read())
+    except Exception:
+        # A fault that matters shows in training, with its cause.
+        return None
+
+
+def _agree(network: Network, first: list[Tensor], again: list[Tensor] | None) -> bool:
+    return are_close(first, again, _TOLERANCE_MIXED if network.mixed else _TOLERANCE)
+
+
 def _outcome(
-    network: Network, examples: AnyExamples, scale: float = 1, *, training: bool = True
+    network: Network,
+    examples: AnyExamples,
+    scale: float = 1,
+    *,
+    seed: int = 0,
+    weights: Arrays | None = None,
+    training: bool = True,
+    collates_apart: bool = False,
 ) -> list[Tensor] | None:
     """The loss and the gradient of a fresh copy, or None if it fails."""
-    network.load(network.initial, training=training)
+    network.load(weights or network.initial, training=training)
     try:
-        with network.seeded(0), torch.set_grad_enabled(training), network.containing_faults():
-            batch = network.batch(examples)
+        with torch.set_grad_enabled(training), network.containing_faults():
+            with network.seeded(seed):
+                # A model may write to its inputs, and these rows are used again.
+                batch = network.batch(examples[np.arange(len(examples))])
             if scale != 1:
                 batch = tree_map_only(Tensor, partial(_scaled, scale), batch)
-            loss = network.loss(batch)
-            parts = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
+            if collates_apart:
+                network.load(network.initial, training=training)
+            with network.seeded(seed):
+                loss = network.loss(batch)
+                parts = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
             return [loss.detach(), torch.cat([part.to_dense().reshape(-1) for part in parts])]
     except Exception as error:
         if is_out_of_memory(error):
@@ -144,53 +192,20 @@ def _scaled(scale: float, tensor: Tensor) -> Tensor:
     return scale * tensor if tensor.is_floating_point() else tensor
 
 
-def _disturbances(network: Network, sample: AnyExamples) -> Iterator[Callable[[], Any]]:
-    """The first has the sample's shape, so that a cache by shape is filled from other values."""
-    last = np.full(len(sample), len(sample) - 1)
+def _disturb(network: Network, sample: AnyExamples, before: Surroundings) -> None:
+    """Passes on other values, with other draws and at other weights."""
+    before.rewind()
+    last, seeds = np.full(len(sample), len(sample) - 1), count(_SEEDS)
     # On a GPU, a value out of range could end the process's use of it.
     for scale in _SCALES if network.device.type == "cpu" else ():
-        yield partial(_outcome, network, sample[last if scale > 0 else np.arange(len(last))], scale)
-    yield partial(_outcome, network, sample[last], training=False)
-    yield partial(_outcome, network, sample[last[:1]])
-    yield partial(_outcome, network, sample[np.zeros_like(last)])
-
-
-def _check_rows(examples: Records, name: str, device: torch.device) -> None:
-    def read(place: int) -> str:
-        with seeded(0, device):
-            try:
-                return digest(examples[place : place + 1].opened().read())
-            except Exception as error:
-                return type(error).__name__
-
-    dataset = located(examples.source, int(examples.rows[0]))[0]
-    template = template_of(dataset)
-    # If this fails, so would every example.
-    template.copy()
-    before = Surroundings(template.code)
-    places = range(len(examples))
-    first = [read(place) for place in places]
-    before.rewind()
-    again = [read(place) for place in reversed(places)][::-1]
-    if first != again:
-        place = next(place for place in places if first[place] != again[place])
-        one = examples[place : place + 1].opened()
-        with seeded(0, device):
-            with suppress(Exception):
-                # Making its copy may take randomness too.
-                one.read()
-            refuse(
-                f"One example was read in two ways, so the Dataset {name}",
-                "the Dataset (and clone a row before you change it in place)",
-                before,
-                one.read,
-            )
-    before.rewind()
-
-
-def _spread(count: int, most: int) -> list[int]:
-    places: list[int] = np.unique(np.linspace(0, count - 1, most).astype(np.int64)).tolist()
-    return places
+        # The first has the sample's shape, so that a cache by shape is filled from other values.
+        _outcome(network, sample[last] if scale > 0 else sample, scale, seed=next(seeds))
+    _outcome(network, sample[last], seed=next(seeds), training=False)
+    _outcome(network, sample[last[:1]], seed=next(seeds))
+    _outcome(network, sample[np.zeros_like(last)], seed=next(seeds))
+    # A running average of the weights stands still at the initial ones.
+    moved = [np.asarray(1.5 * a + 0.1) if a.dtype.kind == "f" else a for a in network.initial]
+    _outcome(network, sample, seed=next(seeds), weights=moved)
 
 
 def _takes_entropy(action: Callable[[], Any]) -> bool:

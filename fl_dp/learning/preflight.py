@@ -14,7 +14,7 @@ from fl_dp.data.examples import AnyExamples, Examples, opened
 from fl_dp.errors import InputError, RunError, cause_of
 from fl_dp.learning.bucketed import trains_in_buckets
 from fl_dp.learning.network import Network
-from fl_dp.learning.passing import check_passes, surroundings_of
+from fl_dp.learning.passing import check_copies, check_passes, surroundings_of
 from fl_dp.learning.per_example import check_layers, fit_for_single_examples
 from fl_dp.learning.resident import digest_of
 from fl_dp.learning.training import descend, ordinary_steps
@@ -44,6 +44,7 @@ def check_model(
     with explained(network, sample):
         fit_task(network, sample)
         doubts = _check_gradients(network, sample, original)
+        check_copies(network, sample, before)
         if mechanism.private:
             check_passes(network, sample, before)
         if not mechanism.clips_examples:

@@ -9,10 +9,8 @@ from fl_dp.data.examples import AnyExamples, Data, Examples
 from fl_dp.data.keys import listed
 from fl_dp.learning.evaluation import scores_on
 from fl_dp.learning.network import Network
-from fl_dp.learning.passing import check_reads
 from fl_dp.learning.preflight import check_model, check_single_example, explained
 from fl_dp.learning.training import examples_used
-from fl_dp.privacy.choices import mechanism_of
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.supervised import Supervised
 
@@ -40,8 +38,6 @@ def ready_network(
         if noises_constants or not found.constants:
             break
         constants.update(found.constants)
-    if mechanism_of(config.dp).private:
-        check_reads(data.train, network.device)
     warnings = found.warnings
     if buffers := sorted(constants or found.constants):
         treated = "get noise, as they did when this run began" if found.constants else "are frozen"

@@ -91,7 +91,8 @@ class Run:
                     return "budget_exhausted"
                 state.exposed = number
                 present = [c for c in current.cohort if not drops_out(config, c, number)]
-                diagnostics = engine.run_round(strategy, present, state.disks)
+                with state.setup.watch.reporting_to(state.warn):
+                    diagnostics = engine.run_round(strategy, present, state.disks)
                 with self._threads_for_the_server():
                     row = self._row(strategy.finish_round(), diagnostics)
                 row["seconds"] = time.perf_counter() - started

@@ -68,11 +68,10 @@ class RunState:
 
     def _correct(self, checkpoint: Checkpoint) -> None:
         """What an earlier version understated must not outlive it, unnoted or in a row."""
-        network = self.setup.recipe.network
         # Each revision of the guarantee so far came with the format of its number.
         for fault in training_faults(checkpoint.loaded_format, checkpoint.config, self.setup.given):
-            # By the fingerprint, lazy Datasets that read the same twice now did so then.
-            if fault.code != "old_datasets" or not replays_exactly(self.setup.data, network):
+            # The Datasets are at hand now, and `prepare` has noted any that could keep state.
+            if fault.code != "old_datasets":
                 self.warn(fault)
         spent = self.plan.spent(self.strategy.log)
         for column, true in (("epsilon_server", spent.server), ("epsilon_public", spent.public)):

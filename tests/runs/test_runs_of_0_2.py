@@ -94,7 +94,7 @@ def test_a_sound_run_exports(fl_dp):
     pd.testing.assert_frame_equal(predict("out", "test.csv"), predict("sound_export", "test.csv"))
 
 
-def test_a_run_on_datasets_exports_once_they_have_been_read_again(fl_dp):
+def test_a_run_on_datasets_exports_once_a_resume_has_seen_that_they_are_tensors(fl_dp):
     assert "Datasets" in fl_dp("export datasets out").err
     run("resume=datasets", **given_to("datasets"))
     assert fl_dp("export datasets out").code == 0
