@@ -240,7 +240,8 @@ _WARNINGS = {
         "Your code wrote to {names}, which all clients share, on real data and not in its trial. "
         "If it reads that too, one unit's data reaches another and the ε does not hold.",
         bar="Its code wrote to a global or a class attribute, which may have carried one unit's "
-        "data to another. Keep that in an attribute of the object, and train it again.",
+        "data to another. Keep state in an attribute of the object, log with `logging`, and train "
+        "it again.",
     ),
     "coarse_weights": Kind(
         "The ε that counts on the sum of the clients' noise does not hold. {cause}",

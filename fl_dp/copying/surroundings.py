@@ -95,9 +95,14 @@ def digest(value: Any, depth: int = _DEPTH) -> str:
         items = value.items() if isinstance(value, dict) else value
         parts = [digest(item, depth - 1) for item in items] if len(value) <= _ITEMS else []
         return xxh3_128(f"{len(value)}{parts}".encode(errors="replace")).hexdigest()
-    if type(value).__module__ in ("logging", "threading") or not type(value).__dictoffset__:
+    if type(value).__module__ in ("logging", "threading"):
         return ""
-    return digest(list(vars(value).values()), depth)
+    try:
+        # An object may hide its attributes, or hand the question on.
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return ""
+    return digest(list(attributes.values()), depth)
 
 
 def _of_array(value: Any) -> str:

@@ -12,6 +12,7 @@ from statistics import median_low
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from fl_dp.config.schema import DataConfig
@@ -152,6 +153,9 @@ def _body(
         more = pa.table(list(map(list, zip(*evened.values(), strict=True))), names=keys)
         rows = np.concatenate([rows, list(evened)])
         table, rows = pa.concat_tables([table, more]).take(rows.argsort()), np.sort(rows)
+    # A run of an earlier version must find the texts that it was trained on.
+    if config.text and not quote and not config.stratify:
+        table = pa.table(list(map(_unquoted, table.columns)), names=keys)
     columns = text_columns(table, header, path, rows, config.decimal)
     if separator == ";" and config.decimal is None:
         _refuse_ambiguous_points(columns)
@@ -183,6 +187,13 @@ def _plainly_quoted(
             "never closed."
         ) from None
     return tidy.getvalue().encode(), '"'
+
+
+def _unquoted(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """As if the file were read as quoted, so that one row's stray mark changes no other's text."""
+    inside = pc.replace_substring_regex(cells, '^ *"(.*)"$', r"\1")
+    is_quoted = pc.match_substring_regex(cells, '^ *"([^"]|"")*"$')
+    return pc.if_else(is_quoted, pc.replace_substring(inside, '""', '"'), cells)
 
 
 def _leaves_quotes_open(content: bytes) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fl_dp.copying.global_generators import seeded
 from fl_dp.copying.surroundings import Surroundings, Watch
@@ -26,7 +26,7 @@ _TOLERANCE, _TOLERANCE_MIXED = 1e-5, 1e-3
 # Other values than the sample's, such as would move a running maximum or minimum.
 _SCALES = (4.0, -4.0)
 # A counter may act only after a warm-up. It gets so many passes, or as many as cost so much.
-_MOST_PASSES, _MOST_WEIGHTS_PASSED = 256, 2**26
+_MOST_PASSES, _MOST_WEIGHTS_PASSED, _MOST_VALUES_PASSED = 256, 2**26, 2**20
 _SEEDS = 16
 
 
@@ -60,7 +60,9 @@ def check_passes(network: Network, sample: AnyExamples, before: Surroundings) ->
         firsts += map(undisturbed, range(1, _SEEDS))
         _disturb(network, examples, before)
         weights = sum(weight.numel() for weight in network.module.parameters())
-        for seed in range(min(_MOST_PASSES, _MOST_WEIGHTS_PASSED // weights)):
+        values = sum(p.numel() for p in tree_leaves(network.batch(examples)) if torch.is_tensor(p))
+        passes = min(_MOST_WEIGHTS_PASSED // weights, _MOST_VALUES_PASSED // (values or 1))
+        for seed in range(min(_MOST_PASSES, passes)):
             _outcome(network, examples, seed=seed)
     # The next round's copies would start from the objects that the user gave, as they are now.
     network.in_round(None)
@@ -138,7 +140,8 @@ def refuse(finding: str, holder: str, before: Surroundings, again: Callable[[], 
         f"{finding} keeps state outside itself, in {listed(names, most=4) if names else places}. "
         "That would carry one unit's data to the next, and the ε would not hold. Keep it in an "
         f"attribute of {holder}, of which each gets a fresh copy. For random numbers, use a "
-        "generator in such an attribute, or the functions of torch, np.random or random."
+        "generator in such an attribute, or the functions of torch, np.random or random: an "
+        "unseeded new generator makes any two results differ."
     )
 
 

@@ -1,7 +1,7 @@
 """The trial of a user's Dataset, before anything is read from it."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,8 @@ from fl_dp.errors import InputError
 from fl_dp.learning.passing import refuse
 
 _ROWS_READ, _ROWS_LOOKED_AT = 24, 1024
+# Of each row, a digest of the example and one of its whole numbers.
+_Reads = list[tuple[str, str]]
 _CPU = torch.device("cpu")
 
 
@@ -53,7 +55,7 @@ def _check_rows(rows: list[tuple[Any, Any]], name: str, private: bool) -> Watch:
     code = [part for template in templates.values() for part in template.code]
     before = Surroundings(code)
 
-    def read(number: int, made: Copy[Any] | None = None) -> tuple[str, str]:
+    def read(number: int, made: Copy[Any] | None) -> tuple[str, str]:
         dataset, place = rows[number]
         made = made or templates[id(dataset)].copy()
         made.reseed([number])
@@ -64,32 +66,36 @@ def _check_rows(rows: list[tuple[Any, Any]], name: str, private: bool) -> Watch:
                 return type(error).__name__, ""
         return digest(example), digest(list(filter(_is_an_id, tree_leaves(example))))
 
-    def alone(number: int, made: Copy[Any] | None = None) -> tuple[str, str]:
+    def in_turn(order: Iterable[int], copies: dict[int, Copy[Any]]) -> _Reads:
+        """Each row from a fresh copy, unless its Dataset has one among `copies`."""
         before.rewind()
-        return read(number, made)
+        found = {number: read(number, copies.get(id(rows[number][0]))) for number in order}
+        return [found[number] for number in numbers]
 
-    numbers = range(len(rows))
-    first = list(map(alone, numbers))
-    before.rewind()
-    in_turn = list(map(read, reversed(numbers)))[::-1]
-    written = before.changed()
-    if in_turn != first:
-        dataset, place = rows[next(n for n in numbers if first[n] != in_turn[n])]
-        if private:
-            refuse(
-                f"One example was read in two ways, so the Dataset {name}",
-                "the Dataset (and clone a row before you change it in place)",
-                before,
-                partial(templates[id(dataset)].copy().value.__getitem__, place),
-            )
+    numbers = list(range(len(rows)))
+    first, written = in_turn(numbers, {}), before.changed()
+    # Whatever is handed out at first sight goes to another row in one of these orders.
+    other = next((n for n in numbers if first[n][1] != first[0][1]), 1)
+    orders = [numbers[::-1], *(numbers[n:] + numbers[:n] for n in (other, len(rows) // 2))]
+    for again in (in_turn(order, {}) for order in orders[: 3 if written else 1]):
+        if again != first:
+            dataset, place = rows[next(n for n in numbers if first[n] != again[n])]
+            if private:
+                refuse(
+                    f"One example was read in two ways, so the Dataset {name}",
+                    "the Dataset (and clone a row before you change it in place)",
+                    before,
+                    partial(templates[id(dataset)].copy().value.__getitem__, place),
+                )
+            break
     else:
         copies = {key: template.copy() for key, template in templates.items()}
-        _compare(first, [alone(n, copies[id(rows[n][0])]) for n in numbers], name)
+        _compare(first, in_turn(numbers, copies), name)
     before.rewind()
     return Watch(tuple(code), frozenset(written))
 
 
-def _compare(apart: list[tuple[str, str]], together: list[tuple[str, str]], name: str) -> None:
+def _compare(apart: _Reads, together: _Reads, name: str) -> None:
     cause = (
         f"What the Dataset {name} gives for a row depends on the rows that were read before. Each "
         "client or row is read from a fresh copy"

@@ -1,6 +1,7 @@
 """Ordinary code whose state a copy does not hold, or whose meaning a copy would change."""
 
 import copy
+import queue
 import random
 from collections import OrderedDict
 
@@ -15,6 +16,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from fl_dp import PrivateClient, Task
+from fl_dp.config.schema import DataConfig
+from fl_dp.data.table_files import read_table
 
 TEACHER, BANK, IDS, OUTLIERS, ACTIVATIONS = copy.deepcopy(Head()), [], {}, [], {}
 
@@ -160,6 +163,31 @@ def test_so_under_dp_sgd_is_a_collate_that_leaves_a_value_for_the_loss(run):
     assert run("rounds=1", **world({"task": Weighting()})).rounds_completed == 1
     with pytest.raises(ValueError, match="Return it in the batch"):
         run("dp=dp_sgd", **world({"task": Weighting()}))
+
+
+def test_a_global_that_is_loaded_at_first_use_is_loaded_a_few_times(run, tmp_path):
+    np.savez(tmp_path / "shift.npz", shift=np.ones(6, np.float32))
+    loads = queue.SimpleQueue()
+
+    def shifted(inputs, _):
+        if "file" not in IDS:
+            loads.put(IDS.setdefault("file", np.load(tmp_path / "shift.npz")))
+        return inputs + torch.from_numpy(IDS["file"]["shift"])
+
+    result = run("rounds=1", model=Head(), train_data=Changed(rows(), shifted, None))
+    assert loads.qsize() <= 6 and "shared_state" not in {note["code"] for note in result.notes}
+
+
+@pytest.mark.parametrize("stray", ['"so" he said', '"so he said'])
+def test_a_stray_quotation_mark_in_a_tsv_changes_no_other_text(tmp_path, stray):
+    def texts(first):
+        lines = [first, '"all quoted"', '"with ""marks"" inside"', 'a 5" nail', "plain"]
+        (tmp_path / "t.tsv").write_text("text\ty\n" + "".join(f"{text}\t0\n" for text in lines))
+        config = DataConfig(name="file", text="text")
+        return read_table(tmp_path / "t.tsv", config, ["text"])[0].text().to_pylist()
+
+    others = ["all quoted", 'with "marks" inside', 'a 5" nail', "plain"]
+    assert (texts("so he said")[1:], texts(stray)) == (others, [stray, *others])
 
 
 def test_a_mapping_whose_constructor_needs_arguments_is_copied(run):
