@@ -64,4 +64,6 @@ def test_format_3_keeps_its_default_noise_its_split_and_its_notes(tmp_path, monk
     resumed = fl_dp.run("resume=killed rounds=4")
     assert [row["replies"] for row in resumed.metrics] == [2, 0, 2, 2]
     assert resumed.noise_multiplier == stored["noise_multiplier"]
-    assert resumed.privacy["public"]["epsilon"] > stored["privacy"]["public"]["epsilon"]
+    # The server may have seen the lost round, and the public saw three models as before.
+    assert resumed.privacy["server"]["epsilon"] > stored["privacy"]["server"]["epsilon"]
+    assert resumed.privacy["public"] == pytest.approx(stored["privacy"]["public"])
