@@ -52,7 +52,10 @@ def test_the_shakespeare_preset_learns_and_its_adapter_loads_by_name(run, tmp_pa
     )
 
 
-@pytest.mark.parametrize("more", ["", "finetune.lora.rank=null"], ids=["lora", "all_weights"])
+# Over all weights, even torch's own float32 gradient is up to 1.4e-5 from the true one.
+@pytest.mark.parametrize(
+    "more", ["", "finetune.lora.rank=null precision=float64"], ids=["lora", "all_weights"]
+)
 def test_the_sst2_preset_clips_each_phrase_as_a_plain_loop_would(tmp_path, more):
     base = downloaded(E5)
     phrases = tiny.write_table(tmp_path / "phrases.csv", header=("who", "sentence", "label"))
@@ -79,5 +82,5 @@ def test_the_example_ranks_a_planted_secret_first_only_without_noise(tmp_path, m
     tiny.tokenizer(words).save_pretrained("base")
     tiny.write_table(Path("plays.csv"), tiny.speeches(400, 400), ("role", "text", "mood"))
     small = "model.pretrained=base data.max_length=30 clients.per_round=60 finetune.lora.rank=null"
-    table = example.main("plays.csv", *small.split())
+    table = example.main("plays.csv", *small.split(), "dp.secure_rng=false")
     assert table["rank"]["No DP"] == 1 < table["rank"]["ε = 8"]
