@@ -43,7 +43,7 @@ def run(
     """Train one model, write its run folder, and return its result.
 
     `overrides` are those of the `fl-dp` command, as a list or one string. `model` is copied, not
-    changed. The data are each a `Dataset`, or a mapping from client id to `Dataset`.
+    changed. The data are each a `Dataset`, or one for each client, in a list or by client id.
     `loss(outputs, labels)` returns a batch's mean, in place of a built-in task's own. `task`,
     `algorithm` and `noise` are instances of your own subclasses of `Task`, `Algorithm` and
     `Noise`. `on_round` gets each row of `metrics.csv` as a dict.

@@ -15,7 +15,7 @@ from fl_dp.config.schema import AdaptiveConfig, ClientsConfig, Config, Projectio
 from fl_dp.copying.surroundings import Watch
 from fl_dp.core.recipe import Recipe
 from fl_dp.core.simulated import SimulatedClients
-from fl_dp.data.datasets import from_datasets, is_indexable, is_labelled
+from fl_dp.data.datasets import by_number, from_datasets, is_indexable, is_labelled
 from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
 from fl_dp.data.features import with_features
 from fl_dp.data.keys import refuse_classes
@@ -67,6 +67,10 @@ class Given:
     task: Task | None = None
     algorithm: Algorithm | None = None
     noise: Noise | None = None
+
+    def __post_init__(self) -> None:
+        for role in ("train_data", "test_data"):
+            object.__setattr__(self, role, by_number(getattr(self, role), role))
 
     def names(self) -> dict[str, str]:
         """With settings where they have any, so that runs which differ are told apart."""

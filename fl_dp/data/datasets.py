@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
+    Dataset,
     IterableDataset,
     TensorDataset,
     default_collate,
@@ -109,6 +110,20 @@ def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None
         held_out_clients=scored.clients if cut.held_out is None else {},
         test_labels=test_labels,
     )
+
+
+def by_number(source: Any, name: str) -> Any:
+    """A list of Datasets as a mapping from their positions. Any other source stays as it is."""
+    if not isinstance(source, list | tuple):
+        return source
+    # Hugging Face's are no torch Datasets. An example, too, may have a length and an index.
+    are_sets = [isinstance(item, Dataset) or hasattr(item, "column_names") for item in source]
+    if any(are_sets) and not all(are_sets):
+        raise InputError(
+            f"{name}[{are_sets.index(True)}] is a Dataset, and {name}[{are_sets.index(False)}] is "
+            "not. Give a list of examples, or a Dataset for each client."
+        )
+    return dict(enumerate(source)) if any(are_sets) else source
 
 
 def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:

@@ -320,3 +320,16 @@ def test_a_lost_round_is_not_replayed_on_data_that_ignores_the_seed(tmp_path):
         fl_dp.run(settings, on_round=lambda _: setattr(data, "failing", True), **given)
     data.failing = False
     assert [row["replies"] for row in fl_dp.run(f"resume={tmp_path}", **given).metrics] == [1, 0, 1]
+
+
+def test_a_list_of_datasets_is_a_list_of_clients(run):
+    inputs = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+    whole = torch.utils.data.TensorDataset(inputs, (inputs[:, 0] > 0).long())
+    parts = torch.utils.data.random_split(whole, [10, 20, 30], torch.Generator().manual_seed(0))
+    settings = "model=linear rounds=2 clients.per_round=all"
+    mapped = run(settings, train_data=dict(enumerate(parts)), test_data=dict(enumerate(parts)))
+    listed = run(settings, train_data=parts, test_data=tuple(parts))
+    assert listed.config["clients"]["count"] == 3 and [*listed.per_client] == ["0", "1", "2"]
+    assert listed.loss == mapped.loss
+    with pytest.raises(ValueError, match=r"train_data\[0\] is a Dataset, and train_data\[3\]"):
+        run(settings, train_data=[*parts, whole[0]])
