@@ -16,7 +16,7 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from fl_dp.config.compose import CONF_DIR, RUNG, from_hydra, plain_errors
+from fl_dp.config.compose import CONF_DIR, RUNG, from_hydra, override_list, plain_errors
 from fl_dp.config.isolation import own_hydra, store_schema
 from fl_dp.config.schema import Config, flattened
 from fl_dp.errors import (
@@ -75,7 +75,7 @@ def main() -> int:
 
             _run_app(sweep_arguments(arguments), brief=True)
         else:
-            _run_app(sys.argv[1:])
+            _run_app(override_list(sys.argv[1:]))
     return 0
 
 

@@ -3,7 +3,7 @@
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from fl_dp.commands.options import command_parser
-from fl_dp.config.compose import RUNG, load_config, plain_errors
+from fl_dp.config.compose import RUNG, load_config, override_list, plain_errors
 from fl_dp.config.schema import Config, flattened
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import mechanism_of
@@ -28,7 +28,7 @@ def sweep_arguments(arguments: list[str]) -> list[str]:
     )
     parser.add_argument("overrides", nargs="*", help="what all runs share, as KEY=VALUE")
     options = parser.parse_intermixed_args(arguments)
-    overrides, config_dir = options.overrides, options.config_dir
+    overrides, config_dir = override_list(options.overrides), options.config_dir
     shared, named, populations = _shared(overrides)
     first = [f"{_POPULATION}={population}" for population in populations[:1]]
     config = load_config([*shared, *first], config_dir)

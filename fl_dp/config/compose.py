@@ -23,6 +23,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from fl_dp.config.isolation import own_hydra, store_schema
+from fl_dp.config.quoting import quoted
 from fl_dp.config.reuse import composed_quickly
 from fl_dp.config.schema import Config, unknown_key, validated
 from fl_dp.errors import InputError
@@ -41,10 +42,8 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 def override_list(overrides: Overrides) -> list[str]:
     """A list of overrides, from a list or from one string as typed in a shell."""
-    if not isinstance(overrides, str):
-        return list(overrides)
     try:
-        return shlex.split(overrides)
+        return [*map(quoted, shlex.split(overrides) if isinstance(overrides, str) else overrides)]
     except ValueError as error:
         raise InputError(f"Cannot read the overrides {overrides!r}: {error}.") from None
 
@@ -94,7 +93,7 @@ def plain_errors() -> Iterator[None]:
     except OverrideParseException as error:
         raise InputError(
             f"Cannot read {error.override!r}. Write KEY=VALUE, and quote a value that has "
-            "spaces or punctuation: \"KEY='a value'\"."
+            "spaces: KEY='a value'."
         ) from None
     except (HydraException, OmegaConfBaseException) as error:
         text = str(error)
