@@ -3,9 +3,11 @@
 Flower may change any of it in any release. `tests/flower/test_unstable.py` names what changed.
 """
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
-from flwr.client import NumPyClient
+from flwr.client import Client, NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.client.mod.secure_aggregation.secaggplus_mod import (
     SecAggPlusState,
@@ -24,7 +26,7 @@ from flwr.common import (
     ndarrays_to_parameters,
     parameters_to_ndarrays,
 )
-from flwr.common.constant import ErrorCode
+from flwr.common.constant import ErrorCode, MessageTypeLegacy
 from flwr.common.secure_aggregation.secaggplus_constants import (
     RECORD_KEY_CONFIGS,
     RECORD_KEY_STATE,
@@ -33,6 +35,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import (
 )
 from flwr.common.serde import recorddict_to_proto
 from flwr.compat.common.recorddict_compat import (
+    arrayrecord_to_parameters,
     fitins_to_recorddict,
     fitres_to_recorddict,
     recorddict_to_fitins,
@@ -47,6 +50,31 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
 from flwr.server.workflow.constant import Key as WorkflowKey
 from flwr.supercore.task_identity import TaskIdentity
+
+# The records that hold the arrays of a `FitIns` and of a `FitRes`.
+FIT_INS, FIT_RES = "fitins.parameters", "fitres.parameters"
+
+
+def mods_and_handler(call_next: Callable[..., Any]) -> tuple[list[Any], Callable[..., Any]]:
+    """What a mod's `call_next` would call. Flower keeps that only in closures."""
+    mods = []
+    while link := _closure(call_next, "flwr.client.mod.utils"):
+        mods.append(link["_mod"])
+        call_next = link["_ffn"]
+    return mods, call_next
+
+
+def client_fn_of(handler: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The user's function, if `handler` is that of a `ClientApp(client_fn=...)`."""
+    client_fn = _closure(handler, "flwr.clientapp.client_app").get("client_fn")
+    # Flower wraps one that takes a `cid` once more.
+    return client_fn and (client_fn_of(client_fn) or client_fn)
+
+
+def _closure(function: Callable[..., Any], module: str) -> dict[str, Any]:
+    is_flowers = inspect.isfunction(function) and function.__module__ == module
+    return dict(inspect.getclosurevars(function).nonlocals) if is_flowers else {}
+
 
 # The rest loads Ray or the SuperLink, which a node does not need and would load for each message.
 

@@ -54,8 +54,8 @@ def greet(roster: Roster, plan: PrivacyPlan, run: str, terms: dict[str, Any]) ->
         elif refusal_in(reply) is None:
             raise RunError(
                 f"Node {node} did not answer as a matching PrivacyMod does, so nothing was "
-                "trained. Put fl_dp.PrivacyMod(overrides) among the mods of its train handler. "
-                f"It {roster.troubles.get(node, 'sent something else.')}"
+                "trained. Put fl_dp.PrivacyMod(overrides) among the mods of its ClientApp or "
+                f"train handler. It {roster.troubles.get(node, 'sent something else.')}"
             )
     willing, quorum = len(roster.nodes) - len(roster.unwilling), max(plan.min_replies, 1)
     if willing < quorum:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fl_dp.config.compose import Overrides
 from fl_dp.core.protocol import WITHIN_BOUND, Reply, Request, Scalar
@@ -19,12 +19,18 @@ from fl_dp.deployment.replies import EXPIRED
 from fl_dp.deployment.terms import check_plan
 from fl_dp.errors import InputError
 from fl_dp.flower.secure_sum import DECLINES, NoShare
-from fl_dp.flower.unstable import recorddict_to_proto
+from fl_dp.flower.unstable import (
+    FIT_INS,
+    FIT_RES,
+    mods_and_handler,
+    recorddict_to_proto,
+)
 from fl_dp.learning.layout import Arrays
-from fl_dp.message_api import messages
+from fl_dp.message_api import legacy, messages
 from fl_dp.message_api.budget import spent_in
 from fl_dp.message_api.terms import app_config, disagreement, lone_plan, seal, securely, terms_of
 from fl_dp.message_api.weights import Form
+from fl_dp.message_api.wiring import check_handler, check_trains
 from fl_dp.privacy.choices import experimental_warning
 from fl_dp.privacy.mechanism import privatise
 from fl_dp.privacy.plan import PrivacyPlan
@@ -35,10 +41,11 @@ _log = logging.getLogger(__name__)
 Handler = Callable[[Message, Context], Message]
 # On a handler's context: the config of the mod that guards it.
 _GUARD = "_fl_dp_guard"
+_TWO_MODS = "Two PrivacyMods with different overrides guard it. Remove one."
 
 
 class PrivacyMod:
-    """A Flower mod that makes a `train` handler private for one whole client.
+    """A Flower mod that makes a `train` handler, or a `NumPyClient`, private for one whole client.
 
     It charges the node's ledger, calls the handler, and clips and noises the update that comes
     back (McMahan, Ramage, Talwar and Zhang 2018). The reply is built anew and holds only that.
@@ -49,7 +56,7 @@ class PrivacyMod:
     limits hold too, and its ledger outlasts the run.
 
     It guards the messages that pass through it, and no others. Put it first among the mods, and
-    on the `ClientApp` itself to have it refuse `evaluate` and `query` messages.
+    on the `ClientApp` itself to have it refuse all but `train` messages.
     """
 
     def __init__(self, overrides: Overrides = ()) -> None:
@@ -62,7 +69,7 @@ class PrivacyMod:
         if (outer := getattr(context, _GUARD, None)) is not None:
             # One on the app, and one on its handler. The outer one clips and noises all of this.
             if outer != self._config:
-                raise InputError("Two PrivacyMods with different overrides guard it. Remove one.")
+                raise InputError(_TWO_MODS)
             return call_next(message, context)
         return guarded(
             lambda: Message(self._answer(message, context, call_next), reply_to=message),
@@ -71,9 +78,15 @@ class PrivacyMod:
         )
 
     def _answer(self, message: Message, context: Context, handler: Handler) -> RecordDict:
+        kind = message.metadata.message_type
         with public_checks():
-            _check_trains(message)
+            check_trains(kind)
             told = messages.own_record(message.content)
+            older_server = FIT_INS in message.content and not told
+            mods, innermost = mods_and_handler(handler)
+            if any(isinstance(mod, PrivacyMod) and mod._config != self._config for mod in mods):
+                raise InputError(_TWO_MODS)
+            older_client = check_handler(innermost, kind, older_server)
         policy = policy_of(context)
         # Only these servers' clocks matter: a late release would waste a budget that lasts.
         if (told or policy) and has_expired(message):
@@ -81,15 +94,18 @@ class PrivacyMod:
         if messages.SIZES in told:
             return self._introduction(told, policy, context)
         with public_checks():
-            key = messages.model_key(message.content)
+            key = FIT_INS if older_server else messages.model_key(message.content)
             received = message.content.array_records[key]
-            start = received.to_numpy_ndarrays()
+            start = legacy.sent(message.content) if older_server else received.to_numpy_ndarrays()
             form = Form.of(list(received), start, self._config.finetune.freeze)
             plan = self._agreed_plan(form.layout.sizes, told, policy)
-            request = _request(message, told, plan)
+            asked = legacy.request_in(message) if older_server else _request(message, told, plan)
             inner = messages.handlers_copy(message)
+            if older_client and not older_server:
+                legacy.add_fit_ins(inner.content, key)
         client = _client_id(context)
         with spent_in(context) as spent:
+            request = asked or Request(spent.latest_round + 1)
             # A round's seeded noise on a second update could be subtracted.
             again = f"/{spent.releases}" if request.round <= spent.latest_round else ""
             spent.pay(plan, policy, request, start)
@@ -98,6 +114,8 @@ class PrivacyMod:
                 stream = plan.stream(f"noise{again}", client, request.round)
                 reply = _release(plan, request, form, start, trained, stream)
                 reply = reply if plan.private else reply._replace(weight=examples)
+                if older_server:
+                    return legacy.fit_result(form.record(reply.arrays), reply.weight)
                 sealed = seal(plan, request.run, request.round)
                 return messages.release_records(reply, form, key, sealed)
 
@@ -156,14 +174,6 @@ class PrivacyMod:
         return plan
 
 
-def _check_trains(message: Message) -> None:
-    if (found := message.metadata.message_type).partition(".")[0] != MessageType.TRAIN:
-        raise InputError(
-            f"PrivacyMod refuses the message type {found!r}, whose reply would carry no noise. "
-            "Evaluate on the server, with evaluate_fn."
-        )
-
-
 def _drop_unsavable(state: RecordDict) -> None:
     """Flower sends no reply from a node whose state it cannot save."""
     for name in list(state):
@@ -192,7 +202,12 @@ def _trained(reply: Message, key: str, form: Form, start: Arrays) -> tuple[Array
     if reply.has_error():
         raise InputError(f"The handler replied with an error: {reply.error.reason}")
     content = reply.content
-    trained = form.trained(content.array_records[messages.model_key(content, key)], start)
+    if FIT_RES in content:
+        arrays, examples = legacy.fitted(content)
+        return form.trained(form.placed(arrays), start), examples
+    trained = form.trained(
+        form.named(content.array_records[messages.model_key(content, key)]), start
+    )
     counts = (record.get(messages.EXAMPLES) for record in content.metric_records.values())
     return trained, next((count for count in counts if type(count) is int), 1)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -153,6 +153,13 @@ class PrivateStrategy(Strategy):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
         return None
 
+    def initialize_parameters(self, client_manager: object) -> NoReturn:
+        """The first thing that Flower's older server asks of its strategy."""
+        raise InputError(
+            "PrivateStrategy cannot go into ServerAppComponents. In the ServerApp's @app.main(), "
+            "call strategy.start(grid, ArrayRecord(model.state_dict())). The ClientApp can stay."
+        )
+
     def summary(self) -> None:
         if self._session is not None:
             announce(self._session.plan)
@@ -162,6 +169,11 @@ class PrivateStrategy(Strategy):
             raise RunError(
                 "This strategy has run already, and its ε would not count a second run. Make a new "
                 "one, and add up what the two spend."
+            )
+        if not isinstance(initial, ArrayRecord):
+            raise InputError(
+                f"The initial arrays are a {type(initial).__name__}. Give ArrayRecord(arrays), of "
+                "a state_dict or of a list of NumPy arrays."
             )
         session = Session(self._config, config.rounds, grid, initial, timeout)
         for warning in session.warnings:

@@ -1,13 +1,19 @@
 """A user's `ArrayRecord`, as the tensors that a plan releases."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
+from numpy.typing import NDArray
 
 from fl_dp.errors import InputError
 from fl_dp.learning.layout import Arrays, Layout
+
+_log = logging.getLogger(__name__)
+
+Shapes = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -48,20 +54,68 @@ class Form:
                 raise InputError(f"its array {name!r} has another shape or type than the model's.")
         return arrays
 
-    def trained(self, record: ArrayRecord, start: Arrays) -> Arrays:
-        """`start`, with the released tensors from a handler's `record`, in the server's types."""
-        names, merged = self.layout.names, list(start)
-        # What `ArrayRecord` calls the arrays of a plain list.
-        by_place = set(record) == set(map(str, range(len(names)))) != set(names)
-        for slot in self.layout.slots:
-            (entry,) = slot.entries
-            key = str(entry) if by_place else slot.name
-            if key not in record:
-                raise InputError(f"The handler's reply has no array {slot.name!r}.")
-            merged[entry] = array = record[key].numpy()
+    def named(self, record: ArrayRecord) -> dict[str, NDArray]:
+        """The arrays of a handler's `record`, which may have been made from a plain list."""
+        places = [str(place) for place in range(len(record))]
+        if set(record) == set(places) != set(self.layout.names):
+            return self.placed([record[place].numpy() for place in places])
+        known = {name: record[name].numpy() for name in self.layout.names if name in record}
+        missing = [slot.name for slot in self.layout.slots if slot.name not in known]
+        if missing and (unknown := [name for name in record if name not in known]):
+            _log.warning(
+                "The handler's reply lacks %s, which count as unchanged. It has %s, which the "
+                "model lacks. Check their names.",
+                _some(missing),
+                _some(unknown),
+            )
+        return known
+
+    def placed(self, arrays: Arrays) -> dict[str, NDArray]:
+        """A list in the model's order. Only shapes can tell which arrays a short one leaves out."""
+        names, shapes = self.layout.names, self.layout.shapes
+        if len(arrays) >= len(names):
+            return dict(zip(names, arrays, strict=False))
+        given = [array.shape for array in arrays]
+        earliest = _earliest_places(given, shapes)
+        latest = [len(names) - 1 - place for place in _earliest_places(given[::-1], shapes[::-1])]
+        if len(earliest) < len(given) or earliest != latest[::-1]:
+            raise InputError(
+                f"The handler returned {len(arrays)} arrays for the model's {len(names)}, and "
+                "their shapes do not tell which they are. Return them all, in the order received."
+            )
+        return {names[place]: array for place, array in zip(earliest, arrays, strict=True)}
+
+    def trained(self, returned: Mapping[str, NDArray], start: Arrays) -> Arrays:
+        """`start`, with the released tensors that a handler `returned`, in the server's types."""
+        merged = list(start)
+        slots = [slot for slot in self.layout.slots if slot.name in returned]
+        if not slots:
+            names = _some([slot.name for slot in self.layout.slots])
+            raise InputError(f"The handler's reply has none of the model's arrays: {names}.")
+        for slot in slots:
+            (entry,), array = slot.entries, returned[slot.name]
             if array.shape != slot.shape or array.dtype.kind not in "biuf":
                 raise InputError(
                     f"The handler's array {slot.name!r} holds {array.dtype} of shape "
                     f"{array.shape}, and must hold numbers of shape {slot.shape}."
                 )
-        return self.typed(merged)
+            # A server's average can make a float of a counter, whose step would fill the bound.
+            if array.shape or array.dtype.kind == "f":
+                merged[entry] = array
+        merged = self.typed(merged)
+        if all(map(np.array_equal, merged, start)):
+            _log.warning("The handler changed no weight, so this round's release teaches nothing.")
+        return merged
+
+
+def _earliest_places(part: Shapes, whole: Shapes) -> list[int]:
+    """Where the shapes of `part` occur in `whole`, in order, as far as they do."""
+    places: list[int] = []
+    for place, shape in enumerate(whole):
+        if len(places) < len(part) and shape == part[len(places)]:
+            places.append(place)
+    return places
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if names[4:] else "")

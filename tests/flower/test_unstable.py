@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from flwr.clientapp import ClientApp
 
 import fl_dp
 
@@ -20,6 +21,7 @@ SIGNATURES = {
     "NumPyClient.fit": "self parameters config",
     "NumPyClient.get_parameters": "self config",
     "NumPyClient.get_properties": "self config",
+    "Client.fit": "self ins",
     "FedAvg.initialize_parameters": "self client_manager",
     "FedAvg.configure_fit": "self server_round parameters client_manager",
     "FedAvg.aggregate_fit": "self server_round results failures",
@@ -28,6 +30,7 @@ SIGNATURES = {
     "FitIns": "parameters config",
     "FitRes": "status parameters num_examples metrics",
     "GetPropertiesIns": "config",
+    "arrayrecord_to_parameters": "record keep_input",
     "Status": "code message",
     "fitins_to_recorddict": "fitins keep_input",
     "fitres_to_recorddict": "fitres keep_input",
@@ -50,6 +53,7 @@ SIGNATURES = {
 }
 MEMBERS = {
     "Code": "OK",
+    "MessageTypeLegacy": "GET_PARAMETERS",
     "ErrorCode": "MESSAGE_UNAVAILABLE REPLY_MESSAGE_UNAVAILABLE NODE_UNAVAILABLE",
     "WorkflowKey": "CURRENT_ROUND",
     "Key": "STAGE SAMPLE_NUMBER SHARE_NUMBER THRESHOLD TARGET_RANGE MOD_RANGE MAX_WEIGHT "
@@ -127,6 +131,32 @@ def test_flower_keeps_the_members_of(name):
     members = {*dir(owner), *dir(type(owner)), *getattr(owner, "__dataclass_fields__", ())}
     if gone := set(MEMBERS[name].split()) - members:
         changed(f"{name} has lost {sorted(gone)}")
+
+
+def test_flower_keeps_the_names_of_the_older_records():
+    from fl_dp.flower import unstable
+
+    parameters, status = unstable.Parameters([], ""), unstable.Status(unstable.Code.OK, "")
+    asked = unstable.fitins_to_recorddict(unstable.FitIns(parameters, {}), True)
+    answered = unstable.fitres_to_recorddict(unstable.FitRes(status, parameters, 1, {}), True)
+    if (names := [*asked.array_records, *answered.array_records]) != [
+        unstable.FIT_INS,
+        unstable.FIT_RES,
+    ]:
+        changed(f"the arrays of fit lie in {names}")
+
+
+@pytest.mark.parametrize("client_fn", [lambda context: None, lambda cid: None])
+def test_a_mod_can_still_see_what_it_guards(client_fn):
+    from fl_dp.flower.unstable import client_fn_of, mods_and_handler
+
+    def inner(message, context, call_next):
+        return call_next(message, context)
+
+    app = ClientApp(client_fn, [lambda message, context, call_next: call_next, inner])
+    mods, handler = mods_and_handler(app(None, None))
+    if mods != [inner] or client_fn_of(handler) is not client_fn:
+        changed("a ClientApp keeps its mods or its client_fn in other closures")
 
 
 def test_a_change_is_named(monkeypatch):

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 from flwr.app import (
@@ -19,6 +20,8 @@ from flwr.clientapp import ClientApp
 from flwr.supercore.task_identity import TaskIdentity
 
 import fl_dp
+from fl_dp.ledger.files import read_key
+from fl_dp.ledger.store import Store
 
 SEEDED = "dp.secure_rng=false"
 PLAIN = "server.lr=1 server.momentum=0 report=false"
@@ -71,8 +74,14 @@ def write_policy(folder, **changes):
     return str(folder / "policy.toml")
 
 
+def charges(folder):
+    return Store.inspect(folder / "node.ledger", read_key(folder / "node.ledger")).charges
+
+
 class Nodes:
     """Node ids fall as partitions rise, and replies arrive last first, as neither may matter."""
+
+    run = SimpleNamespace(run_id=1)
 
     def __init__(self, apps):
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1

@@ -99,7 +99,7 @@ FAILING = {
     "transposed": changing("weight", lambda w: w.T + 1),
     "complex": changing("weight", lambda w: w + 1j),
     "text": changing("scale", lambda s: np.array(SECRET)),
-    "missing_array": lambda message, context: replying(message, {"scale": np.float32(9)}),
+    "other_names": lambda message, context: replying(message, {"module.scale": np.float32(9)}),
     "damaged_array": damaging_an_array,
     "no_state": losing_the_state,
     "no_arrays": lambda message, context: Message(RecordDict(), reply_to=message),
@@ -115,6 +115,8 @@ FAILING = {
 }
 HANDLERS = FAILING | {
     "nothing": adding(0),
+    "missing_arrays": lambda message, context: replying(message, {"scale": np.float32(9)}),
+    "short_list": lambda message, context: replying(message, {"0": np.full(3, 9.0)}),
     "small": adding(0.001),
     "huge": adding(1e30),
     "huge_downwards": adding(-1e30),

@@ -15,16 +15,16 @@ from message_api.flower_app import (
     adding,
     app_with,
     arrays_in,
+    charges,
     context_of,
     record,
+    replying,
     request,
     write_policy,
 )
 from message_api.handlers import FAILING, HANDLERS, SECRET, start
 
 import fl_dp
-from fl_dp.ledger.files import read_key
-from fl_dp.ledger.store import Store
 
 ZEROS = {"w": np.zeros(20_000, np.float32)}
 # Each release costs μ² = 1. Two are ε=6.57, and three 8.39.
@@ -33,10 +33,6 @@ NOISY = "dp.noise_multiplier=2"
 
 def released(reply):
     return arrays_in(reply.content["arrays"])
-
-
-def charges(folder):
-    return Store.inspect(folder / "node.ledger", read_key(folder / "node.ledger")).charges
 
 
 def test_the_noise_has_its_scale_and_is_secure_unless_a_seed_is_asked_for():
@@ -125,7 +121,7 @@ def test_of_a_handlers_changes_to_its_context_only_the_state_lasts():
     assert vars(context) == vars(context_of(100))
 
 
-def test_a_mod_on_both_the_app_and_its_handler_acts_once_or_names_the_clash(tmp_path, caplog):
+def test_a_mod_on_both_the_app_and_its_handler_acts_once_or_names_the_clash(tmp_path):
     def stacked(outer, inner):
         app = ClientApp(mods=[fl_dp.PrivacyMod(outer)])
         app.train(mods=[fl_dp.PrivacyMod(inner)])(adding(0.001))
@@ -137,8 +133,50 @@ def test_a_mod_on_both_the_app_and_its_handler_acts_once_or_names_the_clash(tmp_
     stacked(NOISY, NOISY)(request(ZEROS), context_of(100, policy=write_policy(tmp_path)))
     assert charges(tmp_path) == 1
 
-    reply = stacked("dp=none", "budget.max_releases=1")(request(ZEROS), context_of(100))
+    context = context_of(100)
+    reply = stacked("dp=none", "budget.max_releases=1")(request(ZEROS), context)
+    assert "Two PrivacyMods" in reply.error.reason and not context.state
+
+
+def test_a_second_mod_that_is_hidden_in_a_handler_cannot_be_passed_either(caplog):
+    inner = app_with("budget.max_releases=1", adding(1))
+    reply = app_with("dp=none", inner)(request(ZEROS), context_of(100))
     assert not released(reply)["w"].any() and "Two PrivacyMods" in caplog.text
+
+
+def test_a_flower_app_that_keeps_its_norm_layers_local_still_learns(caplog):
+    def handler(message, context):
+        return replying(message, {"dense.weight": np.full(3, 0.25, np.float32)})
+
+    model = {"norm.weight": np.ones(20_000, np.float32), "dense.weight": np.zeros(3, np.float32)}
+    app = app_with(f"{SEEDED} dp.noise_multiplier=0.001", handler)
+    found = released(app(request(model), context_of(100)))
+    assert list(found) == list(model) and not caplog.text
+    assert found["dense.weight"] == pytest.approx(0.25, abs=0.01)
+    assert found["norm.weight"].mean() == pytest.approx(1, abs=1e-4)
+    assert found["norm.weight"].std() == pytest.approx(0.001, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("names", "returned", "expected", "logged"),
+    [
+        ("ab", {"b": 0.5, "a": 0.25}, [0.25, 0.5], ""),
+        ("ab", {"extra": 9.0, "b": 0.5, "a": 0.25}, [0.25, 0.5], ""),
+        ("ab", {"a": 0.25, "module.b": 0.5}, [0.25, 0], "It has 'module.b', which the model lacks"),
+        ("ab", {"module.a": 0.25}, [0, 0], "none of the model's arrays: 'a', 'b'"),
+        ("01", {"1": 0.5}, [0, 0.5], ""),
+        # A list of one, which could be either.
+        ("01", {"0": 0.5}, [0, 0], "Return them all"),
+        ("ab", {"a": 0.0}, [0, 0], "changed no weight"),
+    ],
+)
+def test_arrays_are_matched_by_name_and_the_log_tells_of_a_doubt(
+    names, returned, expected, logged, caplog
+):
+    app = app_with("dp.noise_multiplier=0", lambda message, context: replying(message, returned))
+    found = released(app(request(dict.fromkeys(names, 0.0)), context_of(100)))
+    assert list(found.items()) == list(zip(names, expected, strict=True))
+    assert logged in caplog.text and bool(logged) == bool(caplog.text)
 
 
 @pytest.mark.parametrize("kind", ["train", "train.default", "train.finetune"])

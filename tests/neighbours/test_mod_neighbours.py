@@ -1,4 +1,4 @@
-"""The test of neighbours for `PrivacyMod`, where data can make a handler do anything."""
+"""The test of neighbours for `PrivacyMod`, where data can make an app do anything."""
 
 import itertools
 import math
@@ -7,6 +7,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
+from flwr.clientapp import ClientApp
+from message_api import older_app
 from message_api.flower_app import PLAIN, SEEDED, Nodes, adding, arrays_in, everything_in, record
 from message_api.handlers import HANDLERS, start
 from neighbours.test_neighbours import View, loss_between, own_noises, table
@@ -31,9 +33,33 @@ def floats_of(arrays):
     return np.concatenate([np.ravel(arrays[name]) for name in FLOATS]).astype(np.float64)
 
 
+def handler_app(guard, handler, asked):
+    """The first node to be asked has the `handler`."""
+    app = ClientApp(mods=[guard])
+
+    @app.train()
+    def train(message, context):
+        asked.append(context.node_id)
+        return (handler if len(asked) == 1 else adding(0.002))(message, context)
+
+    return app
+
+
+def numpy_client_app(guard, client_fn, asked):
+    def build(context):
+        asked.append(context.node_id)
+        return (client_fn if len(asked) == 1 else older_app.adding(0.002))(context)
+
+    return ClientApp(build, [guard])
+
+
+APPS = {"handler": (handler_app, HANDLERS), "numpy_client": (numpy_client_app, older_app.CLIENTS)}
+
+
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", APPS)
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
-def test_a_handler_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, monkeypatch):
+def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, kind, monkeypatch):
     overrides = overrides_for(config)
     if mechanism_of(config.dp).clips_examples or trust_of(config.dp).needs_secure_sum:
         for door in (fl_dp.PrivacyMod, fl_dp.PrivateStrategy):
@@ -42,17 +68,13 @@ def test_a_handler_moves_what_is_seen_by_at_most_the_accounted_sensitivity(confi
         return
     monkeypatch.setattr("uuid.uuid4", lambda: type("Id", (), {"hex": "run"}))
     guard, views, seen = fl_dp.PrivacyMod(overrides), {}, []
-    for name, handler in HANDLERS.items():
+    app_of, behaviours = APPS[kind]
+    for name, behaviour in behaviours.items():
         asked = []
-
-        def node(message, context, handler=handler, asked=asked):
-            def train(*arguments):
-                asked.append(context.node_id)
-                return (handler if len(asked) == 1 else adding(0.002))(*arguments)
-
-            return guard(message, context, train)
-
-        nodes, server = Nodes([node] * 4), fl_dp.PrivateStrategy(overrides)
+        nodes, server = (
+            Nodes([app_of(guard, behaviour, asked)] * 4),
+            fl_dp.PrivateStrategy(overrides),
+        )
         model = run_one_round(server, nodes)
         session = server._session
         bound = session.aggregator.clipping_norm
@@ -84,6 +106,32 @@ def test_a_handler_moves_what_is_seen_by_at_most_the_accounted_sensitivity(confi
             costs[adversary, a, b] = loss_between(plan, views[a], views[b], guarantee)
     assert {case: cost for case, cost in costs.items() if not cost <= ROUNDING} == {}
     assert max(costs.values()) > 0.01
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("config", [*table(), *own_noises()])
+def test_the_older_server_sees_no_more_of_a_numpy_client_than_its_ledger_is_charged(config):
+    if mechanism_of(config.dp).clips_examples or trust_of(config.dp).needs_secure_sum:
+        with pytest.raises(InputError, match="fl-dp"):
+            fl_dp.PrivacyMod(overrides_for(config))
+        return
+    guard, replies = fl_dp.PrivacyMod(overrides_for(config)), {}
+    for name, client_fn in older_app.CLIENTS.items():
+        asked = older_app.fit_request([*start().values()])
+        (replies[name],) = Nodes([ClientApp(client_fn, [guard])]).send_and_receive([asked])
+    assert all(everything_in(r) == everything_in(replies["nothing"]) for r in replies.values())
+    plan = guard._latest_plan[1]
+    if plan.server_adds_noise:
+        assert "PrivateStrategy" in replies["nothing"].error.reason
+        return
+    views = []
+    for reply in replies.values():
+        sent = dict(zip(start(), older_app.fitted(reply), strict=True))
+        assert all(np.array_equal(sent[key], start()[key]) for key in sent.keys() - set(FLOATS))
+        views.append(View(floats_of(sent), 0, 1, 0))
+    charged = plan.guarantee(plan.ledger_loss(0), "replace_one")
+    costs = [loss_between(plan, a, b, charged) for a, b in itertools.combinations(views, 2)]
+    assert 0.01 < max(costs) <= ROUNDING
 
 
 def run_one_round(server, nodes):
