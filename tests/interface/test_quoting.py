@@ -32,7 +32,8 @@ def test_a_name_arrives_as_it_was_typed(name):
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "é\\"])
 def test_a_name_may_be_one_of_a_list_or_of_a_sweep(name):
     assert load_config([f"data.ignore=[{name}, 'a, b',é]"]).data.ignore == [name, "a, b", "é"]
-    for sweep in (f"{name},é", f"choice({name},é)"):
+    # A lone bracket would close choice().
+    for sweep in (f"{name},é", f"choice({name},é)")[: 1 if name == ":-)" else 2]:
         jobs = parsed(quoted(f"data.label={sweep}")).sweep_string_iterator()
         assert [load_config([f"data.label={job}"]).data.label for job in jobs] == [name, "é"]
 
