@@ -1,12 +1,14 @@
 """Files that are either whole or absent, and files that a kill can only cut short.
 
-Most hold scores, diagnostics or figures from the data, so by default only their owner reads them.
+Most hold scores, diagnostics or figures from the data, so only their owner reads them.
 """
 
+import fcntl
+import glob
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,16 +27,42 @@ def share(folder: Path) -> None:
             path.chmod(folder.stat().st_mode & 0o666)
 
 
+def flush_to_drive(descriptor: int) -> None:
+    # On macOS, fsync leaves the data in the drive's cache. Network folders have nothing else.
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that a killed process left."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}.tmp"):
+        draft.unlink()
+
+
 @contextmanager
-def replacing(path: Path, *, secret: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once written. Only its owner can read a secret one."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once written, with no right that `path` lacked."""
+    draft = draft_of(path)
     try:
-        with open(draft, "xb", opener=owner_only if secret else None) as file:
+        with open(draft, "xb", opener=owner_only) as file:
+            if path.exists() and (rights := path.stat().st_mode & OWNER_ONLY) != OWNER_ONLY:
+                draft.chmod(rights)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_drive(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(draft)):
+            raise
+        # A full disk names no file, and the draft's name would mean nothing.
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
 
@@ -48,21 +76,21 @@ def write_text(path: Path, text: str) -> None:
 class GrowingFile:
     """Appends while the file is as it was left. At first, or if it is not, replaces it whole."""
 
-    def __init__(self, path: Path, *, secret: bool = True) -> None:
-        self._path, self._secret = path, secret
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._contents = bytearray()
         self._left_as: tuple[int, ...] | None = None
 
     def append(self, data: bytes) -> None:
         as_left = bool(self._contents) and not self.disturbed()
         self._contents += data
-        if as_left:
+        if as_left and os.access(self._path, os.W_OK):
             with open(self._path, "ab", opener=owner_only) as file:
                 file.write(data)
                 file.flush()
-                os.fsync(file.fileno())
+                flush_to_drive(file.fileno())
         else:
-            with replacing(self._path, secret=self._secret) as whole:
+            with replacing(self._path) as whole:
                 whole.write(self._contents)
         self._left_as = self._stamp()
 

@@ -49,6 +49,8 @@ SUBCOMMANDS = (
 )
 # These need neither Hydra nor torch, and so no working directory.
 _READERS = ("report", "ledger")
+# Those that Hydra is about to make. It makes the callback too, so that cannot hold them for us.
+_new_folders: set[Path] = set()
 
 
 class RunStart(Callback):
@@ -58,6 +60,9 @@ class RunStart(Callback):
         if OmegaConf.select(config, "resume", throw_on_resolution_failure=False):
             with read_write(config.hydra.run):
                 config.hydra.run.dir = "."
+        _new_folders.clear()
+        if not (folder := Path(str(config.hydra.run.dir))).exists():
+            _new_folders.add(folder.absolute())
 
 
 def main() -> int:
@@ -122,7 +127,11 @@ def _job(composed: DictConfig) -> float | None:
     job = HydraConfig.get()
     folder = Path(job.runtime.output_dir)
     # Hydra has made it already, but a refused or resumed run should leave nothing behind.
-    if not folder.samefile("."):
+    if job.mode == RunMode.MULTIRUN:
+        is_new = OmegaConf.select(composed, "resume", throw_on_resolution_failure=False)
+    else:
+        is_new = any(new.exists() and folder.samefile(new) for new in _new_folders)
+    if is_new:
         with suppress(OSError):
             folder.rmdir()
     if job.mode == RunMode.MULTIRUN:

@@ -13,6 +13,7 @@ from fl_dp.audit.summary import bound_text, conclusion, out_of_reach
 from fl_dp.audit.verdict import Verdict
 from fl_dp.config.schema import flattened
 from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.results import written
 from fl_dp.results.report.pages import embedded, template
 from fl_dp.results.report.plots import rendered
 from fl_dp.results.report.templates import BASE
@@ -51,7 +52,7 @@ left of the second plot each point rests on a few canaries, so chance moves it m
 def write_audit(verdict: Verdict, record: dict[str, Any], folder: Path, *, page: bool) -> None:
     write_text(folder / RECORD, json.dumps(record, indent=2, allow_nan=False) + "\n")
     if page:
-        write_text(folder / PAGE, _page(verdict, record))
+        written.write(folder, {PAGE: _page(verdict, record)})
 
 
 def roc_figure(verdict: Verdict) -> Figure:

@@ -12,6 +12,7 @@ from fl_dp.config.compose import config_and_folder
 from fl_dp.config.schema import Config
 from fl_dp.errors import InputError, warn
 from fl_dp.privacy.combinations import check_combination
+from fl_dp.results import written
 from fl_dp.results.folder import claimed
 from fl_dp.signals import uninterrupted
 
@@ -72,7 +73,7 @@ def _audit(config: Config, options: Namespace, folder: Path) -> dict[str, Any]:
     from rich.progress import Progress
 
     from fl_dp.audit.game import make_game
-    from fl_dp.audit.report import RECORD, write_audit
+    from fl_dp.audit.report import PAGE, RECORD, write_audit
     from fl_dp.audit.summary import audit_record, out_of_reach
     from fl_dp.audit.verdict import plan_audit, run_audit
     from fl_dp.preparation import plan_only
@@ -85,6 +86,7 @@ def _audit(config: Config, options: Namespace, folder: Path) -> dict[str, Any]:
     with claimed(folder, resuming=True):
         if (folder / RECORD).exists():
             raise InputError(f"{folder} already holds an audit. Choose another hydra.run.dir.")
+        written.check_free(folder, [PAGE] * config.report, "choose another hydra.run.dir")
         if warning := out_of_reach(audit):
             warn(warning)
         console = Console(stderr=True)

@@ -1,5 +1,7 @@
 """`fl-dp predict`: a run's or an export's predictions for new examples, as CSV."""
 
+import csv
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -7,7 +9,8 @@ from pathlib import Path
 from fl_dp.atomic import write_text
 from fl_dp.commands.options import command_parser
 from fl_dp.errors import InputError, warn
-from fl_dp.results.folder import METRICS
+
+_ANSWER = re.compile(r"(?s)prediction|(prediction|probability)_.*|output_\d+|perplexity|tokens")
 
 
 def main(arguments: list[str]) -> int:
@@ -27,7 +30,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     output = options.output and options.output.expanduser()
     if output is not None:
-        _check_output(output, options.file.expanduser(), options.run.expanduser())
+        _check_output(output, options.file.expanduser())
 
     from fl_dp.data.keys import listed
     from fl_dp.handover.answers import as_csv
@@ -55,12 +58,28 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _check_output(output: Path, source: Path, run: Path) -> None:
+def _check_output(output: Path, source: Path) -> None:
     if output.suffix.lower() != ".csv" or (output.exists() and not output.is_file()):
         raise InputError(f"--output={output} is not valid. Name a file that ends in .csv.")
     if not output.resolve().parent.is_dir():
         raise InputError(f"--output={output}: there is no folder {output.parent}. Make it first.")
     sources = source.iterdir() if source.is_dir() else [source]
-    kept = (path for path in (*sources, run / METRICS) if path.exists())
+    kept = (path for path in sources if path.exists())
     if output.exists() and any(map(output.samefile, kept)):
         raise InputError(f"--output={output} would overwrite an input. Choose another name.")
+    if output.exists() and not _holds_only_predictions(output):
+        raise InputError(
+            f"--output={output} holds something else than predictions as fl-dp wrote them. Move it "
+            "away, or choose another name."
+        )
+
+
+def _holds_only_predictions(path: Path) -> bool:
+    """An empty file counts, as `mktemp` makes one."""
+    try:
+        with path.open(encoding="utf-8", newline="") as file:
+            names = next(csv.reader(file), None)
+    except (OSError, ValueError, csv.Error):
+        return False
+    answers = [name for name in names or () if name != "file"]
+    return names is None or (bool(answers) and all(map(_ANSWER.fullmatch, answers)))

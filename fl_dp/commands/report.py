@@ -5,7 +5,8 @@ from pathlib import Path
 from fl_dp.commands.options import command_parser
 from fl_dp.config.compose import run_folder
 from fl_dp.errors import InputError
-from fl_dp.results.folder import REPORT, RESULT, holds_a_run
+from fl_dp.results import written
+from fl_dp.results.folder import PLOT_FORMATS, REPORT, RESULT, holds_a_run
 from fl_dp.results.report.comparison import compare
 from fl_dp.results.report.reading import find_runs, read_run
 from fl_dp.results.report.terminal import show
@@ -34,13 +35,13 @@ def main(arguments: list[str]) -> int:
     from fl_dp.results.report import writing
 
     comparison = compare(runs)
+    if one_run:
+        files = writing.table_files(comparison) | writing.run_files(runs[0], PLOT_FORMATS)
+    else:
+        files = writing.comparison_files(comparison, output)
     try:
         output.mkdir(parents=True, exist_ok=True)
-        if one_run:
-            writing.write_tables(comparison, output)
-            writing.write_run_report(runs[0], output, writing.PLOT_FORMATS)
-        else:
-            writing.write_comparison(comparison, output)
+        written.write(output, files, "choose another --output")
     except OSError as error:
         raise InputError(
             f"Cannot write to {output}: {error.strerror}. Choose another --output."

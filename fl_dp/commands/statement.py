@@ -7,8 +7,9 @@ from fl_dp.commands.options import command_parser
 from fl_dp.errors import InputError
 from fl_dp.handover.ended import check_is_run, read_ended
 from fl_dp.handover.statement import statement_of
-from fl_dp.handover.statement_files import write_statement
-from fl_dp.results.folder import claimed
+from fl_dp.handover.statement_files import statement_files
+from fl_dp.results import written
+from fl_dp.results.folder import STATEMENTS, claimed
 
 
 def main(arguments: list[str]) -> int:
@@ -21,8 +22,8 @@ def main(arguments: list[str]) -> int:
     # A run that resumed meanwhile would leave this with too low an ε.
     with claimed(folder, resuming=True):
         statement = statement_of(read_ended(folder))
-        written = write_statement(statement, folder)
+        written.write(folder, statement_files(statement))
     for sentence in (*statement["do_not_release"], *statement["cautions"]):
         print(sentence)
-    print(f"Statement: {' and '.join(map(str, written))}")
+    print(f"Statement: {' and '.join(str(folder / name) for name in STATEMENTS)}")
     return 0

@@ -17,7 +17,7 @@ import xxhash
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from fl_dp.atomic import replacing
+from fl_dp.atomic import remove_drafts, replacing
 from fl_dp.errors import InputError
 
 # Part of each file's name, so that no release opens an entry in another's format.
@@ -67,10 +67,9 @@ def _acquired(lock: FileLock) -> AbstractContextManager[object]:
 
 def _write(path: Path, batches: Iterable[Tensor]) -> None:
     # Under the lock, any draft belongs to a job that was killed.
-    for draft in path.parent.glob(f".{path.name}.*.tmp"):
-        draft.unlink()
+    remove_drafts(path)
     checksum = xxhash.xxh3_128(path.name.encode())
-    with replacing(path, secret=True) as file:
+    with replacing(path) as file:
         for batch in batches:
             values = batch.contiguous().numpy().data
             checksum.update(values)

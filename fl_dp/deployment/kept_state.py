@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fl_dp.atomic import replacing
+from fl_dp.atomic import remove_drafts, replacing
 from fl_dp.core.standby import contained
 from fl_dp.ledger.files import key_file
 
@@ -52,9 +52,10 @@ class KeptState:
     def write(self, state: bytes) -> None:
         with contained("The algorithm's state was not saved."):
             self.path.parent.mkdir(mode=0o700, exist_ok=True)
+            remove_drafts(self.path)
             with replacing(self.path) as file:
                 file.write(_HEADER + state)
-            others = [path for path in self.path.parent.iterdir() if path != self.path]
+            others = [path for path in self.path.parent.glob("[0-9a-f]" * 64) if path != self.path]
             others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
             for path in others[RUNS_KEPT - 1 :]:
                 path.unlink()

@@ -13,8 +13,8 @@ from pydantic import Field
 from fl_dp.atomic import write_text
 from fl_dp.config.schema import Section, validated
 from fl_dp.errors import InputError
+from fl_dp.results.folder import PLACES
 
-PLACES = "nodes.json"
 FORMAT = 1
 
 

@@ -18,7 +18,7 @@ from fl_dp.notes import Note, codes
 from fl_dp.privacy.choices import Mechanism, mechanism_of, trust_of
 from fl_dp.privacy.combinations import samples_by_poisson
 from fl_dp.privacy.trust import Trust
-from fl_dp.results.folder import CHECKPOINT, RESULT
+from fl_dp.results.folder import CHECKPOINT, PLACES, RESULT
 from fl_dp.results.report.reading import read_run
 
 
@@ -96,5 +96,5 @@ def read_ended(folder: Path) -> EndedRun:
     config = run.record["config"]
     dp = validated(DpConfig, config.get("dp", {}), f"{folder / RESULT}: config.dp.")
     seeded = stored.get("seeded_noise") is not False or not dp.secure_rng
-    deployed = (folder / "nodes.json").exists() or "deployed" in codes(run.record["notes"])
+    deployed = (folder / PLACES).exists() or "deployed" in codes(run.record["notes"])
     return EndedRun(run.record, flattened(config), dp, seeded, deployed, model, preparation)

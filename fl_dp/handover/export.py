@@ -3,19 +3,19 @@
 import hashlib
 import io
 import json
-import secrets
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fl_dp.atomic import replacing
+from fl_dp.atomic import draft_of, replacing, write_text
 from fl_dp.errors import InputError
 from fl_dp.handover.alerts import bars_to_release
 from fl_dp.handover.ended import read_ended
 from fl_dp.handover.preparation import PREPARATION, Preparation, StoredBase
 from fl_dp.handover.statement import NOT_FOR_RELEASE, statement_of
-from fl_dp.handover.statement_files import write_statement
+from fl_dp.handover.statement_files import statement_files
 from fl_dp.results.folder import ADAPTER, MODEL
 
 
@@ -38,16 +38,19 @@ def export(folder: Path, destination: Path) -> list[str]:
     digests |= {"model_sha256": hashlib.sha256(run.model).hexdigest(), "result_sha256": None}
     statement = statement_of(run)
     place = destination.resolve()
-    draft = place.with_name(f".{place.name}.{secrets.token_hex(6)}.tmp")
+    draft = draft_of(place)
     try:
         draft.mkdir(parents=True)
+        if place.exists():
+            _take_rights(place, draft)
         with replacing(draft / MODEL) as file:
             file.write(run.model)
         for name, content in adapter.items():
             (draft / ADAPTER).mkdir(exist_ok=True)
             (draft / ADAPTER / name).write_bytes(content)
         run.preparation.model_copy(update=digests).save(draft)
-        write_statement(statement, draft)
+        for name, text in statement_files(statement).items():
+            write_text(draft / name, text)
         # It takes the place of an empty folder, and of no other.
         draft.replace(place)
     except OSError as error:
@@ -57,6 +60,13 @@ def export(folder: Path, destination: Path) -> list[str]:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return list(statement["cautions"])
+
+
+def _take_rights(folder: Path, draft: Path) -> None:
+    wanted, found = folder.stat(), draft.stat()
+    if (wanted.st_uid, wanted.st_gid) != (found.st_uid, found.st_gid):
+        os.chown(draft, wanted.st_uid, wanted.st_gid)
+    shutil.copystat(folder, draft)
 
 
 def _adapter(folder: Path, preparation: Preparation) -> dict[str, bytes]:

@@ -19,7 +19,7 @@ from fl_dp.handover.preparation import PREPARATION, Preparation, damaged, read_p
 from fl_dp.handover.weights import factory_settings, trained_model
 from fl_dp.learning.network import choose_device
 from fl_dp.learning.precision import arithmetic, weight_type
-from fl_dp.results.folder import CHECKPOINT, MODEL
+from fl_dp.results.folder import CHECKPOINT, MODEL, RESULT
 from fl_dp.tasks.supervised import Supervised
 
 # As in evaluation, because a product of another size may round otherwise.
@@ -84,6 +84,12 @@ def _placed(table: pd.DataFrame, files: list[str] | None, data: Any) -> pd.DataF
 
 def _preparation_in(folder: Path) -> Preparation:
     if preparation := read_preparation(folder):
+        # A run that goes on removes its result first.
+        if (folder / CHECKPOINT).exists() and not (folder / RESULT).exists():
+            raise InputError(
+                f"The run in {folder} was resumed and has not ended, so its {MODEL} is of an "
+                f"earlier round. Wait for it or, if it was killed, finish it with resume={folder}."
+            )
         return preparation
     if (folder / CHECKPOINT).exists():
         raise InputError(

@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from fl_dp.atomic import write_text
 from fl_dp.config.schema import Precision
 from fl_dp.errors import InputError
-from fl_dp.results.folder import MODEL
+from fl_dp.results.folder import MODEL, PREPARATION
 
-PREPARATION, PREPARATION_FORMAT = "preparation.json", 1
+PREPARATION_FORMAT = 1
+_SEAL = "sha256"
 # What a statement is made from. A resumed run changes at least one of them with its ε.
 _STATED_KEYS = (
     *("status", "rounds_completed", "privacy", "risk", "per_client", "guarantee_revision"),
@@ -109,6 +110,7 @@ class Preparation(_Part):
     def save(self, folder: Path) -> None:
         unused = {key for key in _PRETRAINED_KEYS if not getattr(self, key)}
         stored = self.model_dump(exclude=unused)
+        stored[_SEAL] = _seal_on(stored)
         write_text(folder / PREPARATION, json.dumps(stored, indent=2) + "\n")
 
     def check_model(self, stored: bytes, folder: Path) -> None:
@@ -134,10 +136,22 @@ def read_preparation(folder: Path) -> Preparation | None:
     if stored["format"] != PREPARATION_FORMAT:
         raise InputError(f"{path} has the unknown format {stored['format']}. Upgrade fl-dp.")
     try:
-        return Preparation.model_validate(stored)
+        preparation = Preparation.model_validate(stored)
     except ValidationError as error:
         [problem, *_] = error.errors()
         raise damaged(folder, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    # Those of version 0.2 have none.
+    if _SEAL in stored and stored[_SEAL] != _seal_on(stored):
+        raise InputError(
+            f"{path} has been changed since fl-dp wrote it, so the model's inputs or answers could "
+            f"be wrong. Copy it again, or have a run rewrite its own with `fl-dp resume={folder}`."
+        )
+    return preparation
+
+
+def _seal_on(stored: Mapping[str, Any]) -> str:
+    sealed = {key: value for key, value in stored.items() if key != _SEAL}
+    return hashlib.sha256(json.dumps(sealed, sort_keys=True).encode()).hexdigest()
 
 
 def damaged(folder: Path, cause: str) -> InputError:

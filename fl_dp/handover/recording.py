@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -11,16 +12,20 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fl_dp.core.recipe import Recipe
+from fl_dp.data.encoding import Encoding
 from fl_dp.data.examples import Data, Examples
+from fl_dp.data.stored_encoding import encoding_from
+from fl_dp.errors import InputError
 from fl_dp.handover.preparation import (
     Preparation,
     StoredBase,
     StoredModule,
     StoredTask,
+    read_preparation,
     result_digest,
 )
 from fl_dp.learning.pretrained import Pretrained
-from fl_dp.results.folder import ADAPTER, MODEL, RESULT
+from fl_dp.results.folder import ADAPTER, ADAPTER_FILES, MODEL, RESULT
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.feeds import TokenFeed
@@ -53,12 +58,46 @@ def write_preparation(
         known["base"] = StoredBase(**pretrained.as_json(), head=pretrained.head, lora=lora)
         known["outputs"] = pretrained.outputs or None
     known["adapter_sha256"] = {
-        file.name: hashlib.sha256(file.read_bytes()).hexdigest()
-        for file in sorted((folder / ADAPTER).glob("adapter_*"))
+        name: hashlib.sha256(file.read_bytes()).hexdigest()
+        for name in ADAPTER_FILES
+        if (file := folder / ADAPTER / name).exists()
     }
     Preparation(**known, model_sha256=model_sha256, result_sha256=result_digest(record)).save(
         folder
     )
+
+
+def meaning_of(data: Data) -> dict[str, str]:
+    """Digests of what the model's inputs and outputs stand for, by what a message calls each."""
+    return _meaning(data.encoding, data.classes, data.target_names, data.target_scale)
+
+
+def recorded_meaning(folder: Path) -> dict[str, str] | None:
+    """The same from the run's `preparation.json`, if that can be read and knows the data's form."""
+    with suppress(InputError):
+        if (stored := read_preparation(folder)) and stored.encoding is not None:
+            task, encoding = stored.task, encoding_from(stored.encoding)
+            return _meaning(encoding, task.classes, task.target_names, task.target_scale)
+    return None
+
+
+def _meaning(
+    encoding: Encoding | None, classes: Sequence[str], targets: Sequence[str], scale: Any
+) -> dict[str, str]:
+    inputs = {} if encoding is None else encoding.as_json() | {"public": None}
+    parts = {
+        # A table's columns that are no input may come and go.
+        "names, units or categories of the inputs": inputs.get("fields", inputs),
+        "names of the classes": classes,
+        "names or units of the targets": [targets, scale],
+    }
+    return {part: _digest(value) for part, value in parts.items()}
+
+
+def _digest(value: Any) -> str:
+    # Another processor may round a mean's last digits otherwise.
+    rounded = json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.6g}"))
+    return hashlib.sha256(json.dumps(rounded, sort_keys=True).encode()).hexdigest()
 
 
 def _parts(recipe: Recipe, data: Data, given: dict[str, str]) -> dict[str, Any]:

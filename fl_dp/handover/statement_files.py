@@ -1,11 +1,9 @@
 """`statement.html` and `statement.yaml`. The template is a string, as the report's are."""
 
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from fl_dp.atomic import write_text
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.folder import STATEMENTS
 from fl_dp.results.report.pages import template
@@ -107,12 +105,9 @@ _Dumper.add_representer(
 )
 
 
-def write_statement(statement: dict[str, Any], folder: Path) -> list[Path]:
-    page, data = (folder / name for name in STATEMENTS)
+def statement_files(statement: dict[str, Any]) -> dict[str, str]:
+    """The text of each, by its name."""
     html = template(_PAGE).render(statement, headline=headline, epsilon_text=epsilon_text)
-    write_text(page, html + "\n")
     quoted = statement | {"sites": {_Name(site): e for site, e in statement["sites"].items()}}
-    write_text(
-        data, yaml.dump(quoted, None, _Dumper, allow_unicode=True, sort_keys=False, width=100)
-    )
-    return [page, data]
+    data = yaml.dump(quoted, None, _Dumper, allow_unicode=True, sort_keys=False, width=100)
+    return dict(zip(STATEMENTS, (html + "\n", data), strict=True))

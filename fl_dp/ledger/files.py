@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fl_dp.atomic import flush_to_drive
 from fl_dp.errors import InputError
 
 
@@ -74,13 +75,13 @@ def _create_once(path: Path, content: bytes) -> None:
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(descriptor)
+            flush_to_drive(descriptor)
         with suppress(FileExistsError):
             os.link(draft, path)
     finally:
         os.unlink(draft)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        flush_to_drive(folder)
     finally:
         os.close(folder)

@@ -178,8 +178,11 @@ class Store:
                 raise InputError(
                     f"{self._label} counts {found}, not {kind}. Give each ledger its own path."
                 )
-            # EXTRA also syncs the removal of the journal, which is what commits.
-            self._database.executescript("PRAGMA synchronous = EXTRA; PRAGMA secure_delete = ON")
+            # EXTRA also syncs the removal of the journal, which is what commits. On macOS only
+            # fullfsync reaches the drive.
+            self._database.executescript(
+                "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON"
+            )
         except BaseException:
             self.close()
             raise

@@ -42,6 +42,8 @@ class Checkpoint:
     attendance: list[Attendance] = field(default_factory=list)
     # The noise that was calibrated when the run began, where all clients share one.
     noise: float | None = None
+    # Digests of the data's units and names. Before format 3 there are none.
+    meaning: dict[str, str] | None = None
     # The format that this was loaded from. It is not stored.
     loaded_format: int = CHECKPOINT_FORMAT
 
@@ -54,7 +56,7 @@ class Checkpoint:
         # Pickle would copy bytes, and store them as text that is half as large again.
         contents["client_states"] = {c: _viewed(state) for c, state in self.client_states.items()}
         stored = {"format": CHECKPOINT_FORMAT, "journal": seal, "contents": contents}
-        with replacing(folder / CHECKPOINT, secret=True) as file:
+        with replacing(folder / CHECKPOINT) as file:
             # torch.load does not notice a changed byte, and one could lower the ε.
             tensor_files.save(stored, file, sealed=True)
         if journal is None:

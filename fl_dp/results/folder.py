@@ -1,21 +1,30 @@
 """A run folder: `result.json` and `metrics.csv`. Reading one needs no torch."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fl_dp.atomic import OWNER_ONLY, write_text
+from fl_dp.atomic import OWNER_ONLY, remove_drafts, write_text
 from fl_dp.errors import InputError, unwritable
 
 RESULT_FORMAT = 1
 RESULT, METRICS, MODEL, CHECKPOINT = "result.json", "metrics.csv", "model.pt", "checkpoint.pt"
 REPORT, JOURNAL, NOT_STARTED = "report.html", "checkpoint.rows", "not_started.json"
-FROZEN, ADAPTER = "frozen.pt", "adapter"
+FROZEN, ADAPTER, PREPARATION, PLACES = "frozen.pt", "adapter", "preparation.json", "nodes.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 STATEMENTS = ("statement.html", "statement.yaml")
+TABLES, COMPARISON_PLOT, PLOT_FORMATS = ("summary.csv", "summary.tex"), "tradeoff", ("png", "pdf")
+# A run takes these names for its own, and replaces or removes their files as it goes.
+_TAKEN = (
+    *(CHECKPOINT, JOURNAL, MODEL, METRICS, RESULT, PREPARATION, PLACES),
+    *(f"{ADAPTER}/{name}" for name in ADAPTER_FILES),
+)
+_LOCK = ".fl-dp-lock"
 # Those of every metrics.csv. The task's other scores follow them.
 COLUMNS = (
     "round",
@@ -36,26 +45,29 @@ Row = dict[str, Any]
 
 
 def holds_a_run(folder: Path) -> bool:
-    if any((folder / name).exists() for name in (CHECKPOINT, MODEL, METRICS)):
-        return True
-    try:
-        return not is_stub(json.loads((folder / RESULT).read_bytes()))
-    except OSError:
-        return False
-    except ValueError:
-        return True
+    return bool({CHECKPOINT, MODEL, METRICS, RESULT}.intersection(_in_the_way(folder)))
+
+
+def _in_the_way(folder: Path) -> list[str]:
+    """The files that a new run would take for its own."""
+    found = [name for name in _TAKEN if os.path.lexists(folder / name)]
+    with suppress(OSError, ValueError):
+        if is_stub(json.loads((folder / RESULT).read_bytes())):
+            found.remove(RESULT)
+    return found
 
 
 def is_stub(record: Any) -> bool:
     """Whether `record` is that of a job that failed before it began. A run may take its place."""
-    return isinstance(record, dict) and record.get("status") == "failed" and "config" not in record
+    is_failure = isinstance(record, dict) and record.get("status") == "failed"
+    return is_failure and "overrides" in record and "config" not in record
 
 
 @contextmanager
 def claimed(folder: Path, *, resuming: bool, own_app: bool = False) -> Iterator[None]:
-    """Keep `folder` for one run at a time, and never for a second run over a first."""
+    """Keep `folder` for one run at a time, and never for a new run over what is there."""
     key = "folder" if own_app else "hydra.run.dir"
-    lock = FileLock(folder / ".lock", timeout=0, mode=OWNER_ONLY)
+    lock = FileLock(folder / _LOCK, timeout=0, mode=OWNER_ONLY)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -64,12 +76,16 @@ def claimed(folder: Path, *, resuming: bool, own_app: bool = False) -> Iterator[
     except OSError as error:
         raise unwritable(folder, error, key) from error
     try:
-        if holds_a_run(folder) and not resuming:
+        if not resuming and (found := _in_the_way(folder)):
+            if CHECKPOINT not in found and not {RESULT, METRICS} <= set(found):
+                raise InputError(
+                    f"{folder / found[0]} is there already, and a run writes a file of that name. "
+                    f"Move it away, or choose another {key}."
+                )
             otherwise = "" if own_app else f", or continue it with resume={folder}"
             raise InputError(f"{folder} already holds a run. Choose another {key}{otherwise}.")
-        # Left by a run that was killed as it wrote.
-        for draft in folder.glob(".*.tmp"):
-            draft.unlink()
+        for name in (*_TAKEN, FROZEN, REPORT, *STATEMENTS):
+            remove_drafts(folder / name)
         yield
     finally:
         lock.release()

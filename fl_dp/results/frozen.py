@@ -4,6 +4,7 @@ A checkpoint holds them only if they are small. Otherwise it holds their digest,
 disk once: in `frozen.pt` while the run is under way, and then in `model.pt`.
 """
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,27 @@ def store(values: Mapping[str, Tensor], folder: Path) -> None:
     if not any((folder / name).exists() for name in (FROZEN, MODEL)):
         with replacing(folder / FROZEN) as file:
             tensor_files.save(dict(values), file)
+
+
+def check_free(folder: Path, digest: str) -> None:
+    is_needed = not (folder / MODEL).exists()
+    if is_needed and os.path.lexists(folder / FROZEN) and not _holds(folder / FROZEN, digest):
+        raise InputError(
+            f"{folder / FROZEN} does not hold this model's frozen tensors, and a run writes a file "
+            "of that name. Move it away."
+        )
+
+
+def discard(folder: Path, digest: str) -> None:
+    if _holds(folder / FROZEN, digest):
+        (folder / FROZEN).unlink()
+
+
+def _holds(path: Path, digest: str) -> bool:
+    try:
+        return digest_of(*torch.load(path, weights_only=True, mmap=True).values()) == digest
+    except Exception:
+        return False
 
 
 def restore(resident: Resident, checkpoint: Checkpoint, folder: Path) -> None:

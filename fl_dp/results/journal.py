@@ -21,7 +21,7 @@ class Journal:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._file = GrowingFile(folder / JOURNAL, secret=True)
+        self._file = GrowingFile(folder / JOURNAL)
         self._digest = hashlib.sha256()
         self._rows = 0
 

@@ -16,20 +16,11 @@ from fl_dp.pretrained.lora import adapter_files
 from fl_dp.results import tensor_files
 from fl_dp.results.advice import caveats_for, caveats_on_start
 from fl_dp.results.attendance import ATTENDANCE_CAVEAT
-from fl_dp.results.folder import (
-    ADAPTER,
-    CHECKPOINT,
-    FROZEN,
-    MODEL,
-    REPORT,
-    RESULT,
-    STATEMENTS,
-    write_result,
-)
+from fl_dp.results.folder import ADAPTER, CHECKPOINT, MODEL, RESULT, write_result
 from fl_dp.results.metrics import MetricsFile, empty_row
 from fl_dp.results.outcome import Result
 from fl_dp.results.record import client_privacy, privacy_record, projection_record, versions
-from fl_dp.results.report.after_run import write_report
+from fl_dp.results.report.after_run import withdraw_pages, write_report
 from fl_dp.results.scores import STANDING_SCORES
 from fl_dp.results.sites import OUTSIDE
 from fl_dp.rounds.state import RunState
@@ -76,7 +67,9 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         *setup.data.caveats,
         *outside,
     ]
-    # It may warn, so it comes before the notes are recorded.
+    # These may warn, so they come before the notes are recorded.
+    for warning in withdraw_pages(folder):
+        state.warn(warning)
     state_dict = _write_model(state)
     record = {
         "status": status,
@@ -99,11 +92,8 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         "device": device_name(setup.recipe.network.device),
         "versions": versions(),
     }
-    (folder / FROZEN).unlink(missing_ok=True)
+    state.discard_frozen()
     MetricsFile(folder).update(rows)
-    # Those of a resumed run would state the earlier, lower ε.
-    for name in (REPORT, *STATEMENTS):
-        (folder / name).unlink(missing_ok=True)
     write_result(folder, record)
     write_preparation(folder, setup.recipe, setup.data, setup.pretrained)
     if state.config.report:

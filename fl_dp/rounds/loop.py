@@ -15,10 +15,11 @@ from fl_dp.machine import strict_float32, threads
 from fl_dp.preparation import Setup
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.results.advice import warnings_for
-from fl_dp.results.folder import CHECKPOINT, REPORT, RESULT, STATEMENTS, Row
+from fl_dp.results.folder import CHECKPOINT, RESULT, Row
 from fl_dp.results.metrics import MetricsFile, empty_row
 from fl_dp.results.outcome import Result
 from fl_dp.results.progress import announce, progress
+from fl_dp.results.report.after_run import check_report_is_free, withdraw_pages
 from fl_dp.results.rows import round_row
 from fl_dp.rounds.ending import conclude, end_early
 from fl_dp.rounds.room import check_room
@@ -35,6 +36,8 @@ class Run:
 
     def __init__(self, setup: Setup, folder: Path) -> None:
         check_room(setup.recipe, folder)
+        if setup.recipe.config.report:
+            check_report_is_free(folder)
         self._state = RunState(setup, folder)
         # Of the model as the latest round left it, if that was evaluated.
         self._latest: Evaluation | None = None
@@ -125,8 +128,9 @@ class Run:
             with suppress(Exception):
                 state.initial_loss = state.watched_loss()
         # After a kill, these would state an earlier, lower ε.
-        for name in (RESULT, REPORT, *STATEMENTS):
-            (state.folder / name).unlink(missing_ok=True)
+        (state.folder / RESULT).unlink(missing_ok=True)
+        for warning in withdraw_pages(state.folder):
+            state.warn(warning)
         # Old noise must meet the same update, so a round that cannot be replayed stays spent.
         if not state.replays_lost_round() and (lost := state.forfeit_lost_round()):
             state.rows.append(self._row(lost, Diagnostics()))

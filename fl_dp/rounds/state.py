@@ -11,6 +11,7 @@ from fl_dp.core.aggregator import Aggregator, Round
 from fl_dp.core.simulated import Disks
 from fl_dp.data.examples import AnyExamples
 from fl_dp.errors import NotTheSameRun, warn
+from fl_dp.handover.recording import meaning_of, recorded_meaning
 from fl_dp.learning.evaluation import Evaluation, client_scores, evaluate
 from fl_dp.notes import Note, as_note
 from fl_dp.preparation import Setup
@@ -54,17 +55,35 @@ class RunState:
         self.exposed = 0
         self.first_format = CHECKPOINT_FORMAT
         self.initial_loss: float | None = None
-        self._fingerprint = setup.fingerprint()
+        self._fingerprint, self._meaning = setup.fingerprint(), meaning_of(setup.data)
         network.load(network.initial, training=False)
         self._frozen = frozen.for_checkpoint(network.resident.values())
+        # That of `frozen.pt`, if the run needs one. A pretrained model's tensors are its base's, or
+        # follow from the seed.
+        self._stored = (
+            self._frozen if isinstance(self._frozen, str) and not setup.pretrained else ""
+        )
+        if self._stored:
+            frozen.check_free(folder, self._stored)
         self._journal = Journal(folder)
         if self.config.resume is not None:
             checkpoint = self.restore()
+            self._check_same_meaning(checkpoint)
             self.exposed = len(self.rows) + checkpoint.next_round_begun
             self.warnings, self.first_format = checkpoint.warnings, checkpoint.first_format
             self.initial_loss = checkpoint.initial_loss
             if checkpoint.loaded_format < CHECKPOINT_FORMAT and self.exposed and self.plan.noise:
                 self._correct(checkpoint)
+
+    def _check_same_meaning(self, checkpoint: Checkpoint) -> None:
+        """Scaling and numbering hide other units and names from the fingerprint."""
+        before = checkpoint.meaning or recorded_meaning(self.folder)
+        for part, digest in (before or {}).items():
+            if digest != self._meaning[part]:
+                raise NotTheSameRun(
+                    f"resume: the {part} are not those that {self.folder} was trained with. Give "
+                    "it the same data, or start a new run."
+                )
 
     def _correct(self, checkpoint: Checkpoint) -> None:
         """What an earlier version understated must not outlive it, unnoted or in a row."""
@@ -142,12 +161,17 @@ class RunState:
             self.initial_loss,
             self.attendance,
             (self.plan.projected or self.plan).noise,
+            self._meaning,
         )
         with uninterrupted():
-            # A pretrained model's are its base's, or follow from the seed.
-            if isinstance(self._frozen, str) and self.setup.pretrained is None:
+            if self._stored:
                 frozen.store(self.setup.recipe.network.resident.values(), self.folder)
             checkpoint.save(self.folder, self._journal if going_on else None)
+
+    def discard_frozen(self) -> None:
+        """For when `model.pt` has them."""
+        if self._stored:
+            frozen.discard(self.folder, self._stored)
 
     def restore(self) -> Checkpoint:
         self._drop_vectors()

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
@@ -13,18 +12,16 @@ from pathlib import Path
 import yaml
 
 from fl_dp.errors import MEMORY_REMEDY, InputError, RunError, cause_of, unwritable
-from fl_dp.results.folder import REPORT, write_not_started
+from fl_dp.results import written
+from fl_dp.results.folder import NOT_STARTED, REPORT, write_not_started
 from fl_dp.results.report.reading import StoredRun, find_runs, read_run
 from fl_dp.results.scores import score_text
 from fl_dp.signals import uninterrupted
 from fl_dp.sweeps.notes import Note, clear_notes, read_notes
-from fl_dp.sweeps.start import Sweep, begun
+from fl_dp.sweeps.start import HYDRAS_RECORD, OPTUNAS_RECORD, Refusal, Sweep, begun
 from fl_dp.sweeps.watching import one_bar
 from fl_dp.terminal import printable
 
-# Hydra writes it once it has made the sweep's folder.
-_HYDRAS_RECORD = "multirun.yaml"
-_OPTUNAS_RECORD = "optimization_results.yaml"
 _NOT_STARTED = "not-started"
 
 
@@ -38,8 +35,10 @@ def concluding(*, brief: bool = False) -> Iterator[None]:
     try:
         with one_bar() if brief else nullcontext():
             yield
+    except Refusal as refusal:
+        raise refusal.args[0] from None
     except KeyboardInterrupt:
-        if begun and (begun[0].folder / _HYDRAS_RECORD).exists():
+        if begun and (begun[0].folder / HYDRAS_RECORD).exists():
             _conclude(begun[0], brief, cut_short=True)
         raise
     except Exception as error:
@@ -47,11 +46,11 @@ def concluding(*, brief: bool = False) -> Iterator[None]:
             raise
         folder = begun[0].folder
         if isinstance(error, InputError) and not read_notes(folder):
-            _remove_if_unused(folder)
+            _remove_if_unused(begun[0])
             raise
         if isinstance(error, OSError) and _is_about(error, folder) and not read_notes(folder):
             raise unwritable(folder, error, "hydra.sweep.dir") from error
-        if (folder / _HYDRAS_RECORD).exists():
+        if (folder / HYDRAS_RECORD).exists():
             _conclude(begun[0], brief, cut_short=True)
         raise RunError(f"The sweep was cut short. {_launchers_failure(error)}") from error
     finally:
@@ -81,19 +80,19 @@ def _launchers_failure(error: Exception) -> str:
 def _conclude(sweep: Sweep, brief: bool, *, cut_short: bool) -> list[Note]:
     from fl_dp.results.report.comparison import compare
     from fl_dp.results.report.terminal import show
-    from fl_dp.results.report.writing import write_comparison
+    from fl_dp.results.report.writing import comparison_files
 
     folder, notes = sweep.folder, read_notes(sweep.folder)
-    shutil.rmtree(folder / _NOT_STARTED, ignore_errors=True)
+    _forget_not_started(folder / _NOT_STARTED)
     if cut_short:
         _record_not_started(sweep, notes)
     comparison = compare(_runs(folder, notes))
     # The files first, because the terminal may have gone during a long sweep.
-    write_comparison(comparison, folder)
+    written.write(folder, comparison_files(comparison, folder))
     clear_notes(folder)
     show(comparison, folder / REPORT, brief=brief)
     if not (sweep.jobs or cut_short):
-        _name_best_trial(folder / _OPTUNAS_RECORD)
+        _name_best_trial(folder / OPTUNAS_RECORD)
     return notes
 
 
@@ -105,6 +104,15 @@ def _name_best_trial(record: Path) -> None:
     if "best_params" in best and math.isfinite(best["best_value"]):
         settings = " ".join(described(best["best_params"], best["best_params"]))
         print(printable(f"Best trial, at {score_text(best['best_value'])}: {settings}"), flush=True)
+
+
+def _forget_not_started(folder: Path) -> None:
+    """Those of an earlier sweep, and then their folders if they hold nothing else."""
+    for record in list(folder.glob(f"*/{NOT_STARTED}")):
+        record.unlink()
+        with suppress(OSError):
+            record.parent.rmdir()
+            folder.rmdir()
 
 
 def _record_not_started(sweep: Sweep, notes: list[Note]) -> None:
@@ -135,7 +143,9 @@ def _runs(folder: Path, notes: list[Note]) -> list[StoredRun]:
     return sorted([*runs.values(), *unrecorded], key=lambda run: _NOT_STARTED in run.folder.parts)
 
 
-def _remove_if_unused(folder: Path) -> None:
+def _remove_if_unused(sweep: Sweep) -> None:
     with suppress(OSError):
-        if [path.name for path in folder.iterdir()] == [_HYDRAS_RECORD]:
-            shutil.rmtree(folder)
+        if [path.name for path in sweep.folder.iterdir()] == [HYDRAS_RECORD]:
+            (sweep.folder / HYDRAS_RECORD).unlink()
+            if sweep.is_new:
+                sweep.folder.rmdir()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fl_dp.atomic import write_text
 
-_NOTES = ".jobs"
+_NOTES = ".fl-dp-jobs"
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,9 @@ def test_under_a_schema_the_preparation_is_the_same_for_any_data(run, fl_dp, tmp
         files = tables_in(tmp_path, patients(90 + seed, seed), patients(30 + seed, 5))
         folder = run(f"{files} data.schema=schema.yaml data.label=outcome {PRIVATE}").folder
         fl_dp(f"export {folder} {seed}")
-        found.append(json.loads(Path(f"{seed}/preparation.json").read_text()) | {"model_sha256": 0})
+        stored = json.loads(Path(f"{seed}/preparation.json").read_text())
+        # Both digests follow from the model.
+        found.append(stored | {"model_sha256": 0, "sha256": 0})
     assert found[0] == found[1]
 
 
@@ -90,10 +92,10 @@ def test_a_folder_in_use_and_a_failed_write_leave_all_as_it_was(fl_dp, tmp_path,
     for place in ("used", "used/notes.txt", "run", "."):
         assert "not empty" in fl_dp(f"export run {place}").err
 
-    def full_disk(statement, folder):
+    def full_disk(statement):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("fl_dp.handover.export.write_statement", full_disk)
+    monkeypatch.setattr("fl_dp.handover.export.statement_files", full_disk)
     assert "No space left" in fl_dp("export run out").err
     assert names_in(".") == {"run", "used"} and names_in("used") == {"notes.txt"}
 

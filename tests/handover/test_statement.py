@@ -12,7 +12,7 @@ from privacy.noises import Unflagged
 from runs.run_cases import interrupt_after, resume, start
 
 from fl_dp import PrivateStrategy
-from fl_dp.handover.statement_files import write_statement
+from fl_dp.handover.statement_files import statement_files
 from fl_dp.notes import Note
 from fl_dp.results.folder import claimed
 
@@ -151,7 +151,7 @@ def test_each_table_of_a_folder_has_its_epsilon_and_no_size(run, stated, tmp_pat
 def test_the_names_of_sites_stay_text_for_any_reader_of_yaml(stated, tmp_path):
     statement, _ = stated(start(tmp_path / "run", SECURE).folder)
     statement["sites"] = {"08": 1.0, "1e3": 2.0, "a\x85b": 3.0}
-    text = write_statement(statement, tmp_path)[1].read_text()
+    text = statement_files(statement)["statement.yaml"]
     assert yaml.safe_load(text) == statement and '"08": 1.0\n  "1e3": 2.0' in text
 
 

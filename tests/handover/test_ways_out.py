@@ -140,7 +140,8 @@ def test_a_rare_label_does_not_show_in_the_export_of_an_own_model(run):
     model, labels, found = nn.Linear(3, 5), SIGNS[:, 0].long(), []
     for first in (0, 4):
         data = TensorDataset(INPUTS, labels.index_fill(0, torch.tensor(0), first))
-        found.append(exported(run(SECRET, model=model, train_data=data)) | {"model_sha256": 0})
+        stored = exported(run(SECRET, model=model, train_data=data))
+        found.append(stored | {"model_sha256": 0, "sha256": 0})
     assert found[0] == found[1]
 
 

@@ -246,3 +246,16 @@ def test_a_script_needs_no_main_guard_for_its_own_classes_and_lambdas(tmp_path):
     )
     assert ran.stderr.endswith("shared\n") and "one core" not in ran.stderr
     assert ran.stdout.count("the script began") == 1
+
+
+@pytest.mark.parametrize("has_proc", [True, False], ids=["linux", "macos"])
+def test_workers_load_their_brief_whatever_its_shared_position(tmp_path, monkeypatch, has_proc):
+    """On macOS, opening /dev/fd/N only duplicates the descriptor."""
+    if not has_proc:
+        monkeypatch.setattr(worker, "_OWN_FILES", tmp_path / "absent")
+    with open(tmp_path / "brief", "w+b") as brief:
+        torch.save(torch.arange(5), brief)
+        brief.flush()
+        position = brief.tell()
+        assert [worker._loaded(brief.fileno()).tolist() for _ in range(2)] == [[*range(5)]] * 2
+        assert os.lseek(brief.fileno(), 0, os.SEEK_CUR) == position

@@ -1,11 +1,14 @@
 """A worker process: it shows that it computes what its parent does, and then takes jobs."""
 
+import io
+import mmap
 import os
 import select
 import sys
 import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +21,8 @@ from fl_dp.machine import strict_float32
 IN_WORKER = "FL_DP_WORKER"
 READY = -1
 TICKET_BYTES = 8
+# Linux has it. /dev/fd on macOS only duplicates a descriptor.
+_OWN_FILES = Path("/proc/self/fd")
 
 
 class Work(Protocol):
@@ -85,6 +90,15 @@ def _serve(reports: Connection, work: Work, sample: str, desk: Desk) -> None:
             reports.send(number)
 
 
+def _loaded(descriptor: int) -> Any:
+    """All workers share the descriptor and its position, so each reads in a way of its own."""
+    if (reopened := _OWN_FILES / str(descriptor)).exists():
+        # Mapped, so that they share one copy of the data.
+        return torch.load(reopened, mmap=True, weights_only=False)
+    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as memory:
+        return torch.load(io.BytesIO(memory), weights_only=False)
+
+
 def _end_with_parent(lifeline: int) -> None:
     os.read(lifeline, 1)
     os._exit(0)
@@ -97,8 +111,7 @@ def main() -> None:
     torch.set_num_threads(1)
     reports = Connection(reporting, readable=False)
     try:
-        # Mapped, so that all workers share one copy of the data.
-        work, sample = torch.load(f"/dev/fd/{brief}", mmap=True, weights_only=False)
+        work, sample = _loaded(brief)
         with strict_float32(torch.device("cpu")):
             _serve(reports, work, sample, Desk.of(shared))
     except BaseException as error:

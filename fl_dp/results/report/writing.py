@@ -1,44 +1,39 @@
-"""The files of a report."""
+"""The files of a report, by their names."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fl_dp.atomic import replacing, write_text
-from fl_dp.results.folder import REPORT
+from fl_dp.results.folder import COMPARISON_PLOT, PLOT_FORMATS, REPORT, TABLES
 from fl_dp.results.report.comparison import Comparison
 from fl_dp.results.report.pages import comparison_page, run_page
 from fl_dp.results.report.plots import learning_curves, rendered, tradeoff
 from fl_dp.results.report.reading import StoredRun
 from fl_dp.results.report.tables import summary_csv, summary_latex
 
-PLOT_FORMATS = ("png", "pdf")
+Files = dict[str, str | bytes]
 
 
-def write_run_report(run: StoredRun, folder: Path, formats: Sequence[str] = ()) -> None:
-    """The page, and its plot as a file in each of `formats`."""
-    svg = _plot(lambda: learning_curves(run), folder / "curves", formats) if run.rows else None
-    write_text(folder / REPORT, run_page(run, svg))
+def run_files(run: StoredRun, formats: Sequence[str] = ()) -> Files:
+    """The page, and its plot in each of `formats`."""
+    svg, plots = _plot(lambda: learning_curves(run), "curves", formats) if run.rows else (None, {})
+    return plots | {REPORT: run_page(run, svg)}
 
 
-def write_tables(comparison: Comparison, folder: Path) -> None:
-    write_text(folder / "summary.csv", summary_csv(comparison))
-    write_text(folder / "summary.tex", summary_latex(comparison))
+def table_files(comparison: Comparison) -> Files:
+    return dict(zip(TABLES, (summary_csv(comparison), summary_latex(comparison)), strict=True))
 
 
-def write_comparison(comparison: Comparison, folder: Path) -> None:
-    write_tables(comparison, folder)
-    svg, stem = None, folder / "tradeoff"
+def comparison_files(comparison: Comparison, folder: Path) -> Files:
+    """The page's links lead from `folder`."""
+    svg, plots = None, Files()
     if comparison.scores:
-        svg = _plot(lambda: tradeoff(comparison), stem, PLOT_FORMATS)
-    write_text(folder / REPORT, comparison_page(comparison, svg, folder))
+        svg, plots = _plot(lambda: tradeoff(comparison), COMPARISON_PLOT, PLOT_FORMATS)
+    return table_files(comparison) | plots | {REPORT: comparison_page(comparison, svg, folder)}
 
 
-def _plot(draw: Callable[[], Figure], stem: Path, formats: Sequence[str]) -> bytes:
-    """Writes the figure in `formats`, and returns it as SVG."""
+def _plot(draw: Callable[[], Figure], stem: str, formats: Sequence[str]) -> tuple[bytes, Files]:
+    """The figure as SVG, and as a file in each of `formats`."""
     images = rendered(draw, ["svg", *formats])
-    for name in formats:
-        with replacing(stem.with_suffix(f".{name}")) as file:
-            file.write(images[name])
-    return images["svg"]
+    return images["svg"], {f"{stem}.{name}": images[name] for name in formats}
