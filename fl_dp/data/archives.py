@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fl_dp.data.keys import folded, shown
-from fl_dp.data.limits import check_limit
+from fl_dp.data.limits import check_bytes, check_limit
 from fl_dp.errors import InputError
 
 LABEL_NAMES = ("y", "label", "labels", "target", "targets")
@@ -32,11 +32,13 @@ def set_and_stem(name: str) -> tuple[str, str]:
 
 
 def archived_array(archive: zipfile.ZipFile, path: Path, name: str) -> NDArray[Any]:
-    with archive.open(f"{name}.npy") as file:
-        return safe_array(file, f"{path}, array {shown(name)},")
+    source, member = f"{path}, array {shown(name)},", archive.getinfo(f"{name}.npy")
+    check_bytes(source, member.file_size, path.stat().st_size)
+    with archive.open(member) as file:
+        return safe_array(file, source)
 
 
-def safe_array(file: IO[bytes], source: str) -> NDArray[Any]:
+def safe_array(file: IO[bytes], source: str, *, may_be_empty: bool = False) -> NDArray[Any]:
     """The array, once its header shows that it is safe to load."""
     first_version = npy.read_magic(file) == (1, 0)
     read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
@@ -46,10 +48,11 @@ def safe_array(file: IO[bytes], source: str) -> NDArray[Any]:
             f"{source} holds Python objects, and loading them could run code. Save it after "
             ".astype(float) or .astype(str)."
         )
-    if not shape or 0 in shape:
+    if not shape or (0 in shape and not may_be_empty):
         raise InputError(f"{source} has shape {shape}. Give it a row for each example.")
     check_limit("rows", shape[0], source, "Use a sample of it.")
     check_limit("values", math.prod(shape), source, "Use a sample of it.")
+    check_limit("bytes", math.prod(shape) * dtype.itemsize, source, "Use a sample of it.")
     file.seek(0)
     values = npy.read_array(file, allow_pickle=False)
     return values.astype(dtype.newbyteorder("="), copy=False)

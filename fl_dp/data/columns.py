@@ -51,6 +51,10 @@ class Column:
     is_typed_text: bool = False
     # The names that the file gives to the cells 0, 1, 2…
     levels: tuple[str, ...] = ()
+    # Whether the file's form shows that a comma in a number is its decimal mark.
+    has_decimal_commas: bool = False
+    # Its number in a sheet, where empty columns are left out.
+    place: int | None = None
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -149,7 +153,7 @@ class Column:
             # Not NFKC, which would read 10² as 102.
             text = pc.replace_substring_regex(pc.replace_substring(text, "−", "-"), r"\pZ", " ")
         if self.decimal is None:
-            return text
+            return pc.replace_substring(text, ",", ".") if self.has_decimal_commas else text
         thousands = "[, ']" if self.decimal == "point" else "[. ']"
         ungrouped = pc.replace_substring_regex(text, thousands, "")
         text = pc.if_else(matches(text, _GROUPED[self.decimal]), ungrouped, text)

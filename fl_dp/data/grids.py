@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import mode
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_dp.config.schema import DataConfig
@@ -31,8 +30,9 @@ class Grid:
     path: Path
     # The first rows that are not blank.
     head: list[Record]
-    # body(row, header) gives the columns from that row on, and the number of each row.
-    body: Callable[[int, list[str]], tuple[list[Column], Rows]]
+    # body(row, header, keeps_blank) gives the columns from that row on, and the number of each
+    # row. With `keeps_blank`, its blank rows are those that stand for an example.
+    body: Callable[[int, list[str], bool], tuple[list[Column], Rows]]
 
     def first_row(self, config: DataConfig, names: Sequence[str]) -> list[str]:
         found = header_in(self.head, config, names)
@@ -42,14 +42,20 @@ class Grid:
             return [cell.strip() for cell in cells[: max(reach(c) for _, c in self.head)]]
         return [cell.strip() for cell in found[1][: reach(found[1])]]
 
-    def columns(self, config: DataConfig, names: Sequence[str]) -> list[Column]:
+    def columns(
+        self, config: DataConfig, names: Sequence[str], keeps_blank: bool = False
+    ) -> list[Column]:
         row, header = self._header(config, names) if config.header else self._named(config, names)
-        columns, rows = self.body(row + 1, header)
+        if keeps_blank and row < self.head[0][0]:
+            # With neither a header nor a title, the first rows may be blank too.
+            row = 0
+        columns, rows = self.body(row + 1, header, keeps_blank)
         kept = np.ones(len(rows), dtype=bool)
-        kept[_rows_holding(columns, [""] * len(header))] = False
+        if not keeps_blank:
+            kept[rows_holding(columns, [""] * len(columns))] = False
         # Files that were joined end to end repeat the header.
         if config.header:
-            kept[_rows_holding(columns, header)] = False
+            kept[rows_holding(columns, [column.name for column in columns])] = False
         if not kept.any():
             raise InputError(f"{self.path} has a header but no rows. Add the examples below it.")
         if not kept.all():
@@ -94,7 +100,7 @@ class Grid:
                 raise not_found("data.text", config.text, self.head[0][1], f"{self.path}'s header")
             raise InputError(
                 f"{self.path} has only one column. It needs features and a label, separated by "
-                "commas, semicolons or tabs."
+                "commas, semicolons or tabs, or by spaces if no cell holds one unquoted."
             )
         # An unnamed index leaves the header one name short of the widest row.
         row, cells = found or next(
@@ -195,18 +201,9 @@ def _count_columns(numbers: list[str]) -> bool:
     return is_series or sorted(values) == list(range(len(values)))
 
 
-def _rows_holding(columns: Sequence[Column], cells: Sequence[str]) -> Rows:
+def rows_holding(columns: Sequence[Column], cells: Sequence[str]) -> Rows:
     rows = np.flatnonzero(pc.equal(columns[0].text(), cells[0].strip()).to_numpy())
     for column, cell in zip(columns[1:], cells[1:], strict=True):
         if len(rows):
             rows = rows[pc.equal(column.take(rows).text(), cell.strip()).to_numpy()]
     return rows
-
-
-def text_columns(
-    table: pa.Table, header: Sequence[str], path: Path, rows: Rows, decimal: str | None
-) -> list[Column]:
-    return [
-        Column(name.strip(), cells, path, rows, decimal)
-        for name, cells in zip(header, table.columns, strict=True)
-    ]

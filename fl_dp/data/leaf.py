@@ -15,8 +15,8 @@ from fl_dp.data.archives import check_inputs
 from fl_dp.data.array_encoding import ArrayEncoding, arranged
 from fl_dp.data.arrays import label_columns, targets_of
 from fl_dp.data.keys import COLUMN_TASKS, shown
-from fl_dp.data.limits import check_limit
-from fl_dp.data.packing import entries, is_leaf_file, unpacked
+from fl_dp.data.limits import check_depth, check_limit, naming_depth
+from fl_dp.data.packing import entries, is_leaf_file, read_within_limits
 from fl_dp.data.source import SCALING_CAVEAT, Source, reading
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
@@ -116,8 +116,8 @@ def _words(file: Path) -> list[str]:
 
 
 def _read(path: Path) -> list[_Held]:
-    with reading(path, "LEAF's JSON, with `user_data` and its `x` and `y`"), unpacked(path) as file:
-        content = json.loads(file.read())
+    with reading(path, "LEAF's JSON, with `user_data` and its `x` and `y`"), naming_depth(path):
+        content = json.loads(read_within_limits(path, by_line=False, markup=True).content)
         data = content["user_data"]
         if odd := set(map(str, content.get("users", data))) ^ set(data):
             raise InputError(
@@ -128,6 +128,7 @@ def _read(path: Path) -> list[_Held]:
         for user in dict.fromkeys(map(str, content.get("users", data))):
             if data[user]["x"]:
                 held = _Held(path, user, np.array(data[user]["x"]), list(data[user].get("y", ())))
+                check_depth(path, held.inputs.ndim)
                 if held.inputs.dtype.kind == "U":
                     raise InputError(
                         f"{held.place} has text in `x`. Only LEAF's sets of numbers are read, such "

@@ -1,13 +1,14 @@
 """`data.missing`: which rows are refused or dropped, and what that leaves outside the guarantee."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fl_dp.data.columns import Column
+from fl_dp.data.keys import listed
 from fl_dp.data.named_columns import Table
 from fl_dp.errors import InputError
 from fl_dp.notes import Note
@@ -56,3 +57,21 @@ def kept_rows(table: Table, gaps: dict[str, Mask], essential: Collection[str], m
         stacklevel=1,
     )
     return ~dropped
+
+
+def warn_of_gaps(columns: Sequence[Column], gaps: Sequence[Mask]) -> None:
+    """For new rows, which all get a prediction."""
+    path, rows = columns[0].path, columns[0].rows
+    if empty := [column.name for column, gap in zip(columns, gaps, strict=True) if gap.all()]:
+        warnings.warn(
+            f"{path} has no value in any row for {listed(empty)}, so the predictions lack what "
+            "the model learned from that. Check how the table was made.",
+            stacklevel=1,
+        )
+    if len(blank := np.flatnonzero(np.logical_and.reduce(gaps))):
+        others = f" (and {len(blank) - 1:,} more)" * (len(blank) > 1)
+        warnings.warn(
+            f"{path}, row {blank[0] + 1 if rows is None else rows[blank[0]]}{others}, has no value "
+            "that the model uses. It gets a prediction all the same, so that later rows line up.",
+            stacklevel=1,
+        )

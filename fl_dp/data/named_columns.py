@@ -22,9 +22,11 @@ def named_columns(columns: Sequence[Column]) -> Table:
             if is_blank(column) or (not named and _is_index(column)):
                 continue
             if not key:
+                first = int(pc.not_equal(column.text(), "").to_numpy().argmax())
                 raise InputError(
-                    f"{column.path}: column {position} has values but no name. Name it in the "
-                    "header; data.ignore can then drop it."
+                    f"{column.path}: column {column.place or position} has values but no name, "
+                    f"first in row {first + 1 if column.rows is None else column.rows[first]}. "
+                    "Delete them, or name it in the header; data.ignore can then drop it."
                 )
         if named.setdefault(key, column) is not column:
             raise _twice(column)
@@ -63,7 +65,7 @@ def is_blank(column: Column) -> bool:
 def _is_index(column: Column) -> bool:
     """Whole numbers or names that never repeat."""
     distinct = pc.count_distinct(column.text()).as_py() == len(column)
-    return distinct and not (column.numbers() % 1 > 0).any()
+    return distinct and (column.is_typed_text or not (column.numbers() % 1 > 0).any())
 
 
 def _twice(column: Column) -> InputError:

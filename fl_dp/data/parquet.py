@@ -19,6 +19,7 @@ from fl_dp.data.keys import folded
 from fl_dp.data.limits import check_table_size
 from fl_dp.data.named_columns import wanted_columns
 from fl_dp.data.packing import entries
+from fl_dp.data.parquet_sizes import check_contents
 from fl_dp.data.source import reading
 from fl_dp.data.typed import named_keys, typed_columns
 from fl_dp.errors import InputError
@@ -48,7 +49,7 @@ def parquet_schema(path: Path) -> pa.Schema:
 
 def read_parquet(path: Path, config: DataConfig, names: Sequence[str] = ()) -> list[Column]:
     with reading(path, "Parquet"):
-        table = _table(path)
+        table = _table(path, rows_apart=False)
         pandas = table.schema.pandas_metadata or {}
         index = [name for name in pandas.get("index_columns", ()) if isinstance(name, str)]
         coded = {
@@ -73,10 +74,12 @@ def read_parquet(path: Path, config: DataConfig, names: Sequence[str] = ()) -> l
     ]
 
 
-def parquet_texts(path: Path, needed: Sequence[str], wanter: str) -> list[pa.ChunkedArray]:
+def parquet_texts(
+    path: Path, needed: Sequence[str], wanter: str, *, rows_apart: bool
+) -> list[pa.ChunkedArray]:
     """Each cell by itself. `read_parquet` judges every column by all of its cells."""
     with reading(path, "Parquet"):
-        table = _table(path)
+        table = _table(path, rows_apart=rows_apart)
         features = _hub_features(table)
     if not table.num_rows:
         raise InputError(f"{path} has no rows. Add the examples.")
@@ -111,10 +114,13 @@ def _parts(folder: Path) -> list[Path]:
     return [entry for entry in entries(folder) if not entry.name.startswith("_")]
 
 
-def _table(path: Path) -> pa.Table:
+def _table(path: Path, *, rows_apart: bool) -> pa.Table:
+    """With `rows_apart`, a file is held only to the limits that no row's values bear on."""
     if path.is_file():
         with pq.ParquetFile(path) as file:
             check_table_size(path, file.metadata.num_rows, len(file.schema_arrow))
+            if not rows_apart:
+                check_contents(path, [path])
             return file.read()
     from pyarrow.dataset import dataset, partitioning
 
@@ -129,6 +135,7 @@ def _table(path: Path) -> pa.Table:
         partition_base_dir=path.absolute().as_posix(),
     )
     check_table_size(path, parts.count_rows(), len(parts.schema))
+    check_contents(path, list(map(Path, files)))
     for part in parts.get_fragments():
         # Arrow would drop a column that the first part lacks.
         if extra := set(part.physical_schema.names) - set(parts.schema.names):

@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -57,13 +58,13 @@ def stacked(
 ) -> NDArray[Any]:
     """N×C×H×W, in 8 bits if no image has more. By default C is 1 if none has colour."""
     check_limit("rows", len(pictures), str(root), "Use a sample of it.")
-    height, width = decoded(pictures[0], side).shape[1:]
+    height, width = decoded(pictures[0], side, is_input=True).shape[1:]
     remedy = "Set data.image_size to shrink the images, or use fewer."
     shape = len(pictures), channels or 1, height, width
     check_limit("values", math.prod(shape), str(root), remedy)
     pixels: NDArray[Any] = np.zeros(shape, dtype=np.uint8)
     for row, picture in enumerate(pictures):
-        image = decoded(picture, side)
+        image = decoded(picture, side, is_input=True)
         if image.shape[1:] != (height, width):
             raise InputError(
                 f"{picture[0]} is {image.shape[2]}×{image.shape[1]}, but {pictures[0][0]} is "
@@ -89,13 +90,17 @@ def greyed(image: NDArray[Any]) -> NDArray[Any]:
     return np.rint(np.tensordot(_LUMA, image, 1)).astype(image.dtype)[None]
 
 
-def decoded(picture: Picture, side: int | None) -> NDArray[Any]:
-    """C×H×W, upright and on white, in 8 bits or in 16."""
+def decoded(picture: Picture, side: int | None, *, is_input: bool = False) -> NDArray[Any]:
+    """C×H×W, upright and on white, in 8 bits or in 16. If `is_input`, a model gets it as it is."""
     name, source = picture
-    with reading(Path(name), "an image"):
+    unwarned = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
+    with reading(Path(name), "an image"), unwarned:
         # From memory, as Pillow scrambles a rotated TIFF that it maps from a file.
         content = source if isinstance(source, bytes) else source.read_bytes()
-        stored = Image.open(io.BytesIO(content))
+        stored = _opened(name, content)
+        if is_input and not side:
+            remedy = "Set data.image_size to shrink the images."
+            check_limit("pixels in one input", math.prod(stored.size), name, remedy)
         # A camera's MPO file is a JPEG with a preview.
         frames = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
         deep = _deep_levels(stored, content)
@@ -109,6 +114,18 @@ def decoded(picture: Picture, side: int | None) -> NDArray[Any]:
     return channels[:1] if (channels == channels[0]).all() else channels
 
 
+def _opened(name: str, content: bytes) -> Image.Image:
+    """Only its header has been read."""
+    remedy = "Shrink it, or cut it into tiles."
+    try:
+        stored = Image.open(io.BytesIO(content))
+    except Image.DecompressionBombError:
+        check_limit("pixels", 2 * (Image.MAX_IMAGE_PIXELS or 0), name, remedy)
+        raise
+    check_limit("pixels", math.prod(stored.size), name, remedy)
+    return stored
+
+
 def _is_beyond_16_bits(levels: NDArray[Any]) -> bool:
     return bool(levels.min() < 0 or levels.max() > _WHITE)
 
@@ -118,10 +135,11 @@ def _shallow(stored: Image.Image, side: int | None) -> NDArray[Any]:
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("RGB")
+    # In colour, a grey image would take four times the memory.
+    image = image.convert("L" if image.mode in ("1", "L") else "RGB")
     if side:
         image = image.resize((side, side), Image.Resampling.BILINEAR)
-    return np.asarray(image).transpose(2, 0, 1)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 def _deep(levels: NDArray[Any], side: int | None) -> NDArray[Any]:

@@ -5,13 +5,14 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from fl_dp.data.keys import folded, listed, shown
-from fl_dp.data.limits import LIMITS
+from fl_dp.data.limits import LIMITS, check_depth, check_limit, check_settings_size
 from fl_dp.data.source import reading
 from fl_dp.errors import InputError
 
@@ -63,6 +64,31 @@ class _MistakeError(Exception):
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
 
+class _Composer(yaml.BaseLoader):
+    """Stops at the limits. An alias counts as all that it stands for."""
+
+    def __init__(self, path: Path) -> None:
+        check_settings_size(path, path.stat().st_size)
+        super().__init__(path.read_bytes())
+        self.path, self.depth, self.size = path, 0, 0
+        self.sizes: dict[str | None, int] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self.size
+        self.depth += 1
+        check_depth(self.path, self.depth)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            self.size += self.sizes.get(event.anchor, 0)
+            source = f"{self.path}, with its aliases written out,"
+            check_limit("bytes of settings", self.size, source, "List fewer values.")
+        else:
+            self.size += len(getattr(event, "value", "")) + len(", ")
+            self.sizes[event.anchor] = self.size - before
+        return node
+
+
 def read_schema(name: str | Path) -> Schema:
     path = Path(os.path.expanduser(name))
     if not path.is_file():
@@ -73,7 +99,7 @@ def read_schema(name: str | Path) -> Schema:
         try:
             # Nodes keep each value as it was written, where loading would turn NO into False and
             # 1.10 into 1.1, and keep only the last of two equal keys.
-            root = yaml.compose(path.read_bytes(), Loader=yaml.BaseLoader)
+            root = _Composer(path).get_single_node()
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             raise InputError(
@@ -118,6 +144,12 @@ def _column(name: str, node: Node) -> Range | Listed | None:
         return None
     wanted = f"The column {shown(name)} must be one of {_FORMS}."
     (key, value), *others = _mapping(node, wanted).items()
+    if "ignore" in map(folded, [key, *dict(others)]):
+        raise _MistakeError(
+            node,
+            f"To leave the column {shown(name)} out, write only the word ignore after its name "
+            "and colon, without braces or a value. To use it, delete ignore.",
+        )
     if others or key not in ("range", "categories", "classes"):
         raise _MistakeError(node, f"{wanted} It has {listed([key, *dict(others)])}.")
     return _range(name, value) if key == "range" else _listed(name, key, value)

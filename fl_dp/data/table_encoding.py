@@ -12,9 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from fl_dp.config.schema import DataConfig, Section
 from fl_dp.data.columns import Column
-from fl_dp.data.fields import UNLISTED, Choice, Field, encoded, numbers_or_gaps
+from fl_dp.data.fields import MISSING, UNLISTED, Choice, Field, encoded, numbers_or_gaps
 from fl_dp.data.grids import is_number
 from fl_dp.data.keys import folded, listed
+from fl_dp.data.missing import warn_of_gaps
 from fl_dp.data.named_columns import lacking_columns, wanted_columns
 from fl_dp.data.records import arrow_cells
 from fl_dp.data.table_files import first_row, is_table, read_table
@@ -73,9 +74,10 @@ class TableEncoding(Section):
             found = set(map(folded, first))
             if lacking := [name for name in self.features if folded(name) not in found]:
                 raise lacking_columns(path, lacking, "the model")
-            return self._of(read_table(path, config, self.features))
+            return self._of(read_table(path, config, self.features, keeps_blank=True))
         layout = self._layout(len(first), path)
-        return self._of(self._named(read_table(path, replace(config, header=False), layout)))
+        columns = read_table(path, replace(config, header=False), layout, keeps_blank=True)
+        return self._of(self._named(columns))
 
     def frame_inputs(self, frame: Any) -> NDArray[np.float32]:
         """As `inputs`, for a pandas DataFrame."""
@@ -148,6 +150,11 @@ class TableEncoding(Section):
             else numbers_or_gaps(column, remedy, clamped=field.bounds is not None)
             for field, column in zip(self.fields, table.values(), strict=True)
         ]
+        gaps = [
+            read == MISSING if isinstance(field, Choice) else np.isnan(read)
+            for field, read in zip(self.fields, values, strict=True)
+        ]
+        warn_of_gaps([*table.values()], gaps)
         with np.errstate(over="ignore"):
             inputs = encoded(self.fields, values, np.arange(len(columns[0])))
         if not np.isfinite(inputs).all():

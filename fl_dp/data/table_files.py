@@ -30,12 +30,15 @@ def table_stem(path: Path) -> str:
     return Path(unpacked_name(path)).stem if format_suffix(path) in TABLE_SUFFIXES else path.name
 
 
-def read_table(path: Path, config: DataConfig, names: Sequence[str] = ()) -> list[Column]:
+def read_table(
+    path: Path, config: DataConfig, names: Sequence[str] = (), *, keeps_blank: bool = False
+) -> list[Column]:
     """The columns of a table, in its order.
 
     `names` are those that the caller expects. They name the columns under `data.header=false`
     unless `data.columns` does, and otherwise show which row is the header if the label is absent.
-    Parquet and JSON always name their own columns.
+    Parquet and JSON always name their own columns, and keep a row that has no values. Text and
+    sheets keep one only with `keeps_blank`.
     """
     if config.columns and config.header:
         raise InputError(
@@ -43,7 +46,7 @@ def read_table(path: Path, config: DataConfig, names: Sequence[str] = ()) -> lis
             "or leave it out."
         )
     if grid := _grid(path, config, names):
-        return grid.columns(config, names)
+        return grid.columns(config, names, keeps_blank)
     read = read_records if format_suffix(path) in _JSON and path.is_file() else read_parquet
     return read(path, config, names)
 

@@ -13,7 +13,7 @@ from fl_dp.config.schema import DataConfig, Section, validated
 from fl_dp.data.arrays import targets_of
 from fl_dp.data.columns import Column
 from fl_dp.data.keys import check_roles, folded, listed, not_found, shown
-from fl_dp.data.missing import Mask, absent, kept_rows
+from fl_dp.data.missing import Mask, absent, kept_rows, warn_of_gaps
 from fl_dp.data.named_columns import Table, wanted_columns
 from fl_dp.data.raw import as_objects, tidy_text
 from fl_dp.data.source import Source
@@ -44,8 +44,10 @@ class TextEncoding(Section):
         if self.unheaded and not (cells := first_row(path, config, names)).count(self.column):
             names = [*self.unheaded] if len(cells) > 1 else names
             config = replace(config, header=False, columns=names)
-        table = wanted_columns(read_table(path, config, names), [self.column], "the model")
-        return as_objects(_texts(table[folded(self.column)]))
+        columns = read_table(path, config, names, keeps_blank=True)
+        (column,) = wanted_columns(columns, [self.column], "the model").values()
+        warn_of_gaps([column], [absent(_plain(column), exact=True)])
+        return as_objects(_texts(column))
 
     def encode(self, given: Any) -> NDArray[Any]:
         """From a DataFrame with the column, or from a list of texts."""

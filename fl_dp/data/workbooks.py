@@ -2,37 +2,25 @@
 
 import warnings
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.columns import Column
-from fl_dp.data.grids import Grid, head_of, header_in, text_columns
+from fl_dp.data.grids import HEAD_ROWS, Grid, header_in
 from fl_dp.data.keys import folded, listed, shown
-from fl_dp.data.limits import check_table_size
-from fl_dp.data.source import reading
+from fl_dp.data.limits import check_bytes, check_empty_cells, check_table_size
+from fl_dp.data.sheets import Sheet, read_sheets
 from fl_dp.data.splits import Rows
 from fl_dp.errors import InputError
 
 
 def open_grid(path: Path, config: DataConfig, names: Sequence[str]) -> Grid:
     """The one sheet that has cells, or else the one that has the header."""
-    import openpyxl
-    import pandas as pd
-
-    with reading(path, "an Excel workbook"), warnings.catch_warnings():
-        # openpyxl warns of each style and extension that it skips.
-        warnings.simplefilter("ignore")
-        sheets = pd.read_excel(
-            path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-        )
-        # pandas shows neither which cells are merged, nor which are formulas.
-        book = openpyxl.load_workbook(path)
-    grids = {name: _grid(path, s.to_numpy(), book[name], config) for name, s in sheets.items()}
+    sheets = read_sheets(path, config.decimal)
+    grids = {name: _grid(path, sheet, config) for name, sheet in sheets.items()}
     used = [name for name, grid in grids.items() if grid.head]
     if not used:
         raise InputError(f"{path} is empty. Give it a header and a row for each example.")
@@ -51,50 +39,74 @@ def open_grid(path: Path, config: DataConfig, names: Sequence[str]) -> Grid:
     return grids[headed[0]]
 
 
-def _grid(path: Path, values: Any, sheet: Any, config: DataConfig) -> Grid:
-    check_table_size(path, *values.shape)
-    records = [[_text(value, config.decimal) for value in row] for row in values]
-    # Only downwards: a title that is merged across the columns must not pass for their names.
-    for merged in sheet.merged_cells.ranges:
-        if merged.min_col <= values.shape[1]:
-            spanned, place = records[merged.min_row - 1 : merged.max_row], merged.min_col - 1
-            for record in spanned:
-                record[place] = spanned[0][place]
+def _grid(path: Path, sheet: Sheet, config: DataConfig) -> Grid:
+    texts, width = sheet.texts, max(sheet.texts, default=0)
+    held, last = sum(map(len, texts.values())), max(map(max, texts.values()), default=0)
+    check_table_size(path, max([last, *sheet.emptied]), 1)
+    _fill_merged(path, sheet, last)
+    # A text is stored once, however many cells show it.
+    size = sum(sum(map(len, column.values())) for column in texts.values())
+    check_bytes(path, size, path.stat().st_size)
+    used = sorted({row for cells in texts.values() for row, text in cells.items() if text.strip()})
 
-    def body(start: int, header: list[str]) -> tuple[list[Column], Rows]:
-        below, rows = records[start - 1 :], np.arange(start, len(records) + 1)
-        if cell := _uncalculated(sheet, start, below, header, config):
+    def body(start: int, header: list[str], keeps_blank: bool) -> tuple[list[Column], Rows]:
+        if cell := _uncalculated(sheet, range(start, last + 1), header, config):
             raise InputError(
                 f"{path} has formulas, such as in cell {cell}, but none of their values. Open it "
                 "in a spreadsheet program and save it, or replace them with values."
             )
-        cells = [pa.array([row[i] for row in below], pa.string()) for i in range(len(header))]
-        table = pa.table(cells, names=header)
-        return text_columns(table, header, path, rows, config.decimal), rows
+        rows = np.array(used, dtype=np.int64)
+        if keeps_blank:
+            # A note beside the table does not prolong it.
+            named = [texts.get(place, {}) for place, name in enumerate(header, 1) if name.strip()]
+            ends = [end(cells) for cells in (*named, sheet.emptied) if cells for end in (min, max)]
+            rows = np.arange(min(ends, default=1), max(ends, default=0) + 1)
+        rows = rows[rows >= start]
+        # Without a name or a cell it is no column, so a stray cell far to the right costs nothing.
+        places = [n for n, name in enumerate(header, 1) if name.strip() or n in texts]
+        check_table_size(path, len(rows), len(places))
+        check_empty_cells(path, len(rows) * len(places) - held)
+        columns, numbers = [], rows.tolist()
+        for place in places:
+            cells = pa.array(list(map(texts.get(place, {}).get, numbers)), pa.string())
+            whole = cells if isinstance(cells, pa.ChunkedArray) else pa.chunked_array([cells])
+            name = header[place - 1].strip()
+            columns.append(Column(name, whole, path, rows, config.decimal, place=place))
+        return columns, rows
 
-    return Grid(path, list(head_of(records)), body)
+    places = range(1, width + 1)
+    head = [(row, [texts.get(n, {}).get(row, "") for n in places]) for row in used[:HEAD_ROWS]]
+    return Grid(path, head, body)
 
 
-def _uncalculated(
-    sheet: Any, start: int, records: list[list[str]], header: list[str], config: DataConfig
-) -> str | None:
+def _fill_merged(path: Path, sheet: Sheet, last: int) -> None:
+    """Only downwards: a title that is merged across the columns must not pass for their names."""
+    spans = [
+        (sheet.texts[column], range(first, min(end, last) + 1))
+        for column, first, end in sheet.merged
+        if column in sheet.texts
+    ]
+    check_empty_cells(path, sum(len(rows) for _, rows in spans))
+    for cells, rows in spans:
+        if rows.start in cells:
+            cells.update(dict.fromkeys(rows, cells[rows.start]))
+        else:
+            cells.update(dict.fromkeys(filter(cells.__contains__, rows), ""))
+
+
+def _uncalculated(sheet: Sheet, rows: range, header: list[str], config: DataConfig) -> str | None:
     """Scripts save formulas without values. Where others have one, a blank is a true result."""
+    from openpyxl.utils import get_column_letter
+
     ignored = set(map(folded, config.ignore))
-    rows = sheet.iter_rows(min_row=start, max_col=len(header))
-    formulas = {
-        cell.coordinate: text
-        for cells, record in zip(rows, records, strict=False)
-        for cell, text, name in zip(cells, record, header, strict=True)
-        if cell.data_type == "f" and folded(name) not in ignored
-    }
-    return None if any(formulas.values()) else next(iter(formulas), None)
-
-
-def _text(value: Any, decimal: str | None) -> str:
-    """A typed number is spelled as `data.decimal` says the typed-in ones are."""
-    if isinstance(value, float) and decimal == "comma":
-        return str(value).replace(".", ",")
-    if isinstance(value, timedelta):
-        # As the sheet shows it. "3 days" would pass for a category.
-        return "{}:{:02}".format(*divmod(value // timedelta(minutes=1), 60))
-    return str(value)
+    formulas = [
+        (row, place)
+        for place, name in enumerate(header, 1)
+        if folded(name) not in ignored
+        for row in sheet.formulas.get(place, ())
+        if row in rows
+    ]
+    if not formulas or any(sheet.texts.get(place, {}).get(row) for row, place in formulas):
+        return None
+    row, place = min(formulas)
+    return f"{get_column_letter(place)}{row}"

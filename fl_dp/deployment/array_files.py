@@ -1,5 +1,6 @@
 """A deployment's .npz file. No example's value depends on another's, and nothing is inferred."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fl_dp.data.archives import safe_array
 from fl_dp.data.examples import Examples
+from fl_dp.data.limits import check_archive
 from fl_dp.data.source import reading
 from fl_dp.deployment.forms import Form
 from fl_dp.errors import InputError
@@ -20,9 +23,16 @@ _LABELS = {
 }
 
 
-def read_arrays(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
-    with reading(path, "an .npz archive with the arrays x and y"), np.load(path) as archive:
-        return archive["x"], archive["y"]
+def read_arrays(path: Path, *, rows_apart: bool = False) -> tuple[NDArray[Any], NDArray[Any]]:
+    """With `rows_apart` only shapes and types can pass a limit, and no row's values."""
+    arrays = []
+    with reading(path, "an .npz archive with the arrays x and y"), zipfile.ZipFile(path) as archive:
+        if not rows_apart:
+            check_archive(path)
+        for name in "xy":
+            with archive.open(f"{name}.npy") as file:
+                arrays.append(safe_array(file, f"{path}, array {name},", may_be_empty=True))
+    return arrays[0], arrays[1]
 
 
 def fitted(path: Path, inputs: NDArray[Any], labels: NDArray[Any], form: Form) -> Examples:

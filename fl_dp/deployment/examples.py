@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fl_dp.data.examples import Examples
 from fl_dp.data.lenient import LenientTable, names_lists, read_leniently
+from fl_dp.data.limits import LIMITS
 from fl_dp.data.packing import format_suffix
 from fl_dp.data.parquet import PARQUET_SUFFIXES
 from fl_dp.deployment.array_files import fitted, read_arrays, typed, unusable, without_faults
@@ -44,14 +45,15 @@ def checked_examples(policy: Policy, form: Form) -> Examples:
     """All of a node's data, or an error that names its first fault. For its operator's eyes."""
     path = Path(policy.data or "")
     if form.table is None:
-        return without_faults(path, _read(policy, form)[0], form)
-    table = _table(policy, form)
+        return without_faults(path, _read(policy, form, rows_apart=False)[0], form)
+    table = _table(policy, form, rows_apart=False)
     if len(lines := table.rows[table.unusable]):
         raise InputError(
             f"{path}: row {lines[0]} is unusable, as {len(lines):,} in all are. Each needs a label "
             "that the schema lists, a number or nothing where the schema has a range, and a cell "
-            "for each column, on one line. Correct them, or delete them. If numbers have decimal "
-            'commas, set decimal = "comma" in the policy.'
+            f"for each column, on one line within the limit of {LIMITS['bytes in one line']:,} "
+            "bytes. Correct them, or delete them. If numbers have decimal commas, set "
+            'decimal = "comma" in the policy.'
         )
     return _examples_in(table)
 
@@ -59,7 +61,7 @@ def checked_examples(policy: Policy, form: Form) -> Examples:
 def private_examples(policy: Policy, form: Form) -> Examples:
     """What a node trains on. It never raises, because the server would see that it had."""
     try:
-        examples, bad = _read(policy, form)
+        examples, bad = _read(policy, form, rows_apart=policy.protects_examples)
     except Exception as error:
         _log.error("The node has no examples to train on. %s", cause_of(error))
         return form.stand_ins()[:0]
@@ -73,20 +75,22 @@ def private_examples(policy: Policy, form: Form) -> Examples:
     return typed(examples, form)
 
 
-def _read(policy: Policy, form: Form) -> tuple[Examples, Tensor]:
+def _read(policy: Policy, form: Form, *, rows_apart: bool) -> tuple[Examples, Tensor]:
     """Every row, and which are unusable."""
     if form.table is not None:
-        table = _table(policy, form)
+        table = _table(policy, form, rows_apart=rows_apart)
         return _examples_in(table), torch.from_numpy(table.unusable)
     path = Path(policy.data or "")
-    examples = fitted(path, *read_arrays(path), form)
+    examples = fitted(path, *read_arrays(path, rows_apart=rows_apart), form)
     return examples, unusable(examples, form)
 
 
-def _table(policy: Policy, form: Form) -> LenientTable:
+def _table(policy: Policy, form: Form, *, rows_apart: bool) -> LenientTable:
     assert form.table is not None
     path, header = Path(policy.data or ""), policy.header is not False
-    return read_leniently(path, form.table, header=header, decimal=policy.decimal)
+    return read_leniently(
+        path, form.table, header=header, decimal=policy.decimal, rows_apart=rows_apart
+    )
 
 
 def _examples_in(table: LenientTable) -> Examples:

@@ -1,6 +1,7 @@
 """A node's policy: the file in which its operator says what it holds and what it allows."""
 
 import os
+import re
 import tomllib
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ from fl_dp.config.schema import (
     Trust,
     validated,
 )
+from fl_dp.data.limits import check_depth, check_nesting, check_settings_size, naming_depth
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import MECHANISMS
 
@@ -27,6 +29,7 @@ FORMAT = 1
 TARGET = "_target_"
 _TABLE_KEYS = ("label", "header", "decimal")
 _ARRAY_KEYS = ("input_shape", "classes", "targets", "vocabulary")
+_KEY_PART = r"""\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*')[ \t]*"""
 FORM_KEYS = ("schema", *_TABLE_KEYS, *_ARRAY_KEYS)
 
 # A built-in one by its name, or the operator's own as a `_target_` and its arguments.
@@ -116,7 +119,7 @@ class Policy(Section):
 def read_policy(path: Path) -> Policy:
     """The policy, with its paths taken from the file's own folder."""
     try:
-        policy = _checked(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        policy = _checked(_values(path))
     except OSError as error:
         raise InputError(
             f"Cannot read the policy {path}: {error.strerror}. Check the path."
@@ -150,6 +153,18 @@ def check_names_data(policy: Policy) -> None:
             "The policy does not say what its data holds. For a table set schema and label, and "
             "for an .npz file input_shape and classes."
         )
+
+
+def _values(path: Path) -> dict[str, Any]:
+    check_settings_size("it", path.stat().st_size)
+    text = path.read_text(encoding="utf-8-sig")
+    # The parser's memory grows with the square of a key's parts.
+    for dotted in re.finditer(f"(?:{_KEY_PART})++", text):
+        check_depth("it", len(re.findall(_KEY_PART, dotted[0])))
+    with naming_depth("it"):
+        values = tomllib.loads(text)
+    check_nesting("it", values)
+    return values
 
 
 def _checked(values: dict[str, object]) -> Policy:

@@ -1,6 +1,7 @@
 """New examples, from a file or from memory, as the run's own were prepared."""
 
 import os
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fl_dp.data.archives import archived_array, safe_array
 from fl_dp.data.array_encoding import ArrayEncoding
 from fl_dp.data.columns import DecimalMarkError
 from fl_dp.data.encoding import Encoding
@@ -112,5 +114,7 @@ def _saved_as_they_are(path: Path) -> NDArray[Any]:
             ".npz file."
         )
     with reading(path, "an array, or an archive with the array x"), path.open("rb") as file:
-        stored = np.load(file)
-        return _numbers(stored if isinstance(stored, np.ndarray) else stored["x"])
+        if path.suffix.lower() == ".npy":
+            return _numbers(safe_array(file, str(path)))
+        with zipfile.ZipFile(file) as archive:
+            return _numbers(archived_array(archive, path, "x"))

@@ -1,7 +1,9 @@
 """Where a client's files lie, and how they are read."""
 
 import math
+import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 
 from fl_dp.data.datasets import stacked
 from fl_dp.data.examples import Examples
+from fl_dp.data.limits import check_archive
 from fl_dp.errors import InputError, cause_of
 from fl_dp.learning.models import mlp
 
@@ -69,6 +72,9 @@ class ClientFiles:
 
 def _load(path: Path, allow_pickle: bool, remedy: str) -> Any:
     try:
+        # torch's older format is no archive, and torch names any damage itself.
+        with suppress(zipfile.BadZipFile):
+            check_archive(path)
         with path.open("rb") as file:
             try:
                 return torch.load(file, map_location="cpu", weights_only=not allow_pickle)

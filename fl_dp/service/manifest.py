@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from fl_dp.config.schema import Config, DpConfig, validated
+from fl_dp.data.limits import check_nesting
 from fl_dp.errors import InputError
 from fl_dp.privacy.choices import MECHANISMS, experimental_warning, mechanism_of
 from fl_dp.privacy.planning import make_plan
@@ -58,7 +59,9 @@ def stated_block(runtime: Runtime | None) -> Any:
 
 
 def _block(runtime: Runtime | None) -> Any:
-    return {} if runtime is None else runtime.get_manifest_key("dp", {})
+    block = {} if runtime is None else runtime.get_manifest_key("dp", {})
+    check_nesting("The manifest's dp block", block)
+    return block
 
 
 def manifest_settings(block: Any) -> DpConfig:

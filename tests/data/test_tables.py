@@ -246,7 +246,7 @@ def test_large_offsets_and_constants_survive_scaling(load):
 
 
 @pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
-@pytest.mark.parametrize("what", LIMITS)
+@pytest.mark.parametrize("what", ["rows", "columns", "classes", "categories", "values", "bytes"])
 def test_limits(load, monkeypatch, name, what):
     monkeypatch.setitem(LIMITS, what, 1)
     with pytest.raises(InputError, match=f"{what}, and the limit is 1"):
