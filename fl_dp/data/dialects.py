@@ -36,14 +36,15 @@ def dialect_of(
     path: Path, content: bytes, config: DataConfig, names: Sequence[str]
 ) -> tuple[bytes, Dialect]:
     """The content comes back with tabs for separating spaces, and with doubled quotation marks."""
-    names, from_r = config.columns or names, _R_HEADER.match(content)
+    names = config.columns or names
+    from_r = _R_HEADER.match(content) if config.header else None
     stated = (from_r[1] or from_r[2]).decode() if from_r else None
     if stated:
         content = with_doubled_marks(content, stated)
     heads = {separator: _head(content, separator) for separator in ",;\t|"}
     if not heads[","]:
         raise InputError(f"{path} is empty. Give it a header and a row for each example.")
-    separator = stated if stated and config.header else _separator(heads, config, names)
+    separator = stated or _separator(heads, config, names)
     if separator == " " or _is_lined_up(content, heads[separator], config, names):
         content, separator = tabs_for_spaces(content), "\t"
     head = _head(content, separator)
@@ -134,13 +135,16 @@ def _with_row_names(
     if len(set(firsts)) < len(firsts) or not all(firsts):
         return None
     are_quoted = is_from_r and re.match(rb'[^\r\n]*[\r\n]+"', content) is not None
-    if all(reach(cells) <= len(header) for cells in below):
-        if are_quoted and firsts == [str(number + 1) for number in range(len(firsts))]:
-            raise InputError(
-                f"{path}: each row has one cell more than the header, and ends in an empty one, so "
-                "its first may be a row's name or a value. Give the header a cell for each "
-                "column. In R, that is col.names=NA."
-            )
+    are_counted = are_quoted and firsts == [str(number + 1) for number in range(len(firsts))]
+    overlong = sum(reach(cells) > len(header) for cells in below)
+    if are_counted and not overlong:
+        raise InputError(
+            f"{path}: each row has one cell more than the header, and ends in an empty one, so its "
+            "first may be a row's name or a value. Give the header a cell for each column. In R, "
+            "that is col.names=NA."
+        )
+    # Rows may also end in a separator, and a few have a note after it.
+    if not are_counted and overlong <= len(below) / 2:
         return None
     # Unquoted, the cell that is over may come of a decimal comma.
     if separator == "," and not are_quoted:

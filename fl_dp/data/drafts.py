@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import yaml
 from numpy.typing import NDArray
 
 from fl_dp.config.schema import DataConfig
-from fl_dp.data.columns import Column, categories
+from fl_dp.data.columns import Column, DecimalMarkError, categories
 from fl_dp.data.fitting import Categories, looks_like_ids, read_feature
 from fl_dp.data.keys import check_roles, folded, shown
 from fl_dp.data.labels import mostly_distinct
@@ -71,7 +72,8 @@ def _entry(columns: Sequence[Column], config: DataConfig, task: str) -> _Entry:
         with warnings.catch_warnings(action="ignore"):
             feature = read_feature(columns, len(columns), exact)
     except InputError as error:
-        if is_label:
+        # The decimal mark bears on every column: beside 2,5 a 1.234 is over a thousand.
+        if is_label or (isinstance(error, DecimalMarkError) and all(map(_has_commas, columns))):
             raise
         warnings.warn(f"The draft ignores {shown(name)}. {error}", stacklevel=1)
         return "ignore", "Ids, free text, dates, or numbers mixed with text."
@@ -100,6 +102,11 @@ def _entry(columns: Sequence[Column], config: DataConfig, task: str) -> _Entry:
         return {"classes": values}, "Add the other classes." * (len(values) < 2)
     may_count = len(values) > 2 and not isinstance(feature, Categories)
     return {"categories": values}, "Give it a range if these are amounts." * may_count
+
+
+def _has_commas(column: Column) -> bool:
+    """Whether it is a column of numbers under data.decimal=comma."""
+    return not (np.isnan(replace(column, decimal="comma").numbers()) & ~column.missing()).any()
 
 
 def _count_rows(values: NDArray[np.float64]) -> bool:

@@ -100,7 +100,7 @@ def _header(path: Path, lines: Iterable[str], needed: Sequence[str]) -> tuple[st
                     raise InputError(f"{path} has two columns named {name!r}. Rename one.")
                 return separator, names
             fewest = min(fewest, lacking, key=len)
-    raise lacking_columns(path, fewest, "the schema")
+    raise InputError(f"{lacking_columns(path, fewest, 'the schema')} The file must be UTF-8.")
 
 
 def _cut(line: str, separator: str) -> list[str]:

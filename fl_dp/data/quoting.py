@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fl_dp.data.columns import MISSING_MARKERS, Column, matches
 from fl_dp.data.grids import is_number
-from fl_dp.data.keys import folded, shown
+from fl_dp.data.keys import shown
 from fl_dp.data.limits import LIMITS
 from fl_dp.errors import InputError
 
@@ -92,24 +92,27 @@ def refuse_swallowed_rows(columns: Sequence[Column], separator: str) -> None:
     """Two stray marks make one valid cell of all the rows between them."""
 
     @cache
-    def values(place: int) -> tuple[set[str], bool]:
-        texts, column = columns[place].distinct()[0], columns[place]
-        is_open = len(texts) > _FEW_VALUES and column.has_number()
-        return {*texts.to_pylist(), *MISSING_MARKERS}, is_open
+    def values(place: int) -> set[str]:
+        return {*columns[place].distinct()[0].to_pylist(), *MISSING_MARKERS}
 
-    def fits(place: int, cell: str) -> bool:
-        known, takes_numbers = values(place)
-        return cell.strip() in known or folded(cell) in known or (takes_numbers and is_number(cell))
+    has_numbers = cache(lambda place: columns[place].has_number())
+
+    def fits(place: int, cell: str, lines: int) -> bool:
+        # A line of real text may well end in a year, which a column of few values tells apart.
+        is_open = lines > 2 or len(columns[place].distinct()[0]) > _FEW_VALUES
+        return cell.strip() in values(place) or (is_open and has_numbers(place) and is_number(cell))
 
     def rows_in(text: str, place: int) -> int:
-        """How many whole rows the cell's lines would make without its marks, if all would."""
-        around = separator * place + text + separator * (len(columns) - 1 - place)
-        lines = [line.split(separator) for line in re.split("[\r\n]+", around)]
-        if any(len(cells) != len(columns) for cells in lines):
+        """How many rows the cell's lines would make without its marks, if nearly all would."""
+        width = len(columns)
+        around = separator * place + text + separator * (width - 1 - place)
+        lines = re.split("[\r\n]+", around)
+        rows = [line.split(separator) for line in lines if line.count(separator) == width - 1]
+        if len(rows) < 0.75 * len(lines):
             return 0
-        others = [other for other in range(len(columns)) if other != place]
-        found = [(n, cells[n]) for cells in lines for n in others if cells[n].strip()]
-        return len(lines) * (0 < len(found) <= 2 * sum(fits(*cell) for cell in found))
+        found = [(n, c) for row in rows for n, c in enumerate(row) if n != place and c.strip()]
+        fitting = sum(fits(n, cell, len(rows)) for n, cell in found)
+        return len(rows) * (0 < len(found) <= 2 * fitting)
 
     for place, column in enumerate(columns):
         broken = np.flatnonzero(matches(column.cells.fill_null(""), "[\r\n]"))

@@ -24,7 +24,7 @@ class Sheet:
     # For each column, the text in each row that has any.
     texts: dict[int, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
     # For each column, the rows that have a formula.
-    formulas: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    formulas: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))
     # The column, the first row and the last row of each merged range.
     merged: list[tuple[int, int, int]] = field(default_factory=list)
     # The rows with a cell of empty text, which is how pandas writes a missing value.
@@ -66,7 +66,7 @@ def _sheet(path: Path, stored: Any, decimal: str | None) -> Sheet:
             elif cell["data_type"] in ("s", "inlineStr"):
                 sheet.emptied.add(row)
             if any(part.tag.endswith("}f") for part in element):
-                sheet.formulas[column].append(row)
+                sheet.formulas[column].add(row)
     return sheet
 
 

@@ -82,12 +82,14 @@ def _grid(path: Path, sheet: Sheet, config: DataConfig) -> Grid:
 def _fill_merged(path: Path, sheet: Sheet, last: int) -> None:
     """Only downwards: a title that is merged across the columns must not pass for their names."""
     spans = [
-        (sheet.texts[column], range(first, min(end, last) + 1))
+        (column, range(first, min(end, last) + 1))
         for column, first, end in sheet.merged
         if column in sheet.texts
     ]
     check_empty_cells(path, sum(len(rows) for _, rows in spans))
-    for cells, rows in spans:
+    for column, rows in spans:
+        cells = sheet.texts[column]
+        sheet.formulas[column].difference_update(rows[1:])
         if rows.start in cells:
             cells.update(dict.fromkeys(rows, cells[rows.start]))
         else:

@@ -51,9 +51,9 @@ def checked_examples(policy: Policy, form: Form) -> Examples:
         raise InputError(
             f"{path}: row {lines[0]} is unusable, as {len(lines):,} in all are. Each needs a label "
             "that the schema lists, a number or nothing where the schema has a range, and a cell "
-            f"for each column, on one line within the limit of {LIMITS['bytes in one line']:,} "
-            "bytes. Correct them, or delete them. If numbers have decimal commas, set "
-            'decimal = "comma" in the policy.'
+            f"for each column, in UTF-8, on one line within the limit of "
+            f"{LIMITS['bytes in one line']:,} bytes. Correct them, or delete them. If numbers have "
+            'decimal commas, set decimal = "comma" in the policy.'
         )
     return _examples_in(table)
 
