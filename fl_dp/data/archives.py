@@ -45,8 +45,8 @@ def safe_array(file: IO[bytes], source: str, *, may_be_empty: bool = False) -> N
     shape, _, dtype = read_header(file)
     if dtype.hasobject:
         raise InputError(
-            f"{source} holds Python objects, and loading them could run code. Save it after "
-            ".astype(float) or .astype(str)."
+            f"Cannot read {source} as it holds Python objects, and loading them could run code. "
+            "Save it after .astype(float) or .astype(str)."
         )
     if not shape or (0 in shape and not may_be_empty):
         raise InputError(f"{source} has shape {shape}. Give it a row for each example.")

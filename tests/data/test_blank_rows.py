@@ -40,7 +40,7 @@ def test_rows_of_missing_values_keep_their_places(encoding, tmp_path, name):
 @pytest.mark.parametrize("column", ["dose", "country"])
 def test_an_empty_column_is_named(encoding, tmp_path, name, column):
     # Without a header, an empty last column cannot be told from a separator that ends each row.
-    FORMATS[name](NEW.assign(outcome="0", **{column: None}), tmp_path / name)
+    FORMATS[name](visits(9, 1).assign(**{column: None}), tmp_path / name)
     with pytest.warns(UserWarning, match=f"no value in any row for '{column}'"):
         assert len(encoding.inputs(tmp_path / name)) == 9
 
