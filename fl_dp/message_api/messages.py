@@ -14,6 +14,8 @@ from fl_dp.message_api.weights import Form
 OWN = "fl-dp"
 # In a request: the server's terms, and in a greeting the sizes of the released tensors.
 TERMS, SIZES = "terms", "sizes"
+# In a request for a model with BatchNorm: the most that a statistic may change.
+LIMIT = "statistics_limit"
 # In a reply.
 SEAL, CLIENT = "seal", "client"
 # The names that Flower's own strategies use.

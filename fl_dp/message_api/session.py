@@ -16,7 +16,9 @@ from fl_dp.core.simulated import drops_out
 from fl_dp.deployment.replies import by_node, refusal_in
 from fl_dp.deployment.roster import Roster
 from fl_dp.errors import InputError, RunError, cause_of, warn
+from fl_dp.learning.layout import Arrays
 from fl_dp.message_api import messages
+from fl_dp.message_api.batch_norm import Statistics
 from fl_dp.message_api.enrolment import connected_count, greet
 from fl_dp.message_api.terms import agreed_noise, app_plan, seal, terms_of
 from fl_dp.message_api.weights import Form
@@ -49,7 +51,11 @@ class Session:
         algorithm, noise = requested_algorithm(config), agreed_noise(config, layout.sizes)
         self.plan = plan = app_plan(self.config, layout.sizes, count, noise)
         self.warnings += warnings_for(plan)
+        self._statistics = Statistics.of(layout, arrays, plan)
+        # The aggregator sees steps in place of BatchNorm's statistics, which only `arrays` has.
+        layout = self._statistics.layout_of_steps
         self.aggregator = Aggregator(plan, config.server, layout, arrays, algorithm)
+        self._set_model(arrays)
         self.roster = Roster(grid, timeout)
         self.rows: list[Row] = []
         self.attendance: list[Attendance] = []
@@ -67,7 +73,7 @@ class Session:
         self.forfeit_open_round()
         self._opened_at, roster = time.perf_counter(), self.roster
         try:
-            self.aggregator.set_model(self.form.exactly(model))
+            self._set_model(self.form.exactly(model))
         except InputError as error:
             raise InputError(f"The model cannot change its form during a run: {error}") from None
         self._check_precision()
@@ -88,6 +94,8 @@ class Session:
                 nodes.append(roster.nodes[client])
         told: dict[str, Any] = current.request.as_config()
         told.pop("state", None)
+        if self._statistics.variances:
+            told[messages.LIMIT] = self._steps.limit
         return nodes, ConfigRecord(told | {messages.TERMS: json.dumps(self._terms)})
 
     def close(self, asked: list[Message], received: list[Message], key: str) -> Round:
@@ -96,7 +104,7 @@ class Session:
         clients = {roster.nodes[client]: client for client in current.cohort}
         replies = by_node(asked, received)
         roster.hear(replies)
-        sealed = seal(self.plan, current.request.run, current.request.round)
+        sealed = seal(self.plan, current.request.run, current.request.round, self._steps.terms)
         for other in () if self.plan.server_adds_noise else received:
             node = other.metadata.src_node_id
             # A message that was sent again has had another release, with new noise.
@@ -113,10 +121,10 @@ class Session:
                 aggregator.charge_unanswered(clients[node])
         aggregator.finish_round()
         # The next update is measured from what the nodes are really sent.
-        typed = self.form.typed(aggregator.arrays)
+        typed = self.form.typed(self._steps.applied(aggregator.arrays))
         if not self.form.layout.flatten(typed).isfinite().all():
             raise RunError("The global model overflowed its types. Lower the noise or server.lr.")
-        aggregator.set_model(typed)
+        self._set_model(typed)
         self._note(current)
         return current
 
@@ -133,8 +141,19 @@ class Session:
 
     @property
     def model(self) -> ArrayRecord:
-        """What is evaluated and saved: the global model, or its running average."""
-        return self.form.record(self.aggregator.final_model())
+        """What is evaluated and saved: the global model, or its running average.
+
+        BatchNorm's statistics are the latest, as in torch's `AveragedModel`.
+        """
+        arrays = list(self.aggregator.final_model())
+        for place in self._statistics.variances:
+            arrays[place] = self.arrays[place]
+        return self.form.record(arrays)
+
+    def _set_model(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+        self._steps = self._statistics.steps(arrays, self.aggregator.clipping_norm, averaged=True)
+        self.aggregator.set_model(self._steps.origin)
 
     def _check_precision(self) -> None:
         """Each round, as weights grow: rounding can undo the noise that a node hides in."""

@@ -20,6 +20,7 @@ def start():
     return {
         "weight": weights,
         "scale": np.float32(0.5),
+        "bn.running_mean": np.zeros(3, np.float32),
         "bn.running_var": np.ones(3, np.float32),
         "bn.num_batches_tracked": np.int64(3),
         "mask": np.array([True, False]),
@@ -94,6 +95,7 @@ def damaging_an_array(message, context):
 FAILING = {
     "nan": changing("weight", lambda w: np.where(w > 0.2, np.nan, w + 1)),
     "infinite": changing("scale", lambda s: np.float32(np.inf)),
+    "nan_statistic": changing("bn.running_mean", lambda m: m + np.nan),
     "beyond_float32": changing("weight", lambda w: w.astype(np.float64) + 1e300),
     "other_shape": changing("weight", lambda w: w[:7] + 1),
     "transposed": changing("weight", lambda w: w.T + 1),
@@ -116,12 +118,14 @@ FAILING = {
 HANDLERS = FAILING | {
     "nothing": adding(0),
     "missing_arrays": lambda message, context: replying(message, {"scale": np.float32(9)}),
-    "short_list": lambda message, context: replying(message, {"0": np.full(3, 9.0)}),
+    "short_list": lambda message, context: replying(message, {"0": np.full((40, 50), 9.0)}),
     "small": adding(0.001),
     "huge": adding(1e30),
     "huge_downwards": adding(-1e30),
     "huge_scalar": changing("scale", lambda s: s + 4711),
     "huge_buffer": changing("bn.running_var", lambda v: v + 4711),
+    "negative_variance": changing("bn.running_var", lambda v: v - 4711),
+    "huge_mean": changing("bn.running_mean", lambda m: m - 1e30),
     "subnormal": adding(1e-42),
     "float64": changing("weight", lambda w: w.astype(np.float64) + 1),
     "integers": changing("weight", lambda w: np.ones(w.shape, np.int16)),

@@ -72,7 +72,7 @@ def adding(amount):
 
 
 def in_place(arrays):
-    for array in arrays[:4]:
+    for array in arrays[:5]:
         array += 1000
     return arrays
 
@@ -115,6 +115,7 @@ CLIENTS = FAILING_CLIENTS | {
     "float64": fitting(lambda arrays: [a.astype(np.float64) + 1 for a in arrays]),
     "fortran_order": fitting(lambda arrays: [np.asfortranarray(arrays[0] + 1), *arrays[1:]]),
     "fewer_arrays": fitting(lambda arrays: [arrays[0] + 1]),
+    "statistics": fitting(lambda arrays: [*arrays[:2], arrays[2] - 4711, arrays[3] + 4711]),
     "more_arrays": fitting(lambda arrays: [*in_place(arrays), np.arange(9.0)]),
     "count_and_metrics": fitting(in_place, 4711, {SECRET: SECRET}),
     "no_examples": fitting(list, 0),
