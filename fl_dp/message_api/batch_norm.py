@@ -121,10 +121,7 @@ class Steps:
         """The reverse, for noised steps."""
         arrays, variances = list(released), self.statistics.variances
         steps = {place: released[place].astype(np.float64) for place in variances}
-        values = sum(step.size for step in steps.values())
-        # Nothing would pull back the statistics of layers in eval mode, were noise to move them.
-        noise_alone = self.noise**2 * (values + _DEVIATIONS * math.sqrt(2 * values))
-        moved = sum(np.square(step).sum() for step in steps.values()) > noise_alone
+        moved = not self._look_like_noise(list(steps.values()))
         for place, step in steps.items():
             if not moved:
                 arrays[place] = self.start[place]
@@ -133,6 +130,16 @@ class Steps:
             else:
                 arrays[place] = self.start[place] + self._unit(place) * step / self.scale
         return arrays
+
+    def _look_like_noise(self, steps: Arrays) -> bool:
+        """Nothing would pull back the statistics of layers in eval mode, were noise to move them.
+
+        Where even steps of half the limit would not stand out, none are taken for noise.
+        """
+        values = sum(step.size for step in steps)
+        margin = _DEVIATIONS * math.sqrt(2 * values) * self.noise**2
+        excess = sum(np.square(step).sum() for step in steps) - values * self.noise**2
+        return bool(excess <= margin <= values * (self.limit * self.scale / 2) ** 2)
 
     def _unit(self, place: int) -> NDArray:
         """A variance is measured against itself, and a mean against its standard deviation."""

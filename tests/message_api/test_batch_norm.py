@@ -119,10 +119,18 @@ def test_a_node_sends_its_steps_with_the_full_noise():
         assert sent[name].std() == pytest.approx(6, rel=0.03)
 
 
-@pytest.mark.parametrize("noise", [0.001, 1, 100])
+@pytest.mark.parametrize("noise", [0.001, 0.05])
 def test_noise_alone_hardly_moves_the_statistics_of_a_layer_in_eval_mode(noise):
     found = after(f"dp.noise_multiplier={noise}", lambda arrays: {}, layer(500), rounds=10)
     assert found["bn.running_mean"].std() < 0.15 and found["bn.running_var"].min() > 0.4
+
+
+@pytest.mark.parametrize("noise", [1, 100])
+def test_however_great_the_noise_a_statistic_bears_a_tenth_of_its_unit(noise):
+    initial = layer(2000) | {"bn.running_var": np.full(2000, 1e-4, np.float32)}
+    found = after(f"dp.noise_multiplier={noise}", lambda arrays: {}, initial)
+    assert found["bn.running_mean"].std() == pytest.approx(1e-3, rel=0.05)
+    assert found["bn.running_var"].std() == pytest.approx(1e-5, rel=0.05)
 
 
 def test_frozen_statistics_keep_the_servers_values():
