@@ -2,7 +2,7 @@
 
 A variance can change by thousands where a weight changes by a hundredth, so clipped as they are,
 statistics leave the weights nothing. Each one's change is instead measured against the server's
-value, cut to a limit and scaled. The steps then pass through the clip and the noise with the
+value, and these steps are bounded apart. They then pass through the clip and the noise with the
 weights, so the ε rests on nothing here.
 """
 
@@ -84,7 +84,7 @@ class Steps:
     statistics: Statistics
     start: Arrays
     clipper: Clipper
-    # The most that a statistic may change, in its units.
+    # The change, in their units, by which all the statistics together fill their share.
     limit: float
     # The step for a change of one unit, and the std of the noise on it when it is applied.
     scale: float
@@ -104,17 +104,19 @@ class Steps:
     def taken(self, trained: Arrays) -> Arrays:
         """`trained`, with steps in place of its statistics. It has yet to be clipped."""
         layout, arrays = self.statistics.layout, self._without_steps(trained)
-        if not self.statistics.variances:
+        if not (places := self.statistics.variances):
             return arrays
         update = layout.flatten(arrays).double() - layout.flatten(self.origin)
-        factors = self.clipper.clip(update, spare=True)[1].factors[0]
-        for slot, factor in zip(
-            layout.slots, factors.expand(len(layout.slots)).tolist(), strict=True
-        ):
-            if (place := slot.entries[0]) in self.statistics.variances and factor:
-                change = (trained[place].astype(np.float64) - self.start[place]) / self._unit(place)
+        factors = self.clipper.clip(update, spare=True)[1].factors[0].expand(len(layout.slots))
+        for place in places:
+            change = (trained[place].astype(np.float64) - self.start[place]) / self._unit(place)
+            arrays[place] = change.clip(-_GREATEST_LIMIT, _GREATEST_LIMIT) * self.scale
+        steps = np.concatenate([arrays[place].ravel() for place in places])
+        excess = np.linalg.norm(steps, self.clipper.order) / (_SHARE * self.clipper.bound)
+        for slot, factor in zip(layout.slots, factors.tolist(), strict=True):
+            if slot.entries[0] in places and factor:
                 # A large update must not crowd out the steps either, so allow for its clip.
-                arrays[place] = change.clip(-self.limit, self.limit) * (self.scale / factor)
+                arrays[slot.entries[0]] /= np.maximum(excess, 1) * factor
         return arrays
 
     def applied(self, released: Arrays) -> Arrays:
