@@ -4,11 +4,11 @@ import json
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from fl_dp.config.schema import Config, flattened
+from fl_dp.config.schema import DEFAULTS, flattened
 from fl_dp.notes import Note
 from fl_dp.results.report.reading import ADVERSARIES, COMPLETE, StoredRun
 from fl_dp.results.scores import score_names, score_text
@@ -20,8 +20,18 @@ _NOISE_KEYS = ("dp.noise_multiplier", "dp.laplace_scale", "dp.target_adversary",
 _REPLACED_BY_GIVEN = {"train_data": "data."} | {
     group: f"{group}." for group in ("model", "task", "algorithm", "noise")
 }
+_HEEDED_BY_GIVEN = (
+    *("data.validation", "data.test_fraction", "data.split", "data.stratify", "data.classes"),
+    *("data.lazy", "data.text", "data.max_length"),
+    *("model.batch_norm", "model.pretrained", "model.revision"),
+)
+# For each part of a result's `identity`, the settings that would explain a difference in it.
+_DESCRIBED_BY = {
+    "data": ("data.", "given.train_data", "given.test_data", "task.name"),
+    "model": ("model.", "given.model", "finetune.lora."),
+    **{role: (f"{role}.", f"given.{role}") for role in ("loss", "task", "algorithm", "noise")},
+}
 # A run that is older than a key or a group ran as its default does.
-_DEFAULTS = flattened(asdict(Config()))
 _DEFAULT_CHOICES = {"features": "none", "task": "auto", "algorithm": "fedavg", "noise": "auto"}
 
 Settings = dict[str, Any]
@@ -37,14 +47,32 @@ def settings_of(run: StoredRun) -> Settings:
         if not record["config"].get(group)
     }
     stored = flattened(record["config"])
-    missing = {key: value for key, value in (_DEFAULTS | choices).items() if key not in stored}
+    missing = {key: value for key, value in (DEFAULTS | choices).items() if key not in stored}
     configured = {
         key: value
         for key, value in (stored | missing).items()
         if key not in ("seed", "resume", "report", "compare_sites", "objective")
-        and (key == "data.validation" or not key.startswith(replaced))
+        and (key in _HEEDED_BY_GIVEN or not key.startswith(replaced))
     }
-    return configured | flattened({name: record[name] for name in ("given", "versions")})
+    variants = {f"{role}.variant": number for role, number in run.variants.items()}
+    return configured | flattened({name: record[name] for name in ("given", "versions")}) | variants
+
+
+def _with_variants(runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """Runs that are described alike, and differ in a digest, are numbered. Pages show no digest."""
+    runs = list(runs)
+    for role, prefixes in _DESCRIBED_BY.items():
+        alike = defaultdict(list)
+        for place, run in enumerate(runs):
+            if run.record:
+                told = {k: v for k, v in settings_of(run).items() if k.startswith(prefixes)}
+                alike[_frozen(told)].append((place, run.record["identity"].get(role)))
+        for members in alike.values():
+            digests = list(dict.fromkeys(digest for _, digest in members))
+            for place, digest in members if digests[1:] else ():
+                variants = runs[place].variants | {role: digests.index(digest) + 1}
+                runs[place] = replace(runs[place], variants=variants)
+    return runs
 
 
 def varying(all_settings: Sequence[Settings]) -> list[str]:
@@ -180,8 +208,8 @@ class Comparison:
         return {
             key
             for key in self.keys
-            if key in _DEFAULTS
-            and all(g.settings.get(key, _DEFAULTS[key]) == _DEFAULTS[key] for g in self.groups)
+            if key in DEFAULTS
+            and all(g.settings.get(key, DEFAULTS[key]) == DEFAULTS[key] for g in self.groups)
         }
 
     def noted(self, kind: str) -> list[str]:
@@ -265,6 +293,7 @@ class Comparison:
 
 
 def compare(runs: Sequence[StoredRun]) -> Comparison:
+    runs = _with_variants(runs)
     groups: dict[tuple[str, int], Group] = {}
     repeats: Counter[tuple[str, str]] = Counter()
     for run in (run for run in runs if run.status in COMPLETE):

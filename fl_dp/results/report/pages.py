@@ -15,6 +15,7 @@ from fl_dp.results.report import templates
 from fl_dp.results.report.answer import answer
 from fl_dp.results.report.breakdown import sections
 from fl_dp.results.report.comparison import (
+    NO_DP,
     Comparison,
     Settings,
     described,
@@ -71,16 +72,21 @@ def comparison_page(comparison: Comparison, svg: bytes | None, folder: Path) -> 
     first = groups[0].settings if groups else {}
     shared = {key: value for key, value in first.items() if key not in comparison.keys}
     rows, footnotes = main_table(comparison)
+    drawn = [
+        g.baseline for name in comparison.scores[:1] for g in groups if g.baseline and g.score(name)
+    ]
     return template(templates.COMPARISON).render(
         title="What privacy costs",
         about=_about(shared),
         comparison=comparison,
         answer=answer(comparison),
         located=located,
+        baselines=len(drawn),
+        lines=sorted({"dashed" if baseline == NO_DP else "dotted" for baseline in drawn}),
         plot=embedded(svg),
         rows=rows,
         footnotes=footnotes,
-        given=any(group.record["given"] for group in groups),
+        given=any(g.record["given"] and not g.record["identity"] for g in groups),
         pairs=[[_words(a, g.stated(a), g.risk(a)) for a in ADVERSARIES] for g in groups],
         shared=shared,
     )

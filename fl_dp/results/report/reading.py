@@ -167,6 +167,7 @@ class _Result(_Stored):
     notes: list[_Note] | None = None
     attendance: list[_Attendance] = []
     given: dict[str, str]
+    identity: dict[str, str] = {}
     config: dict[str, Any]
     versions: dict[str, str | None]
 
@@ -195,6 +196,8 @@ class StoredRun:
     overrides: tuple[str, ...] = ()
     record: dict[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
+    # In a comparison, a number for each part of `identity` that alone tells it from another run.
+    variants: dict[str, int] = field(default_factory=dict)
 
     @property
     def corrections(self) -> list[Note]:

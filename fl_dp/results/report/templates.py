@@ -151,7 +151,8 @@ COMPARISON = (
 <img src="{{ plot }}"
   alt="The score against {{ 'the population' if comparison.by_population else 'ε' }}">
 <p class="aside">A smaller ε is more private. Points are means over seeds; bars and bands reach one
-standard deviation each way. The dashed and dotted baselines have no guarantee.</p>
+standard deviation each way.{% if lines %} The {{ lines | join(" and ") }}
+{{ "baselines have" if baselines > 1 else "baseline has" }} no guarantee.{% endif %}</p>
 {% endif %}
 {% if comparison.groups %}
 <h2>Results</h2>
@@ -162,7 +163,7 @@ standard deviation each way. The dashed and dotted baselines have no guarantee.<
 </table></div>
 <p class="aside">Scores are the mean ± standard deviation over seeds. Each ε is the largest among
 the seeds, and is for one run: publishing several runs on the same data costs more.
-{% if given %}The objects given to fl_dp.run are told apart by name only.{% endif %}</p>
+{% if given %}Some runs describe the objects that they were given by name only.{% endif %}</p>
 {% for footnote in footnotes %}<p class="aside">{{ footnote }}</p>{% endfor %}
 <h2>What each ε means</h2>
 {% for group in comparison.groups %}

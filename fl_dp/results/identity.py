@@ -1,0 +1,153 @@
+"""Digests that tell apart runs whose configs are alike. They are the same for every seed.
+
+When in doubt they differ: two rows in a report mislead less than a mean of unlike runs.
+"""
+
+import sys
+from collections.abc import Collection, Iterator, Mapping, Set
+from contextlib import suppress
+from functools import cache, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+from xxhash import xxh3_128
+
+from fl_dp.data.examples import Data, Examples
+
+_PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype})
+_DEEPEST = 100
+# A larger array may be mapped from a disk, so only some of its rows are read.
+_MOST_BYTES = 2**30
+
+
+def of_model(model: nn.Module) -> str:
+    """Its layers, their settings and their code. The weights' values follow the seed."""
+    return _Walk(values=False).digest(model)
+
+
+def of_object(chosen: object, without: Collection[str] = ()) -> str:
+    """Of a loss, a task, an algorithm or a noise, `without` some of its attributes."""
+    walk = _Walk(values=True)
+    if not without:
+        return walk.digest(chosen)
+    return walk.digest([type(chosen), {k: v for k, v in vars(chosen).items() if k not in without}])
+
+
+def of_data(data: Data) -> str:
+    """A lazy Dataset is known by what it holds, since what it gives may be drawn anew each time."""
+    parts = [
+        (each.inputs, each.targets) if isinstance(each, Examples) else (each.source, each.rows)
+        for each in (data.train, data.held_out)
+    ]
+    return _Walk(values=True).digest([parts, data.owners, data.classes])
+
+
+class _Walk:
+    def __init__(self, *, values: bool) -> None:
+        self._values, self._depth = values, 0
+        # By id, with the object so that its id stays its own.
+        self._seen: dict[int, tuple[object, str]] = {}
+
+    def digest(self, value: Any) -> str:
+        if type(value) in _PLAIN or isinstance(value, np.generic):
+            return ascii(value)
+        if id(value) not in self._seen and self._depth < _DEEPEST:
+            self._seen[id(value)] = value, "itself"
+            self._depth += 1
+            checksum = xxh3_128(type(value).__name__.encode())
+            # A user's object may raise at any touch, and is then known by what came before.
+            with suppress(Exception):
+                for part in self._parts(value):
+                    checksum.update(part if type(part) is memoryview else self._bytes(part))
+            self._depth -= 1
+            self._seen[id(value)] = value, checksum.hexdigest()
+        return self._seen.get(id(value), (None, ""))[1]
+
+    def _bytes(self, part: Any) -> bytes:
+        return f"{self.digest(part)},".encode()
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, Tensor | np.ndarray):
+            yield from (str(value.dtype), getattr(value, "requires_grad", None), *value.shape)
+            yield from _contents(value) if self._values else ()
+        elif isinstance(value, Mapping):
+            yield from (part for pair in value.items() for part in pair)
+        elif isinstance(value, Set):
+            yield from sorted(map(self.digest, value))
+        elif isinstance(value, list | tuple):
+            yield from [ascii(value)] if _PLAIN.issuperset(map(type, value)) else value
+        elif isinstance(value, FunctionType):
+            yield from _of_function(value)
+        elif isinstance(value, CodeType):
+            yield from (value.co_code, value.co_consts, value.co_names)
+        elif isinstance(value, MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, type):
+            yield value.__name__
+            for kind in (kind for kind in value.__mro__ if not _is_installed(kind.__module__)):
+                yield {k: v for k, v in vars(kind).items() if k[:1] != "_" or callable(v)}
+        elif isinstance(value, ModuleType):
+            yield value.__name__
+        else:
+            yield from _of_instance(value)
+
+
+def _of_instance(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    yield from (kind, getattr(value, "__name__", None))
+    if isinstance(value, nn.Module):
+        for name, held in vars(value).items():
+            # The mode is set anew for each use, and hooks are numbered as they come.
+            if name != "training" and "_hooks_" not in name:
+                yield name, [*held.values()] if name.endswith("_hooks") else held
+    elif not _is_installed(kind.__module__) or isinstance(value, Dataset):
+        yield vars(value)
+    elif hasattr(value, "to_numpy") or hasattr(value, "getpixel"):
+        # A data frame, or a picture.
+        yield np.asarray(value)
+    elif hasattr(value, "__fspath__"):
+        yield str(value)
+    elif callable(value):
+        # A transform may hold others.
+        yield vars(value)
+    else:
+        # The rest of a library's object may be its caches, locks and loggers.
+        yield {name: held for name, held in vars(value).items() if type(held) in _PLAIN}
+
+
+def _of_function(function: FunctionType) -> Iterator[Any]:
+    yield from (cell.cell_contents for cell in function.__closure__ or ())
+    if _is_installed(function.__module__):
+        yield function.__qualname__
+        return
+    yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+    yield from (function.__globals__.get(name) for name in function.__code__.co_names)
+
+
+def _contents(array: Tensor | np.ndarray) -> Iterator[Any]:
+    if isinstance(array, Tensor):
+        array = array.detach().to_dense()
+    if array.nbytes > _MOST_BYTES:
+        array = array[:: -(-array.nbytes // _MOST_BYTES)]
+    if isinstance(array, Tensor):
+        yield array.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    else:
+        yield (
+            array.tolist()
+            if array.dtype.hasobject
+            else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        )
+
+
+@cache
+def _is_installed(module: str | None) -> bool:
+    """A result states the libraries' versions, so their code is known by its name."""
+    top = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(top), "__file__", None) or ""
+    return top in sys.stdlib_module_names or top == "fl_dp" or "-packages" in file
