@@ -8,6 +8,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from fl_dp.config.asking import Asked
 from fl_dp.config.compose import load_config, override_list, run_folder
 from fl_dp.core.simulated import SimulatedClients
 from fl_dp.deployment import node as deployed_node
@@ -30,7 +31,7 @@ def serve(grid: Grid, context: Context) -> None:
     config = load_config(overrides)
     folder = Path(str(settings["output-dir"]) or run_folder(overrides))
     if is_simulated(grid):
-        print(execute(config, overrides, folder, engine=partial(grid_engine, grid)))
+        print(execute(config, Asked(overrides, "grid"), folder, engine=partial(grid_engine, grid)))
     else:
         print(run_deployed(grid, config, overrides, folder, settings["reply-timeout"]))
 
@@ -62,4 +63,5 @@ def _clients(overrides: str) -> SimulatedClients:
     from fl_dp.preparation import prepare
     from fl_dp.results.resume import resumed_config
 
-    return prepare(resumed_config(load_config(overrides), override_list(overrides))).clients
+    asked = Asked(override_list(overrides), "grid")
+    return prepare(resumed_config(load_config(overrides), asked.overrides), asked=asked).clients

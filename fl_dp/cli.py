@@ -16,6 +16,7 @@ from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
+from fl_dp.config.asking import Asked, across_groups
 from fl_dp.config.compose import CONF_DIR, RUNG, from_hydra, override_list, plain_errors
 from fl_dp.config.isolation import own_hydra, store_schema
 from fl_dp.config.schema import Config, flattened
@@ -26,6 +27,7 @@ from fl_dp.errors import (
     naming_lack_of_memory,
     unwritable,
 )
+from fl_dp.idle.rule import settled
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.signals import exit_code, stoppable
 from fl_dp.sweeps import concluding, run_job
@@ -110,9 +112,13 @@ def _exit_on_error() -> Iterator[None]:
 @own_hydra()
 def _run_app(arguments: list[str], *, brief: bool = False) -> None:
     store_schema()
-    app = hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(_job)
+
+    @hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")
+    def app(composed: DictConfig) -> float | None:
+        return _job(composed, arguments)
+
     # Hydra takes its arguments from nowhere else.
-    sys.argv[1:] = arguments
+    sys.argv[1:] = across_groups(arguments)
     with concluding(brief=brief), plain_errors():
         try:
             app()
@@ -123,7 +129,7 @@ def _run_app(arguments: list[str], *, brief: bool = False) -> None:
             raise unwritable(Path(error.filename), error, "hydra.run.dir") from error
 
 
-def _job(composed: DictConfig) -> float | None:
+def _job(composed: DictConfig, arguments: list[str]) -> float | None:
     job = HydraConfig.get()
     folder = Path(job.runtime.output_dir)
     # Hydra has made it already, but a refused or resumed run should leave nothing behind.
@@ -136,18 +142,44 @@ def _job(composed: DictConfig) -> float | None:
             folder.rmdir()
     if job.mode == RunMode.MULTIRUN:
         objective = OmegaConf.select(composed, "objective", throw_on_resolution_failure=False)
-        return run_job(lambda: _train(composed, folder), objective, quiet=RUNG in composed)
+        return run_job(
+            lambda: _train(composed, arguments, folder), objective, quiet=RUNG in composed
+        )
     # Here, because Hydra adds a line of its own to any error that reaches it.
     with _exit_on_error(), stoppable():
-        print(_train(composed, folder))
+        print(_train(composed, arguments, folder))
     return None
 
 
 @naming_lack_of_memory()
-def _train(composed: DictConfig, folder: Path) -> "Result":
+def _train(composed: DictConfig, arguments: list[str], folder: Path) -> "Result":
     config = from_hydra(composed)
+    asked = _asked(arguments)
     if config.resume is None:
-        check_combination(config)
+        check_combination(settled(config, asked)[0])
     from fl_dp.experiment import execute
 
-    return execute(config, list(HydraConfig.get().overrides.task), folder)
+    return execute(config, asked, folder)
+
+
+def _asked(arguments: list[str]) -> Asked:
+    """Of the current job, which the command's `arguments` began."""
+    job = HydraConfig.get()
+    own = OmegaConf.to_container(job.overrides, resolve=False)
+    assert isinstance(own, dict)
+    overrides = [
+        *own["task"],
+        *(text for text in own["hydra"] if text.startswith(("hydra.run.", "hydra.sweep."))),
+    ]
+    searched = [
+        place.path for place in job.runtime.config_sources if place.provider == "command-line"
+    ]
+    config_dir = Path(searched[0]) if searched else None
+    if job.mode != RunMode.MULTIRUN:
+        return Asked(overrides, config_dir=config_dir)
+    sweep = [
+        *(f"{key}={values}" for key, values in (job.sweeper.get("params") or {}).items()),
+        *arguments,
+    ]
+    is_plain = job.sweeper._target_.endswith(".BasicSweeper")
+    return Asked(overrides, "sweep" if is_plain else "search", sweep=sweep, config_dir=config_dir)

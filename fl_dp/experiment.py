@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fl_dp.algorithms.base import Algorithm
+from fl_dp.config.asking import Asked
 from fl_dp.config.compose import Overrides, config_and_folder, override_list
 from fl_dp.config.schema import Config
 from fl_dp.core.simulated import SimulatedClients
@@ -65,7 +66,7 @@ def run(
 @naming_lack_of_memory()
 def execute(
     config: Config,
-    overrides: Sequence[str],
+    overrides: Asked | Sequence[str],
     folder: Path,
     given: Given | None = None,
     on_round: OnRound | None = None,
@@ -73,9 +74,10 @@ def execute(
 ) -> Result:
     """Run `config`, which was composed from `overrides`. A resumed run keeps its own folder."""
     check_not_in_worker()
-    config = resumed_config(config, overrides)
+    asked = overrides if isinstance(overrides, Asked) else Asked(overrides)
+    config = resumed_config(config, asked.overrides)
     folder = Path(config.resume or folder).absolute()
-    setup = prepare(config, given)
+    setup = prepare(config, given, asked)
     # `Run` checks too, but by then a refusal would leave a folder behind.
     check_room(setup.recipe, folder)
     unopened_engine = engine(setup.clients)

@@ -228,6 +228,10 @@ _ABOUT_THE_RUN = {
 _WARNINGS = {
     # Advice on which nothing is decided.
     "remark": Kind("{text}"),
+    "idle": Kind("{setting} has no effect: {reason}"),
+    # How the plan came about. It is printed with the plan, and is no warning.
+    "planning": Kind("{text}"),
+    # Of stored runs.
     "calibrated": Kind(
         "dp.target_epsilon={target} against the {adversary} sets dp.{key} to {noise}, in place of "
         "any configured value."

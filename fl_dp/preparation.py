@@ -11,6 +11,7 @@ from torch import nn
 
 from fl_dp.algorithms.base import Algorithm, sums
 from fl_dp.algorithms.choice import clipped_sizes, requested_algorithm
+from fl_dp.config.asking import Asked
 from fl_dp.config.schema import AdaptiveConfig, ClientsConfig, Config, ProjectionConfig
 from fl_dp.copying.surroundings import Watch
 from fl_dp.core.recipe import Recipe
@@ -18,12 +19,13 @@ from fl_dp.core.simulated import SimulatedClients
 from fl_dp.data.datasets import by_number, from_datasets, is_indexable, is_labelled
 from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
 from fl_dp.data.features import with_features
-from fl_dp.data.keys import refuse_classes
 from fl_dp.data.loading import load_data
 from fl_dp.data.missing import dropped_caveat
 from fl_dp.data.partition import most_clients, partition, partition_caveats, with_blank
 from fl_dp.engines.choice import fastest_engine
 from fl_dp.errors import InputError
+from fl_dp.idle.causes import Facts
+from fl_dp.idle.rule import idle_in_data, settled
 from fl_dp.learning.network import choose_device
 from fl_dp.learning.passing import watch_of
 from fl_dp.learning.pretrained import Pretrained
@@ -42,6 +44,7 @@ from fl_dp.results.advice import precision_warnings, preset_advice
 from fl_dp.results.checkpoint import Checkpoint
 from fl_dp.results.fingerprint import described, fingerprint
 from fl_dp.results.folder import COLUMNS
+from fl_dp.results.identity import of_data, of_model, of_object
 from fl_dp.results.objective import check_objective
 from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import STANDING_SCORES
@@ -72,6 +75,10 @@ class Given:
         for role in ("train_data", "test_data"):
             object.__setattr__(self, role, by_number(getattr(self, role), role))
 
+    def roles(self) -> frozenset[str]:
+        roles = [role for role, value in vars(self).items() if value is not None]
+        return frozenset(roles + ["clients"] * isinstance(self.train_data, Mapping))
+
     def names(self) -> dict[str, str]:
         """With settings where they have any, so that runs which differ are told apart."""
         given = {role: value for role, value in vars(self).items() if value is not None}
@@ -93,6 +100,8 @@ class Setup:
     pretrained: Pretrained | None = None
     began_in_0_1: bool = False
     watch: Watch = field(default_factory=Watch)
+    # By role, a digest of what the config does not describe.
+    identity: dict[str, str] = field(default_factory=dict)
 
     @property
     def clients(self) -> SimulatedClients:
@@ -110,8 +119,17 @@ class Setup:
         return fingerprint(self.recipe, self.data, self.partition, self.given)
 
 
-def prepare(config: Config, given: Given | None = None, *, sample_features: bool = False) -> Setup:
+def prepare(
+    config: Config,
+    given: Given | None = None,
+    asked: Asked | None = None,
+    *,
+    sample_features: bool = False,
+) -> Setup:
     given = given or Given()
+    asked = replace(asked or Asked(), given=given.roles())
+    config, idle = settled(config, asked)
+    as_asked = config
     check_combination(config)
     check_can_run(config)
     requested = requested_task(config, given.task, given.loss)
@@ -133,6 +151,7 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     if private and _made_by_code(given.train_data):
         codes = ["own_reading", *["old_datasets"] * is_old]
         data = replace(data, caveats=(*data.caveats, *map(Note, codes)))
+    identity = _identity(config, given, data, algorithm)
     config, data, division = _divided(config, given, data)
     began_in_0_1 = resumed is not None and resumed.first_format == 1
     task, inferred = _task(requested, given.loss, data, division, config, began_in_0_1)
@@ -142,6 +161,8 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
     data = with_features(data, config.features, choose_device(config.device))
     made = modelled(config, given.model, base, task, data)
     task, data = made.task, made.data
+    if not sizes_model(config, given.model):
+        identity["model"] = of_model(made.model if given.model is None else given.model)
     network, found, scores = ready_network(
         made.model,
         task,
@@ -174,15 +195,20 @@ def prepare(config: Config, given: Given | None = None, *, sample_features: bool
         check_same_noise(config, resumed, plan)
     doubts += [*found, *precision_warnings(plan, network.layout.flatten(network.initial).numpy())]
     doubts += preset_advice(config, data)
+    has_tokens = given.train_data is None or network.fed_task is not None
+    facts = Facts(plan.sampler.per_round, int(division.sizes().max()), data.unread, has_tokens)
+    doubts = [*(idle_in_data(as_asked, asked, facts) | idle).values(), *doubts]
     recipe = Recipe(config, plan, network, algorithm)
     names = given.names()
+    if isinstance(requested, Task):
+        identity["task"] = of_object(requested, network.task_counters)
     if given.task is not None:
         # What the trial changed is a counter or a cache, and no setting.
         names["task"] = described(task, vars(task).keys() - network.task_counters)
     setup = Setup(
         recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained, began_in_0_1
     )
-    setup = replace(setup, watch=watch + watch_of(network) if private else watch)
+    setup = replace(setup, watch=watch + watch_of(network) if private else watch, identity=identity)
     if config.engine != "auto":
         return setup
     # The config then names it, so a resumed run keeps it.
@@ -207,6 +233,16 @@ def released_sizes(config: Config) -> tuple[int, ...]:
         projection=ProjectionConfig(),
     )
     return plan_only(few).clipper.sizes
+
+
+def _identity(config: Config, given: Given, data: Data, algorithm: Algorithm) -> dict[str, str]:
+    """Of all but the model and the task, which are made later."""
+    is_own = given.algorithm is not None or "_target_" in config.algorithm
+    objects = {"loss": given.loss, "noise": given.noise, "algorithm": algorithm if is_own else None}
+    identity = {role: of_object(each) for role, each in objects.items() if each is not None}
+    if given.train_data is not None or config.data.is_users:
+        identity["data"] = of_data(data)
+    return identity
 
 
 def _is_language_modelling(config: Config, given: Given, base: Base | None) -> bool:
@@ -243,7 +279,6 @@ def _data(
         return load_data(config.data, labels_as, pictures=base is not None and base.takes_images)
     built_in = sizes_model(config, given.model)
     needs_labels = built_in or config.partition.name in ("dirichlet", "shards")
-    refuse_classes(config.data, task if isinstance(task, str) else "custom")
     if task == "auto" and config.data.classes:
         task = "classification"
     how = reading_for(task, lazy=config.data.lazy, needs_labels=needs_labels)
@@ -265,11 +300,6 @@ def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Pa
         chosen: Any = "iid" if data.owners is None else "natural"
         config = replace(config, partition=replace(config.partition, name=chosen))
     if data.client_ids:
-        if config.partition.name not in ("iid", "natural"):
-            raise InputError(
-                f"train_data says which client holds what, so partition={config.partition.name} "
-                "has nothing to divide. Leave it out."
-            )
         config = replace(config, partition=replace(config.partition, name="natural"))
     count = config.clients.count
     if count is None and config.clients.per_round == "all" and data.owners is None:

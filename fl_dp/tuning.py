@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fl_dp.config.asking import Asked
 from fl_dp.config.schema import BudgetConfig, Config
 from fl_dp.core.aggregator import Aggregator
 from fl_dp.core.recipe import Recipe
@@ -30,7 +31,7 @@ class Best:
     score: float
 
 
-def prepare_search(config: Config) -> Setup:
+def prepare_search(config: Config, asked: Asked | None = None) -> Setup:
     """One division of the data for all trials, so that a client is the same unit in each."""
     if config.resume is not None:
         raise InputError("A search starts its own runs. Leave resume out.")
@@ -42,7 +43,7 @@ def prepare_search(config: Config) -> Setup:
     if not config.rounds:
         raise InputError("With rounds=0 there is nothing to tune. Raise it.")
     validation = config.data.validation or _VALIDATION
-    return prepare(replace(config, data=replace(config.data, validation=validation)))
+    return prepare(replace(config, data=replace(config.data, validation=validation)), asked=asked)
 
 
 def validates_on_public_data(setup: Setup) -> bool:

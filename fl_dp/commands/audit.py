@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fl_dp.commands.options import command_parser
-from fl_dp.config.compose import config_and_folder
+from fl_dp.config.asking import Asked
+from fl_dp.config.compose import config_and_folder, override_list
 from fl_dp.config.schema import Config
 from fl_dp.errors import InputError, warn
+from fl_dp.idle.rule import heeded
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.results import written
 from fl_dp.results.folder import claimed
@@ -23,6 +25,7 @@ def main(arguments: list[str]) -> int:
     options = _options(arguments)
     config, folder = config_and_folder(options.overrides, options.config_dir)
     if config.resume is None:
+        config = heeded(config, Asked(override_list(options.overrides)), warn)
         check_combination(config)
     folder = folder.absolute()
     # A user's model may print as it is built, and so may an engine.

@@ -7,9 +7,12 @@ from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from fl_dp.commands.options import command_parser
-from fl_dp.config.compose import load_config
+from fl_dp.config.asking import Asked
+from fl_dp.config.compose import load_config, override_list
 from fl_dp.config.schema import Config, DataConfig
 from fl_dp.errors import warn
+from fl_dp.idle.rule import heeded, settled
+from fl_dp.notes import as_note
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.guarantee import epsilon_text
@@ -26,38 +29,40 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)
     config = load_config(options.overrides, options.config_dir)
+    asked = Asked(override_list(options.overrides))
     if config.resume is None:
-        check_combination(config)
+        check_combination(settled(config, asked)[0])
 
-    from fl_dp.results.advice import warnings_for
+    from fl_dp.results.advice import noise_advice, warnings_for
 
     # A user's model may print as it is built.
     with redirect_stdout(sys.stderr):
         needs_data = (
             config.resume or not config.clients.count or mechanism_of(config.dp).sizes_are_public
         )
-        plan, names = (
-            _from_data(config, options.overrides)
-            if needs_data
-            else (_for_any_population(config), ())
-        )
-    for warning in warnings_for(plan):
+        if needs_data:
+            config, plan, names = _from_data(config, asked)
+        else:
+            config, names = heeded(config, asked, warn), ()
+            plan = _for_any_population(config)
+    for warning in (*warnings_for(plan), *noise_advice(config, plan)):
         warn(warning)
     figures = _figures(plan, names)
     print(json.dumps(figures, allow_nan=False) if options.json else _text(plan, figures))
     return 0
 
 
-def _from_data(config: Config, overrides: list[str]) -> tuple["PrivacyPlan", tuple[str, ...]]:
+def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tuple[str, ...]]:
     """With the clients' names."""
     from fl_dp.preparation import prepare
     from fl_dp.results.advice import preset_advice
     from fl_dp.results.resume import resumed_config
 
-    setup = prepare(resumed_config(config, overrides), sample_features=True)
-    for advice in preset_advice(setup.recipe.config, setup.data):
+    setup = prepare(resumed_config(config, asked.overrides), asked=asked, sample_features=True)
+    idle = [note for note in setup.warnings if as_note(note).code == "idle"]
+    for advice in (*idle, *preset_advice(setup.recipe.config, setup.data)):
         warn(advice)
-    return setup.recipe.plan, setup.data.client_names
+    return setup.recipe.config, setup.recipe.plan, setup.data.client_names
 
 
 def _for_any_population(config: Config) -> "PrivacyPlan":
@@ -101,6 +106,8 @@ def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]
 
 
 def _text(plan: "PrivacyPlan", figures: dict[str, Any]) -> str:
+    from fl_dp.results.advice import planning_notes
+
     schedule = plan.sampler
     lines = [
         f"dp={plan.dp.mechanism} under {plan.dp.trust} trust, for {plan.rounds:,} rounds of "
@@ -127,4 +134,4 @@ def _text(plan: "PrivacyPlan", figures: dict[str, Any]) -> str:
             f"Rényi accounting, which papers often quote, gives the looser public ε of "
             f"{epsilon_text(figures['rdp_epsilon'])} for the same run."
         )
-    return "\n".join([*lines, *projection_lines(figures)])
+    return "\n".join([*lines, *planning_notes(plan), *projection_lines(figures)])

@@ -3,11 +3,13 @@
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from fl_dp.commands.options import command_parser
+from fl_dp.config.asking import Asked
 from fl_dp.config.compose import RUNG, load_config, override_list, plain_errors
 from fl_dp.config.schema import Config, flattened
 from fl_dp.errors import InputError
+from fl_dp.idle.rule import settled
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.combinations import check_combination, noise_key, samples_by_poisson
+from fl_dp.privacy.combinations import check_combination, noise_key
 
 PUBLIC_EPSILONS = (1, 2, 4, 8, 16)
 SEEDS = "seed=0,1,2"
@@ -33,17 +35,14 @@ def sweep_arguments(arguments: list[str]) -> list[str]:
     first = [f"{_POPULATION}={population}" for population in populations[:1]]
     config = load_config([*shared, *first], config_dir)
     _check(config)
-    added = []
-    if config.dp.correlated and not samples_by_poisson(config):
-        # With independent noise, the run with no DP would change to Poisson sampling.
-        added.append("clients.sampling=cyclic")
     ladder = _by_population(config, populations) if populations else _by_epsilon()
     rungs = [*_baselines(config), *ladder]
-    configs = [load_config([*shared, *added, f"++{RUNG}={rung}"], config_dir) for rung in rungs]
+    jobs = [[*shared, f"++{RUNG}={rung}"] for rung in rungs]
+    configs = [settled(load_config(job, config_dir), Asked(job))[0] for job in jobs]
     for each in reversed(configs):
         check_combination(each)
     engine = _engine([configs[-1], configs[0]])
-    added += [] if "engine" in named else [f"engine={engine}"]
+    added = [] if "engine" in named else [f"engine={engine}"]
     seeds = [] if "seed" in named else [SEEDS]
     searched = [f"--config-dir={config_dir}"] if config_dir else []
     kept = [text for text in overrides if text in shared or text.lstrip("+").startswith("seed")]
@@ -96,7 +95,7 @@ def _check(config: Config) -> None:
 def _baselines(config: Config) -> list[str]:
     # A preset may have a target of its own.
     unprojected = "projection:{population:null,per_round:null}"
-    plain = "target_epsilon:null,bands:1,correlation:sqrt,adaptive:{enabled:false}"
+    plain = "target_epsilon:null"
     clipped = f"{noise_key(config.dp)}:0,target_epsilon:null"
     # Without noise these change nothing, and they may suit only the projected clients.
     clipped += ",bands:1,min_replies:null" * config.projects

@@ -9,8 +9,10 @@ from typing import Any
 from rich.console import Console
 
 from fl_dp.commands.options import command_parser
-from fl_dp.config.compose import load_config
+from fl_dp.config.asking import Asked
+from fl_dp.config.compose import load_config, override_list
 from fl_dp.errors import InputError, warn
+from fl_dp.idle.rule import settled
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.results.scores import score_label, score_text
 from fl_dp.results.wording import headline, projection_lines
@@ -41,19 +43,21 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"--trials={options.trials:g} is not between 2 and {_MOST_TRIALS:,}.")
     # The last value of a key counts, so the user's own engine wins.
     config = load_config(["engine=auto", *options.overrides], options.config_dir)
-    check_combination(config)
+    asked = Asked(override_list(options.overrides), "tune")
+    check_combination(settled(config, asked)[0])
 
     from fl_dp.privacy.selection import SHAPE, Search
-    from fl_dp.results.advice import caveats_for, caveats_on_start, warnings_for
+    from fl_dp.results.advice import caveats_for, caveats_on_start, noise_advice, warnings_for
     from fl_dp.results.record import projection_record
     from fl_dp.tuning import best_trial, prepare_search, validates_on_public_data
 
     search = Search(options.trials)
     # A user's model may print. No bar shows how far it is, which would give the number away.
     with redirect_stdout(sys.stderr):
-        setup = prepare_search(config)
+        setup = prepare_search(config, asked)
         plan = setup.recipe.plan
-        for warning in (*setup.warnings, *warnings_for(plan)):
+        advice = noise_advice(setup.recipe.config, plan)
+        for warning in (*setup.warnings, *warnings_for(plan), *advice):
             warn(warning)
         with Console(stderr=True).status(f"Trying about {options.trials:g} settings"):
             best = best_trial(setup, search, _DIRECTIONS.get(options.direction))
@@ -89,7 +93,8 @@ def main(arguments: list[str]) -> int:
         print(json.dumps(figures, allow_nan=False))
         return 0
     searched = [f"--config-dir={options.config_dir}"] if options.config_dir else []
-    shared = [text for text in options.overrides if text.partition("=")[0] not in best.settings]
+    searches = (*best.settings, "objective")
+    shared = [text for text in options.overrides if text.partition("=")[0] not in searches]
     print(_text(figures, [*searched, *shared]))
     return 0
 

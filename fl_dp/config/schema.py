@@ -17,6 +17,15 @@ MAX_POPULATION, MAX_CLIENTS = 10_000_000_000, 10_000_000
 _MOST_CLASSES = 10_000
 # The groups whose choice may be `custom`, with a `_target_`.
 OPEN_GROUPS = ("model", "features", "task", "algorithm", "noise")
+# The key that each group's choice sets.
+GROUP_KEYS = {"dp": "dp.mechanism"} | {
+    group: f"{group}.name" for group in ("data", "partition", *OPEN_GROUPS)
+}
+# The keys that only one built-in choice of its group has.
+CHOICES_KEYS = {
+    "huggingface": ("model.pretrained", "model.revision", "model.dropout"),
+    "trimmed_mean": ("algorithm.trim",),
+}
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -375,15 +384,18 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+DEFAULTS = flattened(asdict(Config()))
+
+
 def unknown_key(key: str) -> InputError:
     group = key.partition(".")[0]
-    if key in flattened({"model": asdict(PretrainedConfig())}):
-        return InputError(f"{key} is a key of model=huggingface. Add that, or leave it out.")
+    for choice in (choice for choice, keys in CHOICES_KEYS.items() if key in keys):
+        return InputError(f"{key} is a key of {group}={choice}. Add that, or leave it out.")
     if group in OPEN_GROUPS and group != key:
         return InputError(
             f"{key} is not a config key. With {group}=custom, set {group}._target_ "
             f"and add each argument as +{group}.NAME=VALUE."
         )
-    nearest = get_close_matches(key, flattened(asdict(Config())), n=1)
+    nearest = get_close_matches(key, DEFAULTS, n=1)
     remedy = f"Did you mean {nearest[0]}?" if nearest else "`fl-dp --help` lists the keys."
     return InputError(f"{key} is not a config key. {remedy}")

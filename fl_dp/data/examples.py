@@ -110,6 +110,8 @@ class Data:
     slots: Slots | None = None
     # Numbers from 0, which training rows share if only their labels tell them apart.
     namesakes: NDArray[np.int64] | None = None
+    # The config's keys that its kind of source does not read, each with the reason.
+    unread: dict[str, str] = field(default_factory=dict)
 
     @property
     def client_names(self) -> tuple[str, ...]:

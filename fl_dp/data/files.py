@@ -19,9 +19,9 @@ from fl_dp.data.images import read_images
 from fl_dp.data.keys import (
     COLUMN_TASKS,
     listed,
-    refuse_classes,
     refuse_column_task,
-    refuse_other_keys,
+    unread_keys,
+    without,
 )
 from fl_dp.data.leaf import is_leaf, read_leaf
 from fl_dp.data.public_table import publicly_scaled, scale_of
@@ -44,7 +44,7 @@ _FOR_EVERY_FILE = ("path", "test_path", "split", "test_fraction")
 _KEYS = {
     _TABLE: (
         *("label", "client", "ignore", "categorical", "decimal"),
-        *("header", "columns", "schema", "groups"),
+        *("header", "columns", "schema", "groups", "missing"),
     ),
     _ARCHIVE: ("label", "client", "ignore", "classes"),
     _IMAGES: ("classes", "image_size", "channels"),
@@ -52,7 +52,7 @@ _KEYS = {
     _LEAF: ("classes",),
     _TEXT: (
         *("text", "max_length", "label", "client", "ignore", "categorical", "decimal"),
-        *("header", "columns", "groups", "classes"),
+        *("header", "columns", "groups", "classes", "missing"),
     ),
 }
 _READERS = {
@@ -69,18 +69,21 @@ _MOST_SCORED_CLIENTS = 1000
 
 def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
     """With `pictures`, images in files are left for a pretrained model's own preprocessing."""
-    if not config.path:
+    if not (name := config.path):
         raise InputError(
             "data=file needs data.path: a table, an .npz file, or a folder of tables or images."
         )
     try:
-        source = _read(config, config.path, task, pictures)
+        kind = _kind(Path(os.path.expanduser(name)), "data.path", config)
+        unread = _unread(config, kind)
+        config = without(config, unread)
+        source = _read(config, name, kind, task, pictures)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or config.path}: {error.strerror}. Check data.path and "
             "data.test_path, and the permissions."
         ) from None
-    (cut, slots), size = _split(source, config, config.path), len(source.targets)
+    (cut, slots), size = _split(source, config, name), len(source.targets)
     train, caveats = cut.train, [*cut.caveats]
     held_out = np.arange(size - source.test_size, size) if cut.held_out is None else cut.held_out
     rows = np.concatenate([train, held_out])
@@ -120,6 +123,7 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
         },
         encoding=encoding,
         slots=slots,
+        unread=unread,
         namesakes=None if config.stratify else _namesakes(source.row_names, train),
     )
 
@@ -185,9 +189,16 @@ def _clients(
     return owners, names, {name: held[name] for name in names if name in held}
 
 
-def _read(config: DataConfig, name: str, task: str, pictures: bool) -> Source:
+def _unread(config: DataConfig, kind: str) -> dict[str, str]:
+    if kind == _TABLE and config.classes:
+        raise InputError("data.classes does not apply to a table. List them in its data.schema.")
+    unread = unread_keys(config, (*_FOR_EVERY_FILE, *_KEYS[kind]), kind)
+    # Under data=huggingface it is the set that says whether it has one.
+    return unread | ({"data.test_fraction": "there is a test set."} if config.test_path else {})
+
+
+def _read(config: DataConfig, name: str, kind: str, task: str, pictures: bool) -> Source:
     paths = [Path(os.path.expanduser(name))]
-    kind = _kind(paths[0], "data.path", config)
     if config.test_path is not None:
         paths.append(Path(os.path.expanduser(config.test_path)))
         if _kind(paths[1], "data.test_path", config) != kind:
@@ -197,10 +208,6 @@ def _read(config: DataConfig, name: str, task: str, pictures: bool) -> Source:
                 "data.test_path is the same as data.path, so scores would be on training "
                 "examples. Leave it out, and a test split is held back."
             )
-    if kind == _TABLE and config.classes:
-        raise InputError("data.classes does not apply to a table. List them in its data.schema.")
-    refuse_other_keys(config, (*_FOR_EVERY_FILE, *_KEYS[kind]), kind, "Leave it out.")
-    refuse_classes(config, task)
     if task == "language_model" and kind != _TEXT:
         raise InputError("task=language_model needs a table, and data.text to name its text.")
     if kind == _IMAGES:

@@ -47,7 +47,8 @@ def load_hub_set(config: DataConfig, task: str, *, pictures: bool) -> Data:
             _saved(tests[names[0]], Path(folder, "test", f"{names[0]}.parquet")) if names else None
         )
         as_file = replace(config, name="file", path=path, test_path=test, subset=None)
-        return load_file(as_file, task, pictures=pictures)
+        data = load_file(as_file, task, pictures=pictures)
+    return replace(data, unread={k: why for k, why in data.unread.items() if k != "data.subset"})
 
 
 def _splits(name: str, subset: str | None) -> dict[str, Any]:

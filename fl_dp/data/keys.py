@@ -3,31 +3,33 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from decimal import Decimal
 from difflib import get_close_matches
 
-from fl_dp.config.schema import DataConfig
+from fl_dp.config.schema import DEFAULTS, DataConfig
 from fl_dp.errors import InputError
+from fl_dp.idle.causes import PRIVACY_OF_DATA
 
 # The tasks whose targets are columns of numbers, and not one class for each example.
 COLUMN_TASKS = ("regression", "multilabel")
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,4})?$"
-# A preset may set `missing`, which changes nothing outside tables.
-_FOR_EVERY_SOURCE = ("name", "root", "normalize", "validation", "missing", "stratify")
+_FOR_EVERY_SOURCE = ("name", "root", "normalize", "validation", "stratify")
 
 
-def refuse_other_keys(config: DataConfig, used: Collection[str], source: str, remedy: str) -> None:
-    """A key that would have no effect shows that the user expects another run than this."""
-    if config.lazy and "lazy" not in used:
-        raise InputError(
-            f"data.lazy applies only to a Dataset given to fl_dp.run as train_data, and {source} "
-            "is always read whole. Leave it out."
-        )
-    defaults = asdict(DataConfig())
-    for key, value in asdict(config).items():
-        if key not in (*_FOR_EVERY_SOURCE, *used) and value != defaults[key]:
+def unread_keys(config: DataConfig, read: Collection[str], source: str) -> dict[str, str]:
+    """Each key that is not `read`, with the reason. One that guards privacy is refused."""
+    unread = [key for key in asdict(config) if key not in (*_FOR_EVERY_SOURCE, *read)]
+    for key in unread:
+        if key in PRIVACY_OF_DATA and getattr(config, key) is not None:
+            remedy = "Leave it out." if config.is_users else "Add data=file, or leave it out."
             raise InputError(f"data.{key} is set, but does not apply to {source}. {remedy}")
+    return {f"data.{key}": f"it does not apply to {source}." for key in unread}
+
+
+def without(config: DataConfig, keys: Collection[str]) -> DataConfig:
+    """So that no reader trips over them."""
+    return replace(config, **{key.removeprefix("data."): DEFAULTS[key] for key in keys})
 
 
 def refuse_column_task(task: str, source: str) -> None:
@@ -36,11 +38,6 @@ def refuse_column_task(task: str, source: str) -> None:
             f"task={task} does not apply to {source}, which has one class for each example. Leave "
             "task out, or give data=file a table or an .npz file."
         )
-
-
-def refuse_classes(config: DataConfig, task: str) -> None:
-    if config.classes and task in (*COLUMN_TASKS, "language_model"):
-        raise InputError(f"data.classes is set, but task={task} has no classes. Leave it out.")
 
 
 def folded(text: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.examples import Data
-from fl_dp.data.keys import refuse_column_task, refuse_other_keys
+from fl_dp.data.keys import refuse_column_task, unread_keys, without
 from fl_dp.data.public import load_public
 
 
@@ -30,6 +30,6 @@ def _loaded(config: DataConfig, task: str, pictures: bool) -> Data:
         from fl_dp.data.hub_sets import load_hub_set
 
         return load_hub_set(config, task, pictures=pictures)
-    refuse_other_keys(config, (), f"data={config.name}", "Add data=file, or leave it out.")
+    unread = unread_keys(config, (), f"data={config.name}")
     refuse_column_task(task, f"data={config.name}")
-    return load_public(config)
+    return load_public(without(config, unread))

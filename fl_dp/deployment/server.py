@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 
 from fl_dp.algorithms.base import sums
 from fl_dp.algorithms.choice import clipped_sizes, requested_algorithm
+from fl_dp.config.asking import Asked
 from fl_dp.config.schema import BudgetConfig, Config
 from fl_dp.core.aggregator import Round
 from fl_dp.data.examples import Partition
@@ -25,6 +26,7 @@ from fl_dp.deployment.roster import Roster
 from fl_dp.deployment.terms import NO_LEDGER, NO_MIXED_PRECISION, check_stays_in_range
 from fl_dp.errors import InputError, NotTheSameRun, RunError
 from fl_dp.flower.secure_sum import check_secure_sum, uses_secure_sum
+from fl_dp.idle.rule import heeded
 from fl_dp.learning.evaluation import evaluate
 from fl_dp.learning.precision import is_mixed
 from fl_dp.learning.preflight import explained
@@ -117,7 +119,9 @@ def run_deployed(
     """As `experiment.execute`. `timeout` is the wait, in seconds, for nodes or their replies."""
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise InputError(f"reply-timeout={timeout!r} is not valid. Give a number of seconds.")
-    config = _deployable(resumed_config(config, overrides))
+    idle: list[str] = []
+    asked = Asked(overrides, "nodes")
+    config = _deployable(heeded(resumed_config(config, overrides), asked, idle.append))
     check_can_run(config)
     folder = Path(config.resume or folder).absolute()
     task, algorithm = requested_task(config, None, None), requested_algorithm(config)
@@ -156,7 +160,7 @@ def run_deployed(
             recipe,
             data,
             no_rows,
-            warnings=tuple(warnings),
+            warnings=(*idle, *warnings),
             score_names=scores,
             nodes=tuple(roster.nodes),
             table=form.table_digest,

@@ -9,7 +9,7 @@ from torch import nn
 
 from fl_dp.algorithms.base import sums
 from fl_dp.algorithms.choice import server_side_algorithm
-from fl_dp.config.compose import Overrides, load_config
+from fl_dp.config.compose import Overrides
 from fl_dp.config.schema import Config
 from fl_dp.core.account import Account, standalone_budget
 from fl_dp.core.client import Client
@@ -19,6 +19,7 @@ from fl_dp.data.datasets import client_examples, labels_in
 from fl_dp.data.examples import AnyExamples
 from fl_dp.errors import InputError
 from fl_dp.flower.unstable import NumPyClient
+from fl_dp.idle.rule import config_of_objects
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.network import Network
 from fl_dp.learning.passing import check_copies, check_passes, surroundings_of
@@ -63,7 +64,7 @@ class PrivateClient(Client, NumPyClient):
         Give each client of a federation its own `client_id`, counting from 0. It is for
         simulation: its ledger lasts as long as the object, and an error in training is raised.
         """
-        config = standalone_config(load_config(overrides))
+        config = standalone_config(config_of_objects(overrides))
         algorithm = server_side_algorithm(config, "PrivateClient")
         requested = requested_task(config, task, loss)
         private = mechanism_of(config.dp).private

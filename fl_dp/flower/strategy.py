@@ -7,7 +7,7 @@ from torch import nn
 
 from fl_dp.algorithms.base import Algorithm, sums
 from fl_dp.algorithms.choice import server_side_algorithm
-from fl_dp.config.compose import Overrides, load_config
+from fl_dp.config.compose import Overrides
 from fl_dp.config.schema import ServerConfig
 from fl_dp.core.aggregator import Aggregator
 from fl_dp.core.protocol import SPENT_FOR_GOOD, Reply, declined
@@ -24,6 +24,7 @@ from fl_dp.flower.unstable import (
     ndarrays_to_parameters,
     parameters_to_ndarrays,
 )
+from fl_dp.idle.rule import config_of_objects
 from fl_dp.learning.layout import Arrays, Layout
 from fl_dp.learning.network import Network
 from fl_dp.privacy.choices import mechanism_of, trust_of
@@ -59,7 +60,7 @@ class PrivateFedAvg(Aggregator, FedAvg):
 
         `dp_sgd` also needs `client_sizes`: how many examples each client holds.
         """
-        config = standalone_config(load_config(overrides))
+        config = standalone_config(config_of_objects(overrides))
         count = config.clients.count
         if count is None:
             raise InputError("clients.count is missing. Set it to the number of clients.")

@@ -25,7 +25,7 @@ from fl_dp.message_api.weights import Form
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.planning import target_adversary, with_cohort
-from fl_dp.results.advice import precision_warnings, warnings_for
+from fl_dp.results.advice import noise_advice, precision_warnings, warnings_for
 from fl_dp.results.attendance import Attendance
 from fl_dp.results.folder import Row
 from fl_dp.results.rows import round_row
@@ -50,7 +50,7 @@ class Session:
         self.config = with_cohort(replace(config, rounds=rounds), count)
         algorithm, noise = requested_algorithm(config), agreed_noise(config, layout.sizes)
         self.plan = plan = app_plan(self.config, layout.sizes, count, noise)
-        self.warnings += warnings_for(plan)
+        self.warnings += warnings_for(plan) + noise_advice(self.config, plan, can_mask=False)
         self._statistics = Statistics.of(layout, arrays, plan)
         # The aggregator sees steps in place of BatchNorm's statistics, which only `arrays` has.
         layout = self._statistics.layout_of_steps

@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fl_dp.algorithms.base import sums
 from fl_dp.algorithms.choice import requested_algorithm, server_side_algorithm
-from fl_dp.config.compose import Overrides, load_config
+from fl_dp.config.asking import Asked
+from fl_dp.config.compose import Overrides, load_config, override_list
 from fl_dp.config.schema import Config
 from fl_dp.errors import InputError
+from fl_dp.idle.rule import heeded
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.combinations import (
     NO_PROJECTION,
@@ -50,7 +54,8 @@ _ENTRUSTED = ("dp.target_epsilon", "budget.max_epsilon", "dp.delta", "dp.adaptiv
 
 
 def app_config(overrides: Overrides) -> Config:
-    config = load_config(overrides)
+    asked = Asked(override_list(overrides), "app")
+    config = heeded(load_config(overrides), asked, partial(warnings.warn, stacklevel=4))
     for refusal in _REFUSALS:
         if refusal.applies(config):
             raise InputError(refusal.message.format(c=config))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fl_dp.errors import InputError
+from fl_dp.notes import Note
 from fl_dp.privacy.calibration import least_noise
 from fl_dp.privacy.client_noise import ClientNoise, client_targets
 from fl_dp.privacy.plan import PrivacyPlan
@@ -47,7 +48,7 @@ def calibrated_by_client(plan: PrivacyPlan, names: Sequence[str], kept: KeptNois
         plan, noise=float(noises.max()), by_client=ClientNoise(noises, targets, releases)
     )
     span = " to ".join(f"{noise:g}" for noise in sorted({noises.min(), noises.max()}))
-    notes = [f"Each client's target sets its noise multiplier ({span}), in place of any other."]
+    notes: list[str] = [Note("planning", text=f"The clients' own noise multipliers are {span}.")]
     if kept is not None and any(
         plan.loss_of(client, int(releases[client])).epsilon(plan.delta) > targets[client]
         for client in np.unique(np.stack([places.reshape(-1), noises]), True, axis=1)[1].tolist()

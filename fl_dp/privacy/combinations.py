@@ -45,13 +45,13 @@ def samples_by_poisson(config: Config) -> bool:
     return config.clients.sampling == "poisson"
 
 
-def _has_no_noise(dp: DpConfig) -> bool:
+def has_no_noise(dp: DpConfig) -> bool:
     # A target replaces any stated noise, but a stated zero says that none is wanted.
     return not mechanism_of(dp).private or getattr(dp, noise_key(dp)) == 0
 
 
-def _needs_no_scale(dp: DpConfig) -> bool:
-    return noise_key(dp) == "noise_multiplier" or dp.target_epsilon is not None
+def _counts_on_poisson(config: Config) -> bool:
+    return samples_by_poisson(config) and mechanism_of(config.dp).private
 
 
 def _server_adds_noise(dp: DpConfig) -> bool:
@@ -119,31 +119,30 @@ REFUSALS = {
         "{c.clients.count} // {c.clients.cohort}. Lower dp.bands or clients.per_round.",
     ),
     "poisson_needs_central_trust": Refusal(
-        lambda c: samples_by_poisson(c) and not trust_of(c.dp).trusts_server,
+        lambda c: _counts_on_poisson(c) and not trust_of(c.dp).trusts_server,
         "clients.sampling=poisson earns nothing against a server that sees who took part. "
         "Use clients.sampling=cyclic or dp.trust=central.",
     ),
     "target_needs_noise": Refusal(
-        lambda c: c.dp.target_epsilon is not None and _has_no_noise(c.dp),
+        lambda c: c.dp.target_epsilon is not None and has_no_noise(c.dp),
         "dp.target_epsilon cannot be met with dp=none or with the noise set to 0. "
         "Drop the target, or that setting.",
     ),
     "client_targets_need_noise": Refusal(
-        lambda c: bool(c.dp.client_epsilon) and _has_no_noise(c.dp),
+        lambda c: bool(c.dp.client_epsilon) and has_no_noise(c.dp),
         "dp.client_epsilon cannot be met with dp=none or with the noise set to 0. "
         "Drop those targets, or that setting.",
     ),
-    # A baseline without noise has nothing to calibrate, so it may keep the setting.
+    # An idle `dp.calibrate` is cleared before these two, but not in a config that a node is sent.
     "per_client_needs_dp_sgd": Refusal(
         lambda c: (
-            c.dp.per_client and not _has_no_noise(c.dp) and not mechanism_of(c.dp).clips_examples
+            c.dp.per_client and not has_no_noise(c.dp) and not mechanism_of(c.dp).clips_examples
         ),
-        "dp.calibrate=per_client and dp.client_epsilon need dp=dp_sgd, where each client protects "
-        "its own examples alone. For dp={c.dp.mechanism}, set dp.calibrate=shared and "
-        "dp.client_epsilon=null.",
+        "dp.client_epsilon and a noise for each client need dp=dp_sgd, where each client protects "
+        "its own examples alone. For dp={c.dp.mechanism}, set dp.client_epsilon=null.",
     ),
     "per_client_needs_target": Refusal(
-        lambda c: c.dp.per_client and not _has_no_noise(c.dp) and not is_calibrated(c.dp),
+        lambda c: c.dp.per_client and not has_no_noise(c.dp) and not is_calibrated(c.dp),
         "dp.calibrate=per_client finds each client's noise from a target. Set dp.target_epsilon "
         "or dp.client_epsilon, or dp.calibrate=shared to use dp.noise_multiplier.",
     ),
@@ -154,13 +153,14 @@ REFUSALS = {
         "rounds.",
     ),
     "cap_needs_noise": Refusal(
-        lambda c: c.budget.max_epsilon is not None and _has_no_noise(c.dp),
+        lambda c: c.budget.max_epsilon is not None and has_no_noise(c.dp),
         "budget.max_epsilon cannot be kept with dp=none or with the noise set to 0. "
         "Drop the cap, or add noise.",
     ),
     "no_target_against_trusted_server": Refusal(
         lambda c: (
-            c.dp.target_epsilon is not None
+            # A stored run may have taken the default noise with it.
+            (c.dp.target_epsilon is not None or (takes_default_noise(c.dp) and not c.resume))
             and trust_of(c.dp).trusts_server
             and c.dp.target_adversary == "server"
         ),
@@ -168,13 +168,9 @@ REFUSALS = {
         "updates without noise. Use dp.target_adversary=public, or dp.trust=distributed.",
     ),
     "release_cap_needs_cyclic": Refusal(
-        lambda c: c.budget.max_releases is not None and samples_by_poisson(c),
+        lambda c: c.budget.max_releases is not None and _counts_on_poisson(c),
         "budget.max_releases would make replies depend on earlier Poisson samples, which the "
         "accounting does not cover. Use budget.max_epsilon or clients.sampling=cyclic.",
-    ),
-    "period_needs_release_cap": Refusal(
-        lambda c: c.budget.period_rounds is not None and c.budget.max_releases is None,
-        "budget.period_rounds only says when budget.max_releases renews. Set that too, or drop it.",
     ),
     "cohort_exceeds_clients": Refusal(
         lambda c: c.clients.count is not None and (c.clients.cohort or 0) > c.clients.count,
@@ -246,8 +242,8 @@ _IF_GAUSSIAN = "If its draws are independent standard normals, set standard_norm
 OWN_NOISE_REFUSALS = {
     "own_noise_has_no_bands": NoiseRefusal(
         lambda c, n: c.dp.correlated,
-        "{c.dp.correlated_by} is a noise of its own, and cannot be combined with {noise}. Set "
-        "dp.bands=1 and dp.correlation=sqrt, and correlate the draws in that class.",
+        "{c.dp.correlated_by} is a noise of its own, and cannot be combined with {noise}. Leave "
+        "dp.bands and dp.correlation out, and correlate the draws in that class.",
     ),
     "state_needs_central_cyclic": NoiseRefusal(
         lambda c, n: (
@@ -286,7 +282,7 @@ OWN_NOISE_REFUSALS = {
 }
 # For a server that combines replies by a rule other than their sum.
 UNSUMMED_REFUSAL = Refusal(
-    lambda c: not trust_of(c.dp).releases_stand_alone,
+    lambda c: mechanism_of(c.dp).private and not trust_of(c.dp).releases_stand_alone,
     "dp.trust={c.dp.trust} holds only for the sum of the replies, and this algorithm combines "
     "them by another rule. Use dp.trust=local, or an algorithm that averages.",
 )

@@ -249,10 +249,7 @@ def _replies(
     dp, dropout = config.dp, config.clients.dropout
     mechanism, trust = mechanism_of(dp), trust_of(dp)
     if trust.trusts_server and mechanism.private:
-        unused = (
-            "dp.min_replies is not used: under central trust every round adds noise and counts."
-        )
-        return 0, per_round, (unused,) if dp.min_replies else ()
+        return 0, per_round, ()
     hides_in_sum = noise_adds_up and mechanism.private and not mechanism.clips_examples
     public_target = dp.target_epsilon is not None and target_adversary(dp) == "public"
     relies_on_others = hides_in_sum and (trust.needs_secure_sum or public_target)
@@ -271,7 +268,7 @@ def _replies(
             "ones. Set dp.min_replies for a tighter plan."
         )
     planned = least if may_shrink or (relies_on_others and dp.target_epsilon) else per_round
-    return least, planned, tuple(notes)
+    return least, planned, tuple(Note("planning", text=note) for note in notes)
 
 
 def _replies_to_count_on(per_round: int, dropout: float) -> int:
@@ -320,8 +317,8 @@ def _calibrated(plan: PrivacyPlan, target: float) -> PrivacyPlan:
     noise = least_noise(
         lambda noise: getattr(replace(whole_run, noise=noise).planned(), adversary).epsilon, target
     )
-    values = {"target": f"{target:g}", "key": noise_key(plan.dp), "noise": f"{noise:g}"}
-    note = Note("calibrated", adversary=adversary, **values)
+    text = f"dp.target_epsilon={target:g} against the {adversary} takes "
+    note = Note("planning", text=f"{text}dp.{noise_key(plan.dp)}={noise:g}.")
     return replace(plan, noise=noise, notes=(*plan.notes, note))
 
 

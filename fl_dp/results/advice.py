@@ -1,23 +1,29 @@
 """What a user must be told about a plan, beside its ε."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fl_dp.config.schema import Config, ServerConfig
 from fl_dp.data.examples import Data, Examples
 from fl_dp.errors import InputError
-from fl_dp.notes import Note
+from fl_dp.notes import Note, as_note
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
-from fl_dp.privacy.combinations import takes_default_noise
+from fl_dp.privacy.combinations import deployed_config, takes_default_noise
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.planning import DEFAULT_EPSILON
+from fl_dp.privacy.planning import DEFAULT_EPSILON, make_plan
 from fl_dp.privacy.resolution import check_precision
 from fl_dp.results.sites import FEW_SITES
 
 # The default recipe learns with noise 2.6 times the greatest signal; at 20 little is left.
 _HOPELESS_NOISE_TO_SIGNAL = 20
+# A remedy is named only if it leaves at most this share of the noise.
+_WORTH_TRYING = 0.8
+# DP-SGD divides its noise by a client's examples.
+_EXAMPLES_FOR_DP_SGD = 10
 
 
 def noise_to_signal(plan: PrivacyPlan) -> float:
@@ -27,18 +33,17 @@ def noise_to_signal(plan: PrivacyPlan) -> float:
     return noise / (clipper.bound * clipper.l2_sensitivity)
 
 
+def planning_notes(plan: PrivacyPlan) -> list[str]:
+    """How the plan came about, which is no cause for a warning."""
+    return [note for note in plan.notes if as_note(note).code == "planning"]
+
+
 def warnings_for(plan: PrivacyPlan) -> list[str]:
     """What to say before training. Of a projection, it is the deployment that matters."""
-    if plan.projected is not None:
-        return list(dict.fromkeys([*plan.notes, *warnings_for(plan.projected)]))
-    dp, found = plan.dp, list(plan.notes)
-    if experimental := experimental_warning(dp):
+    found = [note for note in plan.notes if note not in planning_notes(plan)]
+    plan = plan.projected or plan
+    if experimental := experimental_warning(plan.dp):
         found.append(experimental)
-    by_default = takes_default_noise(dp)
-    if (by_default or plan.calibrated_against == "server") and not plan.mechanism.clips_examples:
-        found += _hopeless(
-            plan, f"The default ε={DEFAULT_EPSILON:g}" if by_default else "This target"
-        )
     if plan.noise and not plan.pure and plan.delta * plan.units >= 1:
         found.append(
             Note("large_delta", delta=f"{plan.delta:g}", units=f"{plan.units:,} {plan.unit}s")
@@ -46,18 +51,53 @@ def warnings_for(plan: PrivacyPlan) -> list[str]:
     return found
 
 
-def _hopeless(plan: PrivacyPlan, cause: str) -> list[str]:
+def noise_advice(config: Config, plan: PrivacyPlan, *, can_mask: bool = True) -> list[str]:
+    """Where an ε leaves too much noise. `can_mask` says that secure aggregation is to be had."""
+    projects = config.projects
+    if plan.projected is not None:
+        config, plan = deployed_config(config), plan.projected
+    by_default = takes_default_noise(plan.dp)
+    if plan.mechanism.clips_examples or not (by_default or plan.calibrated_against == "server"):
+        return []
     if not (ratio := noise_to_signal(plan)) > _HOPELESS_NOISE_TO_SIGNAL:
         return []
-    others = "dp=dp_sgd, more clients a round, or a smaller model"
-    if plan.calibrated_against == "server":
-        others = f"dp.trust=central, {others}"
-        if plan.trust.releases_stand_alone:
-            others = f"dp.target_adversary=public, dp.trust=distributed, {others}"
+    # A noise that was given from Python is not in the config, and so cannot be planned anew.
+    others = {} if plan.own_noise else _alternatives(config, plan, can_mask)
+    if projects:
+        # That key is the simulation's, and not the deployment's.
+        others.pop("clients.per_round=all", None)
+    remedies = [name for name, other in others.items() if _lowers_noise(other, plan)]
+    if not plan.own_noise and np.median(plan.client_sizes) >= _EXAMPLES_FOR_DP_SGD:
+        local = " dp.trust=local" * (not plan.trust.releases_stand_alone)
+        remedies.append(f"dp=dp_sgd{local} (which protects an example, and not a client)")
+    cause = f"The default ε={DEFAULT_EPSILON:g}" if by_default else "This target"
     return [
         f"{cause} leaves at least {ratio:,.0f} times more noise than signal in the average, so "
-        f"the model will learn little or nothing. Try {others}."
+        "the model will learn little or nothing. "
+        f"Try {', '.join([*remedies, 'a higher dp.target_epsilon'])} or a smaller model."
     ]
+
+
+def _alternatives(config: Config, plan: PrivacyPlan, can_mask: bool) -> dict[str, Config]:
+    dp = replace(config.dp, target_adversary=plan.calibrated_against)
+    clients = replace(config.clients, count=plan.sampler.population)
+    config = replace(config, dp=dp, clients=replace(clients, per_round=plan.sampler.per_round))
+    changes: dict[str, Any] = {
+        "dp.target_adversary=public": {"target_adversary": "public"},
+        **({"dp.trust=distributed": {"trust": "distributed"}} if can_mask else {}),
+        "dp.trust=central": {"trust": "central", "target_adversary": None},
+    }
+    others = {name: replace(config, dp=replace(dp, **change)) for name, change in changes.items()}
+    everyone = replace(config, clients=replace(clients, per_round="all"))
+    return others | {"clients.per_round=all": everyone}
+
+
+def _lowers_noise(other: Config, plan: PrivacyPlan) -> bool:
+    try:
+        tried = make_plan(other, plan.clipper.sizes, None, summed=plan.summed)
+    except InputError:
+        return False
+    return noise_to_signal(tried) <= _WORTH_TRYING * noise_to_signal(plan)
 
 
 def preset_advice(config: Config, data: Data, *, harmed: bool = False) -> list[str]:

@@ -10,6 +10,7 @@ from fl_dp.privacy.combinations import takes_default_noise
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import DEFAULT_EPSILON
+from fl_dp.results.advice import planning_notes
 from fl_dp.results.folder import Row
 from fl_dp.results.scores import Scores, headline_text
 
@@ -27,7 +28,7 @@ def announce(plan: PrivacyPlan) -> None:
         flush=True,
     )
     if plan.noise:
-        print(_noise_text(plan), flush=True)
+        print(_noise_text(plan), *planning_notes(plan), flush=True)
     if deployment := plan.projected:
         projected = deployment.planned()
         print(

@@ -1,23 +1,21 @@
 """The config of a resumed run: its own, with only the changes that keep its ε true."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
+from fl_dp.config.asking import Asked
 from fl_dp.config.compose import load_config
-from fl_dp.config.schema import OPEN_GROUPS, Config, flattened, validated
+from fl_dp.config.schema import GROUP_KEYS, Config, flattened, validated
 from fl_dp.errors import InputError
+from fl_dp.idle.rule import setting_text, settled
 from fl_dp.privacy.client_calibration import KeptNoise
 from fl_dp.privacy.combinations import is_calibrated
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.results.checkpoint import Checkpoint
 
 _MAY_CHANGE = ("rounds", "eval_every", "report", "resume", "name", "compare_sites", "objective")
-# The key that each group's choice sets.
-_GROUP_KEYS = {"dp": "dp.mechanism"} | {
-    group: f"{group}.name" for group in ("data", "partition", *OPEN_GROUPS)
-}
 
 
 def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
@@ -39,12 +37,14 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
     if config.clients.per_round == "all":
         asked["clients.per_round"] = original.clients.count
     named = {override.partition("=")[0].lstrip("+~") for override in overrides}
-    named = {_GROUP_KEYS.get(key, key) for key in named}
+    named = {GROUP_KEYS.get(key, key) for key in named}
     changes = {
         key: value
         for key, value in asked.items()
         if (key in named or value != defaults.get(key)) and value != stored.get(key)
     }
+    for key in _still_idle(changes.keys() - _MAY_CHANGE, config, Asked(overrides), checkpoint):
+        del changes[key]
     # Where the workers run changes no release, and a cluster's address may have moved.
     moved = [key for key in changes if key.startswith("flower.")]
     flower = replace(original.flower, **{k.removeprefix("flower."): changes.pop(k) for k in moved})
@@ -66,6 +66,19 @@ def resumed_config(config: Config, overrides: Sequence[str]) -> Config:
             f"{config.resume} has completed. Raise it."
         )
     return resumed
+
+
+def _still_idle(keys: Iterable[str], config: Config, asked: Asked, began: Checkpoint) -> list[str]:
+    """A run stores no value that had to be cleared, yet its own overrides must resume it."""
+    warned = {note.values["key"]: note for note in began.warnings if note.code == "idle"}
+    values, kept = (flattened(asdict(each)) for each in (config, settled(config, asked)[0]))
+    stored = flattened(began.config)
+    return [
+        key
+        for key in keys
+        if (key in warned and warned[key].values["setting"] == setting_text(key, values[key]))
+        or (key not in asked.named and kept.get(key) == stored.get(key) != values[key])
+    ]
 
 
 def kept_noise(config: Config, checkpoint: Checkpoint | None = None) -> KeptNoise:

@@ -87,6 +87,7 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
         **notes_record(caveats, state.warnings),
         **({"attendance": state.attendance} if state.attendance else {}),
         "given": setup.given,
+        "identity": setup.identity,
         **({"base_model": setup.pretrained.as_json()} if setup.pretrained else {}),
         "config": asdict(replace(state.config, resume=None)),
         "device": device_name(setup.recipe.network.device),

@@ -14,7 +14,7 @@ from fl_dp.learning.evaluation import Evaluation
 from fl_dp.machine import strict_float32, threads
 from fl_dp.preparation import Setup
 from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.results.advice import warnings_for
+from fl_dp.results.advice import noise_advice, warnings_for
 from fl_dp.results.folder import CHECKPOINT, RESULT, Row
 from fl_dp.results.metrics import MetricsFile, empty_row
 from fl_dp.results.outcome import Result
@@ -48,7 +48,8 @@ class Run:
         state = self._state
         try:
             state.save()
-            for warning in (*state.setup.warnings, *warnings_for(state.plan)):
+            advice = noise_advice(state.config, state.plan)
+            for warning in (*state.setup.warnings, *warnings_for(state.plan), *advice):
                 state.warn(warning)
             announce(state.plan)
             with strict_float32(state.setup.recipe.network.device), engine as opened:

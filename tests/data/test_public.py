@@ -78,9 +78,9 @@ def test_validation_comes_from_the_training_set():
 
 @pytest.mark.parametrize(
     "keys",
-    [{"validation": 1e-9}, {"validation": 0.99999}, {"path": "a.csv"}, {"ignore": ["a"]}],
+    [{"validation": 1e-9}, {"validation": 0.99999}, {"path": "a.csv"}, {"client": "a"}],
 )
-def test_keys_without_effect_are_refused(keys):
+def test_keys_that_cannot_be_heeded_are_refused(keys):
     with pytest.raises(InputError, match=f"data.{next(iter(keys))}"):
         load_data(DataConfig(**keys))
 

@@ -179,7 +179,7 @@ REFUSED = [
     (CLEAN, {"client": "diagnosis"}, "data.label and data.client"),
     (CLEAN, {"ignore": ["age"]}, "data.ignore='age'"),
     (CLEAN, {"decimal": "comma"}, "row 2.*data.decimal=point"),
-    (CLEAN, {"image_size": 8}, "data.image_size"),
+    (CLEAN, {"classes": 2}, "data.classes"),
     (CLEAN, {"path": None}, "needs data.path"),
     (CLEAN, {"test_path": "nowhere.csv"}, "data.test_path=nowhere.csv"),
     (CLEAN, {"name": "table.ods"}, "unknown type"),

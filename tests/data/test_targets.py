@@ -118,7 +118,6 @@ def test_a_constant_target_is_named(table):
         ("regression", ["dose", "Dose"], {}, "repeats a name"),
         ("regression", "age", {"categorical": ["age"]}, "out of data.categorical"),
         ("multilabel", ["cough", "age"], {}, "row 4, column 'age': '2'.* is not 0 or 1"),
-        ("auto", "cough", {"lazy": True}, "data.lazy applies only to a Dataset"),
     ],
 )
 def test_refusals_name_the_remedy(table, task, label, keys, message):

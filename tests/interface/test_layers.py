@@ -7,7 +7,7 @@ PACKAGE = Path(fl_dp.__file__).parent
 LAYERS = [
     "config factories atomic errors machine notes signals terminal",
     "copying privacy",
-    "ledger",
+    "idle ledger",
     "data pretrained",
     "tasks",
     "learning",

@@ -217,7 +217,6 @@ def test_the_report_leads_with_the_perplexity(run, speaking):
         ("model.pretrained=/no/such/model", "no such folder"),
         ("model.pretrained={empty}", "has no config.json"),
         ("model.pretrained={bert}", "needs a causal model"),
-        ("model.revision=v1", "is for the hub"),
         ("+model.trust_remote_code=true", "not a config key"),
         ("data.max_length=39", "more than the model takes, which is 38"),
         ("data.text=lines", "Did you mean 'line'"),

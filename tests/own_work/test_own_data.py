@@ -173,7 +173,6 @@ class Streamed(IterableDataset):
         ("", {1: PAIRS, "1": PAIRS}, "differ as text"),
         ("", {"a": Streamed()}, "a length and an index"),
         ("", torch.utils.data.DataLoader(PAIRS, 6), r"Give its \.dataset"),
-        ("partition=dirichlet", {"a": PAIRS}, "nothing to divide"),
         ("clients.count=3", {"a": PAIRS}, "train_data names 1 clients"),
         ("engine=batched data.lazy=true", PAIRS, "engine=inprocess"),
         ("features=scattering data.lazy=true", PAIRS, "read once"),

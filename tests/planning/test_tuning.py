@@ -70,7 +70,8 @@ def test_a_search_shows_its_best_trial_alone(fl_dp, tmp_path, monkeypatch):
     chosen = load_config(found["overrides"])
     assert (chosen.train.lr, chosen.server.lr) == (best.config.train.lr, best.config.server.lr)
     assert chosen.dp.clipping_norm == best.plan.clipper.bound
-    assert (ended.err, list(tmp_path.iterdir())) == ("", [])
+    (warning,) = ended.err.splitlines()
+    assert "train.lr=999 has no effect" in warning and not list(tmp_path.iterdir())
 
     assert len(trials) > 1
     assert {setup.data.held_out_name for setup, _, _ in trials} == {"validation"}

@@ -94,7 +94,6 @@ REFUSED = {
         "budget.max_releases",
         [{**CENTRAL, "budget": {"max_releases": 1}}],
     ),
-    "period_needs_release_cap": ("budget.period_rounds", [{"budget": {"period_rounds": 2}}]),
     "cohort_exceeds_clients": ("clients.per_round=13", [{"clients": {"per_round": 13}}]),
     "min_replies_exceeds_cohort": ("dp.min_replies=5", [{"min_replies": 5}]),
 }

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from privacy.plans import gaussian_epsilon, plan_for, spent_by
 
 from fl_dp.errors import InputError
-from fl_dp.results.advice import warnings_for
+from fl_dp.results.advice import planning_notes
 
 CYCLIC = {"sampling": "cyclic"}
 CLOSED_FORM = {
@@ -68,7 +68,7 @@ def test_the_noise_for_a_target_is_the_textbook_one():
 def test_a_target_wins_over_a_stated_noise_and_says_so():
     plan = plan_for(target_epsilon=9.9972561464343, noise_multiplier=7.0)
     assert plan.noise == pytest.approx(1.0, rel=2e-4)
-    assert any("in place of any configured value" in note for note in warnings_for(plan))
+    assert f"takes dp.noise_multiplier={plan.noise:g}" in planning_notes(plan)[0]
 
 
 @pytest.mark.parametrize("kind", [{"target_adversary": "public"}, {"trust": "distributed"}])
@@ -90,13 +90,3 @@ def test_a_cap_does_not_lower_the_noise_of_a_target():
 def test_a_target_that_cannot_be_met_says_so(kind):
     with pytest.raises(InputError, match=r"dp\.target_epsilon=1e-12 cannot be met"):
         plan_for(rounds=100, target_epsilon=1e-12, **kind)
-
-
-def test_a_hopeless_target_against_the_server_names_the_alternatives():
-    def advice(**kind):
-        plan = plan_for([4] * 1000, (100_000,), 40, 250, target_epsilon=8.0, **kind)
-        return " ".join(warnings_for(plan))
-
-    assert "more noise than signal" in advice()
-    assert "dp.trust=distributed" in advice()
-    assert "more noise than signal" not in advice(target_adversary="public")

@@ -26,11 +26,11 @@ def test_a_note_keeps_its_code_and_values_wherever_it_travels():
 
 
 def test_a_result_has_a_note_for_each_caveat_and_warning(tmp_path):
-    start(tmp_path, SECRET)
+    start(tmp_path, f"{SECRET} partition.alpha=1")
     stored = record_in(tmp_path)
     notes = list(map(Note.from_json, stored["notes"]))
     assert set(notes) == {*stored["caveats"], *stored["warnings"]}
-    assert "calibrated" in {note.code for note in notes}
+    assert "idle" in {note.code for note in notes}
 
 
 def test_a_resumed_runs_noise_does_not_follow_the_wording(tmp_path, monkeypatch):

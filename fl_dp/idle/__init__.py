@@ -1,0 +1,1 @@
+"""Keys that have no effect. `causes` says when, and `rule` what follows."""
