@@ -48,7 +48,7 @@ def calibrated_by_client(plan: PrivacyPlan, names: Sequence[str], kept: KeptNois
         plan, noise=float(noises.max()), by_client=ClientNoise(noises, targets, releases)
     )
     span = " to ".join(f"{noise:g}" for noise in sorted({noises.min(), noises.max()}))
-    notes: list[str] = [Note("planning", text=f"The clients' own noise multipliers are {span}.")]
+    notes: list[str] = [Note("planning", text=f"Each client's own noise multiplier is {span}.")]
     if kept is not None and any(
         plan.loss_of(client, int(releases[client])).epsilon(plan.delta) > targets[client]
         for client in np.unique(np.stack([places.reshape(-1), noises]), True, axis=1)[1].tolist()

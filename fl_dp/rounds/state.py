@@ -135,7 +135,7 @@ class RunState:
             self.warn(
                 f"The {'error rate' if self._watches_errors else 'loss'} ended at "
                 f"{ended or math.inf:.4g}, above the {began:.4g} at which it "
-                f"began. Lower train.lr or server.lr{', or the noise' * bool(self.plan.noise)}."
+                f"began. Lower train.lr{', the noise' * bool(self.plan.noise)} or server.lr."
             )
             for advice in preset_advice(self.config, self.setup.data, harmed=True):
                 self.warn(advice)

@@ -160,7 +160,7 @@ def flwr_run(overrides, tmp_path):
 
 @pytest.mark.slow
 def test_flwr_run_matches_inprocess(run, tmp_path):
-    overrides = f"{SMALL} rounds=3 clients.dropout=0.3"
+    overrides = f"{SMALL} rounds=3 clients.dropout=0.3 name=año=[1]"
     code, output = flwr_run(overrides, tmp_path)
     assert code == 0, output
     assert largest_difference(saved_weights(tmp_path / "flwr"), run(overrides).state_dict) <= 1e-5
