@@ -95,10 +95,10 @@ class _Walk:
         elif isinstance(value, ModuleType):
             yield value.__name__
         else:
-            yield from _of_instance(value)
+            yield from _of_instance(value, self._values)
 
 
-def _of_instance(value: Any) -> Iterator[Any]:
+def _of_instance(value: Any, with_values: bool) -> Iterator[Any]:
     kind = type(value)
     yield from (kind, getattr(value, "__name__", None))
     if isinstance(value, nn.Module):
@@ -118,7 +118,9 @@ def _of_instance(value: Any) -> Iterator[Any]:
         yield vars(value)
     else:
         # The rest of a library's object may be its caches, locks and loggers.
-        yield {name: held for name, held in vars(value).items() if type(held) in _PLAIN}
+        plain = {name: held for name, held in vars(value).items() if type(held) in _PLAIN}
+        # A data set keeps its fingerprint in private, and a model's config a hash of this process.
+        yield {name: held for name, held in plain.items() if with_values or name[0] != "_"}
 
 
 def _of_function(function: FunctionType) -> Iterator[Any]:

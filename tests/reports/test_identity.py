@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset, Subset, TensorDataset
 
 from fl_dp import Task
+from fl_dp.results.identity import of_model
 from fl_dp.results.report.comparison import compare
 from fl_dp.results.report.pages import comparison_page
 from fl_dp.results.report.reading import read_run
@@ -114,6 +115,22 @@ def test_a_file_is_known_by_its_contents(run, tmp_path):
         settings = f"{SMALL} seed={seed} model=linear data=file data.path={tmp_path}/rows.npz"
         folders.append(run(settings).folder)
     assert [len(group.runs) for group in compare([*map(read_run, folders)]).groups] == [2, 1]
+
+
+def test_hugging_faces_models_and_sets_are_known_in_any_process(run):
+    datasets, transformers = map(pytest.importorskip, ("datasets", "transformers"))
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)
+    one, other = (transformers.GPT2LMHeadModel(config) for _ in range(2))
+    other.generation_config._original_object_hash += 1
+    assert of_model(one) == of_model(other)
+
+    def identity(changed):
+        inputs, labels = rows(changed=changed).tensors
+        whole = datasets.Dataset.from_dict({"x": inputs.tolist(), "label": labels.tolist()})
+        clients = [whole.shard(2, part, contiguous=True).with_format("torch") for part in (0, 1)]
+        return run(f"{SMALL} model=linear", train_data=clients).identity
+
+    assert identity(0.0) == identity(0.0) != identity(1.0)
 
 
 def test_a_baseline_and_its_private_run_are_no_variants(run):
