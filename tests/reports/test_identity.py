@@ -121,7 +121,7 @@ def test_hugging_faces_models_and_sets_are_known_in_any_process(run):
     datasets, transformers = map(pytest.importorskip, ("datasets", "transformers"))
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)
     one, other = (transformers.GPT2LMHeadModel(config) for _ in range(2))
-    other.generation_config._original_object_hash += 1
+    other.generation_config._original_object_hash = 1
     assert of_model(one) == of_model(other)
 
     def identity(changed):
