@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run flwr-run flower-app deploy-demo test test-slow lint bench reproduce
+.PHONY: run flwr-run flower-app deploy-demo test test-slow test-gpu lint bench reproduce
 
 run: $(INSTALLED)
 	$(BIN)/fl-dp $(ARGS)
@@ -25,6 +25,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow -n 2 --dist worksteal
+
+# The other targets hide any GPU, and run these on a pretended one.
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest --gpu tests/gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -44,10 +44,28 @@ def strict_float32(device: torch.device) -> Iterator[None]:
             restore.callback(torch.set_float32_matmul_precision, before)
             torch.set_float32_matmul_precision("highest")
         if device.type == "cuda":
-            cudnn = torch.backends.cudnn
-            settings = {"benchmark": False, "deterministic": True, "allow_tf32": False}
-            restore.enter_context(cudnn.flags(cudnn.enabled, **settings))
+            restore.enter_context(_strict_cudnn())
         yield
+
+
+@contextmanager
+def _strict_cudnn() -> Iterator[None]:
+    """`cudnn.flags` raises once a caller has set a precision through the newer interface."""
+    cudnn: Any = torch.backends.cudnn
+    layers = cudnn.conv, cudnn.rnn
+    before, precisions = (cudnn.benchmark, cudnn.deterministic), [k.fp32_precision for k in layers]
+
+    def choose(flags: tuple[bool, bool], chosen: list[str]) -> None:
+        cudnn.benchmark, cudnn.deterministic = flags
+        cudnn.allow_tf32 = chosen[0] == "tf32"
+        for kind, precision in zip(layers, chosen, strict=True):
+            kind.fp32_precision = precision
+
+    choose((False, True), ["ieee", "ieee"])
+    try:
+        yield
+    finally:
+        choose(before, precisions)
 
 
 def device_name(device: torch.device) -> str:

@@ -18,7 +18,7 @@ from fl_dp.pretrained.lora import with_lora
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.choice import outputs_for
 from fl_dp.tasks.feeding import inputs_of, is_text_or_tokens, token_feed
-from fl_dp.tasks.feeds import Feed, ImageFeed, text_in
+from fl_dp.tasks.feeds import Feed, ImageFeed, texts_in
 from fl_dp.tasks.language_model import LanguageModel
 from fl_dp.tasks.supervised import Supervised
 
@@ -132,7 +132,7 @@ def _fed(task: Task, model: nn.Module, base: Base | None, config: Config, data: 
 def _takes_tokens(model: nn.Module, inputs: object, config: Config) -> bool:
     """A model of the user's own may well take text as it is."""
     if transformer_in(model) is None:
-        return config.data.text is not None and text_in(inputs, config.data.text) is not None
+        return config.data.text is not None and bool(texts_in(inputs, config.data.text))
     return is_text_or_tokens(inputs, config.data)
 
 

@@ -11,6 +11,16 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on the real GPU")
+
+
+def pytest_configure(config):
+    # Otherwise device=auto would take one, in each process that a test starts too.
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     # Otherwise each full collection walks all of torch, and Flower asks for one for each array.
     gc.freeze()

@@ -164,4 +164,4 @@ def sums(algorithm: Algorithm) -> bool:
 
 
 def _flat(tensors: Any) -> Tensor:
-    return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])

@@ -6,24 +6,25 @@ import torch
 from torch import Tensor
 
 from fl_dp.algorithms.base import Algorithm, ServerRound, fresh_copy
+from fl_dp.algorithms.buffers import RunningStatistics
 from fl_dp.algorithms.server_optimizer import ServerOptimizer
 from fl_dp.algorithms.state import packed, unpacked
 from fl_dp.config.schema import ServerConfig
 from fl_dp.errors import RunError
 from fl_dp.learning.layout import Layout
-
-_LEAST_VARIANCE = 1e-3
+from fl_dp.privacy.plan import PrivacyPlan
 
 
 class ServerSide:
     """Each call gets its own copy of the algorithm, so all that lasts is in the checkpoint."""
 
     def __init__(
-        self, algorithm: Algorithm, settings: ServerConfig, layout: Layout, rounds: int
+        self, algorithm: Algorithm, settings: ServerConfig, layout: Layout, plan: PrivacyPlan
     ) -> None:
         self._algorithm, self._layout = algorithm, layout
         # Stored checkpoints have the optimiser's state for buffers too, which goes unused.
-        self._optimizer = ServerOptimizer(settings, sum(layout.sizes), rounds)
+        self._optimizer = ServerOptimizer(settings, sum(layout.sizes), plan.rounds)
+        self._statistics = RunningStatistics(plan, layout)
         # The algorithm's state, as clients are told it.
         self.told = b""
 
@@ -31,8 +32,19 @@ class ServerSide:
         row = fresh_copy(self._algorithm).combine(torch.stack(updates))
         return _checked(row, updates[0], "combine")
 
-    def step(self, weights: Tensor, combined: Tensor, number: int, participation: float) -> Tensor:
-        """The next flat weights, in the precision of `weights`. Buffers skip the algorithm."""
+    def step(
+        self,
+        weights: Tensor,
+        combined: Tensor,
+        number: int,
+        participation: float,
+        bound: float,
+        noise: float,
+    ) -> Tensor:
+        """The next flat weights, in the precision of `weights`. Buffers skip the algorithm.
+
+        `bound` is the round's clipping bound, and `noise` the std of that in `combined`.
+        """
         places = self._layout.parameter_places
         update, extra = combined.tensor_split([len(weights)])
         # A copy, and the buffers' next values.
@@ -47,17 +59,16 @@ class ServerSide:
         view = ServerRound(number, start, update[places], extra, participation, state, optimize)
         stepped[places] = _checked(fresh_copy(self._algorithm).step(view), start, "step")
         self.told = packed(state)
-        for slot, values in zip(self._layout.slots, self._layout.split(stepped), strict=True):
-            if slot.is_buffer and slot.name.endswith("running_var"):
-                # Noise can make a variance negative.
-                values.masked_fill_(values <= 0, _LEAST_VARIANCE)
+        self._statistics.settle(stepped, update, bound, noise)
         return stepped.to(weights.dtype)
 
     def state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.state(), "algorithm": self.told or None}
+        own = {"optimizer": self._optimizer.state(), "algorithm": self.told or None}
+        return own | self._statistics.state()
 
     def restore(self, state: dict[str, Any]) -> None:
         self._optimizer.restore(state["optimizer"])
+        self._statistics.restore(state)
         self.told = state.get("algorithm") or b""
 
 

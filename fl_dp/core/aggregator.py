@@ -76,7 +76,7 @@ class Aggregator:
         # The user's own server code is promised tensors on the CPU.
         is_built_in = type(self._algorithm) is Algorithm and plan.own_noise is None
         self._device = device if device and is_built_in else torch.device("cpu")
-        self._server = ServerSide(self._algorithm, settings, layout, plan.rounds)
+        self._server = ServerSide(self._algorithm, settings, layout, plan)
         self._reply_layout = reply_layout(self._algorithm, layout)
         self._curator = Curator(plan)
         self._averaging = settings.averaging
@@ -210,7 +210,12 @@ class Aggregator:
         self.log.record_aggregate(current.replied, replies)
         # Under central trust the number of replies is private.
         counted = plan.sampler.per_round if plan.server_adds_noise else replies
-        weights = self._server.step(self.weights, mean, number, counted / plan.sampler.population)
+        bound = current.request.clipping_norm or plan.clipper.bound
+        noise = (
+            0.0 if plan.mechanism.clips_examples else plan.sum_noise_std(replies, bound) / counted
+        )
+        share = counted / plan.sampler.population
+        weights = self._server.step(self.weights, mean, number, share, bound, noise)
         if not weights.isfinite().all():
             raise Overflowed(
                 f"The global model overflowed in round {number}. Lower the noise or server.lr."

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fl_dp.algorithms.base import ClientRound, trains_plainly
+from fl_dp.algorithms.buffers import weights_first
 from fl_dp.algorithms.state import packed, unpacked
 from fl_dp.core.account import Account
 from fl_dp.core.protocol import (
@@ -109,10 +110,11 @@ class Client:
             weights = self._trained(steps, arrays, start, request)
         else:
             stream = self._noise_stream(arrays, request)
+            trained = self._trained(self._ordinary_steps(request), arrays, start, request)
             release = privatise(
                 plan,
                 self._shortcuts.wide_start if self._shortcuts else start,
-                self._trained(self._ordinary_steps(request), arrays, start, request),
+                weights_first(plan, recipe.reply_layout, start, trained, self._bound(request)),
                 stream,
                 self._bound(request),
             )
@@ -191,6 +193,7 @@ class Client:
         if plan.mechanism.clips_examples:
             return parts[0], parts[1]
         trained = self._with(parts if recipe.extra_size else parts[0], start)
+        trained = weights_first(plan, recipe.reply_layout, start, trained, self._bound(request))
         change = clipped_change(plan, start, trained, self._bound(request))
         model, extra = change.to(start).tensor_split([len(start) - recipe.extra_size])
         return model[recipe.network.layout.parameter_places], extra

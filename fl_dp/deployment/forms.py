@@ -96,5 +96,6 @@ def tried_network(config: Config, form: Form, task: Task | str) -> tuple[Network
             f"The buffers {', '.join(found.constants)} did not change in a trial of training, and "
             "are frozen. If they are not constants, write to them at every step."
         )
+    network.keep_padding(found.padding)
     check_single_example(network, sample, "a node's last batch may be one")
     return network, warnings

@@ -73,6 +73,6 @@ def _noise_steps(recipe: Recipe, examples: int, stream: Stream) -> Steps:
     def gradients() -> Iterator[Sequence[Tensor]]:
         for _ in range(steps):
             total = noisy_gradient_sum(plan, (), stream, network.device, Diagnostics())
-            yield network.layout.split((total / (rate * examples)).to(network.dtype))
+            yield network.layout.gradients_in((total / (rate * examples)).to(network.dtype))
 
     return Steps(steps, gradients())

@@ -42,7 +42,8 @@ def _classes(outputs: Tensor, task: StoredTask) -> dict[str, Any]:
         is_second, chance = _yes_or_no(outputs, task)
         chosen, chances = is_second[:, 0].long(), torch.cat([1 - chance, chance], dim=1)
     else:
-        chosen, chances = outputs.argmax(dim=1), outputs.softmax(dim=1)
+        chosen = outputs.argmax(dim=1)
+        chances = outputs if task.probabilities else outputs.softmax(dim=1)
     names = _names(task.classes, chances)
     # Then they compare equal with a column of numbers. "007" would not come back as it was.
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)

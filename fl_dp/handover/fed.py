@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from fl_dp.results.folder import MODEL
 from fl_dp.tasks.feeding import token_feed
 from fl_dp.tasks.feeds import Encoded, Feed, ImageFeed, TokenFeed
 from fl_dp.tasks.language_model import logits_of
-from fl_dp.tasks.supervised import outputs_of
+from fl_dp.tasks.outputs import outputs_of
 
 _POSITIONS = 512
 
@@ -53,13 +53,13 @@ def fed_predictions(
             "and call it yourself."
         )
     encoding = _encoding(preparation, folder)
-    inputs, files = _read(data, encoding)
+    inputs, files = _pairs(data, preparation.pair) if preparation.pair else _read(data, encoding)
     model, base = _model(folder, preparation, own)
     feed: Feed
     if isinstance(encoding, PictureEncoding) and base is not None:
         feed = ImageFeed(base.image_processor, encoding.side)
     else:
-        feed = token_feed(model, base, DataConfig(max_length=preparation.max_length), "")
+        feed = token_feed(model, base, DataConfig(max_length=preparation.max_length), inputs[0])
     model.to(device)
     with arithmetic(preparation.precision, device), Kernels(model).in_use():
         if preparation.task.name == "language_model" and isinstance(feed, TokenFeed):
@@ -94,6 +94,16 @@ def _read(data: Any, encoding: TextEncoding | PictureEncoding) -> tuple[Any, lis
     if not len(inputs):
         raise InputError("There are no examples to predict for. Give at least one.")
     return inputs, files
+
+
+def _pairs(data: Any, keys: list[str]) -> tuple[list[Any], None]:
+    """From a table or dicts with both `keys`, or from a list of pairs."""
+    if isinstance(data, list | tuple):
+        rows = [[*map(row.get, keys)] if isinstance(row, Mapping) else row for row in data]
+        if not all(isinstance(row, list | tuple) and len(row) == 2 for row in rows):
+            raise InputError(f"The model takes pairs of texts. Give each as ({', '.join(keys)}).")
+        data = pd.DataFrame(rows, columns=keys)
+    return [*zip(*(_read(data, TextEncoding(key))[0] for key in keys), strict=True)], None
 
 
 def _model(

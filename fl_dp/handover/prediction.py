@@ -122,7 +122,7 @@ def _as_trained(inputs: Tensor, preparation: Preparation) -> Tensor:
 
 def _outputs(network: nn.Module, batch: Tensor, preparation: Preparation) -> Tensor:
     try:
-        outputs = Supervised(output=preparation.task.output)._predictions(network(batch))
+        outputs = Supervised(output=preparation.task.output).predictions(network(batch))
         if len(outputs) != len(batch):
             raise ValueError(f"it gave {len(outputs)} rows")
         outputs = outputs.reshape(len(batch), -1).cpu()

@@ -22,7 +22,7 @@ _STATED_KEYS = (
     *("seeded_noise", "noise_multiplier", "laplace_scale"),
     *("caveats", "warnings", "config", "versions"),
 )
-_PRETRAINED_KEYS = ("base", "max_length", "adapter_sha256")
+_PRETRAINED_KEYS = ("base", "max_length", "pair", "adapter_sha256")
 
 Size = Annotated[int, Field(ge=1, lt=2**31)]
 
@@ -101,6 +101,8 @@ class Preparation(_Part):
     base: StoredBase | None = None
     # Where the model takes tokens: the most that a text gives.
     max_length: Size | None = None
+    # What the two texts were called, where an example is a pair.
+    pair: list[str] = []
     # Of each file in `adapter/`.
     adapter_sha256: dict[str, str] = {}
     model_sha256: str

@@ -58,9 +58,9 @@ def write_preparation(
         known["base"] = StoredBase(**pretrained.as_json(), head=pretrained.head, lora=lora)
         known["outputs"] = pretrained.outputs or None
     known["adapter_sha256"] = {
-        name: hashlib.sha256(file.read_bytes()).hexdigest()
+        name: hashlib.sha256(path.read_bytes()).hexdigest()
         for name in ADAPTER_FILES
-        if (file := folder / ADAPTER / name).exists()
+        if (path := folder / ADAPTER / name).exists()
     }
     Preparation(**known, model_sha256=model_sha256, result_sha256=result_digest(record)).save(
         folder
@@ -113,7 +113,7 @@ def _parts(recipe: Recipe, data: Data, given: dict[str, str]) -> dict[str, Any]:
         "task": _stored_task(task, data, _names_classes(recipe, given)),
     }
     if isinstance(feed := getattr(task, "feed", None), TokenFeed):
-        parts["max_length"] = feed.max_length
+        parts |= {"max_length": feed.max_length, "pair": list(feed.pair)}
     if config.is_pretrained or feed is not None:
         return parts
     if (inputs := _some_inputs(recipe, data, model)) is not None:

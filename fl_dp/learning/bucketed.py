@@ -116,7 +116,7 @@ def draws_in_training(network: Network, task: FedTask) -> bool:
 
     def next_draws(passes: int) -> list[float]:
         with _on_trial(network) as tried, torch.no_grad():
-            tried.module.train()
+            tried.set_mode(training=True)
             for _ in range(passes):
                 tried.loss(batch)
             return [float(torch.rand((), device=device)) for device in ("cpu", network.device)]
@@ -129,20 +129,32 @@ def _agrees_with_loop(network: Network, task: FedTask) -> bool:
     examples = [task.stand_in(length, generator) for length in _TRIAL_LENGTHS * 2]
     width, half = task.feed.bucket(examples[0].length), len(_TRIAL_LENGTHS)
 
-    def middle_one(group: list[Encoded]) -> list[Tensor]:
-        batch = network.moved(task.stacked(group, width))
-        alone = torch.eye(half, dtype=torch.float64, device=network.device)[1]
-        return [t.weighted_sum(alone, 2) for t in layer_gradients(network, task, batch, half)]
+    unit, tolerance = examples[1], _AS_LOOP_MIXED if network.mixed else _AS_LOOP
+    alone = network.moved(task.stacked([unit], unit.length))
 
-    unit = examples[1]
-    with torch.no_grad(), network.arithmetic(), _WithoutRouting():
-        task.example_losses(network.module, network.moved(task.stacked(examples[:half], width)))
-    together = middle_one(examples[:half])
-    if not _are_close(middle_one([examples[3], unit, examples[5]]), together, _AS_ITSELF):
+    def gradient(batch: Any, row: int) -> list[Tensor]:
+        rows = len(batch[1])
+        chosen = torch.eye(rows, dtype=torch.float64, device=network.device)[row]
+        # Batches of one shape then have the same dropout.
+        with network.seeded(0):
+            return [t.weighted_sum(chosen, 2) for t in layer_gradients(network, task, batch, rows)]
+
+    def looped() -> list[Tensor]:
+        own = network.fork()
+        with own.seeded(0):
+            return own.gradients(own.loss(alone))
+
+    among, among_others = (
+        network.moved(task.stacked(group, width))
+        for group in (examples[:half], [examples[3], unit, examples[5]])
+    )
+    if not _are_close(gradient(among, 1), looped(), tolerance):
         return False
-    loss = network.loss(network.moved(task.stacked([unit], unit.length)))
-    looped = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
-    return _are_close(together, looped, _AS_LOOP_MIXED if network.mixed else _AS_LOOP)
+    network.set_mode(training=True)
+    with torch.no_grad(), network.arithmetic(), _WithoutRouting():
+        task.example_losses(network.fork().module, among)
+    stays_apart = _are_close(gradient(among_others, 1), gradient(among, 1), _AS_ITSELF)
+    return stays_apart and _are_close(gradient(alone, 0), looped(), tolerance)
 
 
 def _are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> bool:
@@ -175,6 +187,6 @@ def _on_trial(network: Network) -> Iterator[Network]:
     for weight, initial in zip(tried.trainable, first, strict=True):
         # An adapter starts with zeros, behind which a wrong gradient would hide.
         weight.data = (initial + 0.01 * torch.randn(weight.shape, generator=generator)).to(weight)
-    tried.module.eval()
+    tried.set_mode(training=False)
     with tried.seeded(0), torch.enable_grad():
         yield tried

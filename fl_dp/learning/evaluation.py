@@ -1,17 +1,22 @@
 """How good the global model is, on held-out data."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records, opened
 from fl_dp.errors import InputError
 from fl_dp.learning.layout import Arrays
 from fl_dp.learning.micro_batches import micro_batches
 from fl_dp.learning.network import Network
+from fl_dp.tasks.means import MeanLoss
 from fl_dp.tasks.supervised import Supervised
 
 # For tensors that are in memory already. Other examples may be of any size, and go as in training.
@@ -80,7 +85,10 @@ def scores_on(
     built_in = isinstance(examples, Examples) and isinstance(task, Supervised)
     batches = _Batches(network, examples, _BATCH if built_in else batch_size)
     with torch.no_grad(), network.seeded(0), network.arithmetic():
-        if (fed := network.fed_task) and isinstance(examples, Records):
+        given: Mapping[str, float]
+        if network.loss_needs_training and type(task) is Supervised:
+            given = {}
+        elif (fed := network.fed_task) and isinstance(examples, Records):
             with network.kernels.in_use():
                 given = task.scores(network.module, micro_batches(network, fed, examples.opened()))
         else:
@@ -103,7 +111,21 @@ def _checked(scores: Any) -> dict[str, float]:
 
 
 def _mean_loss(batches: _Batches) -> float:
-    network, count, total = batches.network, len(batches.examples), 0.0
+    network, count, mean = batches.network, len(batches.examples), MeanLoss()
     for start, batch in zip(range(0, count, batches.size), batches, strict=True):
-        total += float(network.task.loss(network.module, batch)) * min(batches.size, count - start)
-    return total / count
+        size = min(batches.size, count - start)
+        if network.loss_needs_training:
+            network.set_mode(training=True)
+            network.expect(size)
+        mean.add(partial(_loss_on, network, batch, start), size)
+    return mean.value()
+
+
+def _loss_on(network: Network, batch: Any, seed: int) -> Tensor:
+    """The same at each call, though the task may draw, or take its batch apart."""
+    with network.seeded(seed):
+        return network.task.loss(network.module, tree_map(_own, batch))
+
+
+def _own(part: Any) -> Any:
+    return part.clone() if isinstance(part, Tensor) else copy.copy(part)

@@ -24,6 +24,7 @@ from fl_dp.learning.chain import (
     patches,
     through,
 )
+from fl_dp.learning.gradients import gradients_of
 from fl_dp.learning.network import Network
 from fl_dp.learning.vectorising import stacked_gradients
 from fl_dp.privacy.contributions import Contributions, Dense, product
@@ -302,9 +303,9 @@ def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Con
             own.reseed(key)
             with network.containing_faults(), torch.enable_grad():
                 loss = own.loss(tree_map_only(Tensor, Tensor.clone, single))
-                found = torch.autograd.grad(loss, own.trainable, allow_unused=True)
+                found = gradients_of(loss, own.trainable)
             for stack, gradient in zip(stacks, found, strict=True):
-                stack[row] = 0 if gradient is None else gradient.detach().to_dense()
+                stack[row] = 0 if gradient is None else gradient.detach()
         except Exception as error:
             on_error(error)
     return [Dense(stack) for stack in stacks]

@@ -16,6 +16,8 @@ from fl_dp.errors import InputError
 
 # Weights as Flower carries them: one array for each of a layout's names, in its order.
 Arrays = list[NDArray[Any]]
+# Each is the name of a released tensor, and one of its rows.
+Rows = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class Layout:
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
     slots: tuple[Slot, ...]
+    # Embeddings' rows for padding. A model counts on their staying as they are, so noise must not
+    # reach them.
+    padding: Rows = ()
 
     @classmethod
     def of(
@@ -58,7 +63,8 @@ class Layout:
             if own and frozen.issuperset(own):
                 frozen |= {id(buffer) for buffer in layer.buffers(recurse=False)}
         frozen |= {id(state[name]) for name in constants}
-        slots = []
+        # Those of a scripted layer are plain tensors.
+        slots, parameters = [], set(map(id, model.parameters()))
         for entries in tied.values():
             name = names[entries[0]]
             tensor = state[name]
@@ -69,11 +75,14 @@ class Layout:
                     f"model: {name} holds NaN or infinity. If it is a constant, add it to "
                     "finetune.freeze."
                 )
-            is_buffer = not isinstance(tensor, nn.Parameter)
+            is_buffer = id(tensor) not in parameters
             slots.append(Slot(name, tuple(tensor.shape), tuple(entries), is_buffer))
         if all(slot.is_buffer for slot in slots):
             raise InputError("model has no parameter left to train. Check finetune.freeze.")
-        return cls(names, tuple(tuple(t.shape) for t in state.values()), tuple(slots))
+        shapes = tuple(tuple(tensor.shape) for tensor in state.values())
+        rows = _padding_rows(model)
+        padding = ((s.name, row) for s in slots if (row := rows.get(id(state[s.name]))) is not None)
+        return cls(names, shapes, tuple(slots), tuple(padding))
 
     @classmethod
     def of_arrays(
@@ -105,7 +114,8 @@ class Layout:
     def released(self) -> "Layout":
         """For arrays that hold each released tensor once, and nothing else."""
         slots = tuple(replace(slot, entries=(entry,)) for entry, slot in enumerate(self.slots))
-        return Layout(tuple(s.name for s in slots), tuple(s.shape for s in slots), slots)
+        names, shapes = tuple(s.name for s in slots), tuple(s.shape for s in slots)
+        return Layout(names, shapes, slots, self.padding)
 
     def released_of(self, arrays: Arrays) -> Arrays:
         return [arrays[slot.entries[0]] for slot in self.slots]
@@ -115,7 +125,8 @@ class Layout:
         if not size:
             return self
         extra = Slot("(extra)", (size,), (len(self.names),), is_buffer=False)
-        return Layout((*self.names, extra.name), (*self.shapes, extra.shape), (*self.slots, extra))
+        names, shapes = (*self.names, extra.name), (*self.shapes, extra.shape)
+        return Layout(names, shapes, (*self.slots, extra), self.padding)
 
     @cached_property
     def parameter_places(self) -> Tensor | slice:
@@ -124,6 +135,16 @@ class Layout:
             return slice(None)
         wanted = np.repeat([not slot.is_buffer for slot in self.slots], self.sizes)
         return torch.from_numpy(np.flatnonzero(wanted))
+
+    def places_of(self, endings: tuple[str, ...]) -> Tensor:
+        """Where the flat vector holds the buffers whose names end so."""
+        ends = np.cumsum(self.sizes).tolist()
+        found = [
+            torch.arange(end - size, end)
+            for slot, size, end in zip(self.slots, self.sizes, ends, strict=True)
+            if slot.is_buffer and slot.name.endswith(endings)
+        ]
+        return torch.cat([torch.arange(0), *found])
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -144,12 +165,23 @@ class Layout:
             for part, slot in zip(parts, self.slots, strict=True)
         ]
 
+    def gradients_in(self, vector: Tensor) -> list[Tensor]:
+        """As `split`, once the rows for padding have been set to zero."""
+        parts = self.split(vector)
+        for name, row in self.padding:
+            parts[[slot.name for slot in self.slots].index(name)][row] = 0
+        return parts
+
     def with_values(self, arrays: Arrays, vector: Tensor) -> Arrays:
-        """`arrays`, with the released tensors taken from `vector`."""
+        """`arrays`, with the released tensors taken from `vector`, but for rows of padding."""
         merged, values, start = list(arrays), vector.cpu().numpy(), 0
         for slot, size in zip(self.slots, self.sizes, strict=True):
+            tensor = values[start : start + size].reshape(slot.shape)
+            if rows := [row for name, row in self.padding if name == slot.name]:
+                tensor = tensor.copy()
+                tensor[rows] = arrays[slot.entries[0]][rows]
             for entry in slot.entries:
-                merged[entry] = values[start : start + size].reshape(slot.shape)
+                merged[entry] = tensor
             start += size
         return merged
 
@@ -159,6 +191,23 @@ class Layout:
 
 def arrays_of(model: nn.Module) -> Arrays:
     return [tensor.cpu().numpy().copy() for tensor in model.state_dict().values()]
+
+
+def kind_of(layer: nn.Module) -> Any:
+    """Its class or, for one of torch's that has been scripted, the class that it had."""
+    is_scripted = isinstance(layer, torch.jit.ScriptModule)
+    return getattr(nn, str(layer.original_name), nn.Module) if is_scripted else type(layer)
+
+
+def _padding_rows(model: nn.Module) -> dict[int, int | None]:
+    """By the id of each weight: the row that every layer which holds it takes for padding."""
+    rows: dict[int, int | None] = {}
+    for layer in model.modules():
+        is_table = issubclass(kind_of(layer), nn.Embedding | nn.EmbeddingBag)
+        for name, weight in layer.named_parameters(recurse=False):
+            row = getattr(layer, "padding_idx", None) if is_table and name == "weight" else None
+            rows[id(weight)] = row if rows.get(id(weight), row) == row else None
+    return rows
 
 
 def _matches(pattern: str, names: Sequence[str]) -> list[str]:

@@ -59,7 +59,7 @@ def accumulated_gradients(network: Network, task: FedTask, examples: Records) ->
         # Gradient checkpointing runs layers again in the backward pass, with the same kernels.
         with torch.enable_grad(), network.kernels.in_use():
             loss = network.loss(batch) * weight
-            gradients = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
+            gradients = network.gradients(loss)
         totals = [*map(torch.add, totals, gradients)] if totals else [*gradients]
         count += weight
     return [total / max(count, 1) for total in totals]

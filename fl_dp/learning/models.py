@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fl_dp.copying.tensors import scripted_copy
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.factories import builtin_name, custom_object
 from fl_dp.privacy.randomness import seeded_generator
@@ -94,28 +95,6 @@ def check_size(model: nn.Module) -> None:
         )
 
 
-def stored_weights(path: str) -> Any:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise InputError(f"finetune.weights={path} cannot be read: {error.strerror}.") from error
-    except Exception as error:
-        raise InputError(
-            f"finetune.weights={path} is damaged, or holds more than tensors. "
-            "Save it with torch.save(model.state_dict(), PATH)."
-        ) from error
-
-
-def load_weights(model: nn.Module, path: str, state: Any = None) -> None:
-    """`state` stands for the file's, where the caller has added to that."""
-    state = stored_weights(path) if state is None else state
-    try:
-        model.load_state_dict(state)
-    except (RuntimeError, TypeError, AttributeError) as error:
-        detail = " ".join(cause_of(error).split())
-        raise InputError(f"finetune.weights={path} does not fit the model. {detail}") from error
-
-
 def copy_of(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -127,8 +106,9 @@ def copy_of(model: nn.Module) -> nn.Module:
         for value in vars(layer).values()
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
+    scripted = (layer for layer in model.modules() if isinstance(layer, torch.jit.ScriptModule))
     try:
-        return copy.deepcopy(model, dict(computed))
+        return copy.deepcopy(model, {**computed, **{id(s): scripted_copy(s) for s in scripted}})
     except Exception as error:
         if is_out_of_memory(error):
             raise

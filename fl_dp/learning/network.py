@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -16,11 +18,14 @@ from fl_dp.copying.global_generators import seeded
 from fl_dp.copying.template import ATOMS, Copy, Template
 from fl_dp.data.examples import AnyExamples, Examples, Records
 from fl_dp.errors import InputError, RunError
-from fl_dp.learning.layout import Arrays, Layout
-from fl_dp.learning.models import copy_of, load_weights
+from fl_dp.learning.gradients import gradients_of
+from fl_dp.learning.layout import Arrays, Layout, Rows, kind_of
+from fl_dp.learning.models import copy_of
 from fl_dp.learning.precision import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
 from fl_dp.learning.products import Kernels
 from fl_dp.learning.resident import Resident, has_global_hooks, is_stock_layer
+from fl_dp.learning.stored_weights import load_weights
+from fl_dp.learning.strays import Strays
 from fl_dp.pretrained.libraries import is_adapted, transformer_in
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.mechanism import key_torch
@@ -84,6 +89,8 @@ class Network:
         self.by_example = mechanism_of(config.dp).clips_examples
         self.whole_layout = layout.without_buffers() if self.by_example else layout
         self.layout = self.whole_layout if whole else self.whole_layout.released()
+        self._is_private = mechanism_of(config.dp).private
+        self.keep_padding(layout.padding)
 
         state = self.module.state_dict(keep_vars=True)
         self.initial = [state[name].detach().cpu().numpy().copy() for name in self.layout.names]
@@ -118,14 +125,22 @@ class Network:
         self.task_counters: set[str] = set()
         # The globals that a trial saw change without effect.
         self.harmless_writes: set[str] = set()
+        # The operations that have met tensors on the CPU, or None if a trial saw none do so.
+        self.strays: set[str] | None = None if self.device.type == "cpu" else set()
+        # Whether the task's loss can be had only in training mode, as a detector's can.
+        self.loss_needs_training = False
         # A copy's tensors and layers are found by their names.
-        self._trained_names = [slot.name for slot in self.layout.slots if not slot.is_buffer]
+        self.trained_names = [slot.name for slot in self.layout.slots if not slot.is_buffer]
         self._frozen_by_norm = {
             name: id(layer.running_mean) not in released
             for name, layer in self.module.named_modules()
-            if isinstance(layer, _NormBase) and layer.track_running_stats
+            if issubclass(kind_of(layer), _NormBase) and getattr(layer, "track_running_stats", 0)
         }
         self._begin()
+
+    def keep_padding(self, rows: Rows) -> None:
+        """Without noise they need no keeping, and a model that trains one still does."""
+        self.layout = replace(self.layout, padding=rows if self._is_private else ())
 
     def _begin(self) -> None:
         self._round: int | None = None
@@ -225,7 +240,11 @@ class Network:
 
     def _fresh(self) -> Copy[_Pair]:
         self._template = self._template or self.template()
-        return self._template.copy()
+        made = self._template.copy()
+        if isinstance(loss := getattr(made.value[1], "loss_function", None), nn.Module):
+            # Such as its class weights.
+            loss.to(self.device, self.dtype if self.dtype == torch.float64 else None)
+        return made
 
     def _take(self, made: Copy[_Pair]) -> None:
         self._copy = made
@@ -233,8 +252,11 @@ class Network:
         self._as_loaded = self._task_as_loaded = None
         self.module = self._model if made.value[0] is None else made.value[0]
         state = self.module.state_dict(keep_vars=True)
-        self.trainable = [state[name] for name in self._trained_names]
-        self.running_norms = [self.module.get_submodule(name) for name in self._frozen_by_norm]
+        self.trainable = [state[name] for name in self.trained_names]
+        # A scripted model has no `get_submodule`.
+        self.running_norms = [
+            attrgetter(n)(self.module) if n else self.module for n in self._frozen_by_norm
+        ]
         self._layers = [] if self.module is not self._model else list(self.module.modules())
         # A layer may replace its tensors as it runs, so the lookup is kept only where none can.
         is_fixed = self._layers and not list(self.module.buffers())
@@ -284,11 +306,24 @@ class Network:
 
     def arithmetic(self) -> AbstractContextManager[Any]:
         """Every forward pass runs inside this."""
-        return arithmetic(self._precision, self.device)
+        if self.strays is None or not self.is_copied:
+            return arithmetic(self._precision, self.device)
+        return self._arithmetic_with_strays(self.strays)
+
+    @contextmanager
+    def _arithmetic_with_strays(self, met: set[str]) -> Iterator[None]:
+        with arithmetic(self._precision, self.device), Strays(self.device, met):
+            yield
 
     def loss(self, batch: Any) -> Tensor:
         with self.arithmetic():
             return self.task.loss(self.module, batch)
+
+    def gradients(self, loss: Tensor) -> list[Tensor]:
+        """Of the trainable tensors, with zeros for any that `loss` does not reach."""
+        found = gradients_of(loss, self.trainable, stock=not self.is_copied)
+        pairs = zip(self.trainable, found, strict=True)
+        return [torch.zeros_like(weight) if each is None else each for weight, each in pairs]
 
     def load(self, arrays: Arrays, *, training: bool) -> None:
         self._renew()
@@ -299,11 +334,21 @@ class Network:
                     torch.from_numpy(array if array.flags.writeable else array.copy())
                 )
         self.resident.load_into(state)
+        self.set_mode(training=training)
+
+    def set_mode(self, *, training: bool) -> None:
+        self._as_loaded = None
         # Setting the mode takes far longer than looking at it.
-        if self.copies_model or any(layer.training != training for layer in self._layers):
+        if not self._layers or any(layer.training != training for layer in self._layers):
             self.module.train(training)
         for layer, frozen in zip(self.running_norms, self._frozen_by_norm.values(), strict=True):
             if frozen:
+                layer.eval()
+
+    def expect(self, examples: int) -> None:
+        """In training, one example has no variance, so it is normalised by running statistics."""
+        for layer, frozen in zip(self.running_norms, self._frozen_by_norm.values(), strict=True):
+            if not frozen and examples < 2:
                 layer.eval()
 
     def tensors(self) -> dict[str, Tensor]:

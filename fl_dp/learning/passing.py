@@ -183,8 +183,8 @@ def _outcome(
                 network.load(network.initial, training=training)
             with network.seeded(seed):
                 loss = network.loss(batch)
-                parts = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
-            return [loss.detach(), torch.cat([part.to_dense().reshape(-1) for part in parts])]
+                parts = network.gradients(loss)
+            return [loss.detach(), torch.cat([part.reshape(-1) for part in parts])]
     except Exception as error:
         if is_out_of_memory(error):
             raise

@@ -1,7 +1,7 @@
 """What DP-SGD needs of a model and a loss: that each example's gradient is its own."""
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from fl_dp.data.examples import AnyExamples
 from fl_dp.errors import InputError
+from fl_dp.learning.gradient_trial import trial_loss
+from fl_dp.learning.layout import kind_of
 from fl_dp.learning.network import Network
 from fl_dp.learning.resident import digest_of
-from fl_dp.tasks.supervised import Supervised, outputs_of
+from fl_dp.tasks.outputs import outputs_of
+from fl_dp.tasks.supervised import Supervised
+
+_FREEZE = "'finetune.freeze=*running_*'"
 
 
 def fit_for_single_examples(network: Network, sample: AnyExamples) -> list[str]:
@@ -31,7 +36,7 @@ def fit_for_single_examples(network: Network, sample: AnyExamples) -> list[str]:
     stock = task.loss_function
     weighted = isinstance(stock, nn.CrossEntropyLoss | nn.NLLLoss) and stock.weight is not None
     if weighted and isinstance(stock, nn.Module):
-        network.task = replace(task, loss_function=_KeepingWeights.of(stock))
+        network.task = replace(task, loss_function=_KeepingWeights(stock))
     elif stock is not None and unpadded and not _is_a_mean(network, sample):
         return [
             "dp=dp_sgd takes the loss of each example alone, and this loss is not the mean of "
@@ -41,20 +46,15 @@ def fit_for_single_examples(network: Network, sample: AnyExamples) -> list[str]:
     return []
 
 
-@dataclass(frozen=True)
-class _KeepingWeights:
+class _KeepingWeights(nn.Module):
     """torch divides by the sum of the class weights, which for one example cancels its weight."""
 
-    given: Any
-    unreduced: Any
+    def __init__(self, given: Any) -> None:
+        super().__init__()
+        self.given, self.unreduced = given, copy.deepcopy(given)
+        self.unreduced.reduction = "none"
 
-    @classmethod
-    def of(cls, loss: nn.Module) -> "_KeepingWeights":
-        unreduced: Any = copy.deepcopy(loss)
-        unreduced.reduction = "none"
-        return cls(loss, unreduced)
-
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # The loss that is reported stays the user's own.
         loss = self.unreduced if torch.is_grad_enabled() else self.given
         return loss(outputs, targets).mean()
@@ -63,12 +63,14 @@ class _KeepingWeights:
 def check_layers(network: Network) -> None:
     network.load(network.initial, training=True)
     for name, layer in network.module.named_modules():
-        mixes = isinstance(layer, _BatchNorm) and not layer.track_running_stats
+        kind = kind_of(layer)
+        mixes = issubclass(kind, _BatchNorm) and not getattr(layer, "track_running_stats", True)
         if mixes or (layer in network.running_norms and layer.training):
+            freezing = "" if mixes else f", or freeze the statistics of all such with {_FREEZE}"
             raise InputError(
                 f"dp=dp_sgd cannot bound one example's effect through the layer {name} "
-                f"({type(layer).__name__}), which takes statistics over examples. Use GroupNorm or "
-                "LayerNorm, or freeze it with finetune.freeze."
+                f"({kind.__name__}), which takes statistics over examples. Use GroupNorm or "
+                f"LayerNorm{freezing}."
             )
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
             raise InputError(
@@ -92,36 +94,50 @@ def _check_statistics(network: Network, sample: AnyExamples) -> None:
 
 
 def _check_outputs_stay_apart(network: Network, sample: AnyExamples) -> None:
-    outputs = []
-    for rows in (np.arange(len(sample)), np.arange(1)):
-        network.load(network.initial, training=False)
+    def first_outputs(rows: Any, training: bool) -> list[Tensor]:
+        network.load(network.initial, training=training)
         with network.seeded(0), torch.no_grad(), network.arithmetic():
-            found = outputs_of(network.module, network.batch(sample[rows])[0])
-        outputs.append([leaf for leaf in tree_leaves(found) if isinstance(leaf, Tensor)])
-    for together, alone in zip(*outputs, strict=False):
-        if together.dim() and together[:1].shape == alone.shape and len(together) == len(sample):
-            coarsest = torch.bfloat16 if network.mixed else alone.dtype
-            tolerance = max(
-                1e-3, 4 * torch.finfo(coarsest).eps if coarsest.is_floating_point else 0
-            )
-            tolerance *= max(1, float(alone.abs().max())) if network.mixed else 1
-            if not torch.allclose(together[:1], alone, tolerance, tolerance, equal_nan=True):
-                raise InputError(
-                    "dp=dp_sgd cannot run this model: one example's output depends on the others "
-                    "in its batch. Make each layer work on examples one by one."
-                )
+            found = outputs_of(network.module, network.batch(sample[np.array(rows)])[0])
+        tensors = (leaf for leaf in tree_leaves(found) if isinstance(leaf, Tensor))
+        return [
+            leaf[:1] if leaf.shape[:1] == (len(rows),) else leaf.new_zeros(0) for leaf in tensors
+        ]
+
+    def agree(one: list[Tensor], other: list[Tensor]) -> bool:
+        return all(_is_close(*pair, network.mixed) for pair in zip(one, other, strict=False))
+
+    rows = range(len(sample))
+    stay_apart = agree(first_outputs(rows, False), first_outputs([0], False))
+    # Dropout takes the same values from batches of one shape.
+    trained = first_outputs(rows, True)
+    if not agree(trained, first_outputs([0] * len(rows), True)):
+        stay_apart &= not agree(trained, first_outputs(rows, True))
+    if not stay_apart:
+        raise InputError(
+            "dp=dp_sgd cannot run this model: one example's output depends on the others in its "
+            "batch. Make each layer work on examples one by one."
+        )
+
+
+def _is_close(one: Tensor, other: Tensor, mixed: bool) -> bool:
+    if one.shape != other.shape or not one.numel():
+        return True
+    coarsest = torch.bfloat16 if mixed else one.dtype
+    tolerance = max(1e-3, 4 * torch.finfo(coarsest).eps if coarsest.is_floating_point else 0)
+    tolerance *= max(1, float(other.abs().max())) if mixed else 1
+    return torch.allclose(one, other, tolerance, tolerance, equal_nan=True)
 
 
 def _is_a_mean(network: Network, sample: AnyExamples) -> bool:
-    """Whether a batch's gradient points where the sum of its examples' gradients does."""
+    """Whether mixed batches give the gradient that batches of one repeated example give.
 
-    def gradient(rows: list[int]) -> Tensor:
-        network.load(network.initial, training=False)
-        with network.seeded(0), torch.enable_grad():
-            loss = network.loss(network.batch(sample[np.array(rows)]))
-        parts = torch.autograd.grad(loss, network.trainable, materialize_grads=True)
-        return torch.cat([part.to_dense().reshape(-1) for part in parts]).double()
+    Each example takes each place once in both, so dropout does the same to them.
+    """
 
-    rows = list(range(len(sample)))
-    together, apart = gradient(rows), torch.stack([gradient([row]) for row in rows]).sum(dim=0)
-    return not together @ apart < 0.999 * together.norm() * apart.norm()
+    def total(batches: Any) -> Tensor:
+        each = (network.gradients(trial_loss(network, sample[rows])) for rows in batches)
+        return torch.stack([torch.cat([p.reshape(-1) for p in parts]) for parts in each]).sum(0)
+
+    rows = np.arange(len(sample))
+    mixed, repeated = total(np.roll(rows, n) for n in rows), total(rows * 0 + n for n in rows)
+    return not mixed.double() @ repeated.double() < 0.999 * mixed.norm() * repeated.norm()

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from fl_dp.config.schema import FinetuneConfig
 from fl_dp.data.keys import listed
 from fl_dp.errors import InputError
-from fl_dp.learning.models import load_weights, seeded_weights, stored_weights
+from fl_dp.learning.models import seeded_weights
 from fl_dp.learning.resident import digest_of
+from fl_dp.learning.stored_weights import load_weights, stored_weights
 from fl_dp.notes import Note
 from fl_dp.pretrained.hub import Base, Head
 from fl_dp.pretrained.lora import with_lora
@@ -79,7 +80,7 @@ def _choose_padding(model: Any, base: Base, head: Head) -> None:
 def _load_own_part(model: nn.Module, path: str, supplied: set[str]) -> set[str]:
     """An earlier run's `model.pt`. Returns the names in it."""
     state = model.state_dict()
-    stored = stored_weights(path)
+    stored = stored_weights(path, state)
     own = stored if isinstance(stored, Mapping) else {}
     load_weights(
         model, path, {name: state[name] for name in supplied} | dict(own) if own else stored

@@ -5,16 +5,21 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fl_dp.config.schema import Config
-from fl_dp.data.examples import AnyExamples, Data, Examples
+from fl_dp.data.examples import AnyExamples, Data, Examples, Records
 from fl_dp.data.keys import listed
-from fl_dp.learning.evaluation import scores_on
+from fl_dp.learning.evaluation import Scores, scores_on
 from fl_dp.learning.network import Network
 from fl_dp.learning.preflight import check_model, check_single_example, explained
 from fl_dp.learning.training import examples_used
 from fl_dp.tasks.base import Task
+from fl_dp.tasks.feeding import inputs_of, unused_texts
 from fl_dp.tasks.supervised import Supervised
 
-_TRIAL_EXAMPLES = 4
+_TRIAL_EXAMPLES, _MORE_SAMPLES = 4, 15
+_LOSS_IN_TRAINING = (
+    "The loss fails in eval mode, so the held-out loss is taken in training mode, with any "
+    "dropout. The scores of an fl_dp.Task can give another."
+)
 
 
 def ready_network(
@@ -34,10 +39,11 @@ def ready_network(
     # What a trial finds changes the network, which is then tried again.
     while True:
         network = Network(model, config, task, whole=False, constants=constants)
-        found = check_model(network, sample, config, model)
+        found = check_model(network, sample, config, model, _more_samples(data))
         if noises_constants or not found.constants:
             break
         constants.update(found.constants)
+    network.keep_padding(found.padding)
     warnings = found.warnings
     if buffers := sorted(constants or found.constants):
         treated = "get noise, as they did when this run began" if found.constants else "are frozen"
@@ -50,20 +56,52 @@ def ready_network(
     if size == 1 or (examples_used(client_sizes, config.train) % size == 1).any():
         check_single_example(network, sample, "some client's last batch is one")
     with explained(network, sample):
-        scores, _ = scores_on(network, network.initial, sample, size)
+        scores = _trial_scores(network, sample, size)
+        warnings += [_LOSS_IN_TRAINING] * network.loss_needs_training
         if isinstance(network.task, Supervised):
             spread = data.held_out[
                 np.unique(np.linspace(0, len(data.held_out) - 1, 16).astype(int))
             ]
             singles = [network.batch(spread[row : row + 1]) for row in range(len(spread))]
             warnings += network.task.doubts(network.module, singles)
+        warnings += _unused_texts(network, sample, config)
     network.load(network.initial, training=False)
+    # Watching for them slows every operation.
+    network.strays = network.strays or None
     if type(network.task) is Supervised:
         warnings.append(
             "The model's outputs do not match the labels in a way that a built-in task can score, "
             "so the loss is the only score. An fl_dp.Task can give others."
         )
     return network, warnings, list(scores)
+
+
+def _trial_scores(network: Network, sample: AnyExamples, size: int) -> Scores:
+    try:
+        return scores_on(network, network.initial, sample, size)[0]
+    except Exception:
+        # If the loss was not at fault, the same error comes again.
+        network.loss_needs_training = True
+        return scores_on(network, network.initial, sample, size)[0]
+
+
+def _unused_texts(network: Network, sample: AnyExamples, config: Config) -> list[str]:
+    if not isinstance(sample, Records) or getattr(network.task, "feed", None) is None:
+        return []
+    inputs = inputs_of(sample[:1].opened().read()[0], labelled=isinstance(network.task, Supervised))
+    if not (unused := unused_texts(inputs, config.data)):
+        return []
+    return [
+        f"The examples' texts {listed(unused)} do not reach the model. For a pair, call the two "
+        "text and text_pair. If one text is all, name it with data.text."
+    ]
+
+
+def _more_samples(data: Data) -> list[AnyExamples]:
+    """Each is spread over the held-out examples, which may be sorted."""
+    count = min(len(data.held_out) // _TRIAL_EXAMPLES, _MORE_SAMPLES)
+    rows = np.linspace(0, len(data.held_out) - 1, count * _TRIAL_EXAMPLES).astype(int)
+    return [data.held_out[rows[first::count]] for first in range(count)]
 
 
 def _sample(data: Data) -> AnyExamples:

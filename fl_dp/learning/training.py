@@ -104,7 +104,7 @@ def _gradients(
             layer.train(count > 1)
         with torch.enable_grad():
             loss = network.loss(batch)
-        yield torch.autograd.grad(loss, network.trainable, materialize_grads=True)
+        yield network.gradients(loss)
 
 
 def _batches(

@@ -32,7 +32,7 @@ class WatchedViews(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is torch.autograd.grad:
+        if function is torch.autograd.grad or function is torch.autograd.backward:
             self.check()
         try:
             result = function(*args, **kwargs or {})

@@ -1,5 +1,6 @@
 """The libraries of the `hf` extra, and how to know their models without importing them."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,8 @@ from torch import nn
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
 
 _EXTRA = ("transformers", "peft", "safetensors", "datasets")
+# Or else transformers asks a remote service to convert a model that has only .bin weights.
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 def library(name: str) -> Any:
@@ -31,6 +34,8 @@ def loading(what: str, remedy: str) -> Iterator[None]:
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    is_set = _NO_CONVERSION in os.environ
+    os.environ.setdefault(_NO_CONVERSION, "1")
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -40,6 +45,8 @@ def loading(what: str, remedy: str) -> Iterator[None]:
         reason = " ".join(cause_of(error).split())[:300]
         raise InputError(f"Cannot load {what} ({reason}). {remedy}") from error
     finally:
+        if not is_set:
+            os.environ.pop(_NO_CONVERSION, None)
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()

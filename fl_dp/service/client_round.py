@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_dp.algorithms.buffers import weights_first
 from fl_dp.atomic import replacing
 from fl_dp.config.schema import BudgetConfig, Config, TrainConfig, validated
 from fl_dp.core.account import client_budget
@@ -95,7 +96,8 @@ def train_client_model(
 
     def noised(trained: Tensor) -> bytes:
         stream = plan.stream("noise", 0, gi)
-        return serialised(privatise(plan, flat_start, trained.to(flat_start), stream).weights)
+        trained = weights_first(plan, network.layout, flat_start, trained.to(flat_start))
+        return serialised(privatise(plan, flat_start, trained, stream).weights)
 
     def release() -> bytes:
         return release_or(noised(flat_start), lambda: noised(train_and_keep()))

@@ -1,5 +1,6 @@
 """One class for each example, or for each position in it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,8 @@ from torch.nn.functional import cross_entropy
 from fl_dp.errors import InputError
 from fl_dp.tasks.supervised import Supervised, Unscorable, area_under_curve
 
+# At each end of the classes. A vocabulary has its special tokens there.
+_LABELS_TRIED = 128
 _EITHER_AXIS = (
     "The model gives as many scores as positions, so the classes are taken to be its second "
     "dimension, as in torch. If they are the last, transpose its output."
@@ -28,6 +31,8 @@ class Classification(Supervised):
     classes: tuple[str, ...] = ()
     # With a label for each position: whether the classes come last, and not second as in torch.
     classes_last: bool = False
+    # The labels that the user's loss leaves out, such as its `ignore_index`.
+    ignored: tuple[int, ...] = ()
 
     def is_cross_entropy(self, targets: Tensor, width: int) -> bool:
         form = (width,) if targets.is_floating_point() else ()
@@ -36,6 +41,8 @@ class Classification(Supervised):
         return plain and width > 1 and targets.shape[1:] == form
 
     def _default_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
+        if self.probabilities and predictions.numel() > len(targets):
+            predictions = predictions.clamp(min=torch.finfo(predictions.dtype).tiny).log()
         if self.classes_last:
             return cross_entropy(predictions.movedim(-1, 1), targets)
         if predictions.numel() == len(targets):
@@ -51,7 +58,7 @@ class Classification(Supervised):
         return width == len(self.classes) or (width == 1 and len(self.classes) == 2)
 
     def _fitted(self, outputs: Any, targets: Tensor) -> Supervised:
-        predictions = self._predictions(outputs)
+        predictions = self.predictions(outputs)
         shape = tuple(predictions.shape)
         if self._by_position(targets):
             second, last = shape[:1] + shape[2:] == targets.shape, shape[:-1] == targets.shape
@@ -62,7 +69,8 @@ class Classification(Supervised):
                     "fl_dp.Task."
                 )
             notes = (*self.notes, _EITHER_AXIS) if second and last else self.notes
-            return replace(self, classes_last=not second, notes=notes)
+            fitted = replace(self, classes_last=not second, notes=notes)
+            return fitted._with_ignored(outputs, targets, shape[1] if second else shape[-1])
         if shape[:1] != targets.shape[:1]:
             raise Unscorable(f"model gives scores of shape {shape} for {len(targets)} examples.")
         width, classes = predictions[0].numel(), len(self.classes)
@@ -73,7 +81,32 @@ class Classification(Supervised):
                 f"model gives {width} outputs, but the data has {classes} classes. Change its last "
                 "layer or, if the labels are quantities, set task=regression."
             )
-        return self
+        return self._with_ignored(outputs, targets, width)
+
+    def _with_ignored(self, outputs: Any, targets: Tensor, width: int) -> "Classification":
+        """The loss shows which labels it counts, however it was told to leave one out."""
+        if self.loss_function is None or targets.is_floating_point():
+            return self
+        if isinstance(outputs, Tensor):
+            outputs, targets = outputs[:2], targets[:2]
+        labels = range(width)
+        tried = {*labels[:_LABELS_TRIED], *labels[-_LABELS_TRIED:]}
+        tried |= {getattr(self.loss_function, "ignore_index", None)}.intersection(labels)
+        ignored = [n for n in sorted(tried) if self._ignores(outputs, torch.full_like(targets, n))]
+        # A loss that compares examples has nothing to compare among those of one label.
+        return replace(self, ignored=tuple(ignored)) if len(ignored) < len(tried) else self
+
+    def _ignores(self, outputs: Any, targets: Tensor) -> bool:
+        """A mean over no label is NaN. A mask gives a loss that no prediction changes."""
+        shape, generator = self.predictions(outputs).shape, torch.Generator().manual_seed(0)
+        drawn = (torch.rand(shape, generator=generator) for _ in range(2))
+        try:
+            first = self._loss_with(outputs, next(drawn), targets)
+            if math.isnan(first) or not self._by_position(targets):
+                return math.isnan(first)
+            return first == self._loss_with(outputs, next(drawn), targets)
+        except Exception:
+            return False
 
     def _scores(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
         guessed, true, margins = map(torch.cat, zip(*map(self._guesses, predictions), strict=True))
@@ -101,16 +134,22 @@ class Classification(Supervised):
         """The guessed and the true classes, and how far the second class leads the first."""
         scores, targets = batch
         if self._by_position(targets):
-            labelled = targets >= 0
-            scores = (scores if self.classes_last else scores.movedim(1, -1))[labelled]
-            targets = targets[labelled]
+            scores = (scores if self.classes_last else scores.movedim(1, -1)).flatten(0, -2)
+            targets = targets.flatten()
         else:
             scores, targets = scores.reshape(len(targets), -1), targets.reshape(len(targets), -1)
             # A label may be a chance for each class.
             targets = targets.argmax(dim=1) if targets.shape[1] > 1 else targets[:, 0].long()
         if scores.shape[1] == 1:
             scores = torch.cat([torch.zeros_like(scores), self._margins(scores)], dim=1)
-        return scores.argmax(dim=1), targets, scores[:, 1] - scores[:, 0]
+        # A label without an output, such as 255 for a void, is no class.
+        counted = (targets >= 0) & (targets < scores.shape[1])
+        counted &= ~torch.isin(targets, torch.tensor(self.ignored))
+        return (
+            scores.argmax(dim=1)[counted],
+            targets[counted],
+            (scores[:, 1] - scores[:, 0])[counted],
+        )
 
     def _by_position(self, targets: Tensor) -> bool:
         return targets.dim() > 1 and not targets.is_floating_point() and not self.single_labels

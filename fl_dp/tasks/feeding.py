@@ -11,7 +11,7 @@ from fl_dp.data.forms import inputs_and_label
 from fl_dp.errors import InputError
 from fl_dp.pretrained.hub import Base
 from fl_dp.pretrained.libraries import transformer_in
-from fl_dp.tasks.feeds import TOKEN_KEYS, TokenFeed, text_in
+from fl_dp.tasks.feeds import TOKEN_KEYS, TokenFeed, texts_in
 
 _DEFAULT_LENGTH = 512
 # A tokeniser that knows no limit states 1e30.
@@ -29,7 +29,7 @@ def inputs_of(example: Any, *, labelled: bool) -> Any:
 
 def is_text_or_tokens(inputs: Any, config: DataConfig) -> bool:
     """Whether a token feed would lose nothing of these inputs that a model could take."""
-    if text_in(inputs, config.text) is not None:
+    if texts_in(inputs, config.text):
         return True
     if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
         return False
@@ -40,7 +40,7 @@ def is_text_or_tokens(inputs: Any, config: DataConfig) -> bool:
 def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: Any) -> TokenFeed:
     """For examples like these `inputs`. `base` has the tokeniser, unless the model names one."""
     inner, tokenizer = transformer_in(model), None
-    if text_in(inputs, config.text) is not None:
+    if texts := texts_in(inputs, config.text):
         base = base or _base_of(inner)
         tokenizer = base.tokenizer
     settings = None if inner is None else inner.config.get_text_config()
@@ -54,6 +54,8 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
         )
     if tokenizer is not None:
         length = length or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
+    pair = tuple(texts) if len(texts) > 1 else ()
+    typed = isinstance(inputs, Mapping) and "token_type_ids" in inputs
     return TokenFeed(
         tokenizer,
         config.text,
@@ -61,7 +63,16 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
         limit,
         getattr(settings, "pad_token_id", None) or 0,
         getattr(settings, "vocab_size", None),
-        typed=isinstance(inputs, Mapping) and "token_type_ids" in inputs,
+        typed or (bool(pair) and "token_type_ids" in getattr(tokenizer, "model_input_names", ())),
+        pair,
+    )
+
+
+def unused_texts(inputs: Any, config: DataConfig) -> list[str]:
+    """The keys of the texts that a feed passes over, unless the user has said which one counts."""
+    used = texts_in(inputs, None) if isinstance(inputs, Mapping) and not config.text else {}
+    return (
+        [key for key in inputs if isinstance(inputs[key], str) and key not in used] if used else []
     )
 
 

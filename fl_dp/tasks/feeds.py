@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -18,6 +17,12 @@ from fl_dp.errors import InputError
 
 Inputs = dict[str, Tensor]
 TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")
+# What the two texts of a pair are called, by tokenisers and in the usual data sets.
+_PAIRS = (
+    *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("premise", "hypothesis")),
+    *(("sentence1", "sentence2"), ("sentence_a", "sentence_b"), ("question1", "question2")),
+    *(("question", second) for second in ("sentence", "passage", "context")),
+)
 
 
 class Encoded(NamedTuple):
@@ -42,18 +47,20 @@ class TokenFeed:
     vocabulary: int | None = None
     # Whether every example is given token types. It must not follow from a batch's members.
     typed: bool = False
+    # The keys of the two texts, where examples are pairs.
+    pair: tuple[str, ...] = ()
     # How many examples may be held at once, to be sorted by length.
     at_once = 1024
 
     def inputs(self, given: Any) -> Inputs:
-        if (text := text_in(given, self.key)) is not None:
-            return self._tokenised(text)
+        if texts := texts_in(given, self.key):
+            return self._tokenised(list(texts.values()))
         if not isinstance(given, Mapping):
             given = {"input_ids": given}
         if "input_ids" not in given:
             raise InputError(
-                f"An example has the keys {', '.join(map(str, given))}. Give it input_ids, or name "
-                "its text with data.text."
+                f"An example has the keys {', '.join(map(str, given))}. Give it input_ids, name "
+                "its text with data.text, or call the two of a pair text and text_pair."
             )
         ids = as_tensor(given["input_ids"], "An example's input_ids")
         if ids.dim() != 1 or (ids.is_floating_point() and len(ids)):
@@ -109,17 +116,20 @@ class TokenFeed:
         if self.vocabulary and ((ids < 0) | (ids >= self.vocabulary)).any():
             raise InputError(f"An example has a token outside the model's {self.vocabulary:,}.")
 
-    def _tokenised(self, text: str) -> Inputs:
+    def _tokenised(self, texts: list[str]) -> Inputs:
         if self.tokenizer is None:
             raise InputError(
                 "An example is text, and this model has no tokeniser. Use model=huggingface, or "
                 "give the examples as token ids."
             )
+        if len(texts) != max(1, len(self.pair)):
+            raise InputError("Some examples are one text, and some a pair. Give all in one form.")
         cut = {"truncation": True, "max_length": self.max_length}
-        bare = {"return_attention_mask": False, "return_token_type_ids": False}
-        ids = torch.tensor(self.tokenizer(text, **bare, **cut)["input_ids"], dtype=torch.long)
-        self.check_known(ids)
-        return {"input_ids": ids} | ({"token_type_ids": ids * 0} if self.typed else {})
+        parts = {"return_attention_mask": False, "return_token_type_ids": self.typed}
+        found = self.tokenizer(*texts, **parts, **cut)
+        inputs = {name: torch.tensor(values, dtype=torch.long) for name, values in found.items()}
+        self.check_known(inputs["input_ids"])
+        return {name: inputs[name] for name in ("input_ids", "token_type_ids")[: 1 + self.typed]}
 
 
 @dataclass(frozen=True)
@@ -181,14 +191,18 @@ class FedTask(Protocol):
         ...
 
 
-def text_in(given: Any, key: str | None) -> str | None:
-    """The text that an example is or holds, unless it holds tokens too."""
+def texts_in(given: Any, key: str | None) -> dict[str, str]:
+    """The text or the pair of texts that an example is or holds, unless it holds tokens too."""
     if not isinstance(given, Mapping):
-        return str(given) if isinstance(given, str | np.str_) else None
+        parts = given if isinstance(given, tuple | list) and len(given) == 2 else [given]
+        are_texts = all(isinstance(part, str) for part in parts)
+        return dict(zip(_PAIRS[0], map(str, parts), strict=False)) if are_texts else {}
     if "input_ids" in given:
-        return None
+        return {}
     texts = {name: value for name, value in given.items() if isinstance(value, str)}
-    return texts.get(key or (next(iter(texts)) if len(texts) == 1 else "text"))
+    alone = key or (next(iter(texts)) if len(texts) == 1 else "text")
+    choices = [(alone, "text_pair"), (alone,), *(() if key else _PAIRS)]
+    return next(({n: texts[n] for n in names} for names in choices if texts.keys() >= {*names}), {})
 
 
 def padded_to(rows: Sequence[Tensor], width: int, filler: int) -> Tensor:

@@ -22,7 +22,7 @@ class Multilabel(Supervised):
         return self._yes_or_no_loss(predictions, targets)
 
     def _fitted(self, outputs: Any, targets: Tensor) -> Supervised:
-        predictions = self._predictions(outputs)
+        predictions = self.predictions(outputs)
         if self._suits(predictions, targets):
             return self._with_yes_or_no(outputs, targets)
         if self.inferred and not targets.is_floating_point():

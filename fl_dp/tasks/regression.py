@@ -26,7 +26,7 @@ class Regression(Supervised):
         return predictions.squeeze().shape == targets.squeeze().shape
 
     def _fitted(self, outputs: Any, targets: Tensor) -> Supervised:
-        predictions = self._predictions(outputs)
+        predictions = self.predictions(outputs)
         if not self._suits(predictions, targets):
             raise Unscorable(
                 f"model gives outputs of shape {tuple(predictions.shape[1:])}, but a regression "
@@ -39,7 +39,7 @@ class Regression(Supervised):
 
     def _aims_at_targets(self, outputs: Any, targets: Tensor) -> bool:
         """A loss on logits or logarithms does not, and errors in its outputs would mean nothing."""
-        exact = targets.reshape(self._predictions(outputs).shape)
+        exact = targets.reshape(self.predictions(outputs).shape)
         try:
             least, *others = (self._loss_with(outputs, exact * k, targets) for k in (1, 0.9, 1.1))
         except Exception:

@@ -1,9 +1,8 @@
 """What the built-in tasks share: a model takes the inputs, and a loss compares with the label."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,18 +15,16 @@ from fl_dp.data.keys import listed
 from fl_dp.errors import InputError
 from fl_dp.tasks.base import Loss, Task
 from fl_dp.tasks.feeds import Encoded
-
-_AFTERTHOUGHTS = (
-    "Squeeze",
-    "Unsqueeze",
-    "View",
-    "Reshape",
-    "Select",
-    "Slice",
-    "ToCopy",
-    "Clone",
-    "Clamp",
+from fl_dp.tasks.means import MeanLoss
+from fl_dp.tasks.outputs import (
+    arguments_of,
+    ends_in,
+    keywords_for,
+    named_logits,
+    outputs_of,
+    weights_in,
 )
+
 _UNUSED_TERM = (
     "The model also returns a single number, which the loss leaves out. If it is a term of the "
     "loss, add it in a loss= of your own."
@@ -45,13 +42,16 @@ class Supervised(Task):
     single_labels: bool = True
     # Which of several outputs holds the predictions.
     output: int = 0
-    # Whether an output for yes or no is a probability, and not a logit.
+    # Whether the outputs are probabilities, and not logits.
     probabilities: bool = False
     # What the user should know of how the outputs are read.
     notes: tuple[str, ...] = ()
     # For a pretrained model: what prepares its inputs, and zeros in the form of a label.
     feed: Any = None
     blank_label: Any = None
+    # What takes the outputs of either mode to a loss, where this task cannot.
+    in_training: "Supervised | None" = None
+    in_eval: "Supervised | None" = None
 
     def collate(self, examples: list[Any]) -> Any:
         if self.feed is not None:
@@ -76,45 +76,44 @@ class Supervised(Task):
 
     def example_losses(self, model: nn.Module, batch: Any) -> Tensor:
         inputs, targets = batch
-        predictions = _widened(self._predictions(outputs_of(model, inputs)))
-        return torch.vmap(self._default_loss)(predictions[:, None], targets[:, None])
+        task = self._for(model)
+        predictions = _widened(task.predictions(outputs_of(model, inputs)))
+        return torch.vmap(task._default_loss)(predictions[:, None], targets[:, None])
 
     def weight(self, batch: Any) -> int:
         return len(batch[1])
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
         inputs, targets = batch
-        return self._loss(outputs_of(model, inputs), targets)
+        return self._for(model)._loss(outputs_of(model, inputs), targets)
 
     def scores(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float]:
-        total, count = 0.0, 0
+        mean = MeanLoss()
 
         def predictions() -> Iterator[tuple[Tensor, Tensor]]:
-            nonlocal total, count
             for inputs, targets in batches:
                 outputs = outputs_of(model, inputs)
-                total += float(self._loss(outputs, targets)) * len(targets)
-                count += len(targets)
+                mean.add(partial(self._for(model)._loss, outputs, targets), len(targets))
                 if type(self) is not Supervised:
-                    yield _widened(self._predictions(outputs)).cpu(), targets.cpu()
+                    yield _widened(self.predictions(outputs)).cpu(), targets.cpu()
 
         scores = self._scores(predictions())
-        scores["loss"] = total / count
+        scores["loss"] = mean.value()
         return scores
 
-    def fitted_to(self, model: nn.Module, batch: Any) -> "Supervised":
-        """This task, once it has seen how `model` gives its predictions for a `batch`."""
-        inputs, targets = batch
-        takes_labels = "labels" in _parameters(_kind_of(model))[0] and isinstance(inputs, Mapping)
+    def check_suits(self, model: nn.Module, inputs: Any, targets: Tensor) -> None:
+        takes_labels = isinstance(inputs, Mapping) and "labels" in arguments_of(model).names
         is_settled = self.loss_function or self.single_labels or self.feed is not None
         if takes_labels and targets.dim() > 1 and not is_settled:
             raise InputError(
                 "The model's forward takes labels, and may shift or mask them as a built-in task "
                 "would not. Write an fl_dp.Task whose loss is model(**batch).loss."
             )
-        outputs = outputs_of(model, inputs)
+
+    def fitted_to(self, outputs: Any, targets: Tensor, like: Tensor | None = None) -> "Supervised":
+        """This task, once it has seen a model's outputs. `like` is its prediction in eval mode."""
         try:
-            task = replace(self, output=self._output_with_predictions(outputs, targets))
+            task = replace(self, output=self._output_with_predictions(outputs, targets, like))
             scalars = (
                 leaf for leaf in tree_leaves(outputs) if torch.is_tensor(leaf) and not leaf.dim()
             )
@@ -124,6 +123,10 @@ class Supervised(Task):
         except Unscorable as error:
             if not (self.inferred and self.loss_function):
                 raise InputError(str(error)) from None
+        return self.bare()
+
+    def bare(self) -> "Supervised":
+        """With the loss as its only score."""
         bare = Supervised(self.loss_function, self.inferred, self.single_labels)
         return replace(bare, feed=self.feed, blank_label=self.blank_label)
 
@@ -136,7 +139,7 @@ class Supervised(Task):
                 "Examples differ in length, so a batch's inputs are padded with 0 and its labels "
                 "with -100. The model must ignore that padding; an fl_dp.Task can pad otherwise."
             )
-        used = _keywords(model, inputs) if isinstance(inputs, Mapping) else {}
+        used = keywords_for(model, inputs) if isinstance(inputs, Mapping) else {}
         if (
             unused := [k for k in inputs if k not in used and torch.is_tensor(inputs[k])]
             if used
@@ -148,6 +151,9 @@ class Supervised(Task):
     def is_cross_entropy(self, targets: Tensor, width: int) -> bool:
         """Whether the loss on so many outputs is torch's plain one, which fast paths know."""
         return False
+
+    def _for(self, model: nn.Module) -> "Supervised":
+        return (self.in_training if model.training else self.in_eval) or self
 
     def _targets(self, labels: list[Tensor]) -> Tensor:
         targets = stacked_labels(labels, "Labels")
@@ -170,16 +176,16 @@ class Supervised(Task):
     def _loss(self, outputs: Any, targets: Tensor) -> Tensor:
         if self.loss_function is not None:
             return self.loss_function(outputs, targets)
-        return self._default_loss(_widened(self._predictions(outputs)), targets)
+        return self._default_loss(_widened(self.predictions(outputs)), targets)
 
-    def _predictions(self, outputs: Any) -> Tensor:
+    def predictions(self, outputs: Any) -> Tensor:
         if isinstance(outputs, Tensor):
             return outputs
-        named = _named_logits(outputs)
+        named = named_logits(outputs)
         return tree_leaves(outputs)[self.output] if named is None else named
 
-    def _output_with_predictions(self, outputs: Any, targets: Tensor) -> int:
-        if isinstance(outputs, Tensor) or _named_logits(outputs) is not None:
+    def _output_with_predictions(self, outputs: Any, targets: Tensor, like: Tensor | None) -> int:
+        if isinstance(outputs, Tensor) or named_logits(outputs) is not None:
             return 0
         leaves, form = tree_flatten(outputs)
         places = [
@@ -193,6 +199,9 @@ class Supervised(Task):
             read = torch.autograd.grad(loss, cut, allow_unused=True)
             places = [n for n, gradient in zip(places, read, strict=True) if gradient is not None]
         suitable = [n for n in places if self._suits(leaves[n], targets)]
+        if like is not None and suitable[1:]:
+            # A side head has other weights than the one that predicts.
+            suitable = [n for n in suitable if weights_in(leaves[n]) == weights_in(like)][:1]
         if len(places) != 1 and len(suitable) != 1:
             raise Unscorable(
                 f"model returns a {type(outputs).__name__}, and it is not clear which part holds "
@@ -202,7 +211,7 @@ class Supervised(Task):
 
     def _with_yes_or_no(self, outputs: Any, targets: Tensor) -> Self:
         """Only a logit gains by going below 0 for a no, so the user's loss shows which it takes."""
-        predictions = self._predictions(outputs)
+        predictions = self.predictions(outputs)
         if self.loss_function is None:
             return replace(self, probabilities=ends_in(predictions, "Sigmoid"))
         no = torch.zeros_like(targets)
@@ -214,7 +223,7 @@ class Supervised(Task):
 
     def _loss_with(self, outputs: Any, values: Tensor, targets: Tensor) -> float:
         """The loss if the predictions among `outputs` were these `values`."""
-        predictions, (leaves, form) = self._predictions(outputs), tree_flatten(outputs)
+        predictions, (leaves, form) = self.predictions(outputs), tree_flatten(outputs)
         values = values.to(predictions).expand_as(predictions).contiguous()
         altered = [values if leaf is predictions else leaf for leaf in leaves]
         return self._loss(tree_unflatten(altered, form), targets).item()
@@ -232,54 +241,10 @@ class Unscorable(Exception):
     """The model's outputs are not what the task can score. The message has the remedy."""
 
 
-def outputs_of(model: nn.Module, inputs: Any) -> Any:
-    """A dict goes in by keyword and a tuple by position, as far as `forward` takes them."""
-    if isinstance(inputs, Tensor):
-        return model(inputs)
-    if isinstance(inputs, Mapping):
-        if keywords := _keywords(model, inputs):
-            return model(**keywords)
-        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
-        return model(tensors[0] if len(tensors) == 1 else inputs)
-    several = isinstance(inputs, tuple) and _parameters(_kind_of(model))[2] > 1
-    return model(*inputs) if several else model(inputs)
-
-
-def ends_in(outputs: Tensor, operation: str) -> bool:
-    """Whether `operation` made `outputs`, but for a change of shape or a clamp."""
-    step = outputs.grad_fn
-    while step is not None and step.name().startswith(_AFTERTHOUGHTS):
-        step = step.next_functions[0][0]
-    return step is not None and step.name().startswith(operation)
-
-
 def area_under_curve(truths: Tensor, margins: Tensor) -> float:
     from sklearn.metrics import roc_auc_score
 
     return float(roc_auc_score(truths, margins)) if margins.isfinite().all() else torch.nan
-
-
-def _keywords(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    names, any_keyword, _ = _parameters(_kind_of(model))
-    return {key: value for key, value in inputs.items() if any_keyword or key in names}
-
-
-def _kind_of(model: nn.Module) -> Any:
-    return type(model.module if isinstance(model, nn.DataParallel) else model)
-
-
-@lru_cache(maxsize=32)
-def _parameters(kind: type[nn.Module]) -> tuple[set[str], bool, float]:
-    """What `forward` takes: its names, whether it takes any keyword, and how many by position."""
-    _, *taken = inspect.signature(kind.forward).parameters.values()
-    kinds = [parameter.kind for parameter in taken]
-    positions = torch.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(taken)
-    return {p.name for p in taken}, inspect.Parameter.VAR_KEYWORD in kinds, positions
-
-
-def _named_logits(outputs: Any) -> Tensor | None:
-    is_dict = isinstance(outputs, Mapping)
-    return outputs.get("logits") if is_dict else getattr(outputs, "logits", None)
 
 
 def _widened(predictions: Tensor) -> Tensor:

@@ -241,24 +241,6 @@ def test_refuses_what_it_cannot_run_exactly(model, cause):
     assert fastest_engine(clients) == "parallel"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("engine", ["inprocess", "batched"])
-class TestOnGpu:
-    @pytest.mark.parametrize(
-        "settings", ["model=mlp", "model=cnn", "train.momentum=0.5", "dp=dp_sgd"]
-    )
-    def test_trains_as_on_the_cpu(self, engine, settings):
-        on_gpu, on_cpu = (
-            change(f"{settings} {EXACT} engine={engine} device={d}") for d in ("cuda", "cpu")
-        )
-        torch.testing.assert_close(on_gpu, on_cpu, rtol=0, atol=1e-9)
-
-    def test_adds_the_planned_noise(self, engine):
-        noise = change(f"{UNEQUAL} engine={engine} device=cuda rounds=1 train.lr=0 server.lr=1")
-        assert float(noise.std()) == pytest.approx(0.125 / 3, rel=0.015)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_cuda_without_a_gpu_is_refused():
     with pytest.raises(ValueError, match="device=cuda"):
         prepared("device=cuda")

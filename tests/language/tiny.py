@@ -78,7 +78,7 @@ def built(kind, head, lora=False, **changes):
         return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type=task, **options))
 
 
-def tokenizer(words=WORDS):
+def tokenizer(words=WORDS, **options):
     import tokenizers
     import transformers
 
@@ -86,7 +86,7 @@ def tokenizer(words=WORDS):
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(known, "[UNK]"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, unk_token="[UNK]", eos_token="[END]"
+        tokenizer_object=inner, unk_token="[UNK]", eos_token="[END]", **options
     )
 
 

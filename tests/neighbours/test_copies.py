@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from models.plain_loops import scripted
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -246,7 +247,7 @@ class CentringLate(nn.Module):
 
 
 @pytest.mark.parametrize("engine", ["inprocess", "auto"])
-@pytest.mark.parametrize("layer", [CentringLate, lambda: torch.jit.script(Centring())])
+@pytest.mark.parametrize("layer", [CentringLate, lambda: scripted(Centring())])
 def test_one_client_moves_the_sum_by_at_most_twice_the_norm(run, layer, engine):
     inputs = torch.randn(20, 4, 4, generator=torch.Generator().manual_seed(0))
     labels, model = (inputs[..., 0] > 0).long(), nn.Sequential(layer(), nn.Linear(4, 2))
@@ -437,7 +438,7 @@ def test_a_hook_that_reads_a_weight_leaves_no_graph_in_the_gradient():
 
 
 def test_a_scripted_layer_trains_in_bfloat16(run):
-    model = nn.Sequential(torch.jit.script(Centring()), nn.Linear(4, 2))
+    model = nn.Sequential(scripted(Centring()), nn.Linear(4, 2))
     data = TensorDataset(torch.linspace(-1, 1, 32).view(8, 4), torch.arange(8) % 2)
     settings = "precision=bfloat16 dp=none rounds=1 clients.count=2 clients.per_round=2"
     result = run(settings, model=model, train_data=data, test_data=data)

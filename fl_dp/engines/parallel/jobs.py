@@ -9,6 +9,7 @@ import torch
 from xxhash import xxh3_128
 
 from fl_dp.algorithms.base import trains_plainly
+from fl_dp.algorithms.buffers import weights_first
 from fl_dp.core.client import Client
 from fl_dp.core.protocol import Reply, Request
 from fl_dp.core.simulated import Disks, SimulatedClients
@@ -49,6 +50,7 @@ class Updates:
             weights = self.quick.run(trained)
         size = examples_used(len(rows), config.train) if recipe.algorithm.weights_by_size else 1
         start = network.layout.flatten(arrays)
+        weights = weights_first(recipe.plan, network.layout, start, weights, request.clipping_norm)
         return clip_one(recipe.plan, start, weights, int(size), request.clipping_norm)
 
 

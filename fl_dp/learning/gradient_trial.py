@@ -1,0 +1,194 @@
+"""Whether training would learn anything, and which tensors it would leave to the noise."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from fl_dp.data.examples import AnyExamples
+from fl_dp.data.keys import listed
+from fl_dp.errors import InputError
+from fl_dp.learning.gradients import gradients_of
+from fl_dp.learning.layout import Arrays, Rows
+from fl_dp.learning.network import Network
+from fl_dp.tasks.outputs import steps_of, weights_in
+
+# A rare event or a rare branch may need several batches. None is tried once all is clear.
+_TRIES_FOR_A_TENSOR, _TRIES_FOR_ANY = 4, 16
+# Beside what a batch's examples do together, so little is rounding.
+_NEGLIGIBLE = 1e-4
+
+
+def trial_loss(
+    network: Network,
+    examples: AnyExamples,
+    seed: int = 0,
+    *,
+    weights: Arrays | None = None,
+    made_up: bool = False,
+) -> Tensor:
+    """As in a step of training. With `made_up`, random numbers stand in for the batch's floats."""
+    network.load(weights or network.initial, training=True)
+    network.expect(len(examples))
+    with network.seeded(seed), torch.enable_grad():
+        # A model may work in place, and a slice of tensors is a view of the data.
+        batch = network.batch(examples[np.arange(len(examples))])
+        return network.loss(tree_map_only(Tensor, _made_up, batch) if made_up else batch)
+
+
+def check_gradients(
+    network: Network, samples: Sequence[AnyExamples], original: nn.Module | None
+) -> tuple[list[str], Rows]:
+    """What to warn of, and the embeddings' rows for padding that training leaves alone."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        loss = trial_loss(network, samples[0])
+    # torch only warns when it compares every output with every target.
+    doubts = [f"The loss: {w.message}" for w in caught if "due to broadcasting" in str(w.message)]
+    del doubts[1:]
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise InputError(
+            "In training mode the loss must be one number, as a tensor that is computed from the "
+            "model's outputs. Take the batch's mean, and use no item(), detach() or no_grad()."
+        )
+    outside = weights_in(loss) - set(map(id, network.module.parameters()))
+    padding = _padding_in(network, loss)
+    first = dict(zip(network.trained_names, gradients_of(loss, network.trainable), strict=True))
+    if outside and original is not None:
+        _check_leaves_original(network, samples[0], original)
+    if outside:
+        doubts.append(
+            "The loss has parameters outside the model, which are not trained. If they should be, "
+            "make them part of the model."
+        )
+    # Such as one that also gives the model's outputs.
+    trained = {(n, row) for n, row in padding if first[n] is not None and _moves(first[n][row])}
+    kept = tuple(sorted(padding - trained))
+    return doubts + _check_arrival(network, samples, list(first.values())), kept
+
+
+def check_examples_count_alone(network: Network, samples: Sequence[AnyExamples]) -> None:
+    """Refuse a loss that learns from a batch of examples, and nothing from any one alone."""
+    alone = together = 0.0
+    for seed, sample in enumerate(islice(cycle(samples), _TRIES_FOR_ANY)):
+
+        def gradient(rows: Any, seed: int = seed, sample: AnyExamples = sample) -> Tensor:
+            parts = network.gradients(trial_loss(network, sample[np.array(rows)], seed))
+            flat = torch.cat([part.reshape(-1) for part in parts])
+            return flat if flat.isfinite().all() else torch.zeros_like(flat)
+
+        # Differences, as a penalty on the weights has a gradient that says nothing of the data.
+        with suppress(Exception):
+            rows, first = range(len(sample)), gradient([0])
+            together = max(together, float((gradient(rows) - gradient([0] * len(rows))).norm()))
+            for row in rows[1:]:
+                alone = max(alone, float((gradient([row]) - first).norm()))
+                if alone > _NEGLIGIBLE * max(together, 1):
+                    return
+    if alone < _NEGLIGIBLE * together:
+        raise InputError(
+            "dp=dp_sgd takes the loss of each example alone, and this loss gives a lone example no "
+            "gradient, so the model would learn only noise. A loss that compares examples, such as "
+            "Cox's or a contrastive one, needs dp=update_gaussian, or examples that each hold all "
+            "that is compared."
+        )
+
+
+def _check_arrival(network: Network, samples: Sequence[AnyExamples], first: list[Any]) -> list[str]:
+    unreached = {n for n, found in zip(network.trained_names, first, strict=True) if found is None}
+    moves = any(found is not None and found.any() for found in first)
+    is_meant = not moves and _is_zeroed_on_purpose(network, trial_loss(network, samples[0]))
+    further = _further_gradients(network, samples)
+    for tries in range(_TRIES_FOR_ANY):
+        if (moves or is_meant) and (not unreached or tries >= _TRIES_FOR_A_TENSOR):
+            break
+        for name, found in zip(network.trained_names, next(further), strict=False):
+            if found is not None:
+                unreached.discard(name)
+                moves |= bool(found.any())
+    if len(unreached) == len(first):
+        raise InputError(
+            "In training mode the loss depends on no trainable weight of the model. Check both for "
+            "detach() and no_grad()."
+        )
+    if not moves and not is_meant:
+        raise InputError(
+            "The loss gives every weight a gradient of zero, whatever the examples, so the model "
+            "would learn nothing. Check it for rounding, sign or argmax, and for a softmax over "
+            "one output."
+        )
+    if not unreached:
+        return [] if moves else ["The loss or its gradient is multiplied by zero, so far."]
+    names = [name for name in network.trained_names if name in unreached]
+    return [
+        f"The trainable tensors {listed(names, most=8)} got no gradient in a trial of training. If "
+        "they are unused, name them in finetune.freeze, which spares them any noise. If not, look "
+        "for detach(), no_grad(), or a reentrant checkpoint whose inputs need no gradient."
+    ]
+
+
+def _further_gradients(network: Network, samples: Sequence[AnyExamples]) -> Iterator[list[Any]]:
+    """On other examples, in turn as they are, at other weights, and made up."""
+    for seed, sample in enumerate(cycle(samples), 1):
+        weights = _shaken(network, seed) if seed % 3 != 1 else None
+        try:
+            loss = trial_loss(network, sample, seed, weights=weights, made_up=seed % 3 == 0)
+            found = gradients_of(loss, network.trainable)
+        except Exception:
+            found = []
+        yield found
+
+
+def _shaken(network: Network, seed: int) -> Arrays:
+    flat, places = network.layout.flatten(network.initial), network.layout.parameter_places
+    generator = torch.Generator().manual_seed(seed)
+    flat[places] += 0.02 * seed * torch.randn(len(flat[places]), generator=generator)
+    return network.layout.with_values(network.initial, flat)
+
+
+def _made_up(tensor: Tensor) -> Tensor:
+    return torch.rand_like(tensor) if tensor.is_floating_point() else tensor
+
+
+def _moves(gradient: Tensor) -> bool:
+    return bool(gradient.nan_to_num().any())
+
+
+def _is_zeroed_on_purpose(network: Network, loss: Tensor) -> bool:
+    """As by a weight that a warm-up begins at 0, or to look at the noise alone."""
+    layers = network.module.modules()
+    if any(layer._backward_hooks or layer._backward_pre_hooks for layer in layers):
+        return True
+    products = (step for step in steps_of(loss) if step.name().startswith("MulBackward"))
+    # Read raw, since unpacking a saved tensor may run a checkpoint again.
+    factors = (getattr(getattr(step, "_raw_saved_other", None), "data", None) for step in products)
+    return any(isinstance(each, Tensor) and not each.dim() and each.tolist() == 0 for each in factors)
+
+
+def _padding_in(network: Network, loss: Tensor) -> set[tuple[str, int]]:
+    """Those that layers declare, and those of `embedding` called as a function."""
+    names = dict(zip(map(id, network.trainable), network.trained_names, strict=True))
+    found = set(network.layout.padding)
+    for step in steps_of(loss):
+        if hasattr(step, "_saved_padding_idx"):
+            table = getattr(step.next_functions[0][0], "variable", ())
+            if id(table) in names and 0 <= step._saved_padding_idx < len(table):
+                found.add((names[id(table)], step._saved_padding_idx))
+    return found
+
+
+def _check_leaves_original(network: Network, sample: AnyExamples, original: nn.Module) -> None:
+    with network.keeping(list(original.parameters())):
+        reached = weights_in(trial_loss(network, sample))
+    for name, weight in original.named_parameters():
+        if id(weight) in reached:
+            raise InputError(
+                f"The loss uses {name} of the model that you gave, but a run trains a copy, so the "
+                "term would be lost. Write an fl_dp.Task, whose loss(model, batch) gets the copy."
+            )

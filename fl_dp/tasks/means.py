@@ -1,0 +1,79 @@
+"""The mean loss of a whole set, from its batches."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, nll_loss
+from torch.overrides import TorchFunctionMode
+
+_SIGNATURES = {function: signature(function) for function in (cross_entropy, nll_loss)}
+# Each takes one more pass of the loss. More terms than this are taken as one.
+_MOST_TERMS_APART = 4
+
+
+class MeanLoss:
+    """What the loss would give with the whole set as one batch, and so in any order.
+
+    torch's cross-entropy divides by the weights of the labels that it counts, and not by the number
+    of examples. So each such term of a loss is averaged by its own divisors.
+    """
+
+    def __init__(self) -> None:
+        # By term, with None for the rest of the loss.
+        self._sums: dict[int | None, float] = defaultdict(float)
+        self._divisors: dict[int | None, float] = defaultdict(float)
+
+    def add(self, loss: Callable[[], Tensor], examples: int) -> None:
+        """`loss` gives that of one batch, and may be called again."""
+        with _Terms() as seen:
+            whole = rest = float(loss())
+        terms = range(len(seen.divisors))
+        groups = [[term] for term in terms] if len(terms) <= _MOST_TERMS_APART else [[*terms]]
+        for group in groups:
+            with _Terms(left_out=group):
+                part = whole if seen.values == [whole] else whole - float(loss())
+            self._include(group[0], part, sum(seen.divisors[term] for term in group))
+            rest -= part
+        self._include(None, rest, examples)
+
+    def value(self) -> float:
+        counted = [term for term, divisor in self._divisors.items() if divisor]
+        if counted == [None] and len(self._divisors) > 1 and not self._sums[None]:
+            # No label counts.
+            return torch.nan
+        return sum(self._sums[term] / self._divisors[term] for term in counted)
+
+    def _include(self, term: int | None, mean: float, divisor: float) -> None:
+        self._sums[term] += mean * divisor
+        self._divisors[term] += divisor
+
+
+class _Terms(TorchFunctionMode):
+    """Notes the divisor of each mean cross-entropy. One that is `left_out`, or of nothing, is 0."""
+
+    def __init__(self, left_out: Collection[int] = ()) -> None:
+        self._left_out = left_out
+        self.divisors: list[float] = []
+        self.values: list[float] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is not cross_entropy and function is not nll_loss:
+            return result
+        given = _SIGNATURES[function].bind(*args, **kwargs or {})
+        given.apply_defaults()
+        labels, weights = given.arguments["target"], given.arguments["weight"]
+        if given.arguments["reduction"] != "mean" or labels.is_floating_point():
+            return result
+        counted = labels[labels != given.arguments["ignore_index"]].long()
+        divisor = len(counted) if weights is None else float(weights[counted].double().sum())
+        self.divisors.append(divisor)
+        self.values.append(float(result) if divisor else 0)
+        is_left_out = len(self.divisors) - 1 in self._left_out
+        return torch.zeros_like(result) if is_left_out or not divisor else result
