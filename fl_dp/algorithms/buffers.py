@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fl_dp.learning.layout import Layout
+from fl_dp.learning.layout import MEAN, VARIANCE, Arrays, Layout
 from fl_dp.privacy.plan import PrivacyPlan
 
 # The norm that buffers may always have, beside 1 for the weights.
@@ -48,13 +48,20 @@ def weights_first(
     return cut
 
 
+def with_positive_variances(layout: Layout, noised: Arrays) -> Arrays:
+    """For a server that would only average them."""
+    places, vector = layout.places_of(VARIANCE), layout.flatten(noised)
+    vector[places] = _above(vector[places], 0)
+    return layout.with_values(noised, vector)
+
+
 class RunningStatistics:
     """Each has a gain, which doubles while its steps keep their sign, as in Rprop."""
 
     def __init__(self, plan: PrivacyPlan, layout: Layout) -> None:
         self._plan = plan
-        self._places = layout.places_of(("running_mean", "running_var"))
-        self._is_variance = torch.isin(self._places, layout.places_of(("running_var",)))
+        self._places = layout.places_of(MEAN, VARIANCE)
+        self._is_variance = torch.isin(self._places, layout.places_of(VARIANCE))
         # Each has the sign of its latest step.
         self._gains = torch.zeros(len(self._places), dtype=torch.float64)
 
@@ -70,9 +77,7 @@ class RunningStatistics:
         gains = doubled.where(goes_on & _clips_updates(self._plan), 1)
         self._gains = gains * step.sign()
         values = plain + (gains - 1) * step
-        # A variance near zero multiplies its channel by a figure that is all noise.
-        variances = values.maximum(_KEPT * plain).clamp(min=noise)
-        variances = variances.where(variances > 0, _LEAST_VARIANCE)
+        variances = _above(values.maximum(_KEPT * plain), noise)
         stepped[self._places] = variances.where(self._is_variance, values).to(stepped)
 
     def state(self) -> dict[str, Any]:
@@ -80,6 +85,12 @@ class RunningStatistics:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._gains = state.get("gains", torch.zeros_like(self._gains))
+
+
+def _above(variances: Tensor, least: float) -> Tensor:
+    """One near zero would multiply its channel by a figure that is all noise."""
+    variances = variances.clamp(min=least)
+    return variances.where(variances > 0, _LEAST_VARIANCE)
 
 
 def _clips_updates(plan: PrivacyPlan) -> bool:

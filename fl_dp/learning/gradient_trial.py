@@ -168,7 +168,9 @@ def _is_zeroed_on_purpose(network: Network, loss: Tensor) -> bool:
     products = (step for step in steps_of(loss) if step.name().startswith("MulBackward"))
     # Read raw, since unpacking a saved tensor may run a checkpoint again.
     factors = (getattr(getattr(step, "_raw_saved_other", None), "data", None) for step in products)
-    return any(isinstance(each, Tensor) and not each.dim() and each.tolist() == 0 for each in factors)
+    return any(
+        isinstance(each, Tensor) and not each.dim() and each.tolist() == 0 for each in factors
+    )
 
 
 def _padding_in(network: Network, loss: Tensor) -> set[tuple[str, int]]:

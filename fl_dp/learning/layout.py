@@ -18,6 +18,7 @@ from fl_dp.errors import InputError
 Arrays = list[NDArray[Any]]
 # Each is the name of a released tensor, and one of its rows.
 Rows = tuple[tuple[str, int], ...]
+MEAN, VARIANCE = "running_mean", "running_var"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Slot:
     shape: tuple[int, ...]
     entries: tuple[int, ...]
     is_buffer: bool
+    # `MEAN` or `VARIANCE`, for a running statistic of a normalisation.
+    statistic: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,8 @@ class Layout:
                     "finetune.freeze."
                 )
             is_buffer = id(tensor) not in parameters
-            slots.append(Slot(name, tuple(tensor.shape), tuple(entries), is_buffer))
+            statistic = _statistic_named(name) if is_buffer else None
+            slots.append(Slot(name, tuple(tensor.shape), tuple(entries), is_buffer, statistic))
         if all(slot.is_buffer for slot in slots):
             raise InputError("model has no parameter left to train. Check finetune.freeze.")
         shapes = tuple(tuple(tensor.shape) for tensor in state.values())
@@ -88,7 +92,7 @@ class Layout:
     def of_arrays(
         cls, names: Sequence[str], arrays: Arrays, freeze: Sequence[str] = ()
     ) -> "Layout":
-        """For weights without their module, where only a name can tell of a buffer."""
+        """For weights without their module, where only names or shapes can tell of a buffer."""
         frozen = {name for pattern in freeze for name in _matches(pattern, names)}
         slots = []
         for entry, (name, array) in enumerate(zip(names, arrays, strict=True)):
@@ -99,8 +103,8 @@ class Layout:
                     f"The array {name!r} is not of finite floats of up to 64 bits. If it is a "
                     "constant, add it to finetune.freeze."
                 )
-            is_buffer = name.endswith(("running_mean", "running_var"))
-            slots.append(Slot(name, array.shape, (entry,), is_buffer))
+            statistic = _statistic_at(arrays, entry) if name.isdecimal() else _statistic_named(name)
+            slots.append(Slot(name, array.shape, (entry,), bool(statistic), statistic))
         if all(slot.is_buffer for slot in slots):
             raise InputError(
                 "The model has no array of floats left to train. Check the types of its arrays, "
@@ -136,13 +140,13 @@ class Layout:
         wanted = np.repeat([not slot.is_buffer for slot in self.slots], self.sizes)
         return torch.from_numpy(np.flatnonzero(wanted))
 
-    def places_of(self, endings: tuple[str, ...]) -> Tensor:
-        """Where the flat vector holds the buffers whose names end so."""
+    def places_of(self, *statistics: str) -> Tensor:
+        """Where the flat vector holds such running statistics."""
         ends = np.cumsum(self.sizes).tolist()
         found = [
             torch.arange(end - size, end)
             for slot, size, end in zip(self.slots, self.sizes, ends, strict=True)
-            if slot.is_buffer and slot.name.endswith(endings)
+            if slot.statistic in statistics
         ]
         return torch.cat([torch.arange(0), *found])
 
@@ -197,6 +201,25 @@ def kind_of(layer: nn.Module) -> Any:
     """Its class or, for one of torch's that has been scripted, the class that it had."""
     is_scripted = isinstance(layer, torch.jit.ScriptModule)
     return getattr(nn, str(layer.original_name), nn.Module) if is_scripted else type(layer)
+
+
+def _statistic_named(name: str) -> str | None:
+    return next((statistic for statistic in (MEAN, VARIANCE) if name.endswith(statistic)), None)
+
+
+def _statistic_at(arrays: Arrays, place: int) -> str | None:
+    """In a list, torch's BatchNorm is a scale and a shift, a mean, a variance and a counter.
+
+    The first two may be absent. A server's arithmetic may have made a float of the last.
+    """
+    for statistic, end in ((MEAN, place + 2), (VARIANCE, place + 1)):
+        if end >= len(arrays) or arrays[end].shape:
+            continue
+        variance, count = arrays[end - 1], 2 if arrays[end].dtype.kind == "i" else 4
+        forms = [(array.shape, array.dtype.kind) for array in arrays[:end][-count:]]
+        if forms == [((variance.size,), "f")] * count and (variance > 0).all():
+            return statistic
+    return None
 
 
 def _padding_rows(model: nn.Module) -> dict[int, int | None]:

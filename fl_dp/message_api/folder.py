@@ -61,7 +61,7 @@ def result_record(
 
 @uninterrupted()
 def write_run(session: Session, record: dict[str, Any], folder: Path) -> None:
-    arrays = session.model.to_numpy_ndarrays()
+    arrays = session.form.typed(session.aggregator.final_model())
     with replacing(folder / MODEL) as file:
         tensor_files.save(session.form.layout.state_dict(arrays), file)
     MetricsFile(folder).update(session.rows)

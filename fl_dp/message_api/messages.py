@@ -14,8 +14,6 @@ from fl_dp.message_api.weights import Form
 OWN = "fl-dp"
 # In a request: the server's terms, and in a greeting the sizes of the released tensors.
 TERMS, SIZES = "terms", "sizes"
-# In a request for a model with BatchNorm: `Steps.limit`.
-LIMIT = "statistics_limit"
 # In a reply.
 SEAL, CLIENT = "seal", "client"
 # The names that Flower's own strategies use.

@@ -5,11 +5,11 @@ import json
 import logging
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
+from fl_dp.algorithms.buffers import weights_first, with_positive_variances
 from fl_dp.config.compose import Overrides
 from fl_dp.core.protocol import WITHIN_BOUND, Reply, Request, Scalar
 from fl_dp.core.standby import contained, release_or
@@ -28,7 +28,6 @@ from fl_dp.flower.unstable import (
 )
 from fl_dp.learning.layout import Arrays
 from fl_dp.message_api import legacy, messages
-from fl_dp.message_api.batch_norm import Statistics, Steps
 from fl_dp.message_api.budget import spent_in
 from fl_dp.message_api.terms import app_config, disagreement, lone_plan, seal, securely, terms_of
 from fl_dp.message_api.weights import Form
@@ -102,7 +101,6 @@ class PrivacyMod:
             form = Form.of(list(received), start, self._config.finetune.freeze)
             plan = self._agreed_plan(form.layout.sizes, told, policy)
             asked = legacy.request_in(message) if older_server else _request(message, told, plan)
-            steps = _steps(Statistics.of(form.layout, start, plan), start, asked, told)
             inner = messages.handlers_copy(message)
             if older_client and not older_server:
                 legacy.add_fit_ins(inner.content, key)
@@ -115,13 +113,15 @@ class PrivacyMod:
 
             def records(trained: Arrays, examples: int) -> RecordDict:
                 stream = plan.stream(f"noise{again}", client, request.round)
-                reply = _release(plan, steps, trained, stream)
-                if not told:
-                    reply = reply._replace(arrays=steps.applied(reply.arrays))
+                reply = _release(plan, request, form, start, trained, stream)
+                if plan.client_noise and not told:
+                    reply = reply._replace(
+                        arrays=with_positive_variances(form.layout, reply.arrays)
+                    )
                 reply = reply if plan.private else reply._replace(weight=examples)
                 if older_server:
                     return legacy.fit_result(form.record(reply.arrays), reply.weight)
-                sealed = seal(plan, request.run, request.round, steps.terms)
+                sealed = seal(plan, request.run, request.round)
                 return messages.release_records(reply, form, key, sealed)
 
             return release_or(
@@ -217,21 +217,14 @@ def _trained(reply: Message, key: str, form: Form, start: Arrays) -> tuple[Array
     return trained, next((count for count in counts if type(count) is int), 1)
 
 
-def _steps(
-    statistics: Statistics, start: Arrays, request: Request | None, told: dict[str, Any]
-) -> Steps:
-    """`PrivateStrategy` sets their limit, and applies them itself, once they are averaged."""
-    limit = told.get(messages.LIMIT)
-    if told and not limit:
-        statistics = replace(statistics, variances={})
-    bound = request.clipping_norm if request and statistics.plan.dp.adaptive.enabled else None
-    return statistics.steps(start, bound, averaged=False, limit=limit)
-
-
-def _release(plan: PrivacyPlan, steps: Steps, trained: Arrays, stream: Stream) -> Reply:
-    layout, adaptive, start = steps.statistics.layout, plan.dp.adaptive.enabled, steps.origin
-    flat = layout.flatten(start), layout.flatten(steps.taken(trained))
-    release = privatise(plan, *flat, stream, steps.clipper.bound)
+def _release(
+    plan: PrivacyPlan, request: Request, form: Form, start: Arrays, trained: Arrays, stream: Stream
+) -> Reply:
+    layout, adaptive = form.layout, plan.dp.adaptive.enabled
+    bound = request.clipping_norm if adaptive else None
+    before = layout.flatten(start)
+    after = weights_first(plan, layout, before, layout.flatten(trained), bound)
+    release = privatise(plan, before, after, stream, bound)
     if not release.clipped.finite:
         _log.error("The handler's update is not finite, so this round's update is zero.")
     metrics: dict[str, Scalar] = {}

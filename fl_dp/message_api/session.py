@@ -16,9 +16,7 @@ from fl_dp.core.simulated import drops_out
 from fl_dp.deployment.replies import by_node, refusal_in
 from fl_dp.deployment.roster import Roster
 from fl_dp.errors import InputError, RunError, cause_of, warn
-from fl_dp.learning.layout import Arrays
 from fl_dp.message_api import messages
-from fl_dp.message_api.batch_norm import Statistics
 from fl_dp.message_api.enrolment import connected_count, greet
 from fl_dp.message_api.terms import agreed_noise, app_plan, seal, terms_of
 from fl_dp.message_api.weights import Form
@@ -51,11 +49,7 @@ class Session:
         algorithm, noise = requested_algorithm(config), agreed_noise(config, layout.sizes)
         self.plan = plan = app_plan(self.config, layout.sizes, count, noise)
         self.warnings += warnings_for(plan) + noise_advice(self.config, plan, can_mask=False)
-        self._statistics = Statistics.of(layout, arrays, plan)
-        # The aggregator sees steps in place of BatchNorm's statistics, which only `arrays` has.
-        layout = self._statistics.layout_of_steps
         self.aggregator = Aggregator(plan, config.server, layout, arrays, algorithm)
-        self._set_model(arrays)
         self.roster = Roster(grid, timeout)
         self.rows: list[Row] = []
         self.attendance: list[Attendance] = []
@@ -73,7 +67,7 @@ class Session:
         self.forfeit_open_round()
         self._opened_at, roster = time.perf_counter(), self.roster
         try:
-            self._set_model(self.form.exactly(model))
+            self.aggregator.set_model(self.form.exactly(model))
         except InputError as error:
             raise InputError(f"The model cannot change its form during a run: {error}") from None
         self._check_precision()
@@ -94,8 +88,6 @@ class Session:
                 nodes.append(roster.nodes[client])
         told: dict[str, Any] = current.request.as_config()
         told.pop("state", None)
-        if self._statistics.variances:
-            told[messages.LIMIT] = self._steps.limit
         return nodes, ConfigRecord(told | {messages.TERMS: json.dumps(self._terms)})
 
     def close(self, asked: list[Message], received: list[Message], key: str) -> Round:
@@ -104,7 +96,7 @@ class Session:
         clients = {roster.nodes[client]: client for client in current.cohort}
         replies = by_node(asked, received)
         roster.hear(replies)
-        sealed = seal(self.plan, current.request.run, current.request.round, self._steps.terms)
+        sealed = seal(self.plan, current.request.run, current.request.round)
         for other in () if self.plan.server_adds_noise else received:
             node = other.metadata.src_node_id
             # A message that was sent again has had another release, with new noise.
@@ -121,10 +113,10 @@ class Session:
                 aggregator.charge_unanswered(clients[node])
         aggregator.finish_round()
         # The next update is measured from what the nodes are really sent.
-        typed = self.form.typed(self._steps.applied(aggregator.arrays))
+        typed = self.form.typed(aggregator.arrays)
         if not self.form.layout.flatten(typed).isfinite().all():
             raise RunError("The global model overflowed its types. Lower the noise or server.lr.")
-        self._set_model(typed)
+        aggregator.set_model(typed)
         self._note(current)
         return current
 
@@ -141,19 +133,8 @@ class Session:
 
     @property
     def model(self) -> ArrayRecord:
-        """What is evaluated and saved: the global model, or its running average.
-
-        BatchNorm's statistics are the latest, as in torch's `AveragedModel`.
-        """
-        arrays = list(self.aggregator.final_model())
-        for place in self._statistics.variances:
-            arrays[place] = self.arrays[place]
-        return self.form.record(arrays)
-
-    def _set_model(self, arrays: Arrays) -> None:
-        self.arrays = arrays
-        self._steps = self._statistics.steps(arrays, self.aggregator.clipping_norm, averaged=True)
-        self.aggregator.set_model(self._steps.origin)
+        """What is evaluated and saved: the global model, or its running average."""
+        return self.form.record(self.aggregator.final_model())
 
     def _check_precision(self) -> None:
         """Each round, as weights grow: rounding can undo the noise that a node hides in."""

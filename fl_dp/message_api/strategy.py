@@ -143,7 +143,7 @@ class PrivateStrategy(Strategy):
         session.close(asked, list(replies), self._array_key)
         row = session.rows[-1]
         spent = {key: row[key] for key in ("epsilon_server", "epsilon_public") if row[key]}
-        return session.form.record(session.arrays), MetricRecord(spent)
+        return session.form.record(session.aggregator.arrays), MetricRecord(spent)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

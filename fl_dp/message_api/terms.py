@@ -142,9 +142,6 @@ def _accepts(key: str, own: Any, asked: Any) -> bool:
     return key == "dp.secure_rng" and own is True
 
 
-def seal(plan: PrivacyPlan, run: str, round_number: int, steps: Sequence[float] = ()) -> str:
-    """What a reply carries to show that a mod made it, under this plan and for this round.
-
-    `steps` are the terms on which it holds BatchNorm's statistics.
-    """
-    return hashlib.sha256(json.dumps([plan.digest, run, round_number, *steps]).encode()).hexdigest()
+def seal(plan: PrivacyPlan, run: str, round_number: int) -> str:
+    """What a reply carries to show that a mod made it, under this plan and for this round."""
+    return hashlib.sha256(json.dumps([plan.digest, run, round_number]).encode()).hexdigest()

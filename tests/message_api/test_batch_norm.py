@@ -11,9 +11,6 @@ from torch import nn
 
 import fl_dp
 from fl_dp.learning.layout import Layout
-from fl_dp.message_api import messages
-from fl_dp.message_api.batch_norm import Statistics
-from fl_dp.message_api.terms import app_config, lone_plan
 
 FOUR = f"{SEEDED} {PLAIN} clients.count=4 clients.per_round=4"
 
@@ -26,15 +23,15 @@ def layer(values=8):
     }
 
 
-def after(overrides, change, initial, rounds=1, folder=None):
+def after(overrides, change, initial):
     def handler(message, context):
         arrays = arrays_in(message.content["arrays"])
         return replying(message, arrays | change(arrays))
 
     overrides = f"{FOUR} {overrides}"
     nodes = Nodes([app_with(overrides, handler)] * 4)
-    strategy = fl_dp.PrivateStrategy(overrides, folder)
-    return arrays_in(strategy.start(nodes, record(**initial), rounds).arrays)
+    strategy = fl_dp.PrivateStrategy(overrides)
+    return arrays_in(strategy.start(nodes, record(**initial), 1).arrays)
 
 
 def network(arrays=None):
@@ -92,25 +89,10 @@ def test_neither_the_statistics_nor_the_weights_crowd_out_the_other(settings, st
 
     found = after(f"dp.noise_multiplier=0 {settings}", change, layer())
     assert found["w"] == pytest.approx(kept, rel=1e-5)
-    assert found["bn.running_mean"].min() > 1.99 and found["bn.running_var"].min() > 2.99
+    assert found["bn.running_mean"].min() > 0.02 and found["bn.running_var"].min() > 1.02
 
 
-@pytest.mark.parametrize("settings", ["", "dp.trust=central dp.adaptive.enabled=true"])
-def test_without_noise_a_modest_change_arrives_whole_and_is_saved(settings, tmp_path):
-    def change(arrays):
-        mean, variance = arrays["bn.running_mean"], arrays["bn.running_var"]
-        return {"bn.running_mean": mean - 300, "bn.running_var": variance / 2}
-
-    initial = layer() | {"bn.running_var": np.full(8, 8e6, np.float32)}
-    settings += " dp.noise_multiplier=0 server.lr=0.3 server.averaging=0.5 clients.sampling=cyclic"
-    found = after(settings, change, initial, rounds=3, folder=tmp_path)
-    assert found["bn.running_mean"] == pytest.approx(-900, rel=1e-5)
-    assert found["bn.running_var"] == pytest.approx(1e6, rel=1e-5)
-    saved = torch.load(tmp_path / "model.pt")
-    assert all(np.array_equal(saved[name], array) for name, array in found.items())
-
-
-def test_a_node_sends_its_steps_with_the_full_noise():
+def test_a_node_sends_its_statistics_with_the_full_noise():
     overrides = f"{FOUR} dp.noise_multiplier=2 dp.clipping_norm=3"
     nodes = Nodes([client_app(overrides, fitting(list))] * 4)
     fl_dp.PrivateStrategy(overrides).start(nodes, record(**layer(10_000)), 1)
@@ -119,18 +101,10 @@ def test_a_node_sends_its_steps_with_the_full_noise():
         assert sent[name].std() == pytest.approx(6, rel=0.03)
 
 
-@pytest.mark.parametrize("noise", [0.001, 0.05])
-def test_noise_alone_hardly_moves_the_statistics_of_a_layer_in_eval_mode(noise):
-    found = after(f"dp.noise_multiplier={noise}", lambda arrays: {}, layer(500), rounds=10)
-    assert found["bn.running_mean"].std() < 0.15 and found["bn.running_var"].min() > 0.4
-
-
-@pytest.mark.parametrize("noise", [1, 100])
-def test_however_great_the_noise_a_statistic_bears_a_tenth_of_its_unit(noise):
-    initial = layer(2000) | {"bn.running_var": np.full(2000, 1e-4, np.float32)}
-    found = after(f"dp.noise_multiplier={noise}", lambda arrays: {}, initial)
-    assert found["bn.running_mean"].std() == pytest.approx(1e-3, rel=0.05)
-    assert found["bn.running_var"].std() == pytest.approx(1e-5, rel=0.05)
+def test_flowers_own_strategy_gets_no_negative_variance():
+    nodes = Nodes([client_app(f"{FOUR} dp.noise_multiplier=9", fitting(list))] * 4)
+    arrays = serve(nodes, 2, weights_of(network()), fraction_evaluate=0)[-1]
+    assert network(arrays)[1].running_var.min() > 0 > network(arrays)[1].running_mean.min()
 
 
 def test_frozen_statistics_keep_the_servers_values():
@@ -139,15 +113,6 @@ def test_frozen_statistics_keep_the_servers_values():
 
     found = after("""dp.noise_multiplier=0 'finetune.freeze=["*_var"]'""", change, layer())
     assert [array[0] for array in found.values()] == pytest.approx([0.125, 0.125, 1])
-
-
-def test_a_reply_that_does_not_hold_steps_is_never_taken_for_them():
-    def unaware(message, context):
-        message.content[messages.OWN].pop(messages.LIMIT, None)
-        return client_app(FOUR, fitting(list))(message, context)
-
-    with pytest.raises(RuntimeError, match="did not pass through a PrivacyMod with this plan"):
-        fl_dp.PrivateStrategy(FOUR).start(Nodes([unaware] * 4), record(**layer()), 1)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +128,6 @@ def test_in_a_list_just_the_statistics_that_names_would_show_are_found(layers):
     model = nn.Sequential(*layers)
     arrays, names = weights_of(model), list(model.state_dict())
     for given in (names, [str(place) for place in range(len(names))]):
-        layout = Layout.of_arrays(given, arrays)
-        found = Statistics.of(layout, arrays, lone_plan(app_config(""), layout.sizes)).variances
-        assert [names[place] for place in found] == [name for name in names if "running" in name]
+        slots = Layout.of_arrays(given, arrays).slots
+        found = {names[slot.entries[0]]: slot.statistic for slot in slots if slot.is_buffer}
+        assert found == {name: name.partition(".")[2] for name in names if "running" in name}

@@ -34,7 +34,7 @@ def model_and_data():
     generator = torch.Generator().manual_seed(0)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4), nn.Tanh(), nn.Linear(4, 2))
+        model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
     clients = {
         str(client): torch.utils.data.TensorDataset(
             torch.randn(4 + client, 5, generator=generator), torch.arange(4 + client) % 2

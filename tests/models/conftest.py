@@ -16,7 +16,7 @@ def _seeded():
 
 @pytest.fixture
 def one_step(run):
-    """A run of one full batch, which must move the weights as `backward` on `loss_of(model)` does."""
+    """A run of one batch, which must move the weights as `backward` on `loss_of(model)` does."""
 
     def checked(model, rows, loss_of, way="none", more="", **given):
         plain = copy.deepcopy(model).train()

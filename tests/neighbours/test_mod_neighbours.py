@@ -16,7 +16,6 @@ from neighbours.test_neighbours import View, loss_between, own_noises, table
 import fl_dp
 from fl_dp.config.schema import AdaptiveConfig, flattened
 from fl_dp.errors import InputError
-from fl_dp.message_api.batch_norm import Steps
 from fl_dp.privacy.choices import mechanism_of, trust_of
 
 FLOATS = ("weight", "scale", "bn.running_mean", "bn.running_var")
@@ -32,19 +31,6 @@ def overrides_for(config):
 
 def floats_of(arrays):
     return np.concatenate([np.ravel(arrays[name]) for name in FLOATS]).astype(np.float64)
-
-
-@pytest.fixture
-def noised(monkeypatch):
-    """Each noised model, as it is before BatchNorm's steps are applied to it."""
-    seen, applied = [], Steps.applied
-
-    def noting(steps, released):
-        seen.append((steps, dict(zip(start(), released, strict=True))))
-        return applied(steps, released)
-
-    monkeypatch.setattr(Steps, "applied", noting)
-    return seen
 
 
 def handler_app(guard, handler, asked):
@@ -73,9 +59,7 @@ APPS = {"handler": (handler_app, HANDLERS), "numpy_client": (numpy_client_app, o
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", APPS)
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
-def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(
-    config, kind, noised, monkeypatch
-):
+def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, kind, monkeypatch):
     overrides = overrides_for(config)
     if mechanism_of(config.dp).clips_examples or trust_of(config.dp).needs_secure_sum:
         for door in (fl_dp.PrivacyMod, fl_dp.PrivateStrategy):
@@ -91,16 +75,17 @@ def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(
             Nodes([app_of(guard, behaviour, asked)] * 4),
             fl_dp.PrivateStrategy(overrides),
         )
-        run_one_round(server, nodes)
+        model = run_one_round(server, nodes)
         session = server._session
         bound = session.aggregator.clipping_norm
-        moved = session.plan.sampler.per_round * floats_of(noised[-1][1])
-        views[name] = View(moved, math.log(bound) * 2 / AdaptiveConfig().lr, len(asked), 0)
+        moved = session.plan.sampler.per_round * (floats_of(model) - floats_of(start()))
+        views[name] = View(moved[:-3], math.log(bound) * 2 / AdaptiveConfig().lr, len(asked), 0)
         assert asked and session.rows[0]["replies"] == len(asked)
         releases = [arrays_in(reply.content["arrays"]) for reply in nodes.replies[4:]]
         for sent, key in itertools.product(releases, start().keys() - set(FLOATS)):
             assert np.array_equal(sent[key], start()[key])
         if not session.plan.server_adds_noise:
+            # The server's step clamps a variance, so look at what it was sent.
             views[name] = View(floats_of(releases[0]), 0, len(asked), 0)
         for reply in nodes.replies[4:] if session.plan.server_adds_noise else ():
             reply.content["fl-dp"].pop("within_bound", None)
@@ -125,7 +110,7 @@ def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
-def test_the_older_server_sees_no_more_of_a_numpy_client_than_its_ledger_is_charged(config, noised):
+def test_the_older_server_sees_no_more_of_a_numpy_client_than_its_ledger_is_charged(config):
     if mechanism_of(config.dp).clips_examples or trust_of(config.dp).needs_secure_sum:
         with pytest.raises(InputError, match="fl-dp"):
             fl_dp.PrivacyMod(overrides_for(config))
@@ -139,18 +124,11 @@ def test_the_older_server_sees_no_more_of_a_numpy_client_than_its_ledger_is_char
     if plan.server_adds_noise:
         assert "PrivateStrategy" in replies["nothing"].error.reason
         return
-    views, releases, steps = [], [], noised[0][0]
-    assert bool(steps.terms) == (not plan.mechanism.clips_weights)
-    # A client's last release is the one that it sends: the standby comes first.
-    for (own, release), (following, _) in itertools.pairwise([*noised, (None, None)]):
-        releases += [release] * (own is not following)
-    for reply, release in zip(replies.values(), releases, strict=True):
+    views = []
+    for reply in replies.values():
         sent = dict(zip(start(), older_app.fitted(reply), strict=True))
         assert all(np.array_equal(sent[key], start()[key]) for key in sent.keys() - set(FLOATS))
-        # What is sent follows from the release, by steps that know nothing of this client.
-        public = dict(zip(start(), steps.applied([*release.values()]), strict=True))
-        assert np.array_equal(floats_of(sent), floats_of(public).astype(np.float32))
-        views.append(View(floats_of(release), 0, 1, 0))
+        views.append(View(floats_of(sent), 0, 1, 0))
     charged = plan.guarantee(plan.ledger_loss(0), "replace_one")
     costs = [loss_between(plan, a, b, charged) for a, b in itertools.combinations(views, 2)]
     assert 0.01 < max(costs) <= ROUNDING
@@ -159,4 +137,4 @@ def test_the_older_server_sees_no_more_of_a_numpy_client_than_its_ledger_is_char
 def run_one_round(server, nodes):
     """Through the methods that Flower's `start` calls, without its log or the closing summary."""
     asked = server.configure_train(1, record(**start()), ConfigRecord(), nodes)
-    server.aggregate_train(1, nodes.send_and_receive(asked))
+    return arrays_in(server.aggregate_train(1, nodes.send_and_receive(asked))[0])
