@@ -1,6 +1,6 @@
 """Files that are either whole or absent, and files that a kill can only cut short.
 
-Most hold scores, diagnostics or figures from the data, so only their owner reads them.
+Most hold scores, diagnostics or figures from the data, so by default only their owner reads them.
 """
 
 import fcntl
@@ -9,10 +9,16 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 OWNER_ONLY = 0o600
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` raises for a file whose name only begins with a tilde."""
+    return Path(os.path.expanduser(path))
 
 
 def owner_only(name: str, flags: int) -> int:
@@ -21,10 +27,11 @@ def owner_only(name: str, flags: int) -> int:
 
 
 def share(folder: Path) -> None:
-    """Let whoever may read `folder` read the files in it."""
+    """Let whoever may read `folder` read the files in it, as far as the umask allows."""
+    os.umask(umask := os.umask(0o077))
     for path in folder.rglob("*"):
         if path.is_file():
-            path.chmod(folder.stat().st_mode & 0o666)
+            path.chmod(folder.stat().st_mode & 0o666 & ~umask)
 
 
 def flush_to_drive(descriptor: int) -> None:
@@ -40,6 +47,12 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
 
 
+def set_aside(path: Path) -> Path:
+    """For a file that may hold the user's changes, and must make way."""
+    names = (f"{path.name}.old{number or ''}" for number in count())
+    return path.rename(next(p for p in map(path.with_name, names) if not os.path.lexists(p)))
+
+
 def remove_drafts(path: Path) -> None:
     """Those that a killed process left."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}.tmp"):
@@ -47,13 +60,17 @@ def remove_drafts(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once written, with no right that `path` lacked."""
+def replacing(path: Path, *, secret: bool = True) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once written, with no right that `path` lacked.
+
+    Only its owner can read a `secret` one.
+    """
     draft = draft_of(path)
     try:
-        with open(draft, "xb", opener=owner_only) as file:
-            if path.exists() and (rights := path.stat().st_mode & OWNER_ONLY) != OWNER_ONLY:
-                draft.chmod(rights)
+        with open(draft, "xb", opener=owner_only if secret else None) as file:
+            rights = draft.stat().st_mode
+            if path.exists() and rights & ~path.stat().st_mode & 0o777:
+                draft.chmod(rights & path.stat().st_mode & 0o777)
             yield file
             file.flush()
             flush_to_drive(file.fileno())

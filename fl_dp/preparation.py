@@ -277,6 +277,12 @@ def _data(
             raise InputError("test_data was given without train_data. Give both, or neither.")
         labels_as = task if isinstance(task, str) else task.labels_as
         return load_data(config.data, labels_as, pictures=base is not None and base.takes_images)
+    if config.data.client and "clients" not in given.roles():
+        raise InputError(
+            f"data.client={config.data.client} names a column of a file, and would not keep one "
+            "client's examples together here. Give train_data as a mapping from each client to its "
+            "examples."
+        )
     built_in = sizes_model(config, given.model)
     needs_labels = built_in or config.partition.name in ("dirichlet", "shards")
     if task == "auto" and config.data.classes:

@@ -22,7 +22,7 @@ _NEARLY = 1 - 1e-5
 _HELD_BACK = 0.1
 # In standard deviations of the noise: a step that is no chance, and the least variance.
 _DEVIATIONS = 2
-_GREATEST_GAIN = 2.0**20
+_GREATEST_GAIN, _GREATEST_NORM = 2.0**30, 1e100
 # Of a variance, what a gain must leave; and what one becomes that is not positive.
 _KEPT, _LEAST_VARIANCE = 0.7, 1e-3
 
@@ -41,9 +41,14 @@ def weights_first(
     of_buffers = float(change.norm(order))
     left = bound * (1 - min(of_weights / bound, 1) ** order) ** (1 / order)
     allowed = max(_NEARLY * left, _SHARE * of_weights)
-    if not allowed < of_buffers < math.inf:
+    if not allowed < of_buffers < math.inf or not allowed < _GREATEST_NORM:
         return trained
-    cut = start.add(change, alpha=allowed / of_buffers).to(trained.dtype)
+    # Cut value by value. Scaled together, one huge variance would leave the others nothing.
+    powers = change[change != 0].abs().pow(order).sort().values
+    below = torch.cat([powers.new_zeros(1), powers[:-1].cumsum(0)])
+    counts = torch.arange(len(powers), 0, -1, device=powers.device)
+    most = float(((allowed**order - below) / counts).max()) ** (1 / order)
+    cut = (start + change.clamp(-most, most)).to(trained.dtype)
     cut[weights] = trained[weights]
     return cut
 

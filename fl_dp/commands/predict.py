@@ -2,15 +2,17 @@
 
 import csv
 import re
+import stat
 import sys
 import warnings
 from pathlib import Path
 
-from fl_dp.atomic import write_text
+from fl_dp.atomic import expanded, write_text
 from fl_dp.commands.options import command_parser
 from fl_dp.errors import InputError, warn
 
-_ANSWER = re.compile(r"(?s)prediction|(prediction|probability)_.*|output_\d+|perplexity|tokens")
+# The header for any classifier.
+_OF_CLASSES = re.compile(r"(file\0)?prediction(\0probability_[^\0]*){2,}")
 
 
 def main(arguments: list[str]) -> int:
@@ -28,9 +30,9 @@ def main(arguments: list[str]) -> int:
             help=f"imports and calls this to build your own {group}, such as my_file.make_{group}",
         )
     options = parser.parse_args(arguments)
-    output = options.output and options.output.expanduser()
+    output = options.output and expanded(options.output)
     if output is not None:
-        _check_output(output, options.file.expanduser())
+        _check_output(output, expanded(options.file))
 
     from fl_dp.data.keys import listed
     from fl_dp.handover.answers import as_csv
@@ -48,6 +50,7 @@ def main(arguments: list[str]) -> int:
     if output is None:
         sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
         return 0
+    _check_is_own(output, list(table.columns))
     try:
         write_text(output.resolve(), text)
     except OSError as error:
@@ -67,19 +70,20 @@ def _check_output(output: Path, source: Path) -> None:
     kept = (path for path in sources if path.exists())
     if output.exists() and any(map(output.samefile, kept)):
         raise InputError(f"--output={output} would overwrite an input. Choose another name.")
-    if output.exists() and not _holds_only_predictions(output):
-        raise InputError(
-            f"--output={output} holds something else than predictions as fl-dp wrote them. Move it "
-            "away, or choose another name."
-        )
 
 
-def _holds_only_predictions(path: Path) -> bool:
-    """An empty file counts, as `mktemp` makes one."""
+def _check_is_own(output: Path, columns: list[str]) -> None:
+    """It must be empty, as `mktemp` makes one, or have the columns that fl-dp gives."""
     try:
-        with path.open(encoding="utf-8", newline="") as file:
-            names = next(csv.reader(file), None)
+        with output.open(encoding="utf-8", newline="") as file:
+            names = next(csv.reader(file), columns)
+    except FileNotFoundError:
+        return
     except (OSError, ValueError, csv.Error):
-        return False
-    answers = [name for name in names or () if name != "file"]
-    return names is None or (bool(answers) and all(map(_ANSWER.fullmatch, answers)))
+        names = []
+    is_own = names == columns or _OF_CLASSES.fullmatch("\0".join(names))
+    if not is_own or not output.stat().st_mode & stat.S_IWUSR:
+        raise InputError(
+            f"--output={output} is read-only, or holds something else than such predictions as "
+            "fl-dp wrote them. Move it away, or choose another name."
+        )

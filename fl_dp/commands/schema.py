@@ -4,7 +4,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from fl_dp.atomic import owner_only
+from fl_dp.atomic import expanded, owner_only
 from fl_dp.commands.options import command_parser
 from fl_dp.config.compose import load_config
 from fl_dp.errors import InputError, warn
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
 
     task = str(config.task.get("name", "auto"))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        draft = draft_schema(options.path.expanduser(), config.data, task)
+        draft = draft_schema(expanded(options.path), config.data, task)
     for warning in caught:
         warn(str(warning.message))
     if options.output is None:
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         sys.stdout.buffer.write(draft.encode())
         sys.stdout.flush()
     else:
-        _write(options.output.expanduser(), draft)
+        _write(expanded(options.output), draft)
         print(f"Wrote {options.output}.")
     warn(
         "This draft is not public: it was taken from the data. Replace its values with what is "

@@ -58,7 +58,11 @@ def _body(
     check_empty_cells(path, text.lines * len(header) - len(text.content))
     # Under a schema, one row's quotation marks must not change how the others are read.
     may_be_text = separator == "\t" and config.schema is None and not dialect.has_row_names
-    content, quote = plainly_quoted(path, text.content, separator, may_be_text)
+    content, quote = (
+        (text.content, False)
+        if dialect.is_by_line
+        else plainly_quoted(path, text.content, separator, may_be_text)
+    )
     text = text._replace(content=content)
     table, rows = _table(path, text, separator, quote, start, header, keeps_blank)
     # A run of an earlier version must find the texts that it was trained on.

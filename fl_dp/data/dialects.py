@@ -11,9 +11,12 @@ from statistics import median_low
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.grids import Record, filled, head_of, header_in, is_number, reach
 from fl_dp.data.limits import LIMITS, check_table_size
+from fl_dp.data.packing import format_suffix
 from fl_dp.data.quoting import records, tabs_for_spaces, with_doubled_marks
 from fl_dp.errors import InputError
 
+# The separator of a lone column: ASCII's own, which no text has.
+_NONE = "\x1f"
 _NAME = rb'"(?:[^"\\\r\n]|\\"?|"")*+"'
 # R quotes every name. Below a lone one, the first row's name shows the separator.
 _R_HEADER = re.compile(
@@ -30,6 +33,8 @@ class Dialect:
     is_from_r: bool
     # Whether it has row names and no cell for them in the header.
     has_row_names: bool
+    # Whether it is one text a line, in which no quotation mark joins lines.
+    is_by_line: bool = False
 
 
 def dialect_of(
@@ -44,6 +49,16 @@ def dialect_of(
     heads = {separator: _head(content, separator) for separator in ",;\t|"}
     if not heads[","]:
         raise InputError(f"{path} is empty. Give it a header and a row for each example.")
+    is_lone = not stated and _is_lone_text(heads, config, names)
+    if is_lone and config.stratify:
+        # A run of an earlier version must find the texts that it was trained on.
+        stated = min(heads, key=lambda mark: sum(len(cells) for _, cells in heads[mark]))
+    elif is_lone:
+        # The rows are free text, so they have no say in how they are cut.
+        is_quoted = format_suffix(path) in (".csv", ".tsv") or (
+            config.header and content[:1] == b'"'
+        )
+        return content, Dialect(_NONE, _head(content, _NONE), False, False, not is_quoted)
     separator = stated or _separator(heads, config, names)
     if separator == " " or _is_lined_up(content, heads[separator], config, names):
         content, separator = tabs_for_spaces(content), "\t"
@@ -61,14 +76,19 @@ def _head(content: bytes, separator: str) -> list[Record]:
     return head
 
 
+def _is_lone_text(heads: dict[str, list[Record]], config: DataConfig, names: Sequence[str]) -> bool:
+    if not (config.text and config.header):
+        return bool(config.text) and len(names) == 1
+    found = [record for head in heads.values() if (record := header_in(head, config, names))]
+    # A text below the header may hold the column's name too.
+    first = min((row for row, _ in found), default=0)
+    return {filled(cells) for row, cells in found if row == first} == {1} and not config.labels
+
+
 def _separator(heads: dict[str, list[Record]], config: DataConfig, names: Sequence[str]) -> str:
     """The one that gives a header and rows of its width, or else one that cuts the rows evenly."""
     found = {mark: header_in(head, config, names) for mark, head in heads.items()}
     headers = {mark: record for mark, record in found.items() if record}
-    widest = max((filled(cells) for _, cells in headers.values()), default=0)
-    if config.text and (widest if config.header else len(names)) == 1:
-        # A lone column of text has no separator, so take one that leaves its rows whole.
-        return min(heads, key=lambda mark: sum(len(cells) for _, cells in heads[mark]))
 
     def heads_its_rows(mark: str) -> tuple[bool, int, int]:
         # A text that another separator cuts up may have the label's name among its pieces.
@@ -130,23 +150,24 @@ def _with_row_names(
     row, header = found
     below = [cells for number, cells in head if number > row]
     firsts = [cells[0].strip() for cells in below]
-    if {len(cells) for cells in below} != {len(header) + 1} or not header[0].strip():
-        return None
-    if len(set(firsts)) < len(firsts) or not all(firsts):
-        return None
+    is_even = {len(cells) for cells in below} == {len(header) + 1} and header[0].strip()
+    are_unique = len(set(firsts)) == len(firsts) and all(firsts)
     are_quoted = is_from_r and re.match(rb'[^\r\n]*[\r\n]+"', content) is not None
-    are_counted = are_quoted and firsts == [str(number + 1) for number in range(len(firsts))]
+    counted = sum(
+        are_quoted and len(cells) > len(header) and cells[0].strip() == str(number)
+        for number, cells in enumerate(below, 1)
+    )
+    # Rows may also end in a separator, and a few have a note after it.
     overlong = sum(reach(cells) > len(header) for cells in below)
-    if are_counted and not overlong:
+    shows = overlong > len(below) / 2 or (overlong and counted == len(below))
+    # Unquoted, the cell that is over may come of a decimal comma.
+    if is_even and are_unique and shows and (are_quoted or separator != ","):
+        return [(number, ["", *cells] if number == row else cells) for number, cells in head]
+    # Or else one row could shift the columns of all the others.
+    if counted > len(below) / 2:
         raise InputError(
-            f"{path}: each row has one cell more than the header, and ends in an empty one, so its "
-            "first may be a row's name or a value. Give the header a cell for each column. In R, "
+            f"{path}: its rows have one cell more than the header, and it is not clear whether "
+            "the first is a row's name or a value. Give the header a cell for each column. In R, "
             "that is col.names=NA."
         )
-    # Rows may also end in a separator, and a few have a note after it.
-    if not are_counted and overlong <= len(below) / 2:
-        return None
-    # Unquoted, the cell that is over may come of a decimal comma.
-    if separator == "," and not are_quoted:
-        return None
-    return [(number, ["", *cells] if number == row else cells) for number, cells in head]
+    return None

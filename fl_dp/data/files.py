@@ -1,6 +1,5 @@
 """`data=file`: choosing the reader, and splitting what it read."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fl_dp.atomic import expanded
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.arrays import read_arrays
 from fl_dp.data.examples import Data, Examples
@@ -74,7 +74,7 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
             "data=file needs data.path: a table, an .npz file, or a folder of tables or images."
         )
     try:
-        kind = _kind(Path(os.path.expanduser(name)), "data.path", config)
+        kind = _kind(expanded(name), "data.path", config)
         unread = _unread(config, kind)
         config = without(config, unread)
         source = _read(config, name, kind, task, pictures)
@@ -198,9 +198,9 @@ def _unread(config: DataConfig, kind: str) -> dict[str, str]:
 
 
 def _read(config: DataConfig, name: str, kind: str, task: str, pictures: bool) -> Source:
-    paths = [Path(os.path.expanduser(name))]
+    paths = [expanded(name)]
     if config.test_path is not None:
-        paths.append(Path(os.path.expanduser(config.test_path)))
+        paths.append(expanded(config.test_path))
         if _kind(paths[1], "data.test_path", config) != kind:
             raise InputError(f"data.path is {kind}, so data.test_path must be {kind} too.")
         if paths[0].samefile(paths[1]):

@@ -132,5 +132,7 @@ def _is_dressed(column: Column) -> bool:
 
 
 def looks_like_ids(name: str, values: NDArray[np.float64]) -> bool:
-    named_so = re.search(r"(^|[\W_])(id|index)$", folded(name))
-    return bool(named_so) and mostly_distinct(len(np.unique(values)), len(values))
+    named_so = bool(re.search(r"(^|[\W_])(id|index)$", folded(name)))
+    # R reads its own row numbers back as a column named X or ...1.
+    named_so = named_so or (name in ("X", "...1") and bool((np.diff(values) == 1).all()))
+    return named_so and mostly_distinct(len(np.unique(values)), len(values))

@@ -14,6 +14,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from fl_dp.atomic import expanded
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.examples import Data
 from fl_dp.data.files import load_file
@@ -52,7 +53,7 @@ def load_hub_set(config: DataConfig, task: str, *, pictures: bool) -> Data:
 
 
 def _splits(name: str, subset: str | None) -> dict[str, Any]:
-    datasets, folder = library("datasets"), Path(name).expanduser()
+    datasets, folder = library("datasets"), expanded(name)
     if folder.is_file():
         raise InputError(f"{name} is a file. Read it with data=file.")
     if not folder.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):

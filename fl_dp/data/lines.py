@@ -9,11 +9,13 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from fl_dp.data.grids import HEAD_ROWS, reach
 from fl_dp.data.keys import folded
 from fl_dp.data.limits import LIMITS, check_bytes, check_table_size
 from fl_dp.data.named_columns import lacking_columns
-from fl_dp.data.packing import BLOCK_BYTES, format_suffix, line_ends, unpacked
+from fl_dp.data.packing import BLOCK_BYTES, format_suffix, unpacked
 from fl_dp.data.quoting import csv_rows
 from fl_dp.data.source import reading
 from fl_dp.errors import InputError
@@ -27,11 +29,15 @@ Line = tuple[int, list[str] | None]
 
 
 def check_size(path: Path, width: int, *, rows_apart: bool) -> None:
-    size = lines = 0
+    size, lines, last = 0, 0, b"\n"
     with reading(path, "text"), unpacked(path) as file:
         stored = path.stat().st_size
         while block := file.read(BLOCK_BYTES):
-            check_table_size(path, (lines := lines + line_ends(block)) - 1, width)
+            # Blank lines are no rows, and so must not decide whether the others are read.
+            marks = last + block.translate(None, _SEPARATORS.encode())
+            ends, last = np.isin(np.frombuffer(marks, np.uint8), (10, 13)), marks[-1:]
+            lines += int(np.count_nonzero(ends[:-1] & ~ends[1:]))
+            check_table_size(path, lines - 1, width)
             if not rows_apart:
                 check_bytes(path, size := size + len(block), stored)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fl_dp.atomic import expanded
 from fl_dp.config.schema import DataConfig
 from fl_dp.data.array_encoding import ImageEncoding
 from fl_dp.data.examples import Data, Examples
@@ -98,7 +99,7 @@ def _from_disk(config: DataConfig) -> tuple[Examples, Examples]:
     if config.root is None and config.name == "fashion_mnist" and DEBIAN_FASHION_MNIST.is_dir():
         root = DEBIAN_FASHION_MNIST
     else:
-        root = Path(DEFAULT_ROOT if config.root is None else config.root).expanduser()
+        root = expanded(DEFAULT_ROOT if config.root is None else config.root)
     parts = _stored(config, root, loose=True)
     if _is_twin(config.name, parts) and (root / _SETS[config.name].torchvision_name).is_dir():
         parts = _stored(config, root, loose=False)

@@ -1,7 +1,6 @@
 """A schema file: what is public about each column of a table."""
 
 import math
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from fl_dp.atomic import expanded
 from fl_dp.data.keys import folded, listed, shown
 from fl_dp.data.limits import LIMITS, check_depth, check_limit, check_settings_size
 from fl_dp.data.source import reading
@@ -90,7 +90,7 @@ class _Composer(yaml.BaseLoader):
 
 
 def read_schema(name: str | Path) -> Schema:
-    path = Path(os.path.expanduser(name))
+    path = expanded(name)
     if not path.is_file():
         raise InputError(
             f"The schema {name} is not a file. Check the path, or draft one with fl-dp schema."

@@ -1,11 +1,11 @@
 """The server's own data: the form of the nodes' examples, and any to score the model on."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 
+from fl_dp.atomic import expanded
 from fl_dp.config.schema import Config, DataConfig
 from fl_dp.data.examples import Data, Examples
 from fl_dp.data.limits import check_limit
@@ -54,7 +54,7 @@ def servers_data(config: Config, labels_as: str) -> tuple[Data, Form]:
 def _arrays(config: DataConfig, labels_as: str, *, own_model: bool) -> tuple[Data, Form]:
     if not config.path or _keys_set(config) - {"path", "missing"}:
         raise InputError(_WHAT_IT_TAKES)
-    path = Path(config.path).expanduser()
+    path = expanded(config.path)
     if is_table(path):
         raise InputError(_WHAT_IT_TAKES)
     inputs, labels = read_arrays(path)
@@ -96,7 +96,7 @@ def _table(config: DataConfig, labels_as: str) -> tuple[Data, Form]:
         if config.groups:
             raise InputError("data.groups are scored on held-out rows. Give them in data.path.")
         return data, form
-    path = Path(config.path).expanduser()
+    path = expanded(config.path)
     if not path.exists() or not is_table(path):
         raise InputError(
             f"data.path={config.path} is no table. Give one of held-out rows, or leave it out "

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from flwr.app import Context, Error, Message
 
+from fl_dp.atomic import expanded
 from fl_dp.deployment.expiry import expire_with
 from fl_dp.deployment.policy import OperatorsFault, Policy, read_policy
 from fl_dp.deployment.replies import NOT_READY, explained
@@ -57,7 +58,7 @@ def policy_of(context: Context) -> Policy | None:
     if "policy" not in context.node_config:
         return None
     with operators_files():
-        return read_policy(Path(str(context.node_config["policy"])).expanduser())
+        return read_policy(expanded(str(context.node_config["policy"])))
 
 
 def ledger_of(policy: Policy) -> ReleaseLedger:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils._pytree import tree_map
 
+from fl_dp.atomic import expanded
 from fl_dp.config.schema import DataConfig, FinetuneConfig, LoraConfig, PretrainedConfig, validated
 from fl_dp.data.raw import PictureEncoding
 from fl_dp.data.stored_encoding import encoding_from
@@ -81,7 +82,7 @@ def _encoding(preparation: Preparation, folder: Path) -> TextEncoding | PictureE
 def _read(data: Any, encoding: TextEncoding | PictureEncoding) -> tuple[Any, list[str] | None]:
     files = None
     if isinstance(data, str | os.PathLike):
-        path = Path(data).expanduser()
+        path = expanded(data)
         if not os.path.exists(path):
             raise InputError(
                 f"{path!s:.200}: there is no such file or folder. Check the path, or give "

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fl_dp.atomic import expanded
 from fl_dp.data.archives import archived_array, safe_array
 from fl_dp.data.array_encoding import ArrayEncoding
 from fl_dp.data.columns import DecimalMarkError
@@ -51,7 +52,7 @@ def read_new(
 def _read(data: Any, encoding: Encoding | None) -> tuple[Tensor, list[str] | None]:
     files = None
     if isinstance(data, str | os.PathLike):
-        path = Path(data).expanduser()
+        path = expanded(data)
         if not path.exists():
             raise InputError(f"{path}: there is no such file or folder. Check the path.")
         inputs, files = _from_path(path, encoding)

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from fl_dp.atomic import expanded
 from fl_dp.copying.global_generators import seeded
 from fl_dp.data.features import features_of
 from fl_dp.errors import InputError, cause_of, is_out_of_memory
@@ -45,7 +46,7 @@ def predict(
     """
     if not isinstance(run, str | os.PathLike):
         raise InputError("run must be the path of a folder, such as a result's `folder`.")
-    folder = Path(run).expanduser()
+    folder = expanded(run)
     preparation, device = _preparation_in(folder), choose_device("auto")
     stored = preparation.features
     if stored.name is not None and features is not None:

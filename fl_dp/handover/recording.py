@@ -50,21 +50,33 @@ def write_preparation(
 ) -> None:
     """Without a recipe and data it only ties `model.pt` to the result, which an export needs."""
     record = json.loads((folder / RESULT).read_bytes())
-    with (folder / MODEL).open("rb") as file:
-        model_sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    model_sha256 = _sha256(folder / MODEL)
     known = {} if recipe is None or data is None else _parts(recipe, data, record["given"])
     if recipe is not None and pretrained is not None:
         lora = asdict(recipe.config.finetune.lora)
         known["base"] = StoredBase(**pretrained.as_json(), head=pretrained.head, lora=lora)
         known["outputs"] = pretrained.outputs or None
     known["adapter_sha256"] = {
-        name: hashlib.sha256(path.read_bytes()).hexdigest()
-        for name in ADAPTER_FILES
-        if (path := folder / ADAPTER / name).exists()
+        name: _sha256(path) for name in ADAPTER_FILES if (path := folder / ADAPTER / name).exists()
     }
     Preparation(**known, model_sha256=model_sha256, result_sha256=result_digest(record)).save(
         folder
     )
+
+
+def edited_weights(folder: Path) -> list[Path]:
+    """The files of weights that differ from what the run wrote when it last ended."""
+    digests = {}
+    with suppress(InputError):
+        if stored := read_preparation(folder):
+            digests = {folder / ADAPTER / Path(n).name: d for n, d in stored.adapter_sha256.items()}
+            digests[folder / MODEL] = stored.model_sha256
+    return [path for path, digest in digests.items() if path.is_file() and _sha256(path) != digest]
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def meaning_of(data: Data) -> dict[str, str]:

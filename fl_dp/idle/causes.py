@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
+from fl_dp.atomic import expanded
 from fl_dp.config.asking import Asked
 from fl_dp.config.schema import CHOICES_KEYS, OPEN_GROUPS, Config
 from fl_dp.privacy.choices import mechanism_of, trust_of
@@ -68,7 +69,7 @@ def _has_test_set(c: Config, asked: Asked) -> bool:
 
 
 def _is_pretrained_folder(c: Config) -> bool:
-    return c.is_pretrained and Path(str(c.model.get("pretrained"))).expanduser().is_dir()
+    return c.is_pretrained and expanded(str(c.model.get("pretrained"))).is_dir()
 
 
 def _trust_draws_cohorts(c: Config) -> bool:
@@ -141,6 +142,12 @@ CAUSES: tuple[Cause[Asked], ...] = (
         "hydra.sweep.*", lambda c, a: a.door not in _SWEEPS, "one run's folder is hydra.run.dir."
     ),
     *(_given(role, f"{role}.* !model.batch_norm") for role in OPEN_GROUPS if role != "features"),
+    Cause(
+        "data.client",
+        lambda c, a: "train_data" in a.given and "clients" not in a.given,
+        "it is for data=file.",
+        "refuse",
+    ),
     _given("train_data", f"data.* !data.normalize {_OF_A_DATASET}"),
     *(_of_other_choices(group, None) for group in OPEN_GROUPS),
     *(_of_other_choices(keys[0].partition(".")[0], name) for name, keys in CHOICES_KEYS.items()),
@@ -321,7 +328,8 @@ def _takes_one_step(c: Config, facts: Facts) -> bool:
 
 def _trims_no_one(c: Config, facts: Facts) -> bool:
     trim = c.algorithm.get("trim") if c.algorithm.get("name") == "trimmed_mean" else None
-    return bool(facts.cohort) and isinstance(trim, int | float) and trim * (facts.cohort or 0) < 1
+    replies = (facts.cohort or 0) * (1 - c.clients.dropout)
+    return bool(facts.cohort) and isinstance(trim, int | float) and trim * replies < 1
 
 
 # No other job of a sweep can vouch for these: its data may differ.
@@ -329,8 +337,8 @@ CAUSES_IN_DATA: tuple[Cause[Facts], ...] = (
     Cause(
         "algorithm.name algorithm.trim",
         _trims_no_one,
-        "algorithm.trim={c.algorithm[trim]} of {k.cohort} replies trims no one, which leaves the "
-        "plain mean. Raise it, or clients.per_round.",
+        "algorithm.trim={c.algorithm[trim]} of the replies from {k.cohort} clients trims no one, "
+        "which leaves the plain mean. Raise it, or clients.per_round.",
     ),
     Cause(
         "algorithm.name",

@@ -3,11 +3,14 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -21,6 +24,8 @@ from fl_dp.tasks.supervised import Supervised
 
 # For tensors that are in memory already. Other examples may be of any size, and go as in training.
 _BATCH = 500
+# So many rows and values go as one batch, where the loss is the user's.
+_MOST_ROWS_AT_ONCE, _MOST_AT_ONCE = 4096, 2**17
 # A file may name a client for every few rows, and each one's scores take a pass of their own.
 _MOST_OWNERS_SCORED = 500
 
@@ -45,14 +50,22 @@ class _Batches:
     network: Network
     examples: AnyExamples
     size: int
+    order: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return -(-len(self.examples) // self.size)
 
+    def shuffled(self) -> "_Batches":
+        if len(self) < 2:
+            return self
+        order = np.random.default_rng(0).permutation(len(self.examples))
+        return replace(self, order=order)
+
     def __iter__(self) -> Iterator[Any]:
         examples = opened(self.examples)
         for start in range(0, len(examples), self.size):
-            yield self.network.batch(examples[start : start + self.size])
+            rows = slice(start, start + self.size)
+            yield self.network.batch(examples[rows if self.order is None else self.order[rows]])
 
 
 def evaluate(
@@ -76,14 +89,35 @@ def client_scores(
     }
 
 
-def scores_on(
+def loss_by_batch_statistics(
     network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int
+) -> float | None:
+    """What the loss would be if the model's running statistics were right."""
+    with suppress(Exception):
+        return scores_on(network, arrays, examples, batch_size, by_batch=True)[0]["loss"]
+    return None
+
+
+def scores_on(
+    network: Network,
+    arrays: Arrays,
+    examples: AnyExamples,
+    batch_size: int,
+    *,
+    by_batch: bool = False,
 ) -> tuple[Scores, list[dict[str, Any]]]:
     """The scores of the model `arrays`, and any for each class."""
     network.load(arrays, training=False)
+    for layer in network.updating_norms if by_batch else ():
+        layer.train()
     task = network.task
-    built_in = isinstance(examples, Examples) and isinstance(task, Supervised)
-    batches = _Batches(network, examples, _BATCH if built_in else batch_size)
+    if isinstance(examples, Examples) and isinstance(task, Supervised):
+        is_small = len(examples) <= _MOST_ROWS_AT_ONCE and examples.inputs.numel() <= _MOST_AT_ONCE
+        batch_size = len(examples) if is_small and task.loss_function else _BATCH
+    batches = _Batches(network, examples, batch_size)
+    # A loss of the user's may weight a batch by its labels, by which the rows may be sorted.
+    is_mixed = network.has_own_task or getattr(task, "loss_function", None) or by_batch
+    mixed = batches.shuffled() if is_mixed else batches
     with torch.no_grad(), network.seeded(0), network.arithmetic():
         given: Mapping[str, float]
         if network.loss_needs_training and type(task) is Supervised:
@@ -92,9 +126,9 @@ def scores_on(
             with network.kernels.in_use():
                 given = task.scores(network.module, micro_batches(network, fed, examples.opened()))
         else:
-            given = task.scores(network.module, batches)
+            given = task.scores(network.module, batches if network.has_own_task else mixed)
         scores = _checked(given)
-        loss = scores.pop("loss") if "loss" in scores else _mean_loss(batches)
+        loss = scores.pop("loss") if "loss" in scores else _mean_loss(mixed)
     finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
     return finite | {"loss": loss if math.isfinite(loss) else None}, getattr(given, "per_class", [])
 

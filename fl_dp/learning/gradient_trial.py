@@ -15,14 +15,19 @@ from fl_dp.data.examples import AnyExamples
 from fl_dp.data.keys import listed
 from fl_dp.errors import InputError
 from fl_dp.learning.gradients import gradients_of
-from fl_dp.learning.layout import Arrays, Rows
+from fl_dp.learning.layout import Arrays
 from fl_dp.learning.network import Network
 from fl_dp.tasks.outputs import steps_of, weights_in
 
 # A rare event or a rare branch may need several batches. None is tried once all is clear.
-_TRIES_FOR_A_TENSOR, _TRIES_FOR_ANY = 4, 16
-# Beside what a batch's examples do together, so little is rounding.
-_NEGLIGIBLE = 1e-4
+_TRIES_FOR_A_TENSOR, _USUAL_TRIES, _TRIES_FOR_ANY = 4, 6, 16
+_MANY_WEIGHTS = 2**20
+# Of what a batch's examples do together.
+_LITTLE, _MOST = 0.1, 0.6
+COMPARING = (
+    "A loss that compares examples, such as Cox's or a contrastive one, needs dp=update_gaussian, "
+    "or examples that each hold all that is compared."
+)
 
 
 def trial_loss(
@@ -44,8 +49,8 @@ def trial_loss(
 
 def check_gradients(
     network: Network, samples: Sequence[AnyExamples], original: nn.Module | None
-) -> tuple[list[str], Rows]:
-    """What to warn of, and the embeddings' rows for padding that training leaves alone."""
+) -> list[str]:
+    """What to warn of."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         loss = trial_loss(network, samples[0])
@@ -55,11 +60,11 @@ def check_gradients(
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise InputError(
             "In training mode the loss must be one number, as a tensor that is computed from the "
-            "model's outputs. Take the batch's mean, and use no item(), detach() or no_grad()."
+            "model's outputs. Take the batch's mean, call neither item() nor detach(), and "
+            "leave gradients on."
         )
     outside = weights_in(loss) - set(map(id, network.module.parameters()))
-    padding = _padding_in(network, loss)
-    first = dict(zip(network.trained_names, gradients_of(loss, network.trainable), strict=True))
+    first = gradients_of(loss, network.trainable)
     if outside and original is not None:
         _check_leaves_original(network, samples[0], original)
     if outside:
@@ -67,37 +72,47 @@ def check_gradients(
             "The loss has parameters outside the model, which are not trained. If they should be, "
             "make them part of the model."
         )
-    # Such as one that also gives the model's outputs.
-    trained = {(n, row) for n, row in padding if first[n] is not None and _moves(first[n][row])}
-    kept = tuple(sorted(padding - trained))
-    return doubts + _check_arrival(network, samples, list(first.values())), kept
+    return doubts + _check_arrival(network, samples, first)
 
 
-def check_examples_count_alone(network: Network, samples: Sequence[AnyExamples]) -> None:
-    """Refuse a loss that learns from a batch of examples, and nothing from any one alone."""
+def check_examples_count_alone(network: Network, samples: Sequence[AnyExamples]) -> list[str]:
+    """Refuse a loss that learns from a batch of examples, and next to nothing from any one alone.
+
+    With a mean over examples, other examples change a batch's gradient no more than a lone one's.
+    """
     alone = together = 0.0
+    least = min(len(samples), 2 if sum(network.layout.sizes) > _MANY_WEIGHTS else _USUAL_TRIES)
     for seed, sample in enumerate(islice(cycle(samples), _TRIES_FOR_ANY)):
-
-        def gradient(rows: Any, seed: int = seed, sample: AnyExamples = sample) -> Tensor:
-            parts = network.gradients(trial_loss(network, sample[np.array(rows)], seed))
-            flat = torch.cat([part.reshape(-1) for part in parts])
-            return flat if flat.isfinite().all() else torch.zeros_like(flat)
-
-        # Differences, as a penalty on the weights has a gradient that says nothing of the data.
+        if seed >= least and alone > _MOST * together:
+            break
         with suppress(Exception):
-            rows, first = range(len(sample)), gradient([0])
-            together = max(together, float((gradient(rows) - gradient([0] * len(rows))).norm()))
-            for row in rows[1:]:
-                alone = max(alone, float((gradient([row]) - first).norm()))
-                if alone > _NEGLIGIBLE * max(together, 1):
-                    return
-    if alone < _NEGLIGIBLE * together:
+            found = _effects_of_examples(network, sample, seed)
+            alone, together = max(alone, found[0]), max(together, found[1])
+    if alone < _LITTLE * together:
         raise InputError(
-            "dp=dp_sgd takes the loss of each example alone, and this loss gives a lone example no "
-            "gradient, so the model would learn only noise. A loss that compares examples, such as "
-            "Cox's or a contrastive one, needs dp=update_gaussian, or examples that each hold all "
-            "that is compared."
+            "dp=dp_sgd takes the loss of each example alone, and this loss gives a lone example "
+            f"next to no gradient, so the model would learn only noise. {COMPARING}"
         )
+    lost = "dp=dp_sgd takes the loss of each example alone, which loses much of this one."
+    return [f"{lost} {COMPARING}"] if alone < _MOST * together else []
+
+
+def _effects_of_examples(network: Network, sample: AnyExamples, seed: int) -> tuple[float, float]:
+    """How far the gradient moves with the example, and with a batch's examples.
+
+    These are differences, as a penalty on the weights says nothing of the data.
+    """
+
+    def gradient(rows: Sequence[int]) -> Tensor:
+        parts = network.gradients(trial_loss(network, sample[np.array(rows)], seed))
+        flat = torch.cat([part.reshape(-1) for part in parts])
+        return flat if flat.isfinite().all() else torch.zeros_like(flat)
+
+    rows = range(len(sample))
+    first, repeated = gradient([0]), gradient([0] * len(rows))
+    is_sum = torch.allclose(repeated.norm(), len(rows) * first.norm(), 0.3, 0) and bool(first.any())
+    alone = max(float((gradient([row]) - first).norm()) for row in rows[1:])
+    return alone, float((gradient(rows) - repeated).norm()) / (len(rows) if is_sum else 1)
 
 
 def _check_arrival(network: Network, samples: Sequence[AnyExamples], first: list[Any]) -> list[str]:
@@ -136,7 +151,7 @@ def _check_arrival(network: Network, samples: Sequence[AnyExamples], first: list
 def _further_gradients(network: Network, samples: Sequence[AnyExamples]) -> Iterator[list[Any]]:
     """On other examples, in turn as they are, at other weights, and made up."""
     for seed, sample in enumerate(cycle(samples), 1):
-        weights = _shaken(network, seed) if seed % 3 != 1 else None
+        weights = shaken(network, seed) if seed % 3 != 1 else None
         try:
             loss = trial_loss(network, sample, seed, weights=weights, made_up=seed % 3 == 0)
             found = gradients_of(loss, network.trainable)
@@ -145,7 +160,7 @@ def _further_gradients(network: Network, samples: Sequence[AnyExamples]) -> Iter
         yield found
 
 
-def _shaken(network: Network, seed: int) -> Arrays:
+def shaken(network: Network, seed: int) -> Arrays:
     flat, places = network.layout.flatten(network.initial), network.layout.parameter_places
     generator = torch.Generator().manual_seed(seed)
     flat[places] += 0.02 * seed * torch.randn(len(flat[places]), generator=generator)
@@ -154,10 +169,6 @@ def _shaken(network: Network, seed: int) -> Arrays:
 
 def _made_up(tensor: Tensor) -> Tensor:
     return torch.rand_like(tensor) if tensor.is_floating_point() else tensor
-
-
-def _moves(gradient: Tensor) -> bool:
-    return bool(gradient.nan_to_num().any())
 
 
 def _is_zeroed_on_purpose(network: Network, loss: Tensor) -> bool:
@@ -171,18 +182,6 @@ def _is_zeroed_on_purpose(network: Network, loss: Tensor) -> bool:
     return any(
         isinstance(each, Tensor) and not each.dim() and each.tolist() == 0 for each in factors
     )
-
-
-def _padding_in(network: Network, loss: Tensor) -> set[tuple[str, int]]:
-    """Those that layers declare, and those of `embedding` called as a function."""
-    names = dict(zip(map(id, network.trainable), network.trained_names, strict=True))
-    found = set(network.layout.padding)
-    for step in steps_of(loss):
-        if hasattr(step, "_saved_padding_idx"):
-            table = getattr(step.next_functions[0][0], "variable", ())
-            if id(table) in names and 0 <= step._saved_padding_idx < len(table):
-                found.add((names[id(table)], step._saved_padding_idx))
-    return found
 
 
 def _check_leaves_original(network: Network, sample: AnyExamples, original: nn.Module) -> None:

@@ -87,6 +87,8 @@ def seeded_weights(seed: int) -> Iterator[None]:
 def check_size(model: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise InputError("model has lazy layers of unknown size. Call it on one input first.")
+    for name in (name for name, weight in model.named_parameters() if weight.is_complex()):
+        raise InputError(f"model: {name} is complex. Store it as real numbers, with view_as_real.")
     size = sum(parameter.numel() for parameter in model.parameters())
     if size > MAX_PARAMETERS:
         raise InputError(

@@ -134,7 +134,8 @@ class Network:
         self._frozen_by_norm = {
             name: id(layer.running_mean) not in released
             for name, layer in self.module.named_modules()
-            if issubclass(kind_of(layer), _NormBase) and getattr(layer, "track_running_stats", 0)
+            if issubclass(kind_of(layer), _NormBase)
+            and getattr(layer, "track_running_stats", False)
         }
         self._begin()
 
@@ -347,9 +348,13 @@ class Network:
 
     def expect(self, examples: int) -> None:
         """In training, one example has no variance, so it is normalised by running statistics."""
-        for layer, frozen in zip(self.running_norms, self._frozen_by_norm.values(), strict=True):
-            if not frozen and examples < 2:
-                layer.eval()
+        for layer in self.updating_norms if examples < 2 else ():
+            layer.eval()
+
+    @property
+    def updating_norms(self) -> list[nn.Module]:
+        pairs = zip(self.running_norms, self._frozen_by_norm.values(), strict=True)
+        return [layer for layer, frozen in pairs if not frozen]
 
     def tensors(self) -> dict[str, Tensor]:
         return self._fixed_tensors or self.module.state_dict(keep_vars=True)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fl_dp.data.examples import AnyExamples
 from fl_dp.errors import InputError
-from fl_dp.learning.gradient_trial import trial_loss
+from fl_dp.learning.gradient_trial import COMPARING, trial_loss
 from fl_dp.learning.layout import kind_of
 from fl_dp.learning.network import Network
 from fl_dp.learning.resident import digest_of
@@ -41,7 +41,8 @@ def fit_for_single_examples(network: Network, sample: AnyExamples) -> list[str]:
         return [
             "dp=dp_sgd takes the loss of each example alone, and this loss is not the mean of "
             "those, so a part of it is lost. Class weights, for one, cancel in torch's mean: use "
-            "cross_entropy(outputs, labels, weight, reduction='none').mean()."
+            "cross_entropy(outputs, labels, weight, reduction='none').mean(). "
+            f"{COMPARING}"
         ]
     return []
 

@@ -8,17 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from fl_dp.config.schema import Config, TrainConfig
+from fl_dp.config.schema import Config
 from fl_dp.data.examples import AnyExamples, Examples, opened
 from fl_dp.errors import InputError, RunError, cause_of
 from fl_dp.learning.bucketed import trains_in_buckets
+from fl_dp.learning.constants import constant_buffers, padding_rows
 from fl_dp.learning.gradient_trial import check_examples_count_alone, check_gradients, trial_loss
 from fl_dp.learning.layout import Rows
 from fl_dp.learning.network import Network
 from fl_dp.learning.passing import check_copies, check_passes, surroundings_of
 from fl_dp.learning.per_example import check_layers, fit_for_single_examples
-from fl_dp.learning.resident import digest_of
-from fl_dp.learning.training import descend, ordinary_steps
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.tasks.language_model import LanguageModel
 from fl_dp.tasks.modes import fitted_to_modes
@@ -36,7 +35,7 @@ class Findings:
     # Float buffers that training left alone, such as a mask. Noise would only spoil them.
     constants: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
-    # Those that got no gradient, for `Network.keep_padding`.
+    # For `Network.keep_padding`.
     padding: Rows = ()
 
 
@@ -56,16 +55,17 @@ def check_model(
     sample = samples[0]
     with explained(network, sample):
         fit_task(network, sample)
-        doubts, padding = check_gradients(network, samples, original)
+        doubts = check_gradients(network, samples, original)
         check_copies(network, sample, before)
         if mechanism.private:
             check_passes(network, sample, before)
+        padding = padding_rows(network, sample) if mechanism.private else ()
         if not mechanism.clips_examples:
-            return Findings(_constant_buffers(network, sample), doubts, padding)
+            return Findings(constant_buffers(network, sample), doubts, padding)
         check_layers(network)
         check_single_example(network, sample, "dp=dp_sgd takes examples one by one")
         if network.has_own_task or getattr(network.task, "loss_function", None):
-            check_examples_count_alone(network, samples)
+            doubts += check_examples_count_alone(network, samples)
         doubts += fit_for_single_examples(network, sample)
         network.bucketed = trains_in_buckets(network)
         doubts += [_NO_BUCKETS] * (network.fed_task is not None and not network.bucketed)
@@ -123,27 +123,3 @@ def explained(network: Network, sample: AnyExamples) -> Iterator[None]:
 def _copy(sample: AnyExamples) -> AnyExamples:
     """A model may work in place, and a slice of tensors is a view of the data."""
     return sample[np.arange(len(sample))]
-
-
-def _constant_buffers(network: Network, sample: AnyExamples) -> tuple[str, ...]:
-    """Those of layers that write to none of their buffers: one with a counter may write later."""
-    buffers = [slot.name for slot in network.layout.slots if slot.is_buffer]
-    if not buffers:
-        return ()
-    network.load(network.initial, training=True)
-    state = network.tensors()
-    before = {
-        name: (buffer, buffer._version, digest_of(buffer))
-        for name, buffer in network.module.named_buffers()
-        if name in state
-    }
-    settings = TrainConfig(epochs=2, lr=1e-3)
-    with ordinary_steps(network, sample, settings, np.random.default_rng(0)) as steps:
-        descend(network, steps, settings)
-    state = network.tensors()
-    writers = {
-        name.rpartition(".")[0]
-        for name, (buffer, *marks) in before.items()
-        if state[name] is not buffer or [buffer._version, digest_of(buffer)] != marks
-    }
-    return tuple(name for name in buffers if name.rpartition(".")[0] not in writers)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fl_dp.data.keys import listed
 from fl_dp.errors import InputError, cause_of
@@ -59,7 +59,7 @@ def load_weights(model: nn.Module, path: str, state: Any = None) -> None:
         raise InputError(f"finetune.weights={path} does not fit the model. {detail}") from error
 
 
-def _loaded(path: str) -> Mapping[str, Tensor] | Any:
+def _loaded(path: str) -> Any:
     try:
         with torch.serialization.safe_globals(_stand_ins(path)):
             stored = torch.load(path, map_location="cpu", weights_only=True)

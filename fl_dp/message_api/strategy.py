@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from fl_dp.atomic import expanded
 from fl_dp.config.compose import Overrides
 from fl_dp.config.schema import Config
 from fl_dp.deployment.expiry import expire_after
@@ -64,7 +64,7 @@ class PrivateStrategy(Strategy):
                 f"{messages.METRICS!r} and {messages.OWN!r}."
             )
         self._array_key, self._config_key = arrayrecord_key, configrecord_key
-        self._folder = Path(folder).expanduser().absolute() if folder else None
+        self._folder = expanded(folder).absolute() if folder else None
         self._session: Session | None = None
         self._asked: list[Message] = []
         self._scores: Scores = {}

@@ -9,7 +9,7 @@ from flwr.app import Array, ArrayRecord
 from numpy.typing import NDArray
 
 from fl_dp.errors import InputError
-from fl_dp.learning.layout import Arrays, Layout
+from fl_dp.learning.layout import VARIANCE, Arrays, Layout
 
 _log = logging.getLogger(__name__)
 
@@ -76,6 +76,13 @@ class Form:
         if len(arrays) >= len(names):
             return dict(zip(names, arrays, strict=False))
         given = [array.shape for array in arrays]
+        # FedBN leaves out each BatchNorm, or its statistics and counter.
+        ends = [slot.entries[0] + 1 for slot in self.layout.slots if slot.statistic == VARIANCE]
+        for count in (5, 3):
+            local = {end - back for end in ends for back in range(count)}
+            kept = [place for place in range(len(names)) if place not in local]
+            if [shapes[place] for place in kept] == given:
+                return {names[place]: array for place, array in zip(kept, arrays, strict=True)}
         earliest = _earliest_places(given, shapes)
         latest = [len(names) - 1 - place for place in _earliest_places(given[::-1], shapes[::-1])]
         if len(earliest) < len(given) or earliest != latest[::-1]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import torch
 
+from fl_dp.atomic import expanded
 from fl_dp.config.schema import PretrainedConfig
 from fl_dp.errors import InputError
 from fl_dp.pretrained.libraries import library, loading
@@ -46,7 +47,7 @@ class Base:
                 "model=huggingface needs model.pretrained: a name on the hub, such as "
                 "distilbert/distilgpt2, or a folder."
             )
-        name, folder = settings.pretrained, Path(settings.pretrained).expanduser()
+        name, folder = settings.pretrained, expanded(settings.pretrained)
         if folder.is_dir():
             _check_folder(folder, settings.revision)
             return cls(str(folder.resolve()))

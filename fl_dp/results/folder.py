@@ -57,6 +57,12 @@ def _in_the_way(folder: Path) -> list[str]:
     return found
 
 
+def _is_a_result(path: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        return {"format", "status", "privacy"} <= set(json.loads(path.read_bytes()))
+    return False
+
+
 def is_stub(record: Any) -> bool:
     """Whether `record` is that of a job that failed before it began. A run may take its place."""
     is_failure = isinstance(record, dict) and record.get("status") == "failed"
@@ -77,7 +83,7 @@ def claimed(folder: Path, *, resuming: bool, own_app: bool = False) -> Iterator[
         raise unwritable(folder, error, key) from error
     try:
         if not resuming and (found := _in_the_way(folder)):
-            if CHECKPOINT not in found and not {RESULT, METRICS} <= set(found):
+            if CHECKPOINT not in found and not _is_a_result(folder / RESULT):
                 raise InputError(
                     f"{folder / found[0]} is there already, and a run writes a file of that name. "
                     f"Move it away, or choose another {key}."

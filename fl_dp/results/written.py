@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fl_dp.atomic import owner_only, replacing
-from fl_dp.errors import InputError
+from fl_dp.atomic import owner_only, replacing, set_aside
+from fl_dp.errors import InputError, warn
 from fl_dp.results.folder import TABLES
 
 _LIST = ".fl-dp-written"
@@ -47,6 +47,9 @@ def write(folder: Path, files: Mapping[str, str | bytes], otherwise: str = "") -
         name: content.encode(errors="surrogateescape") if isinstance(content, str) else content
         for name, content in files.items()
     }
+    listed = _listed(folder)
+    for name in contents.keys() - listed.keys():
+        _keep_unlisted(folder / name)
     # Listed first, with what they replace, so that a kill leaves no file of ours unlisted.
     replaced = [(n, (folder / n).read_bytes()) for n in contents if (folder / n).exists()]
     lines = [f"{_digest(content)} {name}\n" for name, content in (*replaced, *contents.items())]
@@ -61,11 +64,19 @@ def remove(folder: Path, names: Iterable[str]) -> list[str]:
     """Remove those that are fl-dp's own. Returns those that it wrote and the user has changed."""
     listed, changed = _listed(folder), []
     for name in (name for name in names if os.path.lexists(folder / name)):
-        if _is_own(folder / name, listed):
-            (folder / name).unlink()
+        if not _is_own(folder / name, listed):
+            changed += [name] * (name in listed)
         elif name in listed:
-            changed.append(name)
+            (folder / name).unlink()
+        else:
+            _keep_unlisted(folder / name)
     return changed
+
+
+def _keep_unlisted(path: Path) -> None:
+    """It looks like ours, but nothing shows that the user has not added to it."""
+    if path.exists():
+        warn(f"{path} may have been edited, so it is kept as {set_aside(path).name}.")
 
 
 def _listed(folder: Path) -> dict[str, set[str]]:

@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 
 from torch import Tensor
 
-from fl_dp.atomic import replacing
+from fl_dp.atomic import replacing, set_aside
 from fl_dp.errors import cause_of, warn
-from fl_dp.handover.recording import write_preparation
+from fl_dp.handover.recording import edited_weights, write_preparation
 from fl_dp.learning.evaluation import Evaluation
 from fl_dp.machine import device_name
 from fl_dp.notes import notes_record
@@ -112,6 +112,8 @@ def _write_model(state: RunState) -> dict[str, Tensor]:
         tensors = {
             n: t.to(network.dtype) if t.is_floating_point() else t for n, t in tensors.items()
         }
+    for path in edited_weights(state.folder):
+        state.warn(f"{path.name} has been changed, and is kept as {set_aside(path).name}.")
     if is_adapted(network.module):
         _write_adapter(state, tensors if pretrained is None else whole | tensors, trained)
     with replacing(state.folder / MODEL) as file:

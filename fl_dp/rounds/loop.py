@@ -48,7 +48,8 @@ class Run:
         state = self._state
         try:
             state.save()
-            advice = noise_advice(state.config, state.plan)
+            # A resumed run has had it, and can change nothing.
+            advice = [] if state.config.resume else noise_advice(state.config, state.plan)
             for warning in (*state.setup.warnings, *warnings_for(state.plan), *advice):
                 state.warn(warning)
             announce(state.plan)

@@ -12,7 +12,7 @@ from fl_dp.core.simulated import Disks
 from fl_dp.data.examples import AnyExamples
 from fl_dp.errors import NotTheSameRun, warn
 from fl_dp.handover.recording import meaning_of, recorded_meaning
-from fl_dp.learning.evaluation import Evaluation, client_scores, evaluate
+from fl_dp.learning.evaluation import Evaluation, client_scores, evaluate, loss_by_batch_statistics
 from fl_dp.notes import Note, as_note
 from fl_dp.preparation import Setup
 from fl_dp.privacy.curator import Curator
@@ -29,6 +29,8 @@ from fl_dp.signals import uninterrupted
 from fl_dp.tasks.classification import Classification
 
 _SAMPLE = 128
+
+_CLEARLY_LOWER = 0.7
 
 
 class RunState:
@@ -139,7 +141,20 @@ class RunState:
             )
             for advice in preset_advice(self.config, self.setup.data, harmed=True):
                 self.warn(advice)
+        if self.rows and network.updating_norms and self.plan.private:
+            self._check_statistics(final.scores.get("loss"))
         return broken_down(self.setup, self.strategy.final_model(), final, self.warn)
+
+    def _check_statistics(self, loss: float | None) -> None:
+        network, model = self.setup.recipe.network, self.strategy.final_model()
+        held_out, size = self.setup.data.held_out, self.config.train.batch_size
+        better = loss_by_batch_statistics(network, model, held_out, size)
+        if loss is not None and better is not None and 0 < better < _CLEARLY_LOWER * loss:
+            self.warn(
+                f"BatchNorm's running statistics lag behind the weights: the loss is {loss:.4g}, "
+                f"and {better:.4g} with each batch's own. Use GroupNorm or LayerNorm, scale the "
+                "inputs, or train for more rounds."
+            )
 
     def save(self, *, going_on: bool = False) -> None:
         """`going_on` marks the next round as begun, which a kill would leave no time to do.

@@ -1,6 +1,5 @@
 """One class for each example, or for each position in it."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -94,19 +93,7 @@ class Classification(Supervised):
         tried |= {getattr(self.loss_function, "ignore_index", None)}.intersection(labels)
         ignored = [n for n in sorted(tried) if self._ignores(outputs, torch.full_like(targets, n))]
         # A loss that compares examples has nothing to compare among those of one label.
-        return replace(self, ignored=tuple(ignored)) if len(ignored) < len(tried) else self
-
-    def _ignores(self, outputs: Any, targets: Tensor) -> bool:
-        """A mean over no label is NaN. A mask gives a loss that no prediction changes."""
-        shape, generator = self.predictions(outputs).shape, torch.Generator().manual_seed(0)
-        drawn = (torch.rand(shape, generator=generator) for _ in range(2))
-        try:
-            first = self._loss_with(outputs, next(drawn), targets)
-            if math.isnan(first) or not self._by_position(targets):
-                return math.isnan(first)
-            return first == self._loss_with(outputs, next(drawn), targets)
-        except Exception:
-            return False
+        return replace(self, ignored=tuple(ignored)) if len(tried) - len(ignored) > 1 else self
 
     def _scores(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
         guessed, true, margins = map(torch.cat, zip(*map(self._guesses, predictions), strict=True))

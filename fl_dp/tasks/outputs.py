@@ -45,7 +45,8 @@ def arguments_of(model: Any) -> Arguments:
     if isinstance(model, torch.jit.ScriptModule):
         _, *taken = model._c._get_method("forward").schema.arguments
         return Arguments({argument.name for argument in taken}, False, len(taken))
-    return _arguments(type(model))
+    kind: Any = type(model)
+    return _arguments(kind)
 
 
 def named_logits(outputs: Any) -> Tensor | None:

@@ -1,7 +1,7 @@
 """One or several quantities for each example."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch.nn.functional import mse_loss
 
 from fl_dp.tasks.supervised import Supervised, Unscorable
 
+_MARKS = (0.0, -1.0, -99.0, -100.0, -999.0, -9999.0, 255.0)
+
 
 @dataclass(frozen=True)
 class Regression(Supervised):
@@ -17,6 +19,8 @@ class Regression(Supervised):
 
     # What each column of targets was divided by, if it was.
     deviations: tuple[float, ...] = ()
+    # The values that stand for no target, and that the user's loss leaves out.
+    ignored: tuple[float, ...] = ()
 
     def _default_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         # Broadcasting a column against a row would compare every prediction with every target.
@@ -35,7 +39,10 @@ class Regression(Supervised):
             )
         if self.inferred and self.loss_function and not self._aims_at_targets(outputs, targets):
             raise Unscorable("The loss is not least where the outputs equal the targets.")
-        return self
+        marks = _MARKS if self.loss_function and targets.is_floating_point() else ()
+        ignored = [mark for mark in marks if self._ignores(outputs, torch.full_like(targets, mark))]
+        # A loss that compares examples has nothing to compare among those of one target.
+        return replace(self, ignored=tuple(ignored)) if len(ignored) < len(marks) else self
 
     def _aims_at_targets(self, outputs: Any, targets: Tensor) -> bool:
         """A loss on logits or logarithms does not, and errors in its outputs would mean nothing."""
@@ -48,19 +55,18 @@ class Regression(Supervised):
 
     def _scores(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
         units = torch.tensor(self.deviations or 1.0, dtype=torch.float64)
-        sums, origin, count = torch.zeros((), dtype=torch.float64), None, 0
+        sums, origin = torch.zeros((), dtype=torch.float64), None
         for outputs, targets in predictions:
-            guessed, true = (
-                t.double().reshape(len(targets), -1) * units for t in (outputs, targets)
-            )
+            guessed, true = (t.double().reshape(len(targets), -1) for t in (outputs, targets))
+            counted = ~torch.isin(true, torch.tensor(self.ignored))
+            guessed, true = guessed * units, true * units
             # From the first target, so that a large mean does not swamp the variance.
             origin = true[0] if origin is None else origin
             errors, offsets = guessed - true, true - origin
-            sums = sums + torch.stack(
-                [errors.square(), errors.abs(), offsets, offsets.square()]
-            ).sum(1)
-            count += len(true)
-        squared, absolute, offset, squared_offset = sums / count
+            parts = [errors.square(), errors.abs(), offsets, offsets.square(), counted.double()]
+            sums = sums + torch.stack(parts).where(counted, 0).sum(1)
+        sums = sums[:, sums[-1] > 0]
+        squared, absolute, offset, squared_offset, _ = sums / sums[-1]
         variance = (squared_offset - offset.square()).mean()
         return {
             "rmse": float(squared.mean().sqrt()),

@@ -1,5 +1,6 @@
 """What the built-in tasks share: a model takes the inputs, and a loss compares with the label."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -227,6 +228,16 @@ class Supervised(Task):
         values = values.to(predictions).expand_as(predictions).contiguous()
         altered = [values if leaf is predictions else leaf for leaf in leaves]
         return self._loss(tree_unflatten(altered, form), targets).item()
+
+    def _ignores(self, outputs: Any, targets: Tensor) -> bool:
+        """A mean over no label is NaN. A mask gives a loss that no prediction changes."""
+        shape, generator = self.predictions(outputs).shape, torch.Generator().manual_seed(0)
+        drawn = torch.rand(shape, generator=generator)
+        try:
+            one, other = (self._loss_with(outputs, p, targets) for p in (drawn, 1 - drawn / 2))
+        except Exception:
+            return False
+        return one == other or (math.isnan(one) and math.isnan(other))
 
     def _yes_or_no_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         loss = binary_cross_entropy if self.probabilities else binary_cross_entropy_with_logits

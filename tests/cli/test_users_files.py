@@ -104,6 +104,9 @@ def test_pages_without_their_list_are_known_by_how_they_begin(fl_dp):
     for _ in range(2):
         assert [fl_dp(line).code for line in lines] == [0, 0]
         Path("run/.fl-dp-written").unlink()
+        with Path("run/summary.tex").open("a") as file:
+            file.write("% mine")
+    assert Path("run/summary.tex.old").read_text().endswith("% mine")
     shutil.copy(FIXTURES / "export_v1/statement.html", "run")
     assert fl_dp("resume=run rounds=2").code == 0 and not list(Path("run").glob("*.html"))
 
@@ -164,7 +167,10 @@ def test_predict_replaces_only_predictions_or_an_empty_file(fl_dp, tmp_path):
     assert mode("out.csv") == 0o600
     pd.read_csv("out.csv").assign(checked="yes").to_csv("out.csv", index=False)
     Path("link.csv").symlink_to("test.csv")
-    for name in ("train.csv", "link.csv", "new.csv", "run/metrics.csv", "out.csv"):
+    Path("theirs.csv").write_text("file,prediction_doctor\na,ill\n")
+    Path("kept.csv").touch(0o400)
+    names = "train.csv", "link.csv", "new.csv", "run/metrics.csv", "out.csv"
+    for name in (*names, "theirs.csv", "kept.csv"):
         before = Path(name).read_bytes()
         assert fl_dp(f"predict run new.csv --output {name}").code == 2
         assert Path(name).read_bytes() == before
@@ -248,3 +254,28 @@ def test_on_macos_files_and_ledgers_are_flushed_to_the_drive(tmp_path, monkeypat
     assert asked == [51]
     with ReleaseLedger.open(tmp_path / "ledger", Budget(max_releases=1)) as ledger:
         assert ledger._store._database.execute("PRAGMA fullfsync").fetchone() == (1,)
+
+
+def test_a_resume_keeps_a_model_that_was_edited(tmp_path):
+    start(tmp_path, "rounds=1")
+    resume(tmp_path, "rounds=2")
+    assert not list(tmp_path.glob("*.old*"))
+    are_kept = plant(tmp_path, "model.pt.old")
+    torch.save({"mine": torch.ones(1)}, tmp_path / "model.pt")
+    assert "kept as model.pt.old1" in " ".join(resume(tmp_path, "rounds=3").warnings)
+    assert are_kept() and [*torch.load(tmp_path / "model.pt.old1")] == ["mine"]
+
+
+@pytest.mark.usefixtures("_usual_umask")
+def test_an_export_has_no_right_that_the_umask_withholds(fl_dp):
+    Path("open").mkdir()
+    Path("open").chmod(0o1777)
+    assert fl_dp(f"{TINY} dp.secure_rng=true dp.noise_multiplier=9 hydra.run.dir=run").code == 0
+    assert fl_dp("export run open").code == 0 and mode("open/model.pt") == 0o644
+
+
+def test_a_name_may_begin_with_a_tilde(fl_dp, tmp_path):
+    fl_dp(f"{tables_in(tmp_path)} data.label=outcome report=false hydra.run.dir=run")
+    shutil.copy("test.csv", "~new.csv")
+    assert fl_dp("predict run ~new.csv --output ~out.csv").code == 0
+    assert fl_dp("schema ~new.csv data.label=outcome").code == 0

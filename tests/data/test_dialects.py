@@ -93,6 +93,10 @@ DOUBTFUL = {
     "a decimal comma": ("id,dose,outcome\n1,2,5,a\n2,3,5,b\n", "row 2, has 4 cells.*row's name"),
     "a note after a separator": (NOTED.replace(",", ";"), "row 2, has 5 cells"),
     "an empty last column": (from_r(TABLE.assign(more=None), "\t", na=""), "col.names=NA"),
+    "an odd name as well": (
+        from_r(TABLE.assign(more=None), "\t", na="").replace('"7"', '"7.1"'),
+        "col.names=NA",
+    ),
     "a row without its name": (from_r(TABLE).replace('"35" ', ""), "row 36, has 4 cells"),
     "only thousands or not": ('"a";"outcome"\n1,250;"x"\n2,125;"y"\n', "data.decimal"),
     "both marks": ('"a";"b";"outcome"\n1,5;0.5;"x"\n2,125;1;"y"\n', "data.decimal"),
@@ -165,3 +169,8 @@ def test_a_draft_asks_for_the_decimal_mark(tmp_path):
 def test_a_schema_is_told_how_to_ignore_a_column(tmp_path, entry):
     with pytest.raises(InputError, match=r"line 3: .*'id' out, write only the word ignore"):
         read_schema(saved(tmp_path / "s.yaml", f"format: 1\ncolumns:\n  id: {entry}\n"))
+
+
+def test_row_numbers_that_r_has_read_back_are_named_as_ids(tmp_path):
+    with pytest.warns(UserWarning, match="'X', looks like an id"):
+        loaded(saved(tmp_path / "a.csv", TABLE.fillna(1).assign(X=ROWS + 1)), ignore=["town"])

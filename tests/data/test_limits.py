@@ -312,3 +312,13 @@ def test_a_large_file_may_be_compressed(tmp_path, monkeypatch):
     monkeypatch.setattr("fl_dp.data.packing._KEPT_BYTES", 1)
     visits().to_csv(path := tmp_path / "a.csv.gz", index=False)
     assert len(loaded(path).train) == 32
+
+
+def test_blank_lines_count_towards_no_limit_of_a_node(tmp_path, monkeypatch):
+    monkeypatch.setitem(LIMITS, "rows", 40)
+    clean = saved(tmp_path / "a.csv", visits()).read_bytes()
+    (path := tmp_path / "b.csv").write_bytes(clean + b"\n \r\n,,\n" * 100)
+    assert len(read_leniently(path, PUBLIC).rows) == 40
+    path.write_bytes(clean + b"x")
+    with naming("rows"):
+        read_leniently(path, PUBLIC)

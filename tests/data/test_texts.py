@@ -164,3 +164,18 @@ class TestThroughDatasets:
             loaded(folder, "data.client=users", source="huggingface")
         with pytest.raises(InputError, match="no such folder"):
             loaded(tmp_path / "nowhere", source="huggingface")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.tsv", "t.txt"])
+@pytest.mark.parametrize("odd", ["a; b", "a, b", "a | b", "text"])
+def test_no_row_of_a_lone_column_decides_how_the_others_are_read(tmp_path, name, odd):
+    texts = [f"well, line {row}" for row in range(40)]
+    if name == "t.txt":
+        texts[9] = '"Go, he said'
+        content = "\n".join(["text", odd, *texts])
+    else:
+        texts[::4] = [f"{text}\nand more" for text in texts[::4]]
+        separator = "\t" if name == "t.tsv" else ","
+        content = pd.DataFrame({"text": [odd, *texts]}).to_csv(sep=separator, index=False)
+    (tmp_path / name).write_text(content)
+    assert set(all_examples(loaded(tmp_path / name))) - {odd} == set(texts)

@@ -334,3 +334,15 @@ def test_flowers_doors_name_idle_keys():
         package.PrivateFedAvg.from_overrides(
             "clients.count=8 algorithm=trimmed_mean", model=nn.Linear(3, 2)
         )
+
+
+def test_a_column_of_clients_is_refused_beside_a_dataset_that_it_cannot_divide():
+    with pytest.raises(ValueError, match=r"data\.client=patient.*mapping"):
+        run("data.client=patient", model=nn.Linear(3, 2), train_data=rows(40))
+
+
+def test_a_trimmed_mean_counts_on_only_those_that_answer():
+    settings = "dp=none algorithm=trimmed_mean clients.count=10 clients.per_round=10"
+    given = {"model": nn.Linear(3, 2), "train_data": rows(60)}
+    found = (idle(run(settings, f"clients.dropout={p}", **given).record) for p in (0, 0.5))
+    assert [bool(keys) for keys in found] == [False, True]

@@ -131,3 +131,13 @@ def test_in_a_list_just_the_statistics_that_names_would_show_are_found(layers):
         slots = Layout.of_arrays(given, arrays).slots
         found = {names[slot.entries[0]]: slot.statistic for slot in slots if slot.is_buffer}
         assert found == {name: name.partition(".")[2] for name in names if "running" in name}
+
+
+@pytest.mark.parametrize("shared", [(0, 1, 7, 8), (0, 1, 2, 3, 7, 8)], ids=["layer", "statistics"])
+def test_a_list_may_leave_out_batch_norm_as_fedbn_does(shared):
+    start = weights_of(network())
+    fit = fitting(lambda arrays: [arrays[place] + 0.001 for place in shared])
+    found = serve(
+        Nodes([client_app(f"{FOUR} dp.noise_multiplier=0", fit)] * 4), 1, start, fraction_evaluate=0
+    )
+    assert tuple(n for n, old in enumerate(start) if not np.allclose(found[-1][n], old)) == shared

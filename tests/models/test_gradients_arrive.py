@@ -121,6 +121,15 @@ class Penalised(fl_dp.Task):
         return cox(model(batch[0]), batch[1]) + model.weight.square().sum() / 10
 
 
+class Shrunk(fl_dp.Task):
+    def __init__(self, weight):
+        self.weight = weight
+
+    def loss(self, model, batch):
+        risks = model(batch[0])
+        return cox(risks, batch[1]) + self.weight * risks.square().mean()
+
+
 class Contrastive(fl_dp.Task):
     def loss(self, model, batch):
         alike = model(batch[0]) @ model(batch[0] + 0.1).T
@@ -128,9 +137,12 @@ class Contrastive(fl_dp.Task):
 
 
 COMPARING = [{"loss": cox}, {"loss": cox_by_sums}, {"task": Penalised()}, {"task": Contrastive()}]
+COMPARING += [{"task": Shrunk(1e-3)}]
 
 
-@pytest.mark.parametrize("given", COMPARING, ids=["cox", "sums", "penalised", "contrastive"])
+@pytest.mark.parametrize(
+    "given", COMPARING, ids=["cox", "sums", "penalised", "contrastive", "shrunk"]
+)
 @pytest.mark.parametrize("events_from", [0, 30])
 def test_dp_sgd_refuses_a_loss_that_gives_no_lone_example_a_gradient(run, given, events_from):
     x = torch.randn(40, 4)
@@ -230,3 +242,16 @@ def test_a_scripted_batch_norm_is_known_as_one(run, one_step):
         run(f"{ONE_CLIENT} dp=dp_sgd", model=model, train_data=rows)
     frozen = "finetune.freeze=*running_*"
     one_step(model, rows, lambda model: cross_entropy(model.eval()(x), y), "dp_sgd", frozen)
+
+
+class Summed(fl_dp.Task):
+    def loss(self, model, batch):
+        return (model(batch[0])[:, 0] - batch[1][:, 0]).square().sum()
+
+
+@pytest.mark.parametrize(("task", "warns"), [(Shrunk(0.03), True), (Summed(), False)])
+def test_dp_sgd_warns_of_a_task_that_loses_much_of_its_loss(run, task, warns):
+    x = torch.randn(40, 4)
+    rows = TensorDataset(x, torch.stack([x[:, 0].exp(), torch.ones(40)], 1))
+    given = {"model": nn.Linear(4, 1), "task": task, "train_data": rows, "test_data": rows}
+    assert ("loses much" in said(run(f"{ONE_CLIENT} dp=dp_sgd", **given))) == warns

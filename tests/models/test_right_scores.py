@@ -111,7 +111,8 @@ def ranking(outputs, labels):
 
 
 @pytest.mark.parametrize(
-    ("loss", "accuracy"), [(nn.CrossEntropyLoss(ignore_index=2), 1), (ranking, 2 / 3)]
+    ("loss", "accuracy"),
+    [(nn.CrossEntropyLoss(ignore_index=2), 1), (masked(2), 1), (ranking, 2 / 3)],
 )
 def test_single_labels_are_left_out_only_if_the_loss_ignores_them(run, loss, accuracy):
     labels, model = torch.arange(12) % 3, nn.Linear(3, 3, bias=False)
@@ -126,6 +127,7 @@ UNEVEN = {
     "module": nn.CrossEntropyLoss(WEIGHTS),
     "function": lambda out, y: nll_loss(out.log_softmax(1), y, WEIGHTS),
     "ignored": nn.CrossEntropyLoss(ignore_index=0),
+    "by hand": lambda out, y: cross_entropy(out, y, WEIGHTS, reduction="sum") / WEIGHTS[y].sum(),
     "with more": lambda out, y: 2 * cross_entropy(out, y, WEIGHTS) + out.square().mean(),
     "two": lambda out, y: cross_entropy(out, y, WEIGHTS) + cross_entropy(-out, y, ignore_index=1),
 }
@@ -143,7 +145,9 @@ def test_the_held_out_loss_does_not_depend_on_the_order_of_the_rows(run, name, a
     rows = TensorDataset(x[y.argsort()], y.sort().values)
     given = {"task": Own()} if as_task else {"loss": UNEVEN[name]}
     result = run("rounds=0", model=model, train_data=rows, test_data=rows, **given)
-    assert result.loss == pytest.approx(UNEVEN[name](model(x), y).item(), rel=1e-5)
+    # Only the user knows its divisor, and a task's batches are small.
+    tolerance = 0.03 if name == "by hand" and as_task else 1e-5
+    assert result.loss == pytest.approx(UNEVEN[name](model(x), y).item(), rel=tolerance)
 
 
 def test_each_labelled_position_counts_alike_in_any_batch(run):
@@ -152,3 +156,26 @@ def test_each_labelled_position_counts_alike_in_any_batch(run):
     tokens, labels = map(torch.cat, zip(*rows, strict=True))
     result = run("rounds=0", model=model, train_data=rows, test_data=rows)
     assert result.loss == pytest.approx(cross_entropy(model(tokens), labels).item(), rel=1e-5)
+
+
+def test_a_regression_leaves_out_the_targets_that_its_loss_masks(run):
+    model, x = nn.Linear(3, 2), torch.randn(50, 3)
+    targets = (model(x) + 0.1).detach().where(torch.rand(50, 2) > 0.3, -999)
+    rows = TensorDataset(x, targets)
+
+    def loss(outputs, targets):
+        return ((outputs - targets) * (targets != -999)).square().mean()
+
+    result = run("rounds=0", model=model, loss=loss, train_data=rows, test_data=rows)
+    assert result.scores["mae"] == pytest.approx(0.1, rel=1e-4) and result.scores["r2"] > 0.8
+
+
+def test_a_penalty_on_the_weights_leaves_the_row_for_padding_a_constant(run):
+    class Penalised(fl_dp.Task):
+        def loss(self, model, batch):
+            penalty = sum(p.square().sum() + p.norm() + (p * p).sum() for p in model.parameters())
+            return cross_entropy(model(batch[0]), batch[1]) + penalty / 100
+
+    rows = TensorDataset(torch.randint(1, 20, (12, 3)), torch.arange(12) % 2)
+    result = run(ONE_CLIENT, model=Bag(), task=Penalised(), train_data=rows, test_data=rows)
+    assert not result.state_dict["embed.weight"][0].any()

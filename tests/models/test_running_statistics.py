@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models.plain_loops import ONE_CLIENT, points
+from models.plain_loops import ONE_CLIENT, points, said
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
@@ -72,3 +72,18 @@ def test_the_remedy_that_dp_sgd_names_works_for_all_layers_at_once(run, one_step
         run("dp=dp_sgd", model=model, train_data=rows)
     remedy = str(refusal.value).split()[-1].removesuffix(".")
     one_step(model, rows, lambda model: cross_entropy(model.eval()(x), y), "dp_sgd", remedy)
+
+
+@pytest.mark.parametrize(("rounds", "lags"), [(4, True), (40, False)])
+def test_one_huge_variance_holds_no_other_back_and_a_lag_is_named(run, rounds, lags):
+    """As with an age beside a number of days."""
+    x = torch.randn(600, 2)
+    rows = TensorDataset(
+        x * torch.tensor([10, 1500]) + torch.tensor([65, 3600]), (x[:, 0] > 0).long()
+    )
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
+    settings = f"clients.count=5 clients.per_round=all rounds={rounds} eval_every=40"
+    result = run(
+        f"{settings} dp.noise_multiplier=0.01", model=model, train_data=rows, test_data=rows
+    )
+    assert ("statistics lag" in said(result), result.accuracy < 0.9) == (lags, lags)

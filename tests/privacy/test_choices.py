@@ -55,9 +55,10 @@ def test_without_a_sum_a_public_target_relies_on_no_other_client():
     assert (plan.noise, plan.min_replies) == (plan_for([1] * 50, **settings).noise, 1)
 
 
-@pytest.mark.parametrize("mechanism", ["update_gaussian", "none"])
 @pytest.mark.parametrize("trust", ["distributed", "central"])
-def test_only_local_trust_holds_without_a_sum(mechanism, trust):
-    assert plan_for([1] * 4, mechanism=mechanism, summed=False).trust.releases_stand_alone
+def test_only_local_trust_holds_without_a_sum(trust):
+    assert plan_for([1] * 4, summed=False).trust.releases_stand_alone
     with pytest.raises(InputError, match="another rule"):
-        plan_for([1] * 4, mechanism=mechanism, trust=trust, summed=False)
+        plan_for([1] * 4, trust=trust, summed=False)
+    baseline = plan_for([1] * 4, mechanism="none", trust=trust, summed=False)
+    assert not (baseline.private or baseline.server_adds_noise)

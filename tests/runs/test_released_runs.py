@@ -25,7 +25,10 @@ def stored(tmp_path):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_checkpoint_resumes_to_the_weights_that_0_1_reached(stored, name):
+def test_a_checkpoint_resumes_to_the_weights_that_0_1_reached(stored, name, monkeypatch):
+    # That version clipped BatchNorm's statistics as weights, and only kept a variance above zero.
+    monkeypatch.setattr("fl_dp.algorithms.buffers._clips_updates", lambda plan: False)
+    monkeypatch.setattr("fl_dp.algorithms.buffers._DEVIATIONS", 0)
     result = run(f"resume={stored / name}", **given_to(name))
     assert (result.status, result.rounds_completed) == ("finished", 4)
     torch.testing.assert_close(result.state_dict, torch.load(stored / name / "final.pt"))
