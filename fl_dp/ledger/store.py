@@ -144,9 +144,11 @@ class Store:
                     f"{self._label} has format {found}, and this fl-dp reads format {FORMAT}. "
                     "Use the version of fl-dp that wrote it."
                 )
-            schema = self._database.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")
-            if {sql for (sql,) in schema} != set(SCHEMA):
-                raise self._damaged("its tables were altered")
+            # A cursor that an error leaves open would keep the file locked.
+            tables = "SELECT sql FROM sqlite_master WHERE sql NOT NULL"
+            with closing(self._database.execute(tables)) as schema:
+                if {sql for (sql,) in schema} != set(SCHEMA):
+                    raise self._damaged("its tables were altered")
             size = self._pragma("page_count") * self._pragma("page_size")
             resized = self._path is not None and self._path.stat().st_size != size
             if resized or self._pragma("integrity_check(1)") != "ok":

@@ -177,3 +177,13 @@ def test_a_format_1_ledger_of_releases_opens(tmp_path):
         assert ledger.lifetime() == loss + loss + loss
         with pytest.raises(ValueError, match="already used"):
             ledger.charge(Charge("aa", loss, "example", "0"), replayable=True)
+
+
+def test_a_refused_ledger_is_left_unlocked(kind, path):
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"body BLOB", b"body BLO\xc2", 1))
+    with pytest.raises(InputError) as refusal:
+        kind(path, epoch="1")
+    path.write_bytes(whole)
+    with closing(kind(path, epoch="1")) as ledger:
+        assert ledger.charged() == 3 and "damaged" in str(refusal.value)
