@@ -34,7 +34,7 @@ def weights_first(
     weights, clipper = layout.parameter_places, plan.clipper
     if isinstance(weights, slice) or not _clips_updates(plan) or clipper.scope == "per_layer":
         return trained
-    start = start.to(trained.device, torch.float64)
+    start, weights = start.to(trained.device, torch.float64), weights.to(trained.device)
     change, bound, order = trained - start, bound or clipper.bound, clipper.order
     of_weights = float(change[weights].norm(order))
     change[weights] = 0

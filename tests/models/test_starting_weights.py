@@ -53,6 +53,7 @@ def test_the_weights_in_a_trainers_checkpoint(started, kind):
     torch.testing.assert_close(started(CHECKPOINTS[kind](weights)), weights, rtol=0, atol=0)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="torch no longer reads it safely")
 def test_torchs_older_format(started):
     weights = dict(nn.Linear(4, 3).state_dict())
     torch.testing.assert_close(started(weights, _use_new_zipfile_serialization=False), weights)
