@@ -125,6 +125,14 @@ _ABOUT_DATA = {
         bar=_NAME_THE_TASK,
         in_preparation=True,
     ),
+    "settled_by_few": Kind(
+        "A few held-out examples settled how the model's outputs are read or which of its values "
+        "get noise, and others did not confirm it. That lies outside the guarantee. Give a public "
+        "test set.",
+        "A few records settled how the model is trained, and the model can show that.",
+        bar="A few held-out examples settled how it is trained, which the ε does not cover. Train "
+        "it again with a public test set, as test_data or data.test_path.",
+    ),
     "held_out_scores": Kind(
         "The scores on the {held_out} split have no noise, and lie outside the guarantee."
     ),

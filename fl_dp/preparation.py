@@ -163,7 +163,7 @@ def prepare(
     task, data = made.task, made.data
     if not sizes_model(config, given.model):
         identity["model"] = of_model(made.model if given.model is None else given.model)
-    network, found, scores = ready_network(
+    network, found, scores, caveats = ready_network(
         made.model,
         task,
         # A pretrained model has taken any starting weights already.
@@ -174,6 +174,7 @@ def prepare(
         division.sizes(),
         noises_constants=began_in_0_1,
     )
+    data = replace(data, caveats=(*data.caveats, *caveats))
     check_score_names(scores)
     # A few examples may have too few classes for an AUC.
     check_objective(config.objective, scores, STANDING_SCORES if len(data.classes) == 2 else ())

@@ -108,6 +108,7 @@ def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None
         labels=labels,
         client_ids=tuple(units.names[client] for client in cut.clients),
         held_out_clients=scored.clients if cut.held_out is None else {},
+        held_out_owners=None if owners is None or cut.held_out is None else owners[cut.held_out],
         test_labels=test_labels,
     )
 

@@ -117,6 +117,9 @@ def load_file(config: DataConfig, task: str, *, pictures: bool = False) -> Data:
         labels=labels[: len(train)] if is_raw and labels.numel() else None,
         owner_names=names,
         held_out_clients=held_out_clients,
+        held_out_owners=None
+        if source.owners is None or cut.held_out is None
+        else source.owners[cut.held_out],
         held_out_groups={
             column: rows_by_name(codes[held_out], values)
             for column, (codes, values) in source.groups.items()

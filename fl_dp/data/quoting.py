@@ -21,6 +21,7 @@ _DOUBLED = rb'"(?:[^"]++|"")*+"'
 _ESCAPED = rb'"(?:[^"\\]++|\\"|\\)*"'
 # A column with more different numbers may hold any other.
 _FEW_VALUES = 20
+_MANY_TIMES = 10
 
 
 def csv_rows(lines: Iterable[str], separator: str, *, strict: bool = False) -> Iterator[list[str]]:
@@ -116,7 +117,8 @@ def refuse_swallowed_rows(columns: Sequence[Column], separator: str) -> None:
 
     for place, column in enumerate(columns):
         broken = np.flatnonzero(matches(column.cells.fill_null(""), "[\r\n]"))
-        counts = [rows_in(text, place) for text in column.cells.take(broken).to_pylist()]
+        texts = column.cells.take(broken).to_pylist()
+        counts = [rows_in(text, place) for text in texts] if columns[1:] else _outliers(texts)
         # Among real texts of several lines, one of two lines may look so by chance.
         for position, count in zip(broken, counts, strict=True):
             if count > 2 or (count and all(counts)):
@@ -127,6 +129,13 @@ def refuse_swallowed_rows(columns: Sequence[Column], separator: str) -> None:
                     "rows. Delete the stray marks. If that is one text, save the table as JSON "
                     "Lines or Parquet."
                 )
+
+
+def _outliers(texts: list[str]) -> list[int]:
+    """In a lone column any line could be a row. So count those of a text that has far the most."""
+    counts = [len(text.splitlines()) for text in texts]
+    second = sorted([1, 1, *counts])[-2]
+    return [count * (count > _MANY_TIMES * second) for count in counts]
 
 
 def _leaves_quotes_open(content: bytes) -> bool:

@@ -15,6 +15,7 @@ from fl_dp.errors import InputError
 from fl_dp.learning.models import build_model
 from fl_dp.learning.network import Network
 from fl_dp.learning.preflight import check_model, check_single_example
+from fl_dp.learning.samples import Samples
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.choice import builtin_task
 
@@ -87,11 +88,11 @@ def tried_network(config: Config, form: Form, task: Task | str) -> tuple[Network
     outputs = len(form.classes) or form.targets
     model = build_model(config.model, form.input_shape, outputs, config.seed)
     network = Network(model, config, task)
-    found = check_model(network, sample, config, model)
+    found = check_model(network, Samples(sample), config, model)
     warnings = found.warnings
     if found.constants:
         network = Network(model, config, task, constants=found.constants)
-        check_model(network, sample, config, model)
+        check_model(network, Samples(sample), config, model)
         warnings.append(
             f"The buffers {', '.join(found.constants)} did not change in a trial of training, and "
             "are frozen. If they are not constants, write to them at every step."

@@ -25,6 +25,7 @@ from fl_dp.learning.network import Network
 from fl_dp.learning.passing import check_copies, check_passes, surroundings_of
 from fl_dp.learning.preflight import check_model, fit_task
 from fl_dp.learning.read_trial import check_source
+from fl_dp.learning.samples import Samples
 from fl_dp.ledger.releases import ReleaseLedger
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
 from fl_dp.privacy.planning import make_plan, standalone_config, standalone_population
@@ -136,7 +137,7 @@ def _network(
         task = client_task(task, labels_in(examples, "data", _LABELS_SEEN), loss)
     network = Network(model, config, task if isinstance(task, Task) else None)
     if len(examples) and mechanism_of(config.dp).clips_examples:
-        for warning in check_model(network, examples[:4], config, model).warnings:
+        for warning in check_model(network, Samples(examples[:4]), config, model).warnings:
             warnings.warn(warning, stacklevel=3)
     elif len(examples):
         before = surroundings_of(network)

@@ -110,8 +110,10 @@ def _effects_of_examples(network: Network, sample: AnyExamples, seed: int) -> tu
 
     rows = range(len(sample))
     first, repeated = gradient([0]), gradient([0] * len(rows))
-    is_sum = torch.allclose(repeated.norm(), len(rows) * first.norm(), 0.3, 0) and bool(first.any())
-    alone = max(float((gradient([row]) - first).norm()) for row in rows[1:])
+    moves = {row: float((gradient([row]) - first).norm()) for row in rows[1:]}
+    row, alone = max(moves.items(), key=lambda move: move[1])
+    # A loss that sums its examples moves so many times as far.
+    is_sum = (gradient([row] * len(rows)) - repeated).norm() > (len(rows) + 1) / 2 * alone > 0
     return alone, float((gradient(rows) - repeated).norm()) / (len(rows) if is_sum else 1)
 
 
@@ -151,7 +153,7 @@ def _check_arrival(network: Network, samples: Sequence[AnyExamples], first: list
 def _further_gradients(network: Network, samples: Sequence[AnyExamples]) -> Iterator[list[Any]]:
     """On other examples, in turn as they are, at other weights, and made up."""
     for seed, sample in enumerate(cycle(samples), 1):
-        weights = shaken(network, seed) if seed % 3 != 1 else None
+        weights = _shaken(network, seed) if seed % 3 != 1 else None
         try:
             loss = trial_loss(network, sample, seed, weights=weights, made_up=seed % 3 == 0)
             found = gradients_of(loss, network.trainable)
@@ -160,7 +162,7 @@ def _further_gradients(network: Network, samples: Sequence[AnyExamples]) -> Iter
         yield found
 
 
-def shaken(network: Network, seed: int) -> Arrays:
+def _shaken(network: Network, seed: int) -> Arrays:
     flat, places = network.layout.flatten(network.initial), network.layout.parameter_places
     generator = torch.Generator().manual_seed(seed)
     flat[places] += 0.02 * seed * torch.randn(len(flat[places]), generator=generator)

@@ -5,17 +5,18 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fl_dp.config.schema import Config
-from fl_dp.data.examples import AnyExamples, Data, Examples, Records
+from fl_dp.data.examples import AnyExamples, Data, Records
 from fl_dp.data.keys import listed
 from fl_dp.learning.evaluation import Scores, scores_on
 from fl_dp.learning.network import Network
 from fl_dp.learning.preflight import check_model, check_single_example, explained
+from fl_dp.learning.samples import Samples
 from fl_dp.learning.training import examples_used
+from fl_dp.notes import Note
 from fl_dp.tasks.base import Task
 from fl_dp.tasks.feeding import inputs_of, unused_texts
 from fl_dp.tasks.supervised import Supervised
 
-_TRIAL_EXAMPLES, _MORE_SAMPLES = 4, 15
 _LOSS_IN_TRAINING = (
     "The loss fails in eval mode, so the held-out loss is taken in training mode, with any "
     "dropout. The scores of an fl_dp.Task can give another."
@@ -30,16 +31,18 @@ def ready_network(
     client_sizes: NDArray[np.int64],
     *,
     noises_constants: bool = False,
-) -> tuple[Network, list[str], list[str]]:
-    """The network, what to warn of, and the names of its scores.
+) -> tuple[Network, list[str], list[str], tuple[Note, ...]]:
+    """The network, what to warn of, the names of its scores, and any caveat.
 
     Only a run that began in version 0.1 `noises_constants`, as it must go on as it began.
     """
-    sample, constants = _sample(data), set[str]()
+    samples = Samples.of(data, config)
+    sample, constants, is_confirmed = samples.first, set[str](), True
     # What a trial finds changes the network, which is then tried again.
     while True:
         network = Network(model, config, task, whole=False, constants=constants)
-        found = check_model(network, sample, config, model, _more_samples(data))
+        found = check_model(network, samples, config, model)
+        is_confirmed &= found.is_confirmed
         if noises_constants or not found.constants:
             break
         constants.update(found.constants)
@@ -73,7 +76,7 @@ def ready_network(
             "The model's outputs do not match the labels in a way that a built-in task can score, "
             "so the loss is the only score. An fl_dp.Task can give others."
         )
-    return network, warnings, list(scores)
+    return network, warnings, list(scores), () if is_confirmed else (Note("settled_by_few"),)
 
 
 def _trial_scores(network: Network, sample: AnyExamples, size: int) -> Scores:
@@ -95,21 +98,3 @@ def _unused_texts(network: Network, sample: AnyExamples, config: Config) -> list
         f"The examples' texts {listed(unused)} do not reach the model. For a pair, call the two "
         "text and text_pair. If one text is all, name it with data.text."
     ]
-
-
-def _more_samples(data: Data) -> list[AnyExamples]:
-    """Each is spread over the held-out examples, which may be sorted."""
-    count = min(len(data.held_out) // _TRIAL_EXAMPLES, _MORE_SAMPLES)
-    rows = np.linspace(0, len(data.held_out) - 1, count * _TRIAL_EXAMPLES).astype(int)
-    return [data.held_out[rows[first::count]] for first in range(count)]
-
-
-def _sample(data: Data) -> AnyExamples:
-    """The first few held-out examples or, if those are of one class, half from others."""
-    held_out, rows = data.held_out, np.arange(min(len(data.held_out), _TRIAL_EXAMPLES))
-    if data.classes and isinstance(held_out, Examples):
-        labels = held_out.targets.reshape(-1).numpy()
-        others = np.flatnonzero(labels != labels[0])[: len(rows) // 2]
-        if len(others) and (labels[rows] == labels[0]).all():
-            rows[-len(others) :] = others
-    return held_out[rows]

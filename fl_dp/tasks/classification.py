@@ -13,7 +13,7 @@ from fl_dp.tasks.supervised import Supervised, Unscorable, area_under_curve
 
 # At each end of the classes. A vocabulary has its special tokens there.
 _LABELS_TRIED = 128
-_EITHER_AXIS = (
+EITHER_AXIS = (
     "The model gives as many scores as positions, so the classes are taken to be its second "
     "dimension, as in torch. If they are the last, transpose its output."
 )
@@ -38,6 +38,9 @@ class Classification(Supervised):
         # A subclass may have a loss of its own.
         plain = type(self) is Classification and self.loss_function is None
         return plain and width > 1 and targets.shape[1:] == form
+
+    def reading(self) -> tuple[Any, ...]:
+        return *super().reading(), self.classes_last
 
     def _default_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         if self.probabilities and predictions.numel() > len(targets):
@@ -67,7 +70,7 @@ class Classification(Supervised):
                     f"{tuple(targets.shape)}, so it is not clear where the classes are. Write an "
                     "fl_dp.Task."
                 )
-            notes = (*self.notes, _EITHER_AXIS) if second and last else self.notes
+            notes = (*self.notes, EITHER_AXIS) if second and last else self.notes
             fitted = replace(self, classes_last=not second, notes=notes)
             return fitted._with_ignored(outputs, targets, shape[1] if second else shape[-1])
         if shape[:1] != targets.shape[:1]:
@@ -91,9 +94,12 @@ class Classification(Supervised):
         labels = range(width)
         tried = {*labels[:_LABELS_TRIED], *labels[-_LABELS_TRIED:]}
         tried |= {getattr(self.loss_function, "ignore_index", None)}.intersection(labels)
-        ignored = [n for n in sorted(tried) if self._ignores(outputs, torch.full_like(targets, n))]
-        # A loss that compares examples has nothing to compare among those of one label.
+        ends = {0, 1, width - 1}
+        ignored = [n for n in sorted(tried) if self._ignores(outputs, targets, n, ends - {n})]
         return replace(self, ignored=tuple(ignored)) if len(tried) - len(ignored) > 1 else self
+
+    def _as_predictions(self, marks: Tensor, predictions: Tensor) -> Tensor:
+        return marks.unsqueeze(-1 if self.classes_last else 1)
 
     def _scores(self, predictions: Iterable[tuple[Tensor, Tensor]]) -> dict[str, float]:
         guessed, true, margins = map(torch.cat, zip(*map(self._guesses, predictions), strict=True))

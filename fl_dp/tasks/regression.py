@@ -40,12 +40,13 @@ class Regression(Supervised):
         if self.inferred and self.loss_function and not self._aims_at_targets(outputs, targets):
             raise Unscorable("The loss is not least where the outputs equal the targets.")
         marks = _MARKS if self.loss_function and targets.is_floating_point() else ()
-        ignored = [mark for mark in marks if self._ignores(outputs, torch.full_like(targets, mark))]
-        # A loss that compares examples has nothing to compare among those of one target.
-        return replace(self, ignored=tuple(ignored)) if len(ignored) < len(marks) else self
+        ignored = (mark for mark in marks if self._ignores(outputs, targets, mark, (0.5, 2), 1e4))
+        return replace(self, ignored=tuple(ignored))
 
     def _aims_at_targets(self, outputs: Any, targets: Tensor) -> bool:
         """A loss on logits or logarithms does not, and errors in its outputs would mean nothing."""
+        # Made up, as counts of zero would show nothing.
+        targets = torch.linspace(0.2, 0.8, targets.numel()).view(targets.shape).to(targets)
         exact = targets.reshape(self.predictions(outputs).shape)
         try:
             least, *others = (self._loss_with(outputs, exact * k, targets) for k in (1, 0.9, 1.1))

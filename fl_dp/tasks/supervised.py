@@ -126,6 +126,11 @@ class Supervised(Task):
                 raise InputError(str(error)) from None
         return self.bare()
 
+    def reading(self) -> tuple[Any, ...]:
+        """What `fitted_to` has settled of the training, and of what is stored."""
+        in_training = self.in_training and self.in_training.reading()
+        return type(self), self.output, self.probabilities, in_training
+
     def bare(self) -> "Supervised":
         """With the loss as its only score."""
         bare = Supervised(self.loss_function, self.inferred, self.single_labels)
@@ -229,15 +234,33 @@ class Supervised(Task):
         altered = [values if leaf is predictions else leaf for leaf in leaves]
         return self._loss(tree_unflatten(altered, form), targets).item()
 
-    def _ignores(self, outputs: Any, targets: Tensor) -> bool:
-        """A mean over no label is NaN. A mask gives a loss that no prediction changes."""
-        shape, generator = self.predictions(outputs).shape, torch.Generator().manual_seed(0)
-        drawn = torch.rand(shape, generator=generator)
+    def _ignores(
+        self,
+        outputs: Any,
+        targets: Tensor,
+        label: float,
+        others: Iterable[float],
+        spread: float = 1,
+    ) -> bool:
+        """Whether no prediction for `label` changes the loss, in a batch with each of `others`."""
+        predictions = self.predictions(outputs)
+        theirs = (torch.arange(targets.numel()) % 2 == 0).view(targets.shape)
+        drawn = torch.rand(predictions.shape, generator=torch.Generator().manual_seed(0))
         try:
-            one, other = (self._loss_with(outputs, p, targets) for p in (drawn, 1 - drawn / 2))
+            changed = (spread * (1 - drawn / 2)).where(self._as_predictions(theirs, drawn), drawn)
+            for other in others:
+                mixed = torch.full_like(targets, other).masked_fill(theirs, label)
+                one, another = (self._loss_with(outputs, p, mixed) for p in (drawn, changed))
+                # A mean over no label is NaN.
+                if one != another and not (math.isnan(one) and math.isnan(another)):
+                    return False
         except Exception:
             return False
-        return one == other or (math.isnan(one) and math.isnan(other))
+        return targets.numel() > 1
+
+    def _as_predictions(self, marks: Tensor, predictions: Tensor) -> Tensor:
+        """`marks`, which has the targets' shape, in one that fits the predictions."""
+        return marks.reshape(predictions.shape)
 
     def _yes_or_no_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
         loss = binary_cross_entropy if self.probabilities else binary_cross_entropy_with_logits

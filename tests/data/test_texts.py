@@ -179,3 +179,11 @@ def test_no_row_of_a_lone_column_decides_how_the_others_are_read(tmp_path, name,
         content = pd.DataFrame({"text": [odd, *texts]}).to_csv(sep=separator, index=False)
     (tmp_path / name).write_text(content)
     assert set(all_examples(loaded(tmp_path / name))) - {odd} == set(texts)
+
+
+def test_stray_marks_in_a_lone_column_swallow_no_run_of_rows(tmp_path):
+    lines = ["text", *(f"line {row}" for row in range(40))]
+    lines[4], lines[30] = '"so it begins', 'the screen is 15"'
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    with pytest.raises(InputError, match=r"row 5.*27 lines"):
+        loaded(tmp_path / "t.csv")

@@ -170,3 +170,11 @@ def test_cudnns_precision_is_strict_inside_and_the_callers_after(conv):
         assert not cudnn.deterministic
     finally:
         cudnn.allow_tf32, cudnn.conv.fp32_precision = True, before
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_the_trial_gives_a_loss_on_probabilities_no_value_that_ends_the_gpus_use(as_on_cpu, soft):
+    x = torch.randn(16, 4)
+    rows = TensorDataset(x, x[:, :2].sigmoid() if soft else (x[:, :2] > 0).float())
+    model = nn.Sequential(nn.Linear(4, 2), nn.Sigmoid())
+    as_on_cpu(FAINT, model=model, loss=nn.BCELoss(torch.ones(2)), train_data=rows, test_data=rows)

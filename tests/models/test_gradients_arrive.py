@@ -246,7 +246,9 @@ def test_a_scripted_batch_norm_is_known_as_one(run, one_step):
 
 class Summed(fl_dp.Task):
     def loss(self, model, batch):
-        return (model(batch[0])[:, 0] - batch[1][:, 0]).square().sum()
+        return (
+            model(batch[0])[:, 0] - batch[1][:, 0]
+        ).square().sum() + 9 * model.weight.square().sum()
 
 
 @pytest.mark.parametrize(("task", "warns"), [(Shrunk(0.03), True), (Summed(), False)])

@@ -179,3 +179,23 @@ def test_a_penalty_on_the_weights_leaves_the_row_for_padding_a_constant(run):
     rows = TensorDataset(torch.randint(1, 20, (12, 3)), torch.arange(12) % 2)
     result = run(ONE_CLIENT, model=Bag(), task=Penalised(), train_data=rows, test_data=rows)
     assert not result.state_dict["embed.weight"][0].any()
+
+
+def test_a_dice_loss_on_the_foreground_does_not_ignore_the_background(run):
+    def dice(outputs, labels):
+        chances, truths = outputs.softmax(1)[:, 1:], one_hot(labels, 3).movedim(-1, 1)[:, 1:]
+        return 1 - (2 * (chances * truths).sum((2, 3)) / (chances + truths).sum((2, 3))).mean()
+
+    model, masks = nn.Conv2d(3, 3, 1, bias=False), torch.randint(3, (6, 5, 5))
+    nn.init.dirac_(model.weight)
+    rows = TensorDataset(one_hot(masks.clamp(min=1), 3).movedim(-1, 1).float(), masks)
+    result = run("rounds=0", model=model, loss=dice, train_data=rows, test_data=rows)
+    assert result.accuracy == pytest.approx((masks > 0).float().mean().item())
+
+
+def test_a_loss_that_allows_small_errors_ignores_no_target(run):
+    model, x = nn.Linear(3, 1), torch.randn(40, 3)
+    rows = TensorDataset(x, y := 3 * torch.randn(40, 1).relu())
+    given = {"loss": lambda out, y: ((out - y).abs() - 2).relu().mean(), "test_data": rows}
+    result = run("rounds=0", model=model, train_data=rows, **given)
+    assert result.scores["mae"] == pytest.approx((model(x) - y).abs().mean().item())

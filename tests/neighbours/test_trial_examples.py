@@ -1,9 +1,17 @@
-"""The trial's examples may be private, so none of them may show in which values get noise."""
+"""The trial's examples may be protected, so no one unit may settle how an exported model trains."""
+
+import itertools
+from functools import cache
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+
+from fl_dp.config.compose import load_config
+from fl_dp.handover.alerts import bars_to_release
+from fl_dp.handover.ended import read_ended
+from fl_dp.preparation import Given, prepare
 
 
 class Table(nn.Module):
@@ -34,16 +42,57 @@ class KeepsMaximum(Table):
         return self.embed(tokens).sum(1)
 
 
+TOKENS = torch.randint(1, 7, (40, 3), generator=torch.Generator().manual_seed(0))
+LABELS, SMALL = torch.arange(40) % 2, "rounds=1 clients.count=1 task=classification"
+
+
+@cache
+def first_held_out():
+    numbered = TensorDataset(torch.arange(40.0)[:, None], LABELS)
+    setup = prepare(load_config(SMALL), Given(nn.Linear(1, 2), numbered))
+    return setup.data.held_out.inputs[:2, 0].long().tolist()
+
+
+def bars_export(result):
+    return any(
+        "held-out examples settled" in bar for bar in bars_to_release(read_ended(result.folder))
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "dp"),
     [(kind, "update_gaussian") for kind in (ScoredByTable, Indexed, KeepsMaximum)]
     + [(kind, "dp_sgd") for kind in (ScoredByTable, Indexed)],
 )
-def test_one_held_out_record_changes_nothing_of_the_model(run, kind, dp):
-    tokens = torch.randint(1, 7, (8, 3), generator=torch.Generator().manual_seed(0))
-    model, labels, found = kind(), torch.arange(8) % 2, []
-    for first in (1, 0, 8):
-        held_out = TensorDataset(tokens.index_fill(0, torch.tensor(0), first), labels)
-        given = {"train_data": TensorDataset(tokens, labels), "test_data": held_out}
-        found.append(run(f"dp={dp} rounds=1 clients.count=1", model=model, **given).state_dict)
-    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=0, atol=0)
+def test_one_held_out_record_changes_nothing_of_a_model_that_exports(run, kind, dp):
+    model = kind()
+    usual = run(f"{SMALL} dp={dp}", model=model, train_data=TensorDataset(TOKENS, LABELS))
+    assert not bars_export(usual)
+    for row, token in itertools.product(first_held_out(), (0, 8)):
+        rows = TensorDataset(TOKENS.index_fill(0, torch.tensor(row), token), LABELS)
+        other = run(f"{SMALL} dp={dp}", model=model, train_data=rows)
+        assert bars_export(other) == (kind is KeepsMaximum and token == 8)
+        if not bars_export(other):
+            torch.testing.assert_close(other.state_dict, usual.state_dict, rtol=0, atol=0)
+
+
+def test_one_client_is_not_its_own_witness(run):
+    clients = {n: TensorDataset(TOKENS.clamp(min=8 * (n == 0)), LABELS) for n in range(3)}
+    assert bars_export(
+        run("rounds=1 task=classification", model=KeepsMaximum(), train_data=clients)
+    )
+
+
+def test_a_public_test_set_needs_no_witness(run):
+    rows = TensorDataset(TOKENS.index_fill(0, torch.tensor(0), 8), LABELS)
+    assert not bars_export(run(SMALL, model=KeepsMaximum(), train_data=rows, test_data=rows))
+
+
+def test_one_sequence_as_long_as_there_are_tags_changes_no_axis(run):
+    model, found = nn.Embedding(9, 5), []
+    for length in (4, 5):
+        lengths = [length if row == first_held_out()[0] else 2 + row % 3 for row in range(40)]
+        rows = [(torch.arange(n) + 1, torch.arange(n) % 5) for n in lengths]
+        found.append(run(f"{SMALL} dp=dp_sgd data.lazy=true", model=model, train_data=rows))
+    torch.testing.assert_close(*(result.state_dict for result in found), rtol=0, atol=0)
+    assert not any(map(bars_export, found))
