@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from fl_dp.copying.global_generators import torch_seeded
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records, opened
 from fl_dp.errors import InputError
 from fl_dp.learning.layout import Arrays
@@ -157,7 +158,7 @@ def _mean_loss(batches: _Batches) -> float:
 
 def _loss_on(network: Network, batch: Any, seed: int) -> Tensor:
     """The same at each call, though the task may draw, or take its batch apart."""
-    with network.seeded(seed):
+    with (torch_seeded if network.device.type == "cpu" else network.seeded)(seed):
         return network.task.loss(network.module, tree_map(_own, batch))
 
 
