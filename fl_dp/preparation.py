@@ -157,7 +157,7 @@ def prepare(
     task, inferred = _task(requested, given.loss, data, division, config, began_in_0_1)
     data = replace(data, caveats=(*data.caveats, *inferred))
     if sample_features:
-        data = replace(data, train=data.train[:4], held_out=data.held_out[:4])
+        data = replace(data, train=data.train[:4], held_out=data.held_out[:4], held_out_owners=None)
     data = with_features(data, config.features, choose_device(config.device))
     made = modelled(config, given.model, base, task, data)
     task, data = made.task, made.data

@@ -1,7 +1,7 @@
 """A trial of the model and the task before any training. Each refusal has its remedy."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -23,7 +23,7 @@ from fl_dp.learning.per_example import check_layers, fit_for_single_examples
 from fl_dp.learning.samples import Samples
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.tasks.base import Task
-from fl_dp.tasks.classification import EITHER_AXIS
+from fl_dp.tasks.classification import EITHER_AXIS, Classification
 from fl_dp.tasks.language_model import LanguageModel
 from fl_dp.tasks.modes import fitted_to_modes
 from fl_dp.tasks.outputs import outputs_of
@@ -84,6 +84,9 @@ def _confirms(network: Network, task: Task, witness: AnyExamples, found: Finding
     if not network.is_copied and isinstance(witness, Examples):
         # Stock layers on tensors of one shape take no other way for any value.
         return True
+    if not len(witness):
+        # There is no other unit to ask, and only a buffer's fate is likely to follow from values.
+        return not any(slot.is_buffer for slot in network.layout.slots)
     fitted, network.task = network.given_task, task
     try:
         fit_task(network, witness := opened(witness, apart=True))
@@ -100,12 +103,15 @@ def fit_task(network: Network, sample: AnyExamples) -> None:
     network.load(network.initial, training=False)
     if isinstance(given := network.given_task, Supervised):
         # A batch may be padded to as many positions as there are classes, and a lone example not.
-        fits = (
-            _fitted(network, s) for s in (sample, *(sample[n : n + 1] for n in range(len(sample))))
-        )
-        fitted = next(fits)
-        if EITHER_AXIS in fitted.notes and not isinstance(sample, Examples):
-            fitted = next((other for other in fits if EITHER_AXIS not in other.notes), fitted)
+        fitted = _fitted(network, sample)
+        is_unclear = EITHER_AXIS in fitted.notes or type(fitted) is Supervised
+        may_be_padded = not (isinstance(sample, Examples) or fitted.single_labels)
+        for row in range(len(sample)) if is_unclear and may_be_padded else ():
+            with suppress(Exception):
+                alone = _fitted(network, sample[row : row + 1])
+                if isinstance(alone, Classification) and EITHER_AXIS not in alone.notes:
+                    fitted = alone
+                    break
         # Its own copy of the loss has seen the sample.
         network.task = replace(fitted, loss_function=given.loss_function)
     elif isinstance(network.task, LanguageModel):

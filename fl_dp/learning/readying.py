@@ -1,5 +1,7 @@
 """From a model, a task and the data to a `Network` that has passed its trial."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
@@ -14,7 +16,8 @@ from fl_dp.learning.samples import Samples
 from fl_dp.learning.training import examples_used
 from fl_dp.notes import Note
 from fl_dp.tasks.base import Task
-from fl_dp.tasks.feeding import inputs_of, unused_texts
+from fl_dp.tasks.feeding import form_of, inputs_of, unused_texts
+from fl_dp.tasks.feeds import TokenFeed
 from fl_dp.tasks.supervised import Supervised
 
 _LOSS_IN_TRAINING = (
@@ -67,7 +70,12 @@ def ready_network(
             ]
             singles = [network.batch(spread[row : row + 1]) for row in range(len(spread))]
             warnings += network.task.doubts(network.module, singles)
-        warnings += _unused_texts(network, sample, config)
+        if isinstance(sample, Records) and isinstance(getattr(task, "feed", None), TokenFeed):
+            inputs = _first_inputs(task, sample)
+            warnings += _unused_texts(inputs, config)
+            # The first held-out example has said how all are fed.
+            others = [_first_inputs(task, samples.witness)] if samples.witness else []
+            is_confirmed &= len({form_of(each, config.data) for each in (inputs, *others)}) == 1
     network.load(network.initial, training=False)
     # Watching for them slows every operation.
     network.strays = network.strays or None
@@ -88,10 +96,11 @@ def _trial_scores(network: Network, sample: AnyExamples, size: int) -> Scores:
         return scores_on(network, network.initial, sample, size)[0]
 
 
-def _unused_texts(network: Network, sample: AnyExamples, config: Config) -> list[str]:
-    if not isinstance(sample, Records) or getattr(network.task, "feed", None) is None:
-        return []
-    inputs = inputs_of(sample[:1].opened().read()[0], labelled=isinstance(network.task, Supervised))
+def _first_inputs(task: Task, examples: Any) -> Any:
+    return inputs_of(examples[:1].opened().read()[0], labelled=isinstance(task, Supervised))
+
+
+def _unused_texts(inputs: Any, config: Config) -> list[str]:
     if not (unused := unused_texts(inputs, config.data)):
         return []
     return [

@@ -32,11 +32,12 @@ class Samples:
         if not (is_protected and mechanism_of(config.dp).private):
             return cls(_few(data, rows), further)
         if config.data.split == "clients":
-            return cls(_few(data, rows), further, data.train[:_SIZE])
-        owners = rows if data.held_out_owners is None else data.held_out_owners
-        units = np.unique(owners, return_inverse=True)[1]
-        is_odd = (units if units.any() else rows) % 2 == 1
-        return cls(_few(data, rows[~is_odd]), further, _few(data, rows[is_odd]))
+            return cls(_few(data, rows), further, data.train[np.arange(_SIZE) % len(data.train)])
+        units = data.held_out_owners
+        if units is None or mechanism_of(config.dp).clips_examples:
+            units = rows
+        is_other = (units - units[0]) % 2 == 1
+        return cls(_few(data, rows[~is_other]), further, _few(data, rows[is_other]))
 
 
 def _few(data: Data, rows: NDArray[np.int64]) -> AnyExamples:
@@ -47,4 +48,5 @@ def _few(data: Data, rows: NDArray[np.int64]) -> AnyExamples:
         others = rows[labels[rows] != labels[rows[0]]][: len(chosen) // 2]
         if len(others) and (labels[chosen] == labels[rows[0]]).all():
             chosen[-len(others) :] = others
-    return data.held_out[chosen]
+    # Always as many, since a layer may treat a lone example in another way.
+    return data.held_out[np.resize(chosen, _SIZE) if len(chosen) else chosen]

@@ -40,7 +40,7 @@ def is_text_or_tokens(inputs: Any, config: DataConfig) -> bool:
 def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: Any) -> TokenFeed:
     """For examples like these `inputs`. `base` has the tokeniser, unless the model names one."""
     inner, tokenizer = transformer_in(model), None
-    if texts := texts_in(inputs, config.text):
+    if texts_in(inputs, config.text):
         base = base or _base_of(inner)
         tokenizer = base.tokenizer
     settings = None if inner is None else inner.config.get_text_config()
@@ -54,8 +54,7 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
         )
     if tokenizer is not None:
         length = length or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
-    pair = tuple(texts) if len(texts) > 1 else ()
-    typed = isinstance(inputs, Mapping) and "token_type_ids" in inputs
+    pair, typed = form_of(inputs, config)
     return TokenFeed(
         tokenizer,
         config.text,
@@ -66,6 +65,13 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
         typed or (bool(pair) and "token_type_ids" in getattr(tokenizer, "model_input_names", ())),
         pair,
     )
+
+
+def form_of(inputs: Any, config: DataConfig) -> tuple[tuple[str, ...], bool]:
+    """The keys of its two texts, if it is a pair, and whether it has token types."""
+    texts = texts_in(inputs, config.text)
+    typed = isinstance(inputs, Mapping) and "token_type_ids" in inputs
+    return tuple(texts) if len(texts) > 1 else (), typed
 
 
 def unused_texts(inputs: Any, config: DataConfig) -> list[str]:

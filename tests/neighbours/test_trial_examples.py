@@ -3,15 +3,17 @@
 import itertools
 from functools import cache
 
+import pandas as pd
 import pytest
 import torch
+from language import tiny
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from fl_dp.config.compose import load_config
 from fl_dp.handover.alerts import bars_to_release
 from fl_dp.handover.ended import read_ended
-from fl_dp.preparation import Given, prepare
+from fl_dp.preparation import Given, plan_only, prepare
 
 
 class Table(nn.Module):
@@ -88,11 +90,44 @@ def test_a_public_test_set_needs_no_witness(run):
     assert not bars_export(run(SMALL, model=KeepsMaximum(), train_data=rows, test_data=rows))
 
 
-def test_one_sequence_as_long_as_there_are_tags_changes_no_axis(run):
+@pytest.mark.parametrize("loss", [None, lambda out, y: nn.functional.cross_entropy(out.mT, y)])
+def test_one_sequence_as_long_as_there_are_tags_changes_no_axis(run, loss):
     model, found = nn.Embedding(9, 5), []
     for length in (4, 5):
         lengths = [length if row == first_held_out()[0] else 2 + row % 3 for row in range(40)]
         rows = [(torch.arange(n) + 1, torch.arange(n) % 5) for n in lengths]
-        found.append(run(f"{SMALL} dp=dp_sgd data.lazy=true", model=model, train_data=rows))
+        settings = "rounds=1 clients.count=1 dp=dp_sgd data.lazy=true"
+        found.append(run(settings, model=model, loss=loss, train_data=rows))
     torch.testing.assert_close(*(result.state_dict for result in found), rtol=0, atol=0)
     assert not any(map(bars_export, found))
+
+
+@pytest.mark.parametrize("rows", [2, 4, 6, 8, 10])
+def test_a_small_client_freezes_no_statistics(run, rows):
+    inputs = TOKENS.float()
+    clients = {n: TensorDataset(inputs[:size], LABELS[:size]) for n, size in enumerate((rows, 40))}
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2))
+    result = run("rounds=1 clients.per_round=2", model=model, train_data=clients)
+    assert result.state_dict["0.running_mean"].all() and not bars_export(result)
+
+
+@pytest.mark.parametrize("kind", [KeepsMaximum, Indexed])
+def test_a_lone_client_has_no_witness_for_its_buffers(run, kind):
+    result = run(SMALL, model=kind(), train_data={"only": TensorDataset(TOKENS, LABELS)})
+    assert bars_export(result) == (kind is KeepsMaximum)
+
+
+@pytest.mark.parametrize("lacks", [False, True])
+def test_one_example_without_token_types_takes_them_from_no_model_that_exports(run, lacks):
+    rows = [{"input_ids": t, "token_type_ids": t % 2, "label": int(t[0] % 2)} for t in TOKENS]
+    if lacks:
+        del rows[first_held_out()[0]]["token_type_ids"]
+    model = tiny.built("bert", "ForSequenceClassification")
+    assert bars_export(run(SMALL, model=model, train_data=rows)) == lacks
+
+
+def test_a_plan_needs_only_a_few_of_the_sites_rows(tmp_path):
+    table = pd.DataFrame({"x": range(60), "y": [0, 1] * 30, "site": [*"abc"] * 20})
+    table.to_csv(tmp_path / "t.csv", index=False)
+    settings = f"data=file data.path={tmp_path}/t.csv data.label=y data.client=site"
+    assert plan_only(load_config(f"{settings} partition=natural")).sampler.population == 3
