@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import signal
 
 # Before Flower is imported, and for every process that a test starts.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
@@ -16,6 +17,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Otherwise device=auto would take one, in each process that a test starts too.
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
