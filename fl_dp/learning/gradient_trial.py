@@ -104,8 +104,7 @@ def _effects_of_examples(network: Network, sample: AnyExamples, seed: int) -> tu
     """
 
     def gradient(rows: Sequence[int]) -> Tensor:
-        parts = network.gradients(trial_loss(network, sample[np.array(rows)], seed))
-        flat = torch.cat([part.reshape(-1) for part in parts])
+        flat = network.flat_gradient(trial_loss(network, sample[np.array(rows)], seed))
         return flat if flat.isfinite().all() else torch.zeros_like(flat)
 
     rows = range(len(sample))

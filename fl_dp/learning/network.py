@@ -326,6 +326,9 @@ class Network:
         pairs = zip(self.trainable, found, strict=True)
         return [torch.zeros_like(weight) if each is None else each for weight, each in pairs]
 
+    def flat_gradient(self, loss: Tensor) -> Tensor:
+        return torch.cat([part.reshape(-1) for part in self.gradients(loss)])
+
     def load(self, arrays: Arrays, *, training: bool) -> None:
         self._renew()
         state = self.tensors()

@@ -183,8 +183,7 @@ def _outcome(
                 network.load(network.initial, training=training)
             with network.seeded(seed):
                 loss = network.loss(batch)
-                parts = network.gradients(loss)
-            return [loss.detach(), torch.cat([part.reshape(-1) for part in parts])]
+                return [loss.detach(), network.flat_gradient(loss)]
     except Exception as error:
         if is_out_of_memory(error):
             raise

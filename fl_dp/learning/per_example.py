@@ -136,8 +136,8 @@ def _is_a_mean(network: Network, sample: AnyExamples) -> bool:
     """
 
     def total(batches: Any) -> Tensor:
-        each = (network.gradients(trial_loss(network, sample[rows])) for rows in batches)
-        return torch.stack([torch.cat([p.reshape(-1) for p in parts]) for parts in each]).sum(0)
+        each = [network.flat_gradient(trial_loss(network, sample[rows])) for rows in batches]
+        return torch.stack(each).sum(0)
 
     rows = np.arange(len(sample))
     mixed, repeated = total(np.roll(rows, n) for n in rows), total(rows * 0 + n for n in rows)
