@@ -1,0 +1,19 @@
+import json
+
+import numpy as np
+import pytest
+from contract.recorded import CASES, STORED, outcome
+
+
+def marked(case):
+    return pytest.param(*case, marks=[pytest.mark.slow] if "engine=flower" in case[1] else [])
+
+
+@pytest.mark.filterwarnings("ignore:post_training")
+@pytest.mark.parametrize(("model", "overrides"), map(marked, CASES))
+def test_a_seeded_run_gives_its_recorded_weights_and_epsilon(model, overrides, tmp_path):
+    weights, epsilons = outcome(model, overrides, tmp_path)
+    with np.load(STORED) as stored:
+        np.testing.assert_allclose(weights, stored[f"{model} {overrides}"], rtol=0, atol=1e-5)
+        recorded = json.loads(str(stored[f"{model} {overrides} epsilon"]))
+    assert epsilons == pytest.approx(recorded, rel=1e-9)
