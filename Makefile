@@ -18,7 +18,7 @@ flower-app: $(INSTALLED)
 
 # A SuperLink and three SuperNodes on loopback, with TLS and node authentication.
 deploy-demo: $(INSTALLED)
-	$(BIN)/python -m fl_dp.commands.deploy_demo
+	$(BIN)/python -m fl_dp.cli.deploy_demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 8 --dist worksteal

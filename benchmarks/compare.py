@@ -17,7 +17,7 @@ from pathlib import Path
 
 from turns import WAITING
 
-from fl_dp.flower.guard import quiet_environment
+from fl_dp.federation.engines.ray.guard import quiet_environment
 
 HERE = Path(__file__).parent
 PFL = "pfl==0.6.0"

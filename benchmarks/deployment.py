@@ -17,17 +17,17 @@ from flwr.common import FitIns, ndarrays_to_parameters
 from flwr.compat.common.recorddict_compat import fitins_to_recorddict
 from flwr.supercore.task_identity import TaskIdentity
 
-from fl_dp.commands.deploy_demo import write_nodes
-from fl_dp.config.compose import load_config
-from fl_dp.core.recipe import Recipe
-from fl_dp.deployment.loopback import POLICY
-from fl_dp.deployment.node import answer
-from fl_dp.deployment.replies import release_in
-from fl_dp.deployment.terms import TERMS, stated_terms
-from fl_dp.flower.strategy import PrivateFedAvg
-from fl_dp.learning.models import build_model
-from fl_dp.learning.network import Network
+from fl_dp.base.config.compose import load_config
+from fl_dp.cli.deploy_demo import write_nodes
+from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.strategy import PrivateFedAvg
+from fl_dp.flower.nodes.loopback import POLICY
+from fl_dp.flower.nodes.messages import release_in
+from fl_dp.flower.nodes.node import answer
+from fl_dp.flower.nodes.terms import TERMS, stated_terms
 from fl_dp.privacy.planning import make_plan
+from fl_dp.training.models import build_model
+from fl_dp.training.network import Network
 
 CLIENTS, COHORT, RELEASES = 1_000_000, 1_000, 10
 
@@ -55,7 +55,7 @@ def main():
             strategy.receive(client, release_in(reply, strategy.arrays, strategy.layout))
             node_seconds += answered - started
             server_seconds += time.process_time() - answered
-    subprocess.run([sys.executable, "-c", "import fl_dp.apps"], check=True)
+    subprocess.run([sys.executable, "-c", "import fl_dp.flower.apps"], check=True)
     print(f"Node, starting the app for a message  {sum(os.times()[2:4]):.1f} s")
     print(f"Node, one release from 1,334 examples {node_seconds / RELEASES:.2f} s")
     print(f"One release of the default MLP        {size / 1e6:.2f} MB")

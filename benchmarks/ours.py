@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from turns import Turns
 
 import fl_dp
-from fl_dp.learning.models import BUILT_IN
+from fl_dp.training.models import BUILT_IN
 
 WORKLOAD = [
     f"train.batch_size={workload.BATCH}",

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from fl_dp.atomic import write_text
+from fl_dp.base.atomic import write_text
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.folder import CHECKPOINT, RESULT
 

@@ -11,7 +11,7 @@ import torch
 from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
 from torch import Tensor
 
-from fl_dp.data.scattering import Scattering
+from fl_dp.data.images.scattering import Scattering
 
 SHAPES = [(256, 1, 28, 28), (64, 3, 32, 32), (8, 3, 96, 96), (2, 3, 224, 224)]
 BATCH_SIZES = (1, 4, 16, 64)

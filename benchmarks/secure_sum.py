@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from flower.memory_grid import MemoryGrid
+from federation.ray.memory_grid import MemoryGrid
 
 
 def round_seconds(cohort: int) -> float:

@@ -21,8 +21,8 @@ import pyarrow as pa
 import pyarrow.csv
 from sklearn.datasets import load_breast_cancer
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.loading import load_data
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.data.choice import load_data
 
 FORMATS = ("csv", "parquet")
 WORST_RATIO = 12

@@ -18,15 +18,15 @@ import workload
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 
-from fl_dp.config.compose import load_config
-from fl_dp.core.recipe import Recipe
+from fl_dp.base.config.compose import load_config
 from fl_dp.data.examples import Records
-from fl_dp.learning.bucketed import Buckets
-from fl_dp.learning.dp_sgd import private_steps
-from fl_dp.learning.network import Network
-from fl_dp.learning.training import descend
-from fl_dp.preparation import Given, prepare
+from fl_dp.experiments.preparation import Given, prepare
+from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.training.dp_sgd import private_steps
+from fl_dp.training.layer_gradients import Buckets
+from fl_dp.training.local import descend
+from fl_dp.training.network import Network
 
 STEP, PADDED_BATCH, TURNS = 1024, 64, 3
 SETTINGS = "+experiment=sst2_eps3 model.pretrained=sentence-transformers/all-MiniLM-L6-v2"

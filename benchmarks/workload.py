@@ -10,10 +10,10 @@ import networks
 import torch
 from torch import nn
 
-from fl_dp.config.schema import DataConfig
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.data.choice import load_data
 from fl_dp.data.examples import Examples
-from fl_dp.data.loading import load_data
-from fl_dp.learning.models import BUILT_IN, build_model, seeded_weights
+from fl_dp.training.models import BUILT_IN, build_model, seeded_weights
 
 EXAMPLES, BATCH = 50, 10
 LEARNING_RATE, CLIP, NOISE = 0.1, 1.0, 0.125

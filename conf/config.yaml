@@ -1,4 +1,4 @@
-# Every key and its default comes from fl_dp/config/schema.py; `fl-dp --cfg job` prints them.
+# Every key and its default comes from fl_dp/base/config/schema.py; `fl-dp --cfg job` prints them.
 defaults:
   - schema
   - dp: update_gaussian
@@ -21,7 +21,7 @@ hydra:
     run:
       _target_: fl_dp.cli.RunStart
     sweep:
-      _target_: fl_dp.sweeps.SweepStart
+      _target_: fl_dp.cli.sweeps.SweepStart
   help:
     header: |
       fl-dp simulates differentially private federated learning.

@@ -8,34 +8,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fl_dp.algorithms.base import Algorithm as Algorithm
-    from fl_dp.experiment import run as run
-    from fl_dp.flower.client import PrivateClient as PrivateClient
-    from fl_dp.flower.strategy import PrivateFedAvg as PrivateFedAvg
-    from fl_dp.handover.prediction import predict as predict
-    from fl_dp.ledger.randomised_response import RandomisedResponse as RandomisedResponse
-    from fl_dp.ledger.values import BudgetExhausted as BudgetExhausted
-    from fl_dp.ledger.values import ClientLedger as ClientLedger
-    from fl_dp.message_api.mod import PrivacyMod as PrivacyMod
-    from fl_dp.message_api.strategy import PrivateStrategy as PrivateStrategy
+    from fl_dp.experiments.run import run as run
+    from fl_dp.federation.client import PrivateClient as PrivateClient
+    from fl_dp.federation.strategy import PrivateFedAvg as PrivateFedAvg
+    from fl_dp.flower.app.mod import PrivacyMod as PrivacyMod
+    from fl_dp.flower.app.strategy import PrivateStrategy as PrivateStrategy
     from fl_dp.privacy.accounting import PrivacyLoss as PrivacyLoss
+    from fl_dp.privacy.ledger.randomised_response import RandomisedResponse as RandomisedResponse
+    from fl_dp.privacy.ledger.values import BudgetExhausted as BudgetExhausted
+    from fl_dp.privacy.ledger.values import ClientLedger as ClientLedger
     from fl_dp.privacy.noise import Noise as Noise
-    from fl_dp.tasks.base import Task as Task
+    from fl_dp.results.handover.prediction import predict as predict
+    from fl_dp.training.algorithms.base import Algorithm as Algorithm
+    from fl_dp.training.tasks.base import Task as Task
 
 _HOMES = {
-    "Algorithm": "fl_dp.algorithms.base",
-    "BudgetExhausted": "fl_dp.ledger.values",
-    "ClientLedger": "fl_dp.ledger.values",
-    "PrivateClient": "fl_dp.flower.client",
+    "Algorithm": "fl_dp.training.algorithms.base",
+    "BudgetExhausted": "fl_dp.privacy.ledger.values",
+    "ClientLedger": "fl_dp.privacy.ledger.values",
+    "PrivateClient": "fl_dp.federation.client",
     "Noise": "fl_dp.privacy.noise",
     "PrivacyLoss": "fl_dp.privacy.accounting",
-    "PrivacyMod": "fl_dp.message_api.mod",
-    "PrivateStrategy": "fl_dp.message_api.strategy",
-    "PrivateFedAvg": "fl_dp.flower.strategy",
-    "RandomisedResponse": "fl_dp.ledger.randomised_response",
-    "Task": "fl_dp.tasks.base",
-    "predict": "fl_dp.handover.prediction",
-    "run": "fl_dp.experiment",
+    "PrivacyMod": "fl_dp.flower.app.mod",
+    "PrivateStrategy": "fl_dp.flower.app.strategy",
+    "PrivateFedAvg": "fl_dp.federation.strategy",
+    "RandomisedResponse": "fl_dp.privacy.ledger.randomised_response",
+    "Task": "fl_dp.training.tasks.base",
+    "predict": "fl_dp.results.handover.prediction",
+    "run": "fl_dp.experiments.run",
 }
 __all__ = list(_HOMES)
 

@@ -32,7 +32,7 @@ def pytest_collection_finish():
 @pytest.fixture
 def run(default_run):
     """As `default_run`, but with seeded noise unless a test asks for secret, so that it repeats."""
-    from fl_dp.config.compose import override_list
+    from fl_dp.base.config.compose import override_list
 
     return lambda overrides="", **given: default_run(
         ["dp.secure_rng=false", *override_list(overrides)], **given
@@ -43,7 +43,7 @@ def run(default_run):
 def default_run(tmp_path):
     """`fl_dp.run`, with each run in a new folder under `tmp_path`."""
     import fl_dp
-    from fl_dp.config.compose import override_list
+    from fl_dp.base.config.compose import override_list
 
     numbers = itertools.count()
 

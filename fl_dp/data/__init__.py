@@ -1,1 +1,1 @@
-"""Sources of examples, fixed features, and their division among clients."""
+"""From files and Datasets to examples, their splits and their clients."""

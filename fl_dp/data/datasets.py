@@ -19,15 +19,14 @@ from torch.utils.data import (
     default_collate,
 )
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.copying.global_generators import Generators
-from fl_dp.data.examples import AnyExamples, Data, Examples, Records
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError, cause_of, is_out_of_memory
+from fl_dp.base.notes import Note
+from fl_dp.data.examples import AnyExamples, Data, Examples, Records, each_apart
 from fl_dp.data.forms import LABEL_KEYS, as_tensor, flat_if_single, inputs_and_label, stacked_labels
 from fl_dp.data.limits import check_limit
-from fl_dp.data.readers import each_apart
 from fl_dp.data.splits import Rows, Units, held_out_name, split
-from fl_dp.errors import InputError, cause_of, is_out_of_memory
-from fl_dp.notes import Note
+from fl_dp.privacy.copying.generators import Generators
 
 # Clients' `TensorDataset`s are joined up to this size. Larger ones may be mapped from a disk.
 _MOST_JOINED_BYTES = 2**28

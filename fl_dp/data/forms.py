@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
 
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 # What cross-entropy leaves out.

@@ -7,9 +7,8 @@ from dataclasses import asdict, replace
 from decimal import Decimal
 from difflib import get_close_matches
 
-from fl_dp.config.schema import DEFAULTS, DataConfig
-from fl_dp.errors import InputError
-from fl_dp.idle.causes import PRIVACY_OF_DATA
+from fl_dp.base.config.schema import DEFAULTS, PRIVACY_OF_DATA, DataConfig
+from fl_dp.base.errors import InputError
 
 # The tasks whose targets are columns of numbers, and not one class for each example.
 COLUMN_TASKS = ("regression", "multilabel")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
 
 LIMITS = {
     "rows": 20_000_000,

@@ -5,12 +5,12 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from fl_dp.config.schema import PartitionConfig
+from fl_dp.base.config.schema import PartitionConfig
+from fl_dp.base.errors import InputError
+from fl_dp.base.notes import Note
 from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
 from fl_dp.data.slots import Slots
 from fl_dp.data.splits import Rows
-from fl_dp.errors import InputError
-from fl_dp.notes import Note
 from fl_dp.privacy.randomness import seeded_generator
 
 _DEFAULT_EXAMPLES_PER_CLIENT = 4

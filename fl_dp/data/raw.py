@@ -14,12 +14,12 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from fl_dp.config.schema import Section, validated
-from fl_dp.data.array_encoding import ArrayEncoding, ImageEncoding, arranged, images_in
+from fl_dp.base.config.schema import Section, validated
+from fl_dp.base.errors import InputError
+from fl_dp.data.arrays.encoding import ArrayEncoding, ImageEncoding, arranged, images_in
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records
-from fl_dp.data.pixels import Picture, decoded
+from fl_dp.data.images.pixels import Picture, decoded
 from fl_dp.data.splits import Rows
-from fl_dp.errors import InputError
 
 
 @dataclass(frozen=True)

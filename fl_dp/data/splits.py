@@ -1,5 +1,7 @@
 """Test and validation splits. They ignore the run's seed, so that runs can be compared.
 
+Stored runs resume through them, so their rows must stay as they are.
+
 By default they look at no data: a row's side follows from its unit's name and its position there.
 """
 
@@ -8,15 +10,137 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data import stratified
-from fl_dp.data.coins import Keys, Mask, held_names, held_positions, keys_of
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.base.notes import Note
 from fl_dp.data.keys import identity
-from fl_dp.errors import InputError
-from fl_dp.notes import Note
+from fl_dp.privacy.randomness import seeded_generator
+
+Keys = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+Places = NDArray[np.int64]
+
+# Below it, a position in the first block would not fit a float.
+_LEAST_FRACTION = 1e-12
+
+
+def keys_of(names: Sequence[str]) -> Keys:
+    digests = (xxh3_64_intdigest(name.encode(errors="surrogatepass")) for name in names)
+    return np.fromiter(digests, np.uint64, len(names))
+
+
+def held_names(keys: Keys, fraction: float, purpose: str) -> Mask:
+    """A coin for each key. The names are public, so they may settle a side that has none."""
+    coins = _uniform(_salted(keys, purpose), 0)
+    held: Mask = coins < fraction
+    if len(coins):
+        held[coins == coins.min()] = True
+        held[coins == coins.max()] = False
+    return held
+
+
+def held_positions(
+    keys: Keys, positions: Places, fraction: float, purpose: str, *, both_sides: bool
+) -> tuple[Mask, Places]:
+    """Which rows are held out, and each other row's position among those that its unit keeps.
+
+    A unit's positions fall into blocks, and one drawn from each block goes to the smaller side. So
+    the shares are nearly exact, and in step with no order of the rows. With `both_sides`, the
+    first position is always kept and the second held out.
+    """
+    keys, picks_held = _salted(keys, purpose), fraction <= 0.5
+    share = max(min(fraction, 1 - fraction), _LEAST_FRACTION)
+    # It varies the length of the first block, where 1/share is no whole number.
+    phase = _uniform(keys, 0)
+
+    def start(block: Places) -> Places:
+        return np.ceil(block / share - phase).astype(np.int64)
+
+    blocks = ((positions + phase) * share).astype(np.int64)
+    first, length = start(blocks), start(blocks + 1) - start(blocks)
+    picked = first + (_uniform(keys, blocks + 1) * length).astype(np.int64)
+    if both_sides:
+        picked[blocks == 0] = 1 if picks_held else 0
+    if picks_held:
+        return positions == picked, positions - blocks - (picked < positions)
+    return positions != picked, blocks
+
+
+def _salted(keys: Keys, purpose: str) -> Keys:
+    return _mixed(keys ^ keys_of([purpose]))
+
+
+def _uniform(keys: Keys, counters: Places | int) -> NDArray[np.float64]:
+    """In [0, 1): output number `counters` of SplitMix64 (Steele, Lea and Flood 2014)."""
+    steps = (np.atleast_1d(counters) + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return (_mixed(keys + steps) >> np.uint64(11)) * 2.0**-53
+
+
+def _mixed(bits: Keys) -> Keys:
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
 
 Rows = NDArray[np.int64]
+
+
+def stratified(strata: Rows, held: int) -> tuple[Rows, Rows]:
+    """The rows kept, and `held` rows held out, in which each stratum has its share."""
+    shuffled = seeded_generator(0, "split").permutation(len(strata))
+    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    is_held = np.zeros(len(strata), dtype=bool)
+    is_held[by_stratum[(2 * np.arange(held) + 1) * len(strata) // (2 * held)]] = True
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def validation_size(fraction: float, size: int, unit: str) -> int:
+    held = round(fraction * size)
+    if not 0 < held < size:
+        raise InputError(
+            f"data.validation={fraction} holds out {held} of {size} training {unit}. "
+            "Choose a fraction that leaves some on both sides."
+        )
+    return held
+
+
+def by_stratum(
+    strata: Rows, config: DataConfig, has_test: bool, source: str, unit: str = "examples"
+) -> tuple[Rows, Rows]:
+    train: Rows = np.arange(len(strata))
+    held_out = train[:0]
+    if not has_test:
+        if len(strata) < 2:
+            raise InputError(f"{source} has too few {unit} to train and test on. Add more.")
+        held_count = min(max(1, round(config.test_fraction * len(strata))), len(strata) - 1)
+        train, held_out = stratified(strata, held_count)
+    if config.validation:
+        kept, held = stratified(strata[train], validation_size(config.validation, len(train), unit))
+        train, held_out = train[kept], train[held]
+    return train, held_out
+
+
+def by_client(owners: Rows, config: DataConfig, has_test: bool, source: str) -> tuple[Rows, Rows]:
+    clients = np.unique(owners)
+    sides = by_stratum(np.zeros_like(clients), config, has_test, source, "clients")
+    kept, held = (np.flatnonzero(np.isin(owners, clients[side])) for side in sides)
+    return kept, held
+
+
+def by_site(
+    strata: Rows, sites: dict[str, Rows], config: DataConfig, has_test: bool
+) -> tuple[Rows, Rows]:
+    kept, held = [], []
+    for name, rows in sites.items():
+        try:
+            train, held_out = by_stratum(strata[rows], config, has_test, "It")
+        except InputError as error:
+            raise InputError(f"The site {name!r} cannot be split. {error}") from None
+        kept.append(rows[train])
+        held.append(rows[held_out])
+    return np.concatenate(kept), np.concatenate(held)
 
 
 @dataclass(frozen=True)
@@ -113,7 +237,7 @@ def _by_position(units: Units, config: DataConfig, has_test: bool) -> tuple[Mask
         )
     if not config.validation:
         return ~held, held
-    stratified.validation_size(config.validation, int((~held).sum()), "examples")
+    validation_size(config.validation, int((~held).sum()), "examples")
     tuned, _ = held_positions(
         keys, positions, config.validation, "validation", both_sides=both_sides
     )
@@ -134,7 +258,7 @@ def _by_name(
     held = np.zeros(len(keys), bool) if has_test else held_names(keys, config.test_fraction, "test")
     kept = ~held
     if config.validation:
-        stratified.validation_size(config.validation, int(kept.sum()), unit)
+        validation_size(config.validation, int(kept.sum()), unit)
         held = np.zeros_like(kept)
         held[kept] = held_names(keys[kept], config.validation, "validation")
     if not held.any():
@@ -154,7 +278,7 @@ def _stratified(
     units: Units, strata: Rows, config: DataConfig, has_test: bool, source: str
 ) -> tuple[Rows, Rows]:
     if units.owners is not None and config.split == "clients":
-        return stratified.by_client(units.owners, config, has_test, source)
+        return by_client(units.owners, config, has_test, source)
     if units.owners is not None and units.by_site:
-        return stratified.by_site(strata, rows_by_name(units.owners, units.names), config, has_test)
-    return stratified.by_stratum(strata, config, has_test, source)
+        return by_site(strata, rows_by_name(units.owners, units.names), config, has_test)
+    return by_stratum(strata, config, has_test, source)

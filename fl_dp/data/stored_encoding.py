@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fl_dp.data.array_encoding import ArrayEncoding, ImageEncoding
+from fl_dp.base.errors import InputError
+from fl_dp.data.arrays.encoding import ArrayEncoding, ImageEncoding
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.raw import PictureEncoding
-from fl_dp.data.table_encoding import TableEncoding
-from fl_dp.data.texts import TextEncoding
-from fl_dp.errors import InputError
+from fl_dp.data.tables.encoding import TableEncoding
+from fl_dp.data.tables.texts import TextEncoding
 
 _KINDS: dict[str, Any] = {
     "table": TableEncoding,

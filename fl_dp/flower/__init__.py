@@ -1,1 +1,1 @@
-"""Flower's client, strategy, messages, SecAgg+ and runtime."""
+"""Federations that Flower runs: real nodes, and a user's own app."""

@@ -7,9 +7,15 @@ import sys
 import time
 from pathlib import Path
 
-from fl_dp.errors import RunError
-from fl_dp.flower.guard import free_port, log_tail, quiet_environment, supervised, tethered
-from fl_dp.signals import exit_code, stoppable
+from fl_dp.base.errors import RunError
+from fl_dp.base.signals import exit_code, stoppable
+from fl_dp.federation.engines.ray.guard import (
+    free_port,
+    log_tail,
+    quiet_environment,
+    supervised,
+    tethered,
+)
 
 _START_SECONDS = 120
 _STATUS_SECONDS = 30

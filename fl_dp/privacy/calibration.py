@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from scipy.optimize import brentq
 
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
 
 _LEAST_NOISE = 1e-6
 _MOST_NOISE = 1e9

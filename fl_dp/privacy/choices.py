@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from fl_dp.config.schema import DpConfig
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import DpConfig
+from fl_dp.base.errors import InputError
 from fl_dp.privacy.guarantee import Unit
 from fl_dp.privacy.trust import Central, Distributed, Local, Trust
 

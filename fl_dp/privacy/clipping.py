@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fl_dp.config.schema import ClipScope
+from fl_dp.base.config.schema import ClipScope
 
 # In float64: the least normal number, and the least of all.
 _TINY, _LEAST = sys.float_info.min, math.ulp(0.0)

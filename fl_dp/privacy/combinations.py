@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from fl_dp.config.schema import BudgetConfig, Config, DpConfig, ProjectionConfig
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import BudgetConfig, Config, DpConfig, ProjectionConfig
+from fl_dp.base.errors import InputError
 from fl_dp.privacy.choices import mechanism_of, trust_of
 
 if TYPE_CHECKING:

@@ -1,16 +1,25 @@
-"""Clip, then noise. Clients, cohorts, steps of DP-SGD and the server all use `NoisySum`."""
+"""Clip, then noise. Clients, cohorts, steps of DP-SGD and the server all use `NoisySum`.
+
+Each share is rounded before the sum, so a coarse grid would remove the other clients' noise, on
+which a client's ε rests. A release under local trust is rounded after all the noise it relies on.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fl_dp.privacy.clipping import Clipped
-from fl_dp.privacy.contributions import Contributions, clip_and_sum
+from fl_dp.base.errors import InputError
+from fl_dp.privacy.clipping import Clipped, Clipper
+from fl_dp.privacy.combinations import GREATEST_SCALE, LEAST_BOUND
+from fl_dp.privacy.contributions import Contributions, Dense, clip_and_sum
 from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.privacy.noise import Noise
+from fl_dp.privacy.noise import Gaussian, Noise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import SeededStream, Stream
 
@@ -200,3 +209,178 @@ def noisy_gradient_sum(
     diagnostics.add_signal(step.signal)
     diagnostics.steps += 1
     return step.release(plan.client_noise, [stream])
+
+
+@dataclass(frozen=True)
+class ClippedSum:
+    """Some clients' contributions, each clipped, and not yet noised. It is private."""
+
+    total: Tensor
+    weight: int
+    within_bound: float
+    diagnostics: Diagnostics
+
+
+def forms_updates(plan: PrivacyPlan) -> bool:
+    """Whether to allow memory for each whole update, where ghost clipping may not serve."""
+    return plan.clipper.order != 2 or plan.mechanism.clips_weights
+
+
+def clip_stack(
+    plan: PrivacyPlan,
+    start: Sequence[Tensor],
+    updates: Sequence[Contributions],
+    examples: NDArray[np.int64],
+    bound: float | None,
+) -> ClippedSum:
+    """Some clients' updates, tensor by tensor. Only `dp=none` weights them by `examples`."""
+    diagnostics, total = Diagnostics(), NoisySum(plan, bound)
+    if plan.mechanism.clips_weights:
+        updates = _as_weights(start, updates, diagnostics)
+    weights = None if plan.private else torch.tensor(examples).to(start[0].device, torch.float64)
+    clipped = total.add_many(updates, weights)
+    diagnostics.observe(clipped)
+    weight = len(examples) if plan.private else int(examples.sum())
+    return ClippedSum(total.signal, weight, _count(plan, clipped), diagnostics)
+
+
+def clip_one(
+    plan: PrivacyPlan, start: Tensor, trained: Tensor, examples: int, bound: float | None
+) -> ClippedSum:
+    """One client's flat weights, clipped just as it would clip them itself."""
+    contribution, clipped = clipped_contribution(plan, start, trained, bound)
+    diagnostics, weight = Diagnostics(), 1 if plan.private else examples
+    diagnostics.observe(clipped)
+    total = contribution.signal if weight == 1 else contribution.signal * weight
+    return ClippedSum(total, weight, _count(plan, clipped), diagnostics)
+
+
+def _count(plan: PrivacyPlan, clipped: Clipped) -> float:
+    """How many updates adaptive clipping takes to be within the bound."""
+    if not plan.zero_updates_abstain:
+        return int(clipped.within_bound.sum())
+    is_zero = (clipped.norms == 0) | ~clipped.finite
+    return float(torch.where(is_zero, 0.5, clipped.within_bound.double()).sum())
+
+
+class CohortMechanism:
+    """Takes clipped sums one by one. The result is distributed as the sum of the replies."""
+
+    def __init__(self, plan: PrivacyPlan, bound: float | None, device: torch.device) -> None:
+        self._plan = plan
+        self._sum = NoisySum.empty(plan, device, bound)
+        self.diagnostics = Diagnostics()
+        self.weight = 0
+        self.within_bound = 0.0
+
+    def add(self, part: ClippedSum) -> None:
+        self._sum.add_clipped(part.total)
+        self.weight += part.weight
+        self.within_bound += part.within_bound
+        self.diagnostics.merge(part.diagnostics)
+
+    def release(self, clients: Sequence[int], round_number: int, start: Tensor) -> Tensor:
+        """The sum of the noised updates of `clients`, who must be those that were added."""
+        plan = self._plan
+        self.diagnostics.add_signal(self._sum.signal)
+        if plan.noise_adds_up:
+            # A sum of Gaussians is one Gaussian, and drawing each would cost more than training.
+            scale = plan.client_noise * math.sqrt(len(clients))
+            total = self._sum.release(scale, [plan.stream("summed noise", 0, round_number)])
+        else:
+            streams = (plan.stream("noise", client, round_number) for client in clients)
+            total = self._sum.release(plan.client_noise, streams)
+        if plan.mechanism.clips_weights:
+            total -= len(clients) * start.to(total)
+        return total
+
+
+def _as_weights(
+    start: Sequence[Tensor], updates: Sequence[Contributions], diagnostics: Diagnostics
+) -> list[Contributions]:
+    stacks = [update.dense() + first for update, first in zip(updates, start, strict=True)]
+    finite = [stack.reshape(len(stack), -1).isfinite().all(dim=1) for stack in stacks]
+    broken = ~torch.stack(finite).all(dim=0)
+    diagnostics.non_finite += int(broken.sum())
+    for stack, first in zip(stacks, start, strict=True):
+        stack[broken] = first
+    return [Dense(stack) for stack in stacks]
+
+
+class Curator:
+    def __init__(self, plan: PrivacyPlan) -> None:
+        self._plan = plan
+        self.clipper: Clipper = plan.clipper
+        # What correlated noise keeps from earlier rounds. It is secret.
+        self._noise_state: list[Tensor] = []
+
+    def noised_mean(self, total: Tensor, round_number: int) -> Tensor:
+        """`total` is the sum of clipped updates. The divisor is fixed, so it reveals no count."""
+        plan = self._plan
+        scale = plan.server_noise(self.clipper.bound)
+        stream = plan.stream("server noise", 0, round_number)
+        # A checkpoint's is on the CPU.
+        self._noise_state = [vector.to(total.device) for vector in self._noise_state]
+        total = NoisySum(plan, total=total).release(scale, [stream], self._noise_state)
+        return total / self._plan.sampler.per_round
+
+    def adapt(self, within_bound: float, replies: int, round_number: int) -> None:
+        """Move the bound towards the target quantile of norms, after the round's noise is drawn.
+
+        The geometric update of Andrew, Thakkar, McMahan and Ramaswamy 2021.
+        """
+        settings = self._plan.dp.adaptive
+        if not settings.enabled:
+            return
+        # Centred bits: each client adds ½ or -½, and one that is absent 0.
+        exact = torch.tensor([within_bound - replies / 2], dtype=torch.float64)
+        stream = self._plan.stream("count", 0, round_number)
+        count = float(noised(Gaussian(), stream, self._plan.count_noise, exact))
+        fraction = min(max(0.5 + count / self._plan.sampler.per_round, -1.0), 2.0)
+        bound = self.clipper.bound * math.exp(-settings.lr * (fraction - settings.quantile))
+        self.clipper = replace(self.clipper, bound=min(max(bound, LEAST_BOUND), GREATEST_SCALE))
+
+    def state(self) -> dict[str, Any]:
+        return {"bound": self.clipper.bound, "history": list(self._noise_state)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.clipper = replace(self.clipper, bound=state["bound"])
+        self._noise_state = list(state["history"])
+
+
+# The grid's trace on a Gaussian falls as exp(-2π²·steps²): at 4 steps to a std, below 1e-100.
+_STEPS_PER_STD = 4
+
+
+def check_precision(plan: PrivacyPlan, weights: NDArray[Any]) -> None:
+    """Refuse `weights` whose floats lie too far apart, anywhere that a share can take them."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        farthest = weights.dtype.type(float(np.abs(weights).max()) + plan.share_range)
+        step = float(np.spacing(farthest))
+    if _loses_noise(plan, step):
+        wider = "Set precision=float64, raise" if weights.dtype != np.float64 else "Raise"
+        raise InputError(
+            f"The weights reach {farthest:.3g}, where {weights.dtype} moves in steps of "
+            f"{step:.3g}. That would round away a share's noise of {plan.client_noise:.3g}. "
+            f"{wider} dp.noise_multiplier, or lower dp.min_replies."
+        )
+
+
+def check_quantisation(plan: PrivacyPlan, clipping_range: float, levels: int) -> None:
+    """Refuse to cut ±`clipping_range` into `levels` steps, if that clips or rounds the noise."""
+    if not clipping_range >= plan.share_range:
+        raise InputError(
+            f"SecAgg+ would clip each value at {clipping_range:.6g}, and so cut the noise off a "
+            f"share. It needs a clipping range of {plan.share_range:.6g}."
+        )
+    if _loses_noise(plan, step := 2 * clipping_range / levels):
+        raise InputError(
+            f"SecAgg+ would quantise in steps of {step:.3g}. That would round away a share's "
+            f"noise of {plan.client_noise:.3g}. Raise dp.noise_multiplier, or lower "
+            "clients.per_round and dp.min_replies."
+        )
+
+
+def _loses_noise(plan: PrivacyPlan, step: float) -> bool:
+    # A plan without noise claims no guarantee.
+    return bool(plan.noise) and not _STEPS_PER_STD * step <= plan.client_noise

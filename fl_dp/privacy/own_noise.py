@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_dp.config.schema import Config
-from fl_dp.errors import InputError, RunError, cause_of
-from fl_dp.notes import Note
+from fl_dp.base.config.schema import Config
+from fl_dp.base.errors import InputError, RunError, cause_of
+from fl_dp.base.notes import Note
 from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.noise import Noise, Participation, Sensitivity
 from fl_dp.privacy.randomness import Floats, SeededStream, Stream, seeded_generator
@@ -112,7 +112,7 @@ def own_noise(config: Config, given: Noise | None) -> OwnNoise | None:
     """`given`, or else what `noise=custom` names. None under `noise=auto`."""
     if given is None and config.noise not in ({}, {"name": "auto"}):
         # Only here, since it brings Hydra with it.
-        from fl_dp.factories import builtin_name, custom_object
+        from fl_dp.base.factories import builtin_name, custom_object
 
         if builtin_name("noise", config.noise, ["auto"]) is None:
             given = custom_object("noise", config.noise, Noise)  # type: ignore[type-abstract]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import bdtr, betainc
 
-from fl_dp.config.schema import (
+from fl_dp.base.config.schema import (
     MAX_CLIENTS,
     Adversary,
     BudgetConfig,
@@ -18,11 +18,10 @@ from fl_dp.config.schema import (
     DpConfig,
     ProjectionConfig,
 )
-from fl_dp.errors import InputError
-from fl_dp.notes import Note
+from fl_dp.base.errors import InputError
+from fl_dp.base.notes import Note
 from fl_dp.privacy.calibration import least_noise
 from fl_dp.privacy.choices import mechanism_of, trust_of
-from fl_dp.privacy.client_calibration import KeptNoise, calibrated_by_client
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.combinations import (
     GREATEST_SCALE,
@@ -38,9 +37,100 @@ from fl_dp.privacy.correlated import Banded, Buffered
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.privacy.noise import BUILT_IN, Noise
 from fl_dp.privacy.own_noise import own_noise
-from fl_dp.privacy.plan import PrivacyPlan, count_units
-from fl_dp.privacy.projection import simulation_of
+from fl_dp.privacy.plan import ClientNoise, PrivacyPlan, client_targets, count_units
 from fl_dp.privacy.sampler import Sampler
+
+# What was calibrated when a resumed run began: one noise for all, or a list with each client's.
+KeptNoise = float | list[float] | None
+
+# Each takes a search over privacy loss distributions now, and one more of those in every round.
+MOST_SAMPLED_KINDS = 100
+
+
+def calibrated_by_client(plan: PrivacyPlan, names: Sequence[str], kept: KeptNoise) -> PrivacyPlan:
+    """`plan` with the least noise for each client at which all of its turns meet its target."""
+    population = plan.sampler.population
+    targets = client_targets(plan.dp, names, population)
+    # As for a shared noise, a budget that would end the run early does not lower it.
+    releases = np.maximum(plan.sampler.turns(plan.rounds), 1)
+    # Up to one batch, all sizes are charged alike.
+    sizes = np.maximum(plan.client_sizes, plan.batch_size)
+    kinds, places = np.unique(np.stack([sizes, releases, targets], 1), return_inverse=True, axis=0)
+    sampled = np.count_nonzero(kinds[:, 0] > plan.batch_size)
+    if sampled > MOST_SAMPLED_KINDS:
+        raise InputError(
+            f"dp.calibrate=per_client would need {sampled:,} calibrations, one for each size, "
+            f"number of turns and target, and the limit is {MOST_SAMPLED_KINDS}. Use "
+            "dp.calibrate=shared, or raise train.batch_size: clients that fit in a batch share one."
+        )
+    if kept is None:
+        found = [_least(plan, int(size), int(turns), target) for size, turns, target in kinds]
+        noises = np.array(found)[places.reshape(-1)]
+    else:
+        noises = np.array(kept, ndmin=1)
+    if len(noises) != population:
+        raise InputError(
+            f"resume: the run began with {len(noises):,} clients, and there are {population:,} "
+            "now. Give it the same data, or start a new run."
+        )
+    plan = replace(
+        plan, noise=float(noises.max()), by_client=ClientNoise(noises, targets, releases)
+    )
+    span = " to ".join(f"{noise:g}" for noise in sorted({noises.min(), noises.max()}))
+    notes: list[str] = [Note("planning", text=f"Each client's own noise multiplier is {span}.")]
+    if kept is not None and any(
+        plan.loss_of(client, int(releases[client])).epsilon(plan.delta) > targets[client]
+        for client in np.unique(np.stack([places.reshape(-1), noises]), True, axis=1)[1].tolist()
+    ):
+        notes.append(
+            "This run keeps the noise that an earlier version chose for each client. That is too "
+            "little for some client's target: see its ε in the result. To meet the targets, start "
+            "a new run."
+        )
+    return replace(plan, notes=(*plan.notes, *notes))
+
+
+def _least(plan: PrivacyPlan, examples: int, releases: int, target: float) -> float:
+    def epsilon_at(noise: float) -> float:
+        return replace(plan, noise=noise).client_loss(examples, releases).epsilon(plan.delta)
+
+    return least_noise(epsilon_at, float(target))
+
+
+def simulation_of(deployment: PrivacyPlan, like: PrivacyPlan) -> PrivacyPlan:
+    """The plan for the clients of `like`, with the deployment's noise in each round's average."""
+    share = like.sampler.per_round / deployment.sampler.per_round
+    dp = like.dp
+    if dp.adaptive.enabled:
+        dp = replace(dp, adaptive=replace(dp.adaptive, count_std=deployment.count_noise * share))
+    plan = replace(
+        like,
+        dp=dp,
+        distribution=deployment.distribution,
+        noise=deployment.noise * share,
+        projected=deployment,
+        notes=deployment.notes,
+    )
+    if not plan.noise:
+        return plan
+    plan = replace(plan, noise=plan.noise * (_in_average(deployment) / _in_average(plan)))
+    return replace(plan, notes=(*plan.notes, *_doubts(plan.sampler, deployment.sampler)))
+
+
+def _in_average(plan: PrivacyPlan) -> float:
+    cohort = plan.sampler.per_round
+    on_clients = plan.client_noise * math.sqrt(cohort)
+    return math.hypot(on_clients, plan.server_noise(plan.clipper.bound)) / cohort
+
+
+def _doubts(simulated: Sampler, deployed: Sampler) -> list[str]:
+    if simulated.population <= deployed.population:
+        return []
+    return [
+        f"The simulation has {simulated.population:,} clients and the projection only "
+        f"{deployed.population:,}, so its scores may be too good."
+    ]
+
 
 # What the noise is chosen for, where neither it nor a target is given.
 DEFAULT_EPSILON = 8.0
@@ -211,7 +301,7 @@ def _built_in(config: Config, sampler: Sampler, kept: tuple[float, ...]) -> Nois
         return BUILT_IN[mechanism_of(dp).noise]
     if dp.correlation == "sqrt":
         return Banded(dp.bands)
-    from fl_dp.privacy.strategy_fitting import Workload, fitted_buffers, optimised_bands
+    from fl_dp.privacy.correlated import Workload, fitted_buffers, optimised_bands
 
     workload = Workload(config.rounds, server.momentum, server.schedule)
     if dp.buffered:

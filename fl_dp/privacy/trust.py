@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from fl_dp.config.schema import Adversary
+from fl_dp.base.config.schema import Adversary
 from fl_dp.privacy.guarantee import Guarantees
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Run folders, checkpoints and reports."""
+"""Run folders, checkpoints, reports, and what is handed to outsiders."""

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dp.config.schema import Config, ServerConfig
+from fl_dp.base.config.schema import Config, ServerConfig
+from fl_dp.base.errors import InputError
+from fl_dp.base.notes import Note, as_note
 from fl_dp.data.examples import Data, Examples
-from fl_dp.errors import InputError
-from fl_dp.notes import Note, as_note
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
 from fl_dp.privacy.combinations import deployed_config, takes_default_noise
+from fl_dp.privacy.mechanism import check_precision
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import DEFAULT_EPSILON, make_plan
-from fl_dp.privacy.resolution import check_precision
-from fl_dp.results.sites import FEW_SITES
+from fl_dp.results.wording import FEW_SITES
 
 # The default recipe learns with noise 2.6 times the greatest signal; at 20 little is left.
 _HOPELESS_NOISE_TO_SIGNAL = 20

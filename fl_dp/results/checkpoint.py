@@ -2,21 +2,106 @@
 
 import hashlib
 import io
+import json
+import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import torch
 
-from fl_dp.atomic import replacing
-from fl_dp.errors import InputError, is_out_of_memory
-from fl_dp.notes import Note
-from fl_dp.results import tensor_files
-from fl_dp.results.attendance import Attendance
-from fl_dp.results.folder import CHECKPOINT, JOURNAL, Row
-from fl_dp.results.journal import Journal, sealed_rows
+from fl_dp.base.atomic import GrowingFile, replacing
+from fl_dp.base.errors import InputError, is_out_of_memory
+from fl_dp.base.notes import Note
+from fl_dp.results.folder import CHECKPOINT, JOURNAL, Attendance, Row
 from fl_dp.results.upgrades import upgraded_checkpoint
+
+_SEAL_BYTES = 64
+_CHUNK_BYTES = 2**20
+
+
+def save(value: Any, file: BinaryIO, *, sealed: bool = False) -> None:
+    """The seal is the SHA-256 of the archive, in hex, after it. `torch.load` skips it."""
+    writer = _Writer(file)
+    torch.save(value, cast(BinaryIO, writer))
+    if writer.error is not None:
+        raise writer.error
+    if sealed:
+        file.write(writer.digest.hexdigest().encode())
+
+
+def has_intact_seal(file: BinaryIO) -> bool:
+    digest, left = hashlib.sha256(), file.seek(0, os.SEEK_END) - _SEAL_BYTES
+    file.seek(0)
+    while left > 0 and (chunk := file.read(min(left, _CHUNK_BYTES))):
+        digest.update(chunk)
+        left -= len(chunk)
+    return file.read() == digest.hexdigest().encode()
+
+
+class _Writer:
+    """Keeps an error for later: torch would turn a full disk into "unexpected pos"."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.digest = hashlib.sha256()
+        self.error: BaseException | None = None
+
+    def write(self, data: bytes) -> int:
+        try:
+            if self.error is None:
+                self._file.write(data)
+                self.digest.update(data)
+        except BaseException as error:
+            self.error = error
+        return len(data)
+
+    def flush(self) -> None:
+        """The owner of the file does."""
+
+
+# Rows are moved so many at once, because each move waits for the disk.
+_BATCH = 16
+
+
+class Journal:
+    """A line of JSON for each row. A checkpoint vouches for the first lines, and the rest is void.
+
+    Lines are only added, so a kill leaves those of the last checkpoint as they were.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = GrowingFile(folder / JOURNAL)
+        self._digest = hashlib.sha256()
+        self._rows = 0
+
+    def take(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Store the older of all a run's `rows`, and return the seal on those stored so far."""
+        # Never the newest, which is in no checkpoint yet.
+        older = rows[self._rows : -1]
+        if len(older) >= _BATCH or self._file.disturbed():
+            lines = "".join(f"{json.dumps(row)}\n" for row in older).encode()
+            self._file.append(lines)
+            self._digest.update(lines)
+            self._rows += len(older)
+        return {"rows": self._rows, "sha256": self._digest.hexdigest()}
+
+
+def sealed_rows(folder: Path, seal: dict[str, Any] | None) -> list[Row]:
+    if seal is None or not seal["rows"]:
+        return []
+    path = folder / JOURNAL
+    remedy = f"The {CHECKPOINT} of a killed run needs it. Restore it, or start a new run."
+    try:
+        lines = path.read_bytes().splitlines(keepends=True)[: seal["rows"]]
+    except OSError as error:
+        raise InputError(f"resume: cannot read {path}: {error.strerror}. {remedy}") from error
+    if hashlib.sha256(b"".join(lines)).hexdigest() != seal["sha256"]:
+        raise InputError(f"resume: {path} is damaged. {remedy}")
+    return [json.loads(line) for line in lines]
+
 
 CHECKPOINT_FORMAT = 3
 
@@ -58,7 +143,7 @@ class Checkpoint:
         stored = {"format": CHECKPOINT_FORMAT, "journal": seal, "contents": contents}
         with replacing(folder / CHECKPOINT) as file:
             # torch.load does not notice a changed byte, and one could lower the ε.
-            tensor_files.save(stored, file, sealed=True)
+            save(stored, file, sealed=True)
         if journal is None:
             (folder / JOURNAL).unlink(missing_ok=True)
 
@@ -67,7 +152,7 @@ class Checkpoint:
         path = folder / CHECKPOINT
         try:
             with path.open("rb") as file:
-                intact = tensor_files.has_intact_seal(file)
+                intact = has_intact_seal(file)
                 version, stored = _unpickled(file, path)
         except OSError as error:
             raise InputError(

@@ -1,16 +1,43 @@
 """A run folder: `result.json` and `metrics.csv`. Reading one needs no torch."""
 
+import csv
+import io
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from filelock import FileLock, Timeout
 
-from fl_dp.atomic import OWNER_ONLY, remove_drafts, write_text
-from fl_dp.errors import InputError, unwritable
+from fl_dp.base.atomic import OWNER_ONLY, GrowingFile, remove_drafts, write_text
+from fl_dp.base.errors import InputError, unwritable
+from fl_dp.base.notes import Note
+
+# `unused` is a node that was willing, in a round that had too few others to go on.
+Outcome = Literal["replied", "declined", "timed_out", "offline", "failed", "nonsense", "unused"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+ATTENDANCE_CAVEAT = Note("attendance")
+
+Attendance = dict[str, Any]
+
+
+def attendance_of(
+    number: int, replied: int, others: Mapping[int, tuple[Outcome, str]]
+) -> Attendance:
+    """A count for each outcome, and the reason of each node that did not reply."""
+    counts: dict[str, int] = {
+        name: sum(outcome == name for outcome, _ in others.values()) for name in OUTCOMES
+    }
+    # As text, because a node's id has more digits than many readers of JSON keep.
+    reasons = [
+        {"node": str(node), "outcome": outcome, "reason": reason}
+        for node, (outcome, reason) in sorted(others.items())
+    ]
+    return {"round": number, **counts, "replied": replied, "reasons": reasons}
+
 
 RESULT_FORMAT = 1
 RESULT, METRICS, MODEL, CHECKPOINT = "result.json", "metrics.csv", "model.pt", "checkpoint.pt"
@@ -114,3 +141,33 @@ def write_not_started(folder: Path, overrides: Sequence[str]) -> None:
     """Record a job that its sweep never reached, for reports to list."""
     folder.mkdir(parents=True, exist_ok=True)
     write_text(folder / NOT_STARTED, json.dumps({"overrides": list(overrides)}) + "\n")
+
+
+def empty_row(*named: Iterable[str]) -> Row:
+    """The columns of every run, then any others that are `named`, all with no figure."""
+    return dict.fromkeys(chain(COLUMNS, *named))
+
+
+def spreadsheet_text(text: str) -> str:
+    """A spreadsheet would run text that starts with these signs as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+class MetricsFile:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / METRICS
+        self._file = GrowingFile(self._path)
+        self._columns: list[str] = []
+        self._rows = 0
+
+    def update(self, rows: Sequence[Row]) -> None:
+        """Give all of a run's `rows`. The file grows, unless it is new or gains a column."""
+        table = io.StringIO()
+        writer = csv.writer(table, lineterminator="\n")
+        columns = list(empty_row(self._columns, *rows[self._rows :]))
+        if columns != self._columns:
+            self._file, self._columns, self._rows = GrowingFile(self._path), columns, 0
+            writer.writerow(map(spreadsheet_text, columns))
+        writer.writerows(map(row.get, columns) for row in rows[self._rows :])
+        self._file.append(table.getvalue().encode())
+        self._rows = len(rows)

@@ -6,11 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fl_dp.base.terminal import printable
 from fl_dp.results.folder import Row
 from fl_dp.results.scores import scores_text
-from fl_dp.results.sites import summary_lines
-from fl_dp.results.wording import describe, projection_lines
-from fl_dp.terminal import printable
+from fl_dp.results.wording import describe, projection_lines, summary_lines
 
 _ENDINGS = {
     "finished": "Finished",

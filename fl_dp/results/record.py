@@ -1,4 +1,4 @@
-"""The contents of `result.json`."""
+"""The contents of `result.json`, and a round's row of figures."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,30 @@ from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 from typing import Any
 
-from fl_dp.privacy.client_calibration import MOST_SAMPLED_KINDS
+from fl_dp.federation.strategy import Round
+from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import MOST_SAMPLED_KINDS
 from fl_dp.privacy.spending import SpendingLog
-from fl_dp.results.sites import FEW_SITES
+from fl_dp.results.folder import COLUMNS, Row
 from fl_dp.results.upgrades import GUARANTEE_REVISION
+from fl_dp.results.wording import FEW_SITES
+
+
+def round_row(plan: PrivacyPlan, log: SpendingLog, ended: Round, diagnostics: Diagnostics) -> Row:
+    spent, bound = plan.spent_roughly(log), ended.request.clipping_norm
+    noise = plan.round_noise_std(ended.replied, diagnostics.steps, bound or 0)
+    figures = {
+        "round": ended.request.round,
+        "epsilon_server": spent.server.epsilon,
+        "epsilon_public": spent.public.epsilon,
+        "clipping_norm": bound,
+        "replies": len(ended.replied),
+        **diagnostics.columns(noise),
+    }
+    return {key: None if figures.get(key) == math.inf else figures.get(key) for key in COLUMNS}
+
 
 _PACKAGES = ("fl-dp", "torch", "flwr", "numpy", "dp-accounting")
 # Under a shared noise, more clients than this have only the worst one's ε.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fl_dp.config.schema import flattened
-from fl_dp.notes import Note
+from fl_dp.base.config.schema import flattened
+from fl_dp.base.notes import Note
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
 
 # In `result.json`. It rises with each correction, and a result without it is of revision 1.

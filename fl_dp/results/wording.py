@@ -1,10 +1,78 @@
-"""Guarantees in plain words."""
+"""Guarantees and each site's figures in plain words."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
+from fl_dp.base.notes import Note
 from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.results.scores import score_label
+
+# Up to this many clients are sites, each worth a line of its own.
+FEW_SITES = 50
+# What `per_client` holds beside the scores.
+CLIENT_FACTS = ("examples", "training_examples", "epsilon", "noise_multiplier")
+BETTER, WORSE, UNCLEAR = "better", "worse", "unclear"
+# Of a user's own scores we cannot know which way is better, and go by the loss.
+_DECIDING = ("accuracy", "f1", "rmse", "perplexity", "loss")
+
+OUTSIDE = Note("site_scores")
+
+
+def deciding_score(names: Iterable[str]) -> str:
+    """The one by which a model is called better than another."""
+    return next((name for name in names if name in _DECIDING), "loss")
+
+
+def summary_lines(record: Mapping[str, Any]) -> list[str]:
+    """What a closing summary says of the sites: their ε if each has its noise, and the verdict."""
+    dp, lines = record["config"]["dp"], []
+    if dp.get("calibrate") == "per_client" or dp.get("client_epsilon"):
+        lines = client_lines(record["per_client"])
+    comparison = record.get("site_comparison")
+    heading = ["Those are the figures of the client that is worst off. Each client's own:"]
+    return [*(heading if lines else []), *lines, *([verdict(comparison)] if comparison else [])]
+
+
+def client_lines(per_client: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """The ε of each client that has one."""
+    stated = {name: own for name, own in per_client.items() if own.get("noise_multiplier")}
+    lines = [
+        f"  {_name(name)}: ε = {epsilon_text(own['epsilon'])}, with a noise multiplier of "
+        f"{own['noise_multiplier']:g} on {own['training_examples']:,} examples"
+        for name, own in islice(stated.items(), FEW_SITES)
+    ]
+    more = len(stated) - len(lines)
+    return [*lines, f"  and {more:,} more"] if more else lines
+
+
+def verdict(comparison: Mapping[str, Any]) -> str:
+    """One sentence on who is better off than alone, as far as the intervals tell."""
+    sites = comparison["sites"]
+    parts = []
+    for found, words in (
+        (BETTER, "is better than"),
+        (WORSE, "is worse than"),
+        (UNCLEAR, "cannot be told from"),
+    ):
+        names = [_name(name) for name, site in sites.items() if site["verdict"] == found]
+        if names:
+            everyone = "any site" if found == UNCLEAR else "every site"
+            numbered = f"site{'s' * (len(names) > 1)} " * all(map(str.isdigit, names))
+            whom = everyone if len(names) == len(sites) else numbered + ", ".join(names)
+            parts.append(f"{words} training alone for {whom}")
+    rows = "each site's held-out examples" if comparison["own_rows"] else "all held-out examples"
+    return (
+        f"By {score_label(comparison['score'])} on {rows}, at 95% confidence, the federated model "
+        f"{'; '.join(parts)}."
+    )
+
+
+def _name(name: str) -> str:
+    """A control character must not drive the terminal."""
+    return name if name.isprintable() else repr(name)
+
 
 # Past this, e^ε exceeds 20,000 and the bound rules out next to nothing.
 _WEAK_EPSILON = 10

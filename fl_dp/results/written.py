@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fl_dp.atomic import owner_only, replacing, set_aside
-from fl_dp.errors import InputError, warn
-from fl_dp.results.folder import TABLES
+from fl_dp.base.atomic import owner_only, replacing, set_aside
+from fl_dp.base.errors import InputError, cause_of, warn
+from fl_dp.results.folder import REPORT, STATEMENTS, TABLES
 
 _LIST = ".fl-dp-written"
 _HEADER = "fl-dp files, format 1\n"
@@ -101,3 +101,25 @@ def _is_own(path: Path, listed: Mapping[str, set[str]]) -> bool:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def check_report_is_free(folder: Path) -> None:
+    check_free(folder, [REPORT], "set report=false")
+
+
+def write_report(folder: Path) -> None:
+    try:
+        from fl_dp.results.report.reading import read_run
+        from fl_dp.results.report.writing import run_files
+
+        write(folder, run_files(read_run(folder)))
+    except Exception as error:
+        warn(f"The results are saved, but {REPORT} is not. {cause_of(error)}")
+
+
+def withdraw_pages(folder: Path) -> list[str]:
+    """Once a run goes on, they state too low an ε. Returns a warning for each that has to stay."""
+    return [
+        f"{name} has been changed since fl-dp wrote it, and so is kept. Its ε is out of date."
+        for name in remove(folder, (REPORT, *STATEMENTS))
+    ]

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
-from fl_dp.config.schema import Config, DpConfig, validated
+from fl_dp.base.config.schema import Config, DpConfig, validated
+from fl_dp.base.errors import InputError
 from fl_dp.data.limits import check_nesting
-from fl_dp.errors import InputError
 from fl_dp.privacy.choices import MECHANISMS, experimental_warning, mechanism_of
 from fl_dp.privacy.planning import make_plan
 

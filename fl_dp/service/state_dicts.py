@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_dp.config.schema import Config
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import Config
+from fl_dp.base.errors import InputError
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.clipping import rounded_inwards
 from fl_dp.privacy.mechanism import noised, privatise

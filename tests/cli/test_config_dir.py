@@ -25,7 +25,7 @@ def test_an_audit_finds_them(fl_dp, tmp_path):
 
 
 def test_a_study_passes_the_folder_to_its_jobs(fl_dp, tmp_path, monkeypatch):
-    monkeypatch.setattr("fl_dp.commands.study.PUBLIC_EPSILONS", (1,))
+    monkeypatch.setattr("fl_dp.cli.study.PUBLIC_EPSILONS", (1,))
     line = f"study {TINY} --config-dir 'my conf' +experiment=mine seed=0 hydra.sweep.dir=s"
     assert fl_dp(line).code == 0
     assert [result_in(tmp_path / "s" / job)["config"]["name"] for job in "012"] == ["Mine"] * 3

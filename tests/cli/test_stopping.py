@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 from command_line import PATIENCE, TINY, ended, result_in, started
-from flower.comparison import living, wait_until
+from federation.ray.comparison import living, wait_until
 
 pytestmark = pytest.mark.slow
 JOBLIB = "hydra/launcher=joblib hydra.launcher.n_jobs"

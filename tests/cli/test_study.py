@@ -4,7 +4,7 @@ import re
 import pytest
 from command_line import TINY, result_in
 
-from fl_dp.commands.study import sweep_arguments
+from fl_dp.cli.study import sweep_arguments
 from fl_dp.results.report.comparison import compare
 from fl_dp.results.report.plots import tradeoff
 from fl_dp.results.report.reading import find_runs, read_run
@@ -41,7 +41,7 @@ def test_a_study_has_both_baselines_and_a_ladder(fl_dp, tmp_path):
     ],
 )
 def test_a_study_of_another_mechanism_or_trust(fl_dp, tmp_path, monkeypatch, overrides):
-    monkeypatch.setattr("fl_dp.commands.study.PUBLIC_EPSILONS", (1,))
+    monkeypatch.setattr("fl_dp.cli.study.PUBLIC_EPSILONS", (1,))
     studied(fl_dp, tmp_path, f"seed=0 {overrides}", targets=(1,))
 
 

@@ -11,13 +11,13 @@ import pandas as pd
 import pytest
 import torch
 from command_line import TINY
-from handover.clinics import PRIVATE, patients, tables_in
-from runs.run_cases import resume, start, tiny_model
+from experiments.runs.run_cases import resume, start, tiny_model
+from results.handover.clinics import PRIVATE, patients, tables_in
 from torch import nn
 
-from fl_dp.atomic import replacing
-from fl_dp.errors import InputError, RunError
-from fl_dp.ledger.releases import Budget, ReleaseLedger
+from fl_dp.base.atomic import replacing
+from fl_dp.base.errors import InputError, RunError
+from fl_dp.privacy.ledger.releases import Budget, ReleaseLedger
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TAKEN = ["preparation.json", "nodes.json", "checkpoint.rows", "model.pt", "result.json"]
@@ -229,7 +229,7 @@ def test_resume_refuses_a_table_with_other_units_or_names(run, tmp_path, change)
 def test_a_checkpoint_without_the_units_takes_them_from_the_preparation(run, tmp_path, monkeypatch):
     """As one of version 0.2 must."""
     with monkeypatch.context() as patch:
-        patch.setattr("fl_dp.rounds.state.meaning_of", lambda data: None)
+        patch.setattr("fl_dp.experiments.state.meaning_of", lambda data: None)
         folder = run(f"{tables_in(tmp_path)} data.label=outcome").folder
     tables_in(tmp_path, *(CHANGES["inputs"](patients(*size)) for size in ((173, 0), (61, 1))))
     with pytest.raises(InputError, match="units"):

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.loading import load_data
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.data.choice import load_data
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SCHEMA = FIXTURES / "schema_v1.yaml"

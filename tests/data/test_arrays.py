@@ -3,10 +3,10 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
-from fl_dp.config.schema import DataConfig
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
 from fl_dp.data.limits import LIMITS
-from fl_dp.data.loading import load_data
-from fl_dp.errors import InputError
 
 DIGITS = load_digits()
 X, Y = DIGITS.data[:100], DIGITS.target[:100]

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from data.clinic import loaded, saved, visits
 
-from fl_dp.data.texts import TextEncoding
+from fl_dp.data.tables.texts import TextEncoding
 
 FORMATS = {
     "a.csv": lambda table, path: table.to_csv(path, index=False),

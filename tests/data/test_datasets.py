@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from fl_dp.config.schema import DataConfig
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
 from fl_dp.data.datasets import from_datasets, stacked
-from fl_dp.errors import InputError
 
 PAIRS = [([float(i)], i % 2) for i in range(50)]
 

@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 from data.clinic import loaded, saved
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.drafts import draft_schema
-from fl_dp.data.schema import read_schema
-from fl_dp.data.table_files import read_table
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.tables.files import read_table
+from fl_dp.data.tables.fitting import draft_schema
+from fl_dp.data.tables.schema import read_schema
 
 ROWS = np.arange(40)
 TOWNS = ["New York", 'say "hi", ok', '5" tall', "a;b,c", "C:\\dir\\", None]

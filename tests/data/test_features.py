@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from fl_dp.base.errors import InputError
 from fl_dp.data.examples import Data, Examples
-from fl_dp.data.features import PRETRAINING_CAVEAT, with_features
-from fl_dp.errors import InputError
+from fl_dp.data.images.features import PRETRAINING_CAVEAT, with_features
 
 CPU = torch.device("cpu")
 SCATTERING = {"name": "scattering"}

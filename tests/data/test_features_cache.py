@@ -5,15 +5,15 @@ import sys
 import pytest
 import torch
 
-from fl_dp.data.feature_cache import cache_folder, cached
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
+from fl_dp.data.images.features import cache_folder, cached
 
 ROWS = torch.arange(12.0).view(4, 3)
 
 # Stops in the middle of its entry until it is sent a line.
 JOB = """
 import sys, torch
-from fl_dp.data.feature_cache import cached
+from fl_dp.data.images.features import cached
 
 def batches():
     yield torch.ones(2, 3)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
 
 ROWS = np.arange(40)
 TABLE = pd.DataFrame({"dose": ROWS, "age": ROWS % 7, "y": ROWS % 2})

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.loading import load_data
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 8), dtype=np.uint8)
 GREY = Image.fromarray(PIXELS[0])

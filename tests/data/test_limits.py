@@ -21,19 +21,19 @@ import torch
 from data.clinic import HEADER, SCHEMA, loaded, saved, visits
 from numpy.lib import format as npy
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.drafts import draft_schema
-from fl_dp.data.lenient import read_leniently
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
 from fl_dp.data.limits import LIMITS
-from fl_dp.data.loading import load_data
-from fl_dp.data.public_table import PublicTable
-from fl_dp.data.schema import read_schema
-from fl_dp.data.table_files import read_table
-from fl_dp.deployment.array_files import read_arrays
-from fl_dp.deployment.policy import read_policy
-from fl_dp.errors import InputError
-from fl_dp.handover.new_examples import _saved_as_they_are
-from fl_dp.service.files import ClientFiles
+from fl_dp.data.tables.encoding import PublicTable
+from fl_dp.data.tables.files import read_table
+from fl_dp.data.tables.fitting import draft_schema
+from fl_dp.data.tables.node_rows import read_leniently
+from fl_dp.data.tables.schema import read_schema
+from fl_dp.flower.nodes.examples import read_arrays
+from fl_dp.flower.nodes.policy import read_policy
+from fl_dp.results.handover.prediction import _saved_as_they_are
+from fl_dp.service.client_round import ClientFiles
 from fl_dp.service.manifest import resolve_dp_config
 
 PUBLIC = PublicTable.of(read_schema(SCHEMA))
@@ -266,7 +266,7 @@ def test_on_a_node_an_endless_line_is_one_unusable_row(capped, tmp_path):
 def test_a_nodes_rows_are_the_same_in_any_batches_and_at_any_size(tmp_path, monkeypatch):
     visits().assign(id="x" * 200_000).to_csv(path := tmp_path / "a.csv.gz", index=False)
     clean = read_leniently(saved(tmp_path / "a.csv", visits()), PUBLIC)
-    monkeypatch.setattr("fl_dp.data.lines._BATCH_CHARACTERS", 50)
+    monkeypatch.setattr("fl_dp.data.tables.node_rows._BATCH_CHARACTERS", 50)
     monkeypatch.setitem(LIMITS, UNPACKED, 1)
     np.testing.assert_equal(vars(read_leniently(path, PUBLIC)), vars(clean))
     with naming(UNPACKED):
@@ -309,7 +309,7 @@ def test_a_long_cell_is_read(tmp_path, row, piece):
 
 def test_a_large_file_may_be_compressed(tmp_path, monkeypatch):
     monkeypatch.setitem(LIMITS, UNPACKED, 1)
-    monkeypatch.setattr("fl_dp.data.packing._KEPT_BYTES", 1)
+    monkeypatch.setattr("fl_dp.data.source._KEPT_BYTES", 1)
     visits().to_csv(path := tmp_path / "a.csv.gz", index=False)
     assert len(loaded(path).train) == 32
 

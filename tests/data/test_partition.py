@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fl_dp.config.schema import PartitionConfig
+from fl_dp.base.config.schema import PartitionConfig
+from fl_dp.base.errors import InputError
 from fl_dp.data.examples import Data, Examples
 from fl_dp.data.partition import partition
-from fl_dp.errors import InputError
 
 
 def labelled(size):

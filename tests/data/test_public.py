@@ -8,10 +8,10 @@ import pytest
 import torch
 from torchvision import datasets
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data import public
-from fl_dp.data.loading import load_data
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
+from fl_dp.data.images import public
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 28, 28), dtype=np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 10

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.loading import load_data
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.data.choice import load_data
 
 EXPECTED = Path(__file__).parents[1] / "fixtures" / "inputs_v0.1.json"
 ROWS = np.arange(40)

@@ -2,12 +2,12 @@ import pytest
 import torch
 from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
 
-from fl_dp.config.compose import load_config
-from fl_dp.config.schema import DataConfig
+from fl_dp.base.config.compose import load_config
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.data.choice import load_data
 from fl_dp.data.examples import Data
-from fl_dp.data.features import with_features
-from fl_dp.data.loading import load_data
-from fl_dp.data.scattering import Scattering
+from fl_dp.data.images.features import with_features
+from fl_dp.data.images.scattering import Scattering
 
 
 def by_kymatio(images):

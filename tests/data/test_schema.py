@@ -10,11 +10,11 @@ from data.clinic import HEADER, SCHEMA, loaded, saved, visits
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fl_dp.commands.schema import main
-from fl_dp.data.lenient import read_leniently
-from fl_dp.data.public_table import PublicTable
-from fl_dp.data.schema import Listed, read_schema
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
+from fl_dp.cli.schema import main
+from fl_dp.data.tables.encoding import PublicTable
+from fl_dp.data.tables.node_rows import read_leniently
+from fl_dp.data.tables.schema import Listed, read_schema
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TEXT = SCHEMA.read_text()

@@ -6,9 +6,9 @@ import pytest
 import torch
 from data.clinic import SCHEMA, loaded, saved, visits
 
-from fl_dp.config.schema import PartitionConfig
+from fl_dp.base.config.schema import PartitionConfig
+from fl_dp.base.errors import InputError
 from fl_dp.data.partition import partition
-from fl_dp.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 GAPS = "x,kind,outcome\n1,a,0\n?,b,1\n3,NA,0\n8,,1\n4,a,1\n"

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from fl_dp.config.schema import DataConfig
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
 from fl_dp.data.splits import Units, split
-from fl_dp.errors import InputError
 
 
 def cut(units, has_test=False, strata=None, **keys):

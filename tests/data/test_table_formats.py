@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.loading import load_data
-from fl_dp.data.table_files import first_row, is_table, read_table, table_stem
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
+from fl_dp.data.tables.files import first_row, is_table, read_table, table_stem
 
 ROWS = np.arange(40)
 TABLE = pd.DataFrame(

@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sklearn.datasets import load_breast_cancer
 
-from fl_dp.config.schema import DataConfig
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
 from fl_dp.data.limits import LIMITS
-from fl_dp.data.loading import load_data
-from fl_dp.errors import InputError
 
 CANCER = load_breast_cancer(as_frame=True)
 TABLE = CANCER.data.assign(diagnosis=CANCER.target_names[CANCER.target])

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 import torch
 
-from fl_dp.config.compose import load_config
-from fl_dp.config.schema import DataConfig, validated
-from fl_dp.data.loading import load_data
-from fl_dp.errors import InputError
+from fl_dp.base.config.compose import load_config
+from fl_dp.base.config.schema import DataConfig, validated
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -3,9 +3,9 @@ import json
 import pandas as pd
 import pytest
 
-from fl_dp.config.compose import load_config
-from fl_dp.data.loading import load_data
-from fl_dp.errors import InputError
+from fl_dp.base.config.compose import load_config
+from fl_dp.base.errors import InputError
+from fl_dp.data.choice import load_data
 
 # What a reader of numbers would take for missing, for a number, or for the end of a cell.
 TEXTS = [

@@ -10,12 +10,12 @@ from flwr.server.client_proxy import ClientProxy
 from torch import nn
 
 from fl_dp import PrivateClient, PrivateFedAvg
-from fl_dp.config.compose import load_config
-from fl_dp.core.recipe import Recipe
+from fl_dp.base.config.compose import load_config
 from fl_dp.data.datasets import stacked
-from fl_dp.learning.network import Network
+from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.planning import make_plan
-from fl_dp.tasks.supervised import Supervised
+from fl_dp.training.network import Network
+from fl_dp.training.tasks.supervised import Supervised
 
 SEEDED = "dp.secure_rng=false"
 PLAIN_FEDAVG = "server.lr=1 server.momentum=0"

@@ -11,7 +11,7 @@ import torch
 from federation.parts import classifier, client_for, fit, flat, labelled
 from privacy.plans import gaussian_epsilon
 
-from fl_dp.errors import InputError, RunError
+from fl_dp.base.errors import InputError, RunError
 
 # At z=2 a local release has μ=1, so the second brings ε to 6.57 and the third to 8.38.
 TWO_RELEASES = "dp.noise_multiplier=2 budget.max_epsilon=7"

@@ -19,9 +19,9 @@ from federation.parts import (
 from privacy.plans import opacus_epsilon
 from torch import nn
 
-from fl_dp.errors import InputError
-from fl_dp.learning import example_gradients
-from fl_dp.learning.network import Network
+from fl_dp.base.errors import InputError
+from fl_dp.training import dp_sgd as example_gradients
+from fl_dp.training.network import Network
 
 PATHS = ("chain_gradients", "_vectorised", "_looped")
 

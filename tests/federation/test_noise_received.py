@@ -9,7 +9,7 @@ from federation.parts import PLAIN_FEDAVG, Federation, Steered, flat, idle, pull
 from privacy.plans import gaussian_epsilon
 from scipy.stats import kurtosis
 
-from fl_dp.errors import RunError
+from fl_dp.base.errors import RunError
 
 NOISE = "dp.clipping_norm=0.5 dp.noise_multiplier=3 dp.laplace_scale=2"
 

@@ -6,20 +6,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from batched.test_batched import UNEQUAL, change, prepared
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
+from training.stacked.test_batched import UNEQUAL, change, prepared
 
-from fl_dp.config.compose import load_config
+from fl_dp.base.config.compose import load_config
+from fl_dp.base.machine import threads
 from fl_dp.data.examples import Examples
-from fl_dp.engines.inprocess import InProcessEngine
-from fl_dp.learning.dense_chain import DenseChain
-from fl_dp.learning.network import Network
-from fl_dp.learning.pooling import quick_pooling
-from fl_dp.machine import threads
-from fl_dp.preparation import prepare
+from fl_dp.experiments.preparation import prepare
+from fl_dp.federation.engines.inprocess import InProcessEngine
 from fl_dp.results.resume import resumed_config
+from fl_dp.training.chain import DenseChain
+from fl_dp.training.network import Network
+from fl_dp.training.quick_layers import quick_pooling
 
 
 def network_of(*layers, settings=""):

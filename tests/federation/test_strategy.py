@@ -23,10 +23,10 @@ from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from privacy.plans import gaussian_epsilon
 
 from fl_dp import PrivateFedAvg
-from fl_dp.config.compose import load_config
-from fl_dp.core.protocol import Reply
-from fl_dp.errors import InputError, RunError
-from fl_dp.preparation import Given, prepare
+from fl_dp.base.config.compose import load_config
+from fl_dp.base.errors import InputError, RunError
+from fl_dp.experiments.preparation import Given, prepare
+from fl_dp.federation.protocol import Reply
 
 
 def builders(overrides, datasets, *, rebuilt=False):

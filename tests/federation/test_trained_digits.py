@@ -8,9 +8,9 @@ import torch
 from federation.parts import client_for, fit, flat, update_of
 from torch.utils.data import TensorDataset
 
-from fl_dp.config.schema import DataConfig
-from fl_dp.data.loading import load_data
-from fl_dp.learning.models import build_model
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.data.choice import load_data
+from fl_dp.training.models import build_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:post_training")
 NO_NOISE = "dp.noise_multiplier=0 dp.laplace_scale=0"

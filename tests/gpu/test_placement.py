@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from language import tiny
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
+from training.language import tiny
 
 import fl_dp
-from fl_dp.machine import strict_float32
+from fl_dp.base.machine import strict_float32
 
 SMALL = "rounds=2 clients.count=2 clients.per_round=2 train.batch_size=4 train.lr=0.05"
 FAINT = "dp.noise_multiplier=1e-6"

@@ -5,7 +5,7 @@ import math
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from fl_dp.config.schema import Config, validated
+from fl_dp.base.config.schema import Config, validated
 from fl_dp.privacy.planning import make_plan
 from fl_dp.privacy.spending import SpendingLog
 

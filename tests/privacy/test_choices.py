@@ -4,8 +4,8 @@ from typing import get_args
 import pytest
 from privacy.plans import gaussian_epsilon, plan_for, spent_by
 
-from fl_dp.config.schema import Config, DpConfig, Mechanism, Trust
-from fl_dp.errors import InputError
+from fl_dp.base.config.schema import Config, DpConfig, Mechanism, Trust
+from fl_dp.base.errors import InputError
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
 from fl_dp.privacy.planning import make_plan
 

@@ -3,8 +3,8 @@ import re
 import pytest
 from privacy.plans import plan_for
 
-from fl_dp.config.compose import load_config
-from fl_dp.errors import InputError
+from fl_dp.base.config.compose import load_config
+from fl_dp.base.errors import InputError
 from fl_dp.privacy.combinations import REFUSALS
 from fl_dp.results.advice import caveats_for
 

@@ -10,14 +10,20 @@ import torch
 from privacy.plans import gaussian_epsilon, plan_for, spent_by
 from scipy.linalg import toeplitz
 
-from fl_dp.config.schedules import rate_left
-from fl_dp.deployment.terms import check_plan
-from fl_dp.errors import InputError
-from fl_dp.message_api.terms import app_config, disagreement, lone_plan, terms_of
-from fl_dp.privacy.correlated import Banded, Buffered
+from fl_dp.base.config.schema import rate_left
+from fl_dp.base.errors import InputError
+from fl_dp.flower.app.terms import app_config, disagreement, lone_plan, terms_of
+from fl_dp.flower.nodes.terms import check_plan
+from fl_dp.privacy.correlated import (
+    Banded,
+    Buffered,
+    Workload,
+    fitted_buffers,
+    inverse_of,
+    optimised_bands,
+)
 from fl_dp.privacy.noise import Participation, Sensitivity
 from fl_dp.privacy.spending import SpendingLog
-from fl_dp.privacy.strategy_fitting import Workload, fitted_buffers, inverse_of, optimised_bands
 
 # McMahan, Xu and Zhang 2024: the decays, and then the scales.
 PUBLISHED = (
@@ -138,7 +144,7 @@ def test_a_resumed_run_keeps_its_fit(run, kind, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         run(f"{settings} rounds=5", on_round=stop)
     for fit in ("fitted_buffers", "optimised_bands"):
-        monkeypatch.setattr(f"fl_dp.privacy.strategy_fitting.{fit}", None)
+        monkeypatch.setattr(f"fl_dp.privacy.correlated.{fit}", None)
     resumed = run(f"resume={whole.folder.with_name('run-1')}")
     assert resumed.privacy == whole.privacy
     assert all(map(torch.equal, resumed.state_dict.values(), whole.state_dict.values()))

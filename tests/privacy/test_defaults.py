@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 import torch
+from experiments.runs.run_cases import interrupt_after, resume, start
 from federation.parts import classifier, labelled
-from message_api.flower_app import Nodes, adding, app_with, context_of, record, request
+from flower.app.flower_app import Nodes, adding, app_with, context_of, record, request
 from privacy.plans import gaussian_epsilon, plan_for
-from runs.run_cases import interrupt_after, resume, start
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import fl_dp
-from fl_dp.config.compose import load_config
-from fl_dp.errors import InputError
+from fl_dp.base.config.compose import load_config
+from fl_dp.base.errors import InputError
 from fl_dp.privacy.planning import make_plan
 
 FEW = "clients.count=6 clients.per_round=2 rounds=6"

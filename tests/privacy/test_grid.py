@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 import torch
 from federation.parts import Steered, pull, towards
-from message_api.flower_app import adding, app_with, context_of, request
+from flower.app.flower_app import adding, app_with, context_of, request
 from privacy.plans import plan_for
 
 import fl_dp
 from fl_dp import service
-from fl_dp.privacy.curator import Curator
-from fl_dp.privacy.mechanism import NoisySum, privatise
+from fl_dp.privacy.mechanism import Curator, NoisySum, privatise
 
 SIZE = 2000
 

@@ -7,7 +7,7 @@ from privacy.noises import Echo, Flagged, OwnLaplace, Unaccounted, Unflagged
 from privacy.plans import gaussian_epsilon, plan_for, spent_by
 
 import fl_dp
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
 from fl_dp.privacy.combinations import OWN_NOISE_REFUSALS
 
 CYCLIC = {"trust": "central", "clients": {"sampling": "cyclic"}}

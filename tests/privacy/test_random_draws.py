@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from privacy.plans import plan_for
 from scipy import stats
 
-from fl_dp.machine import threads
+from fl_dp.base.machine import threads
 from fl_dp.privacy import randomness
 from fl_dp.privacy.mechanism import key_torch
 from fl_dp.privacy.noise import Gaussian

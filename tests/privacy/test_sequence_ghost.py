@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from fl_dp.privacy.clipping import Clipper
-from fl_dp.privacy.contributions import clip_and_sum
-from fl_dp.privacy.sequence_ghost import SequenceGhost, Use
+from fl_dp.privacy.contributions import SequenceGhost, Use, clip_and_sum
 
 ROWS, COLUMNS, EXAMPLES = 11, 7, 4
 CLIPPER = Clipper(1.0, 2, "global", (ROWS * COLUMNS,))

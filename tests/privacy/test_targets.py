@@ -3,7 +3,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from privacy.plans import gaussian_epsilon, plan_for, spent_by
 
-from fl_dp.errors import InputError
+from fl_dp.base.errors import InputError
 from fl_dp.results.advice import planning_notes
 
 CYCLIC = {"sampling": "cyclic"}

@@ -11,10 +11,10 @@ from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from fl_dp import BudgetExhausted
-from fl_dp.learning import training
-from fl_dp.learning.models import mlp
-from fl_dp.ledger.releases import Budget, ReleaseLedger
+from fl_dp.privacy.ledger.releases import Budget, ReleaseLedger
 from fl_dp.service import train_client_model
+from fl_dp.training import local as training
+from fl_dp.training.models import mlp
 
 GENESIS, DATA = "models/genesis_model.pth", "dataset/clients/0xA/data.pt"
 RAW, PRIVATE = "models/clients/0xA/lm_1.pth", "models/clients/0xA/lm_1_update_gaussian.pth"

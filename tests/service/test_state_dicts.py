@@ -10,12 +10,7 @@ import torch
 from scipy.stats import kurtosis
 from torch.testing import assert_close
 
-from fl_dp.service import (
-    add_gaussian_noise,
-    add_laplace_noise,
-    apply_dp_mechanism,
-    clip_state_dict,
-)
+from fl_dp.service import add_gaussian_noise, add_laplace_noise, apply_dp_mechanism, clip_state_dict
 
 MECHANISMS = ["update", "update_laplace", "gaussian", "laplace"]
 

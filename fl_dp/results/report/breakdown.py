@@ -6,9 +6,8 @@ from itertools import islice
 from typing import Any
 
 from fl_dp.privacy.guarantee import epsilon_text
-from fl_dp.results.objective import DIRECTIONS
-from fl_dp.results.scores import score_label, score_names, score_text, score_title
-from fl_dp.results.sites import CLIENT_FACTS, UNCLEAR, deciding_score, verdict
+from fl_dp.results.scores import DIRECTIONS, score_label, score_names, score_text, score_title
+from fl_dp.results.wording import CLIENT_FACTS, UNCLEAR, deciding_score, verdict
 
 _MOST_CLIENTS_SHOWN = 1000
 _SITE_MODELS = {"federated": "Federated", "alone": "Alone", "pooled": "Pooled"}

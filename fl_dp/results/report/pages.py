@@ -9,15 +9,14 @@ from urllib.parse import quote
 
 from jinja2 import Environment, StrictUndefined, Template
 
-from fl_dp.results.attendance import OUTCOMES
-from fl_dp.results.folder import REPORT
+from fl_dp.results.folder import OUTCOMES, REPORT
 from fl_dp.results.report import templates
-from fl_dp.results.report.answer import answer
 from fl_dp.results.report.breakdown import sections
 from fl_dp.results.report.comparison import (
     NO_DP,
     Comparison,
     Settings,
+    answer,
     described,
     settings_of,
     value_text,

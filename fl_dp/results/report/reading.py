@@ -11,10 +11,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from fl_dp.errors import InputError
-from fl_dp.notes import Note
+from fl_dp.base.errors import InputError
+from fl_dp.base.notes import Note
 from fl_dp.privacy.guarantee import Relation, Unit
-from fl_dp.results.attendance import Outcome
 from fl_dp.results.folder import (
     CHECKPOINT,
     COLUMNS,
@@ -22,10 +21,12 @@ from fl_dp.results.folder import (
     NOT_STARTED,
     RESULT,
     RESULT_FORMAT,
+    Outcome,
     Row,
+    empty_row,
     is_stub,
+    spreadsheet_text,
 )
-from fl_dp.results.metrics import empty_row, spreadsheet_text
 from fl_dp.results.scores import STANDING_SCORES, score_names
 from fl_dp.results.upgrades import upgraded_result
 

@@ -1,1 +1,0 @@
-"""An empirical test of the claimed ε: canaries, an attack on them, and the statistics."""

@@ -1,0 +1,1 @@
+"""What every room uses: the config, errors, notes, files, signals and the machine."""

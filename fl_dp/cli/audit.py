@@ -1,0 +1,100 @@
+"""`fl-dp audit`: an empirical test of the claimed ε."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from fl_dp.base.config.compose import config_and_folder, override_list
+from fl_dp.base.config.requested import Asked
+from fl_dp.base.config.schema import Config
+from fl_dp.base.errors import InputError, warn
+from fl_dp.base.signals import uninterrupted
+from fl_dp.cli.options import command_parser
+from fl_dp.federation.unused_keys import heeded
+from fl_dp.privacy.combinations import check_combination
+from fl_dp.results import written
+from fl_dp.results.folder import claimed
+
+_LEAST_CANARIES, _MOST_CANARIES = 100, 1_000_000
+
+
+def main(arguments: list[str]) -> int:
+    options = _options(arguments)
+    config, folder = config_and_folder(options.overrides, options.config_dir)
+    if config.resume is None:
+        config = heeded(config, Asked(override_list(options.overrides)), warn)
+        check_combination(config)
+    folder = folder.absolute()
+    # A user's model may print as it is built, and so may an engine.
+    with redirect_stdout(sys.stderr):
+        record = _audit(config, options, folder)
+
+    from fl_dp.experiments.audit.report import PAGE, audit_text
+
+    if options.json:
+        print(json.dumps(record, allow_nan=False))
+    else:
+        print(audit_text(record))
+    if config.report:
+        print(f"Report: {folder / PAGE}", file=sys.stderr if options.json else sys.stdout)
+    return 1 if record["refuted"] else 0
+
+
+def _options(arguments: list[str]) -> Namespace:
+    parser = command_parser("audit", "An empirical test of the claimed ε.")
+    parser.add_argument("overrides", nargs="*", help="the run's overrides, as KEY=VALUE")
+    parser.add_argument("--canaries", type=int, default=10_000, help="how many (default 10000)")
+    parser.add_argument(
+        "--confidence", type=float, default=0.95, help="of the bound (default 0.95)"
+    )
+    parser.add_argument(
+        "--adversary",
+        choices=("server", "public"),
+        help="whose ε to test (default server; public under central trust, or on a fast engine)",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    if not _LEAST_CANARIES <= options.canaries <= _MOST_CANARIES:
+        raise InputError(
+            f"--canaries={options.canaries} is not valid. It must be between {_LEAST_CANARIES} "
+            f"and {_MOST_CANARIES:,}."
+        )
+    if not 0.5 <= options.confidence < 1:
+        raise InputError(
+            f"--confidence={options.confidence:g} is not valid. It must be at least 0.5 and below "
+            "1, such as 0.95."
+        )
+    return options
+
+
+def _audit(config: Config, options: Namespace, folder: Path) -> dict[str, Any]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from fl_dp.experiments.audit.attack import plan_audit, run_audit
+    from fl_dp.experiments.audit.game import make_game
+    from fl_dp.experiments.audit.report import PAGE, RECORD, audit_record, out_of_reach, write_audit
+    from fl_dp.experiments.preparation import plan_only
+    from fl_dp.results.resume import resumed_config
+
+    config = resumed_config(config, options.overrides)
+    game = make_game(config, plan_only(config), options.canaries, options.adversary)
+    audit = plan_audit(game, options.confidence)
+    # An audit may lie beside a run, since their files have different names.
+    with claimed(folder, resuming=True):
+        if (folder / RECORD).exists():
+            raise InputError(f"{folder} already holds an audit. Choose another hydra.run.dir.")
+        written.check_free(folder, [PAGE] * config.report, "choose another hydra.run.dir")
+        if warning := out_of_reach(audit):
+            warn(warning)
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
+            task = bar.add_task("Auditing", total=game.runs)
+            verdict = run_audit(audit, config, lambda: bar.advance(task))
+        record = audit_record(verdict, config)
+        with uninterrupted():
+            write_audit(verdict, record, folder, page=config.report)
+    return record

@@ -1,0 +1,136 @@
+"""`fl-dp epsilon`: what a run would cost in privacy, without training."""
+
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+from fl_dp.base.config.compose import load_config, override_list
+from fl_dp.base.config.requested import Asked
+from fl_dp.base.config.schema import Config, DataConfig
+from fl_dp.base.errors import warn
+from fl_dp.base.notes import as_note
+from fl_dp.cli.options import command_parser
+from fl_dp.federation.unused_keys import heeded, settled
+from fl_dp.privacy.choices import mechanism_of, trust_of
+from fl_dp.privacy.combinations import check_combination
+from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.results.wording import client_lines, describe, projection_lines
+
+if TYPE_CHECKING:
+    from fl_dp.privacy.plan import PrivacyPlan
+
+
+def main(arguments: list[str]) -> int:
+    parser = command_parser("epsilon", "What a run would cost in privacy.")
+    parser.add_argument("overrides", nargs="*", help="the run's overrides, as KEY=VALUE")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    options = parser.parse_intermixed_args(arguments)
+    config = load_config(options.overrides, options.config_dir)
+    asked = Asked(override_list(options.overrides))
+    if config.resume is None:
+        check_combination(settled(config, asked)[0])
+
+    from fl_dp.results.advice import noise_advice, warnings_for
+
+    # A user's model may print as it is built.
+    with redirect_stdout(sys.stderr):
+        needs_data = (
+            config.resume or not config.clients.count or mechanism_of(config.dp).sizes_are_public
+        )
+        if needs_data:
+            config, plan, names = _from_data(config, asked)
+        else:
+            config, names = heeded(config, asked, warn), ()
+            plan = _for_any_population(config)
+    for warning in (*warnings_for(plan), *noise_advice(config, plan)):
+        warn(warning)
+    figures = _figures(plan, names)
+    print(json.dumps(figures, allow_nan=False) if options.json else _text(plan, figures))
+    return 0
+
+
+def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tuple[str, ...]]:
+    """With the clients' names."""
+    from fl_dp.experiments.preparation import prepare
+    from fl_dp.results.advice import preset_advice
+    from fl_dp.results.resume import resumed_config
+
+    setup = prepare(resumed_config(config, asked.overrides), asked=asked, sample_features=True)
+    idle = [note for note in setup.warnings if as_note(note).code == "idle"]
+    for advice in (*idle, *preset_advice(setup.recipe.config, setup.data)):
+        warn(advice)
+    return setup.recipe.config, setup.recipe.plan, setup.data.client_names
+
+
+def _for_any_population(config: Config) -> "PrivacyPlan":
+    """The data is read only to build the model, where the guarantee follows that one's size."""
+    from fl_dp.privacy.planning import follows_model, make_plan
+    from fl_dp.training.algorithms.base import sums
+    from fl_dp.training.algorithms.builtin import requested_algorithm
+
+    sizes: tuple[int, ...] = (1,)
+    # The digits come with the package, and the size lets a hopeless target be warned of.
+    may_be_hopeless = config.dp.has_target and not trust_of(config.dp).trusts_server
+    if follows_model(config) or (may_be_hopeless and config.data == DataConfig()):
+        from fl_dp.experiments.preparation import released_sizes
+
+        sizes = released_sizes(config)
+    return make_plan(
+        config, sizes, None, summed=sums(requested_algorithm(config)), may_project=True
+    )
+
+
+def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]:
+    from fl_dp.results.record import client_privacy, privacy_record, projection_record
+
+    planned = plan.planned()
+    loss = planned.public.loss
+    # Papers quote Rényi accounting for Gaussian noise on samples, or on a trusted server.
+    quoted = not plan.pure and (plan.mechanism.clips_examples or plan.server_adds_noise)
+    rdp = loss.rdp_epsilon(plan.delta) if loss is not None and quoted else math.inf
+    if plan.by_client and planned.public.clients:
+        worst = planned.public.clients.worst(lambda each: each.rdp_epsilon(plan.delta))
+        rdp = worst.rdp_epsilon(plan.delta)
+    states_std = math.isfinite(plan.distribution.std)
+    return {
+        **privacy_record(plan, planned),
+        **projection_record(plan, plan.rounds),
+        "client_noise_std": plan.client_noise_std if states_std else None,
+        "average_noise_std": plan.average_noise_std if states_std else None,
+        "rdp_epsilon": rdp if math.isfinite(rdp) else None,
+        "per_client": client_privacy(plan, plan.planned_log, names),
+    }
+
+
+def _text(plan: "PrivacyPlan", figures: dict[str, Any]) -> str:
+    from fl_dp.results.advice import planning_notes
+
+    schedule = plan.sampler
+    lines = [
+        f"dp={plan.dp.mechanism} under {plan.dp.trust} trust, for {plan.rounds:,} rounds of "
+        f"{schedule.per_round:,} of {schedule.population:,} clients "
+        f"({'Poisson' if schedule.poisson else 'cyclic'}).",
+        describe(figures["privacy"], figures["risk"]),
+    ]
+    key = plan.mechanism.noise_key
+    if plan.by_client:
+        lines += ["Each client has its own noise:", *client_lines(figures["per_client"])]
+    elif plan.noise and figures["client_noise_std"] is None:
+        lines.append(f"Noise: dp.{key}={plan.noise:g}.")
+    elif plan.noise:
+        one, average = ("one client's release", "the average of a round")
+        if plan.mechanism.clips_examples:
+            one, average = ("a step's sum of gradients", "the smallest client's mean gradient")
+        lines.append(
+            f"Noise: dp.{key}={plan.noise:g}. Its std on each value is "
+            f"{figures['client_noise_std']:.4g} in {one}, and "
+            f"{figures['average_noise_std']:.4g} in {average}."
+        )
+    if figures["rdp_epsilon"] is not None:
+        lines.append(
+            f"Rényi accounting, which papers often quote, gives the looser public ε of "
+            f"{epsilon_text(figures['rdp_epsilon'])} for the same run."
+        )
+    return "\n".join([*lines, *planning_notes(plan), *projection_lines(figures)])

@@ -1,0 +1,75 @@
+"""`fl-dp ledger`: what a node has spent. It changes nothing, and shows no value or key."""
+
+import math
+from pathlib import Path
+
+from fl_dp.base.errors import InputError
+from fl_dp.cli.options import command_parser
+from fl_dp.privacy.ledger import values
+from fl_dp.privacy.ledger.store import State, Store, key_file, read_key
+
+
+def main(arguments: list[str]) -> int:
+    parser = command_parser("ledger", "Show what a node has spent, without changing its ledger.")
+    parser.add_argument("path", type=Path, metavar="PATH", help="the ledger file")
+    path = parser.parse_args(arguments).path
+    key = read_key(path) if path.name and key_file(path).exists() else None
+    state = Store.inspect(path, key)
+    try:
+        rows = {"Ledger": str(path), "Epoch": "none yet" if state.epoch is None else state.epoch}
+        rows |= _value_rows(state) if state.kind == values.KIND else release_rows(state)
+    except (KeyError, TypeError, ValueError, ArithmeticError):
+        # Only totals that no key has verified can be malformed.
+        raise InputError(
+            f"The ledger {path} has damaged totals. Put back an intact, current copy."
+        ) from None
+    rows["Integrity"] = (
+        f"verified with {key_file(path)}"
+        if key is not None
+        else f"NOT verified: there is no key at {key_file(path)}, so an edit would not show"
+    )
+    show(rows)
+    return 0
+
+
+def show(rows: dict[str, str]) -> None:
+    for label, text in rows.items():
+        # An epoch's id may come from a server, and must not drive the terminal.
+        print(f"{label:<17}{text if str(text).isprintable() else ascii(text)}")
+
+
+def _value_rows(state: State) -> dict[str, str]:
+    in_epoch, lifetime = values.spending(state)
+    return {
+        "Lifetime ε": f"{lifetime:.6g} at δ=0, for one client",
+        "ε in this epoch": f"{in_epoch:.6g}",
+        "Values charged": _counts(state),
+        "Caps last used": _settings(state.account, "epsilon_per_value", "max_distinct_values"),
+    }
+
+
+def release_rows(state: State) -> dict[str, str]:
+    # It needs SciPy, which a ledger of values does not.
+    from fl_dp.privacy.ledger.releases import spending
+
+    epsilon, budget = spending(state)
+    unit = state.account["unit"]
+    if unit is None:
+        lifetime = "0: nothing was released"
+    elif math.isinf(epsilon):
+        lifetime = f"no guarantee at δ={budget.delta:g}, for one {unit}"
+    else:
+        lifetime = f"{epsilon:.6g} at δ={budget.delta:g}, for one {unit}"
+    return {
+        "Lifetime ε": lifetime,
+        "Releases": _counts(state),
+        "Caps last used": _settings(vars(budget), "max_epsilon", "max_releases"),
+    }
+
+
+def _counts(state: State) -> str:
+    return f"{state.charges:,} in all, {state.epoch_charges:,} in this epoch"
+
+
+def _settings(stored: dict[str, object], *names: str) -> str:
+    return ", ".join(f"{name}={'none' if stored[name] is None else stored[name]}" for name in names)

@@ -1,1 +1,0 @@
-"""The subcommands of `fl-dp`, and the deployment demo."""

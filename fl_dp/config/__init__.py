@@ -1,1 +1,0 @@
-"""The typed settings of a run, and how Hydra composes them."""

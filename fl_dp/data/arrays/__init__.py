@@ -1,0 +1,1 @@
+"""Arrays: NumPy's archives and LEAF's JSON."""

@@ -1,0 +1,1 @@
+"""Images: public sets, folders and Parquet files, and fixed features of them."""

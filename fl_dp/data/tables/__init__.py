@@ -1,0 +1,1 @@
+"""Tables: their formats, their schemas and their encoding as inputs."""

@@ -1,0 +1,93 @@
+"""JSON Lines, and JSON lists of records."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fl_dp.base.config.schema import DataConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.limits import check_depth, check_empty_cells, check_table_size, naming_depth
+from fl_dp.data.source import BLOCK_BYTES, read_within_limits, reading, unpacked
+from fl_dp.data.tables.columns import Column
+from fl_dp.data.tables.typed import typed_columns
+
+_KIND = "JSON in UTF-8, with an object for each example"
+_NESTED = {dict, list}
+
+
+def read_records(path: Path, config: DataConfig, names: Sequence[str] = ()) -> list[Column]:
+    import pandas as pd
+
+    with reading(path, _KIND):
+        records = _records(path)
+        columns = empty = 0
+        for fields, left_out in _fields(path, records, len(records), 1):
+            check_table_size(path, len(records), columns := columns + fields)
+            check_empty_cells(path, empty := empty + left_out)
+        # pandas.read_json would round long ids beside a null, and guess dates from names.
+        frame = pd.DataFrame(records, dtype=object)
+        table = pa.table({name: arrow_cells(values) for name, values in frame.items()})
+    return typed_columns(table, path, config, names)
+
+
+def _records(path: Path) -> list[dict[str, Any]]:
+    with unpacked(path) as file:
+        is_list = file.read(BLOCK_BYTES).decode("utf-8-sig", "ignore").lstrip().startswith("[")
+    text = read_within_limits(path, by_line=not is_list, markup=True).content.decode("utf-8-sig")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not is_list:
+        text = "[" + re.sub(r"\}(?=[ \t]*\n\s*\{)", "},", text) + "]"
+    with naming_depth(path):
+        records: list[dict[str, Any]] = json.loads(text)
+    if not all(isinstance(record, dict) for record in records) or (
+        not is_list and len(records) == 1 and _holds_table(records[0])
+    ):
+        raise InputError(
+            f"{path} is not {_KIND}. Save a list of them, or one on each line. In pandas, "
+            'that is to_json(orient="records").'
+        )
+    return records
+
+
+def _fields(path: Path, values: list[Any], slots: int, depth: int) -> Iterator[tuple[int, int]]:
+    """For these objects and lists, and those in them: the plain keys, and the cells left out.
+
+    Each key of any object becomes a column with a cell in all `slots`.
+    """
+    check_depth(path, depth)
+    keys: set[str] = set()
+    inner: dict[str, list[Any]] = defaultdict(list)
+    items, given = [], 0
+    for value in values:
+        if isinstance(value, dict):
+            keys.update(value)
+            given += len(value)
+            if not _NESTED.isdisjoint(map(type, value.values())):
+                for key, part in value.items():
+                    if type(part) in _NESTED:
+                        inner[key].append(part)
+        elif isinstance(value, list) and not _NESTED.isdisjoint(map(type, value)):
+            items += value
+    yield len(keys) - len(inner), slots * len(keys) - given
+    for parts in inner.values():
+        yield from _fields(path, parts, slots, depth + 1)
+    if items:
+        yield from _fields(path, items, len(items), depth + 1)
+
+
+def _holds_table(record: dict[str, Any]) -> bool:
+    """As pandas saves one by default, with an object or a list for each column."""
+    return len(record) > 1 and all(isinstance(value, dict | list) for value in record.values())
+
+
+def arrow_cells(values: Any) -> pa.Array:
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        # Numbers beside text, such as "?", are read as a text file's would be.
+        return pa.array(values.map(str, na_action="ignore"), from_pandas=True)

@@ -1,0 +1,166 @@
+"""Class labels, client ids and numeric targets, from a table's columns or from an array."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fl_dp.base.errors import InputError
+from fl_dp.base.notes import Note
+from fl_dp.data.keys import listed, shown
+from fl_dp.data.limits import check_limit
+from fl_dp.data.splits import Rows
+from fl_dp.data.tables.columns import Column, categories, checked_numbers, refuse_missing
+from fl_dp.data.tables.fields import codes_of
+
+_AS_WRITTEN = "In a table, data.categorical takes a column's values as they are written."
+_TO_REGRESS = "To predict a quantity, set task=regression, or labels_as in your own task."
+_MOST_UNQUESTIONED_CLASSES = 20
+
+
+def read_labels(
+    columns: Sequence[Column], exact: bool, task: str, training: int = 1
+) -> tuple[Rows, tuple[str, ...]]:
+    """Class indices and names. The first `training` columns are for that, and others for tests."""
+    for column in columns:
+        _refuse_missing(column, exact)
+    train = columns[0]
+    size = sum(map(len, columns[:training]))
+    numbers = (np.isfinite(column.numbers()).sum() for column in columns[:training])
+    numeric = not (exact or train.is_typed_text) and sum(numbers) >= size / 2
+    if numeric:
+        for column in columns:
+            values = column.numbers()
+            checked_numbers(column, values, f"Correct it. {_AS_WRITTEN}")
+            if (fractional := values % 1 != 0).any():
+                raise column.refusal(
+                    fractional,
+                    f"is a measurement, not a class. {_TO_REGRESS} Otherwise check data.label. "
+                    f"{_AS_WRITTEN}",
+                )
+    source = f"{train.path}, column {shown(train.name)},"
+    targets, classes = categories(columns, exact)
+    check_limit(
+        "classes", len(classes), source, f"Check data.label, or merge classes. {_TO_REGRESS}"
+    )
+    guessing = task == "auto" and not exact
+    if guessing and mostly_distinct(len(classes), len(targets)):
+        raise InputError(
+            f"{source} has {len(classes):,} different labels in {len(targets):,} rows, like ids "
+            f"or measurements. {_TO_REGRESS} If they are classes, set task=classification. "
+            "Otherwise check data.label."
+        )
+    start = size
+    for column in columns[training:]:
+        unseen = ~np.isin(targets[start : start + len(column)], targets[:size])
+        if unseen.any():
+            raise column.refusal(
+                unseen,
+                "is a label that the training data lacks. Correct it, or delete the row."
+                + (f" {_TO_REGRESS}" if guessing and numeric else ""),
+            )
+        start += len(column)
+    if guessing and numeric and len(classes) > _MOST_UNQUESTIONED_CLASSES:
+        warnings.warn(
+            f"{source} has {len(classes):,} different whole numbers, which are taken for classes. "
+            f"{_TO_REGRESS} If they are classes, task=classification says so.",
+            stacklevel=1,
+        )
+    return targets, classes
+
+
+def stated_labels(columns: Sequence[Column], classes: Sequence[str], exact: bool) -> Rows:
+    """Each cell's place among `classes`, whichever of them occur."""
+    found = [codes_of(column, [(name,) for name in classes], exact) for column in columns]
+    for column, codes in zip(columns, found, strict=True):
+        if (codes < 0).any():
+            problem = (
+                f"is not among data.classes ({listed(classes)}). Correct it, or list it there."
+            )
+            raise column.refusal(codes < 0, problem)
+    return np.concatenate(found)
+
+
+def named_owners(columns: Sequence[Column], exact: bool) -> tuple[Rows, tuple[str, ...]]:
+    for column in columns:
+        _refuse_missing(column, exact)
+    return categories(columns, exact)
+
+
+def mostly_distinct(distinct: int, rows: int) -> bool:
+    return distinct > max(20, rows / 2)
+
+
+def _refuse_missing(column: Column, exact: bool) -> None:
+    remedy = "Fill it in or delete the row."
+    refuse_missing(column, remedy, [""])
+    if column.is_typed_number:
+        refuse_missing(column, remedy)
+    elif not exact:
+        refuse_missing(column, f"{remedy} {_AS_WRITTEN}")
+
+
+Scale = tuple[tuple[float, float], ...]
+
+TARGET_SCALING_CAVEAT = Note("scaled_targets")
+_FILL_IN = "Fill it in or delete the row."
+
+
+def _measurements(column: Column) -> NDArray[np.float64]:
+    values = column.numbers()
+    if np.isnan(values).any():
+        refuse_missing(column, _FILL_IN)
+    checked_numbers(column, values, "Correct it, or set task=classification if these are classes.")
+    return values
+
+
+def yes_or_no(column: Column) -> NDArray[np.float64]:
+    """1 or 0, and NaN for a cell that is neither."""
+    numbers = column.numbers()
+    words = pc.utf8_rtrim(pc.utf8_lower(column.text()), ".")
+    yes = (numbers == 1) | pc.is_in(words, pa.array(["true", "yes"])).to_numpy()
+    no = (numbers == 0) | pc.is_in(words, pa.array(["false", "no"])).to_numpy()
+    return np.where(yes | no, yes, np.nan)
+
+
+def _flags(column: Column) -> NDArray[np.float64]:
+    flags = yes_or_no(column)
+    if (neither := np.isnan(flags)).any():
+        refuse_missing(column, _FILL_IN)
+        raise column.refusal(
+            neither,
+            "is not 0 or 1, true or false, or yes or no. For task=multilabel, give each label "
+            "its own column of those, and list the columns in data.label.",
+        )
+    return flags
+
+
+_READERS = {"regression": _measurements, "multilabel": _flags}
+
+
+def read_targets(sets: Sequence[Sequence[Column]], task: str) -> NDArray[np.float64]:
+    """A row for each example of the training set, and then of any test set."""
+    return np.concatenate([np.column_stack([*map(_READERS[task], columns)]) for columns in sets])
+
+
+def warn_of_constants(train: NDArray[np.float64], names: Sequence[str], source: str) -> None:
+    if constant := [
+        name for name, values in zip(names, train.T, strict=True) if not np.ptp(values)
+    ]:
+        warnings.warn(
+            f"{source}: every training row has the same value for {listed(constant)}, so there is "
+            "nothing to learn of it. Check data.label.",
+            stacklevel=1,
+        )
+
+
+def standardised(targets: NDArray[np.float64], fitted: int) -> tuple[NDArray[np.float64], Scale]:
+    """By the first `fitted` rows, with each column's (mean, std). A constant's std counts as 1."""
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler().fit(targets[:fitted])
+    scaled = scaler.transform(targets)
+    return scaled, tuple(zip(scaler.mean_.tolist(), scaler.scale_.tolist(), strict=True))

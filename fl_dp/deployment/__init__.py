@@ -1,1 +1,0 @@
-"""Runs on a real SuperLink and SuperNodes, where each node keeps its own data and rules."""

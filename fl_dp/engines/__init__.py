@@ -1,1 +1,0 @@
-"""Ways to execute a round. None of them changes the guarantee."""

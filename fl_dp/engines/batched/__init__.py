@@ -1,1 +1,0 @@
-"""`engine=batched`: a whole cohort trains at once, and only the sum of its releases is formed."""

@@ -1,0 +1,1 @@
+"""Whole runs, searches for settings and audits."""

@@ -1,0 +1,1 @@
+"""Canary attacks that test a claimed ε."""

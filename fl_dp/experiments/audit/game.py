@@ -1,0 +1,283 @@
+"""The rules of an audit: the claim, the canaries, and how often the run is repeated.
+
+All of it follows from the plan, before a coin is tossed.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fl_dp.base.config.schema import Adversary, Config, FinetuneConfig, TrainConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.examples import Examples, Partition
+from fl_dp.federation.engines.base import SimulatedClients
+from fl_dp.federation.recipe import Recipe
+from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.guarantee import Guarantee
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import with_cohort
+from fl_dp.training.layout import Arrays
+from fl_dp.training.network import Network
+from fl_dp.training.tasks.supervised import Supervised
+
+# Each canary has its own place in each tensor, so more canaries at once make every step slower.
+_CANARIES_AT_ONCE = 512
+_EXAMPLES_AT_ONCE = 2048
+# Work is counted in training steps of a tiny model, which take about a millisecond.
+_MOST_WORK = 1_000_000
+_VALUES_PER_STEP = 30_000
+_FLOWER_ROUND_STEPS = 50
+_MASKED_SHARE_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Game:
+    """The user's run, repeated until `canaries` have been through it."""
+
+    plan: PrivacyPlan
+    adversary: Adversary
+    claim: Guarantee
+    loss: PrivacyLoss
+    canaries: int
+    # The client that holds each canary of one run.
+    holders: NDArray[np.int64]
+
+    @property
+    def width(self) -> int:
+        return len(self.holders)
+
+    @property
+    def runs(self) -> int:
+        return math.ceil(self.canaries / self.width)
+
+    @property
+    def sees_releases(self) -> bool:
+        """Whether the attacker sees each client's release, and not just the global models."""
+        alone = self.claim.relation == "replace_one" or self.plan.mechanism.clips_examples
+        return self.plan.trust.releases_stand_alone and alone
+
+    @property
+    def needs_cohort(self) -> bool:
+        """Whether the claim counts on other clients' noise, so that they must take part."""
+        return not self.sees_releases and not self.plan.server_adds_noise
+
+    @property
+    def tails(self) -> int:
+        """What a canary sends on tails, where heads is 1: its opposite, or nothing."""
+        return -1 if self.claim.relation == "replace_one" else 0
+
+    @property
+    def tensors(self) -> int:
+        """How many tensors a canary moves. Spreading costs power against a pure ε only."""
+        spread = self.plan.dp.clip_scope == "per_layer" or not self.plan.pure
+        return len(self.plan.clipper.sizes) if spread else 1
+
+    @property
+    def turns(self) -> int:
+        """The most rounds in which one canary may take part."""
+        if self.plan.sampler.poisson:
+            return self.plan.rounds
+        return int(self.plan.sampler.turns(self.plan.rounds)[self.holders].max())
+
+    @property
+    def flipping(self) -> NDArray[np.bool_]:
+        """Which canaries change sign at each turn: every other one, if noise could repeat."""
+        looks = self.turns if self.sees_releases else self.plan.rounds
+        return (np.arange(self.runs * self.width) % 2 == 1) & (looks > 1)
+
+    @property
+    def sampling(self) -> tuple[float, int]:
+        """The chance that a step includes a canary, and the steps in one of its turns."""
+        plan = self.plan
+        if plan.mechanism.clips_examples:
+            return plan.example_sampling(int(plan.client_sizes[self.holders[0]]))
+        return plan.sampler.rate if plan.sampler.poisson else 1.0, 1
+
+
+def make_game(
+    config: Config, plan: PrivacyPlan, canaries: int, adversary: Adversary | None = None
+) -> Game:
+    """Refuses a plan that promises nothing, or that cannot be audited in reasonable time."""
+    if adversary is None:
+        hidden = plan.trust.trusts_server or config.engine_may_sum
+        adversary = "public" if hidden else "server"
+    claim: Guarantee = getattr(plan.planned(), adversary)
+    if claim.loss is None or math.isinf(claim.epsilon):
+        remedy = "Use --adversary public" if plan.noise and claim.loss is None else "Add noise"
+        raise InputError(
+            f"There is no guarantee against the {adversary} to audit, because {claim.reason}. "
+            f"{remedy}; `fl-dp epsilon` shows what a config claims."
+        )
+    if claim.loss == PrivacyLoss():
+        raise InputError(
+            "This run releases nothing, so there is nothing to audit. Raise rounds, or the budget."
+        )
+    if plan.budget.max_epsilon and plan.loss_depends_on_size:
+        raise InputError(
+            f"budget.max_epsilon cannot be audited with dp={plan.dp.mechanism} and this noise: the "
+            "charge for a release depends on the model's size, and canaries have their own model. "
+            "Drop the cap."
+        )
+    holders = _holders(plan, claim, claim.loss)[:canaries]
+    # Runs of equal width, so that the last wastes few canaries.
+    width = math.ceil(canaries / math.ceil(canaries / len(holders)))
+    game = Game(plan, adversary, claim, claim.loss, canaries, holders[:width])
+    _check_work(_work(game, config.engine))
+    return game
+
+
+def _holders(plan: PrivacyPlan, claim: Guarantee, loss: PrivacyLoss) -> NDArray[np.int64]:
+    """The claim is for the worst clients, so those hold the canaries."""
+    if plan.sampler.poisson:
+        return np.arange(min(plan.sampler.population, _CANARIES_AT_ONCE))
+    turns = plan.sampler.turns(plan.rounds)
+    if plan.mechanism.clips_examples:
+        return _example_holders(plan, turns, loss)
+    busiest = np.flatnonzero(turns == turns.max())
+    if plan.server_adds_noise or claim.relation != "zero_out":
+        return busiest[:_CANARIES_AT_ONCE]
+    # The whole cohort has to train anyway, so as many of it as possible hold canaries.
+    if plan.planned_replies == plan.sampler.per_round:
+        return busiest
+    return _within_planned_replies(plan, busiest)
+
+
+def _example_holders(
+    plan: PrivacyPlan, turns: NDArray[np.int64], loss: PrivacyLoss
+) -> NDArray[np.int64]:
+    sizes = plan.client_sizes
+    worst = np.zeros(len(sizes), bool)
+    firsts, kinds = plan.kinds_of_client(turns)
+    for kind, client in enumerate(firsts):
+        # A budget may stop a client before its last turn.
+        if any(plan.loss_of(client, releases) == loss for releases in range(turns[client], 0, -1)):
+            worst |= kinds == kind
+    holders = np.repeat(np.flatnonzero(worst), sizes[worst])
+    return holders[: np.clip(sizes[holders[0]], _CANARIES_AT_ONCE, _EXAMPLES_AT_ONCE)]
+
+
+def _within_planned_replies(plan: PrivacyPlan, clients: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Some of `clients`, so chosen that no round asks more of them than the plan counts on."""
+    _check_work(plan.rounds * plan.sampler.per_round / 10)
+    rounds_of = defaultdict(list)
+    for number in range(1, plan.rounds + 1):
+        for client in plan.sampler.cohort(number, plan.stream("cohort", 0, number)):
+            rounds_of[client].append(number)
+    asked, chosen = np.zeros(plan.rounds + 1, np.int64), []
+    for client in clients.tolist():
+        if asked[rounds_of[client]].max() < plan.planned_replies:
+            asked[rounds_of[client]] += 1
+            chosen.append(client)
+    return np.array(chosen)
+
+
+def _work(game: Game, engine: str) -> float:
+    plan, (rate, steps) = game.plan, game.sampling
+    size = game.width * len(plan.clipper.sizes) / _VALUES_PER_STEP
+    step = 1 + size
+    if game.needs_cohort:
+        fits = float(plan.rounds * plan.planned_replies)
+        if engine == "flower" and plan.trust.needs_secure_sum:
+            step += _MASKED_SHARE_STEPS + plan.sampler.per_round
+    elif plan.mechanism.clips_examples:
+        fits = len(np.unique(game.holders)) * game.turns
+        step += size * rate * plan.client_sizes[game.holders[0]] / 8
+    else:
+        fits = game.width * game.turns * rate
+    # Each round also keeps a figure for each canary, so this limits memory too.
+    each_round = game.width * game.tensors / 100 if plan.pure else game.width / 100
+    each_round += _FLOWER_ROUND_STEPS if engine == "flower" else 1
+    return game.runs * (fits * steps * step + plan.rounds * each_round)
+
+
+def _check_work(work: float) -> None:
+    if work > _MOST_WORK:
+        raise InputError(
+            f"This audit would be too slow: it needs the work of about {work:,.0f} training steps, "
+            f"and the limit is {_MOST_WORK:,}. Lower --canaries, rounds or clients.per_round."
+        )
+
+
+# In units of C: far beyond it, so that broken clipping shows.
+_CANARY_SIZE = 1e4
+
+
+class CanaryModel(nn.Module):
+    """An example is a canary's place, then its coin in each run: 1, 0 or -1.
+
+    One step of training moves that place in the first `moved` tensors by coin · sign · `size`.
+    """
+
+    run: Tensor
+    signs: Tensor
+
+    def __init__(self, width: int, tensors: int, moved: int, size: float) -> None:
+        super().__init__()
+        # Integers are never released, so with these the server can tell canaries the time.
+        self.register_buffer("run", torch.zeros(1, dtype=torch.int64))
+        self.register_buffer("signs", torch.ones(width, dtype=torch.int64))
+        self.names = [f"tensor_{number}" for number in range(tensors)]
+        for name in self.names:
+            self.register_parameter(name, nn.Parameter(torch.zeros(width)))
+        self.moved, self.size = moved, size
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        places, coins = inputs[:, 0], inputs.index_select(1, self.run + 1)[:, 0]
+        weights = torch.stack([getattr(self, name) for name in self.names[: self.moved]])
+        return (weights.sum(dim=0) * self.signs).gather(0, places) * coins * self.size
+
+
+def canary_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+    return -outputs.mean()
+
+
+def broadcast(network: Network, run: int, signs: NDArray[np.int64]) -> Arrays:
+    """The global model for a round. Its weights are zero, so a release is its own update."""
+    told = {"run": np.array([run]), "signs": signs.copy()}
+    entries = zip(network.layout.names, network.initial, strict=True)
+    return [told.get(name, array) for name, array in entries]
+
+
+def canary_clients(config: Config, game: Game, heads: NDArray[np.bool_]) -> SimulatedClients:
+    """The user's federation and plan, with canaries for data. `heads` has a row for each run."""
+    plan = game.plan
+    config = replace(
+        with_cohort(config, plan.sampler.population),
+        finetune=FinetuneConfig(),
+        train=TrainConfig(
+            plan.epochs if plan.mechanism.clips_examples else 1, plan.batch_size, lr=1.0
+        ),
+    )
+    tensors = len(plan.clipper.sizes)
+    model = CanaryModel(game.width, tensors, game.tensors, _CANARY_SIZE * plan.clipper.bound)
+    network = Network(model, config, Supervised(canary_loss))
+    # A target has set the noise already, and would refuse the round numbers of later runs.
+    plan = replace(
+        plan,
+        dp=replace(plan.dp, target_epsilon=None, client_epsilon=None),
+        clipper=replace(plan.clipper, sizes=network.layout.sizes),
+    )
+
+    # The last example is a blank with no gradient, which stands in for all other data.
+    inputs = np.zeros((game.width + 1, game.runs + 1), np.int64)
+    inputs[:-1, 0] = np.arange(game.width)
+    inputs[:-1, 1:] = np.where(heads, 1, game.tails).T
+    examples = Examples(torch.from_numpy(inputs), torch.zeros(len(inputs), dtype=torch.int64))
+    return SimulatedClients(Recipe(config, plan, network), examples, _partition(game))
+
+
+def _partition(game: Game) -> Partition:
+    """Under `dp_sgd` each client keeps its number of examples, which fixes its sampling."""
+    sizes = game.plan.client_sizes
+    if not game.plan.mechanism.sizes_are_public:
+        sizes = np.ones_like(sizes)
+    offsets = np.concatenate([[0], np.cumsum(sizes)])
+    places = np.arange(game.width)
+    rows = np.full(offsets[-1], game.width)
+    rows[offsets[game.holders] + places - np.searchsorted(game.holders, game.holders)] = places
+    return Partition(rows, offsets)

@@ -1,0 +1,220 @@
+"""An audit's outcome: its record, its summary, and a page with the attack's ROC curve."""
+
+import json
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.metrics import roc_curve
+
+from fl_dp.base.atomic import write_text
+from fl_dp.base.config.schema import Config, flattened
+from fl_dp.experiments.audit.attack import Audit, Verdict
+from fl_dp.experiments.audit.game import Game
+from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.results import written
+from fl_dp.results.record import privacy_record, versions
+from fl_dp.results.report.pages import embedded, template
+from fl_dp.results.report.plots import rendered
+from fl_dp.results.report.templates import BASE
+from fl_dp.results.wording import describe, headline, meaning
+
+AUDIT_FORMAT = 1
+
+_TESTS = {
+    "f_dp": "The test is the f-DP test. Its refutation is valid for any mechanism, and its figure "
+    "is a lower bound on ε if the true trade-off curve is Gaussian.",
+    "steinke": "The test is that of Steinke, Nasr and Jagielski, which holds for any mechanism. "
+    "On Gaussian noise with sampling it finds only large errors.",
+}
+
+
+def audit_record(verdict: Verdict, config: Config) -> dict[str, Any]:
+    audit, game = verdict.audit, verdict.audit.game
+    return {
+        "format": AUDIT_FORMAT,
+        "claimed_epsilon": game.claim.epsilon,
+        "epsilon_lower_bound": verdict.epsilon_lower_bound,
+        "confidence": audit.confidence,
+        "refuted": verdict.refuted,
+        "adversary": game.adversary,
+        "test": audit.test,
+        "greatest_possible_bound": audit.reach,
+        "trials": [
+            {"kind": finding.kind, **asdict(finding.tally), "epsilon_lower_bound": finding.epsilon}
+            for finding in verdict.findings
+        ],
+        "notes": [_TESTS[audit.test], *_differences(game, config)],
+        **privacy_record(game.plan, game.plan.planned()),
+        "config": asdict(replace(config, resume=None)),
+        "versions": versions(),
+    }
+
+
+def out_of_reach(audit: Audit) -> str | None:
+    """A warning if the claim is too weak for any outcome to refute it."""
+    game = audit.game
+    if audit.reach > game.claim.epsilon:
+        return None
+    remedy = "more noise, fewer rounds or more --canaries"
+    if game.plan.planned().public.epsilon < game.claim.epsilon:
+        remedy = f"--adversary public, {remedy}"
+    return (
+        f"No outcome can refute ε = {epsilon_text(game.claim.epsilon)}: with {game.canaries:,} "
+        f"canaries a perfect attack shows only {bound_text(audit.reach)}. Audit with {remedy}."
+    )
+
+
+def bound_text(epsilon: float) -> str:
+    """Rounded down, so that it is still a lower bound."""
+    return f"{math.floor(epsilon * 100) / 100:.2f}"
+
+
+def conclusion(record: dict[str, Any]) -> str:
+    figures = (
+        f"Against the {record['adversary']} the claim is ε = "
+        f"{epsilon_text(record['claimed_epsilon'])}, and the attack shows ε ≥ "
+        f"{bound_text(record['epsilon_lower_bound'])} at "
+        f"{100 * record['confidence']:g}% confidence."
+    )
+    if record["refuted"]:
+        return (
+            f"Refuted. {figures} A sound mechanism is refuted in up to "
+            f"{100 * (1 - record['confidence']):.6g}% of audits, so confirm with another seed."
+        )
+    return f"Not refuted. {figures} That does not prove the claim."
+
+
+def audit_text(record: dict[str, Any]) -> str:
+    trials = (
+        f"{trial['canaries']:,} {trial['kind']} canaries: {trial['correct']:,} of "
+        f"{trial['guesses']:,} guesses were right."
+        for trial in record["trials"]
+    )
+    notes = (f"- {note}" for note in record["notes"])
+    guarantees = describe(record["privacy"], record["risk"])
+    return "\n".join([guarantees, "", *trials, *notes, "", conclusion(record)])
+
+
+def _differences(game: Game, config: Config) -> list[str]:
+    """What the audit ran, and each way in which that is not the user's run."""
+    plan = game.plan
+    notes = [
+        f"The run was played {game.runs:,} time{'s' * (game.runs > 1)} on engine={config.engine}, "
+        "with your noise, clipping, schedule and budgets. The data, the model and the optimisers "
+        f"were the audit's own; its model has as many tensors as yours ({len(plan.clipper.sizes)})."
+    ]
+    if plan.by_client:
+        notes.append("Each client has its own noise. Only those with the worst ε held canaries.")
+    if plan.own_noise:
+        notes.append(
+            f"The claim is that of your own {plan.own_noise.name}. The attack is made for Gaussian "
+            "and Laplace noise, so one made for yours may show more."
+        )
+    if game.sees_releases and game.adversary == "public":
+        notes.append(
+            "The public claim is the server's here, so the attacker had the server's view."
+        )
+    if game.sees_releases and config.engine_may_sum and not plan.mechanism.clips_examples:
+        notes.append(f"The {config.engine} engine ran one client at a time, to show each release.")
+    if game.needs_cohort and plan.planned_replies < plan.sampler.per_round:
+        notes.append(f"Replies were held to the {plan.planned_replies:,} a round that ε counts on.")
+    if config.clients.dropout:
+        notes.append("No canary dropped out, which is the worst case.")
+    if plan.mechanism.clips_examples and game.sampling[1] > 1:
+        notes.append(
+            "The claim allows for an attacker who sees each step; this one saw each round."
+        )
+    if plan.dp.adaptive.enabled:
+        notes.append(
+            "The claim also pays for the count of clipped updates, which was not attacked."
+        )
+    if plan.loss_depends_on_size:
+        notes.append(
+            "The claim pays for a change in every weight, and a canary moves one in a tensor, so "
+            "expect a bound far below the claim."
+        )
+    if plan.trust.needs_secure_sum:
+        notes.append("The attacker saw each round's sum. The masks of shares were not attacked.")
+    return notes
+
+
+RECORD, PAGE = "audit.json", "audit.html"
+
+_COLOURS = {"steady": "#0072b2", "flipping": "#009e73"}
+_TEMPLATE = (
+    BASE
+    + """
+<p{% if record.refuted %} class="alert"{% endif %}><strong>{{ conclusion }}</strong></p>
+{% if warning %}<p class="alert">{{ warning }}</p>{% endif %}
+<h2>The attack against what the guarantee allows</h2>
+<img src="{{ plot }}" alt="The attack's ROC curve, and the best that the claim allows">
+<p class="aside">Under a true claim no attack rises above the dashed curve, except by chance. At the
+left of the second plot each point rests on a few canaries, so chance moves it most there.</p>
+<table class="figures">
+<tr><th>Canaries</th><th>Number</th><th>Guesses</th><th>Right</th><th>ε is at least</th></tr>
+{% for trial in record.trials %}
+<tr><td>{{ trial.kind }}</td><td>{{ trial.canaries }}</td><td>{{ trial.guesses }}</td>
+<td>{{ trial.correct }}</td><td>{{ bound_text(trial.epsilon_lower_bound) }}</td></tr>
+{% endfor %}
+</table>
+<h2>What is claimed</h2>
+{{ guarantees(pair) }}
+{{ bullets("What was tested", record.notes) }}
+<h2>Settings</h2>
+{{ listing("Every setting and version", settings) }}
+</body>
+</html>
+"""
+)
+
+
+def write_audit(verdict: Verdict, record: dict[str, Any], folder: Path, *, page: bool) -> None:
+    write_text(folder / RECORD, json.dumps(record, indent=2, allow_nan=False) + "\n")
+    if page:
+        written.write(folder, {PAGE: _page(verdict, record)})
+
+
+def roc_figure(verdict: Verdict) -> Figure:
+    game = verdict.audit.game
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    linear, logarithmic = figure.subplots(1, 2)
+    least = 2 / min(finding.tally.canaries for finding in verdict.findings)
+    rates = np.union1d(np.geomspace(least, 1, 100), np.linspace(0, 1, 101))
+    allowed = game.loss.true_positive_rate(rates)
+    claim = f"The most that ε = {epsilon_text(game.claim.epsilon)} allows"
+    for axes in (linear, logarithmic):
+        for finding in verdict.findings:
+            false_rates, true_rates, _ = roc_curve(finding.heads, finding.scores)
+            label = f"The attack on {finding.kind} canaries"
+            axes.plot(false_rates, true_rates, color=_COLOURS[finding.kind], label=label)
+        axes.plot(rates, allowed, "--", color="#d55e00", label=claim)
+        axes.plot(rates, rates, ":", color="#888888", label="Guessing")
+        axes.set(xlabel="False-positive rate", ylabel="True-positive rate")
+    linear.set(xlim=(-0.01, 1), ylim=(0, 1.01), title="The whole curve")
+    logarithmic.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.1))
+    logarithmic.set_title("At few false alarms")
+    for axis in (logarithmic.xaxis, logarithmic.yaxis):
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    figure.legend(*linear.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    return figure
+
+
+def _page(verdict: Verdict, record: dict[str, Any]) -> str:
+    return template(_TEMPLATE).render(
+        title="Audit of the claimed ε",
+        record=record,
+        conclusion=conclusion(record),
+        warning=out_of_reach(verdict.audit),
+        plot=embedded(rendered(lambda: roc_figure(verdict), ["svg"])["svg"]),
+        bound_text=bound_text,
+        pair=[
+            (headline(name, stated), meaning(name, stated, record["risk"][name]))
+            for name, stated in record["privacy"].items()
+        ],
+        settings=flattened(record["config"] | {"versions": record["versions"]}),
+    )

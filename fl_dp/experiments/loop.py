@@ -1,0 +1,202 @@
+"""The rounds of a run, one after another."""
+
+import shutil
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from fl_dp.base.errors import InputError, RunError, cause_of, is_out_of_memory
+from fl_dp.base.machine import free_memory, strict_float32, threads
+from fl_dp.base.signals import raise_if_stopped
+from fl_dp.base.terminal import escaping_output
+from fl_dp.experiments.ending import conclude, end_early
+from fl_dp.experiments.preparation import Setup
+from fl_dp.experiments.state import RunState
+from fl_dp.federation.engines.base import Engine, drops_out
+from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.strategy import Round
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.results.advice import noise_advice, warnings_for
+from fl_dp.results.folder import CHECKPOINT, RESULT, MetricsFile, Row, empty_row
+from fl_dp.results.outcome import Result
+from fl_dp.results.progress import announce, progress
+from fl_dp.results.record import round_row
+from fl_dp.results.written import check_report_is_free, withdraw_pages
+from fl_dp.training.evaluation import Evaluation
+
+_FLOAT64_BYTES = 8
+
+
+def check_room(recipe: Recipe, folder: Path) -> None:
+    """Counts the noise alone, so it refuses only what cannot fit."""
+    plan = recipe.plan
+    vectors = plan.distribution.vectors_kept(plan.rounds) if plan.noise else 0
+    if not vectors:
+        return
+    each = _FLOAT64_BYTES * sum(recipe.network.layout.sizes)
+    remedy = "Use" if plan.dp.buffered else "Lower dp.bands, use dp.correlation=blt or"
+    # A checkpoint stays until the next is whole.
+    places = (("memory", 1, free_memory()), (f"disk in {folder}", 2, _free_disk(folder)))
+    for place, copies, free in places:
+        if (needed := copies * vectors * each) > free:
+            raise InputError(
+                f"{plan.dp.correlated_by} needs {decimal(needed)} of {place} for {vectors:,} "
+                f"vectors of past noise, and {decimal(free)} is free. {remedy} a smaller model, or "
+                "make room."
+            )
+
+
+def _free_disk(folder: Path) -> int:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    checkpoint = folder / CHECKPOINT
+    replaced = checkpoint.stat().st_size if checkpoint.exists() else 0
+    return shutil.disk_usage(existing).free + replaced
+
+
+OnRound = Callable[[Row], object]
+_SMALL_MODEL = 2**20
+
+
+class Run:
+    """Nothing of a round is shown or saved before its checkpoint, so none is released twice."""
+
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        check_room(setup.recipe, folder)
+        if setup.recipe.config.report:
+            check_report_is_free(folder)
+        self._state = RunState(setup, folder)
+        # Of the model as the latest round left it, if that was evaluated.
+        self._latest: Evaluation | None = None
+
+    @escaping_output()
+    def train(self, engine: AbstractContextManager[Engine], on_round: OnRound | None) -> Result:
+        """Leaves a readable result behind even when it raises, if the disk allows."""
+        state = self._state
+        try:
+            state.save()
+            # A resumed run has had it, and can change nothing.
+            advice = [] if state.config.resume else noise_advice(state.config, state.plan)
+            for warning in (*state.setup.warnings, *warnings_for(state.plan), *advice):
+                state.warn(warning)
+            announce(state.plan)
+            with strict_float32(state.setup.recipe.network.device), engine as opened:
+                state.masked = opened.masks_shares
+                status = self._rounds(opened, on_round)
+            state.save()
+            evaluation = state.final_evaluation(self._latest)
+        except KeyboardInterrupt:
+            if result := end_early(state, "interrupted", None):
+                print(result)
+            raise
+        except Exception as error:
+            _free_memory_held_by(error)
+            end_early(state, "failed", cause_of(error))
+            if isinstance(error, InputError | RunError):
+                raise
+            raise self._failure(error) from error
+        try:
+            return conclude(state, status, None, evaluation)
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: Exception) -> RunError:
+        folder = self._state.folder
+        if isinstance(error, OSError) and (folder / CHECKPOINT).exists():
+            return RunError(f"{cause_of(error)}. Mend that, and go on with resume={folder}")
+        return RunError(cause_of(error))
+
+    def _rounds(self, engine: Engine, on_round: OnRound | None) -> str:
+        state = self._state
+        config, strategy, metrics = state.config, state.strategy, MetricsFile(state.folder)
+        # Rows with no scores have their columns too.
+        empty = empty_row(*state.rows, dict.fromkeys(state.setup.score_names))
+        if len(state.rows) < config.rounds:
+            self._get_going()
+        with progress(len(state.rows), config.rounds) as show:
+            for number in range(len(state.rows) + 1, config.rounds + 1):
+                raise_if_stopped()
+                started = time.perf_counter()
+                with self._threads_for_the_server():
+                    current = strategy.begin_round(number)
+                if current is None:
+                    return "budget_exhausted"
+                state.exposed = number
+                present = [c for c in current.cohort if not drops_out(config, c, number)]
+                with state.setup.watch.reporting_to(state.warn):
+                    diagnostics = engine.run_round(strategy, present, state.disks)
+                with self._threads_for_the_server():
+                    row = self._row(strategy.finish_round(), diagnostics)
+                row["seconds"] = time.perf_counter() - started
+                self._latest = state.evaluate() if self._evaluates(number) else None
+                scores = self._latest.scores if self._latest else {}
+                empty = empty_row(empty, scores)
+                row = empty | row | scores
+                state.rows.append(row)
+                with self._threads_for_the_server():
+                    state.save(going_on=True)
+                metrics.update(state.rows)
+                self._warn_about(current, diagnostics)
+                show(row, scores)
+                if on_round is not None:
+                    on_round(dict(row))
+        return "finished"
+
+    def _threads_for_the_server(self) -> AbstractContextManager[None]:
+        """Idle threads spin for some milliseconds, on cores that workers need."""
+        return threads(1) if len(self._state.strategy.weights) < _SMALL_MODEL else nullcontext()
+
+    def _evaluates(self, number: int) -> bool:
+        config = self._state.config
+        return number % config.eval_every == 0 or number == config.rounds
+
+    def _get_going(self) -> None:
+        state = self._state
+        if not state.rows:
+            # It serves only a warning, and an evaluation that fails will do so again.
+            with suppress(Exception):
+                state.initial_loss = state.watched_loss()
+        # After a kill, these would state an earlier, lower ε.
+        (state.folder / RESULT).unlink(missing_ok=True)
+        for warning in withdraw_pages(state.folder):
+            state.warn(warning)
+        # Old noise must meet the same update, so a round that cannot be replayed stays spent.
+        if not state.replays_lost_round() and (lost := state.forfeit_lost_round()):
+            state.rows.append(self._row(lost, Diagnostics()))
+            state.warn(f"Round {len(state.rows)} was cut short. It is charged, and not redone.")
+        state.save(going_on=True)
+
+    def _row(self, ended: Round, diagnostics: Diagnostics) -> Row:
+        return round_row(self._state.plan, self._state.strategy.log, ended, diagnostics)
+
+    def _warn_about(self, ended: Round, diagnostics: Diagnostics) -> None:
+        state = self._state
+        if diagnostics.non_finite and not diagnostics.norms:
+            state.warn(
+                "In some rounds every gradient or update failed, so the model learnt nothing from "
+                f"them: {diagnostics.example_error or 'training gave NaN or infinity'}. Check the "
+                "data and the loss, or lower train.lr."
+            )
+        elif diagnostics.example_error:
+            state.warn(f"An example's gradient counted as zero: {diagnostics.example_error}")
+        elif diagnostics.non_finite:
+            state.warn(
+                "Training gave NaN or infinity, and those contributions counted as zero. "
+                "Check the data, or lower train.lr."
+            )
+        if ended.aborted and ended.cohort and state.plan.min_replies > 1:
+            state.warn(
+                f"Rounds with fewer than {state.plan.min_replies} replies were aborted, and left "
+                "the model as it was."
+            )
+
+
+def _free_memory_held_by(error: BaseException) -> None:
+    """A traceback keeps the tensors that filled the memory, and writing results needs some."""
+    chain = [raised for raised in (error, error.__cause__) if raised is not None]
+    if any(map(is_out_of_memory, chain)):
+        for raised in chain:
+            traceback.clear_frames(raised.__traceback__)

@@ -1,0 +1,345 @@
+"""From a config to all that a run needs. Whatever is wrong with the input shows here."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fl_dp.base.config.requested import Asked
+from fl_dp.base.config.schema import AdaptiveConfig, ClientsConfig, Config, ProjectionConfig
+from fl_dp.base.errors import InputError
+from fl_dp.base.notes import Note
+from fl_dp.data.choice import load_data
+from fl_dp.data.datasets import by_number, from_datasets, is_indexable, is_labelled
+from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
+from fl_dp.data.images.features import with_features
+from fl_dp.data.partition import most_clients, partition, partition_caveats, with_blank
+from fl_dp.data.tables.rows import dropped_caveat
+from fl_dp.federation.engines.base import SimulatedClients
+from fl_dp.federation.engines.choice import fastest_engine
+from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.unused_keys import Facts, idle_in_data, settled
+from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.combinations import check_combination
+from fl_dp.privacy.copying.surroundings import Watch
+from fl_dp.privacy.noise import Noise
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import check_can_run, make_plan, with_cohort
+from fl_dp.results import resume as frozen
+from fl_dp.results.advice import precision_warnings, preset_advice
+from fl_dp.results.checkpoint import Checkpoint
+from fl_dp.results.folder import COLUMNS
+from fl_dp.results.identity import of_data, of_model, of_object
+from fl_dp.results.resume import check_same_noise, described, fingerprint, kept_noise, kept_strategy
+from fl_dp.results.scores import STANDING_SCORES, check_objective
+from fl_dp.training.algorithms.base import Algorithm, sums
+from fl_dp.training.algorithms.builtin import clipped_sizes, requested_algorithm
+from fl_dp.training.checks.state import check_source, rows_with_code, watch_of
+from fl_dp.training.modelling import modelled, pinned_base, sizes_model
+from fl_dp.training.network import choose_device
+from fl_dp.training.preparation import ready_network
+from fl_dp.training.pretrained.hub import Base
+from fl_dp.training.pretrained.model import Pretrained
+from fl_dp.training.tasks.base import Loss, Task
+from fl_dp.training.tasks.choice import reading_for, requested_task, task_for
+from fl_dp.training.tasks.feeds import is_causal_language_model
+from fl_dp.training.tasks.language_model import LanguageModel
+
+# More whole numbers than this may well be a quantity.
+_MANY_CLASSES = 20
+# Clients that all take part in every round are a few sites, and not a crowd of devices.
+_DEFAULT_SITES = 5
+
+
+@dataclass(frozen=True)
+class Given:
+    """The user's own objects, which take the place of what the config names."""
+
+    model: nn.Module | None = None
+    train_data: Any = None
+    test_data: Any = None
+    loss: Loss | None = None
+    task: Task | None = None
+    algorithm: Algorithm | None = None
+    noise: Noise | None = None
+
+    def __post_init__(self) -> None:
+        for role in ("train_data", "test_data"):
+            object.__setattr__(self, role, by_number(getattr(self, role), role))
+
+    def roles(self) -> frozenset[str]:
+        roles = [role for role, value in vars(self).items() if value is not None]
+        return frozenset(roles + ["clients"] * isinstance(self.train_data, Mapping))
+
+    def names(self) -> dict[str, str]:
+        """With settings where they have any, so that runs which differ are told apart."""
+        given = {role: value for role, value in vars(self).items() if value is not None}
+        names = {role: getattr(v, "__name__", type(v).__name__) for role, v in given.items()}
+        return names | {
+            role: described(given[role]) for role in given.keys() & {"algorithm", "noise"}
+        }
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    data: Data
+    partition: Partition
+    given: dict[str, str] = field(default_factory=dict)
+    # What looked odd as the data was read.
+    warnings: tuple[str, ...] = ()
+    score_names: tuple[str, ...] = ()
+    pretrained: Pretrained | None = None
+    began_in_0_1: bool = False
+    watch: Watch = field(default_factory=Watch)
+    # By role, a digest of what the config does not describe.
+    identity: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def clients(self) -> SimulatedClients:
+        return SimulatedClients(
+            self.recipe, self._examples, self.partition, self.data.client_ids, self.began_in_0_1
+        )
+
+    @cached_property
+    def _examples(self) -> AnyExamples:
+        train = self.data.train
+        has_blanks = self.partition.rows.max(initial=-1) == len(train)
+        return with_blank(train) if has_blanks and isinstance(train, Examples) else train
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.recipe, self.data, self.partition, self.given)
+
+
+def prepare(
+    config: Config,
+    given: Given | None = None,
+    asked: Asked | None = None,
+    *,
+    sample_features: bool = False,
+) -> Setup:
+    given = given or Given()
+    asked = replace(asked or Asked(), given=given.roles())
+    config, idle = settled(config, asked)
+    as_asked = config
+    check_combination(config)
+    check_can_run(config)
+    requested = requested_task(config, given.task, given.loss)
+    algorithm = requested_algorithm(config, given.algorithm)
+    resumed = Checkpoint.load(Path(config.resume)) if config.resume else None
+    config, base = pinned_base(config)
+    if requested == "auto" and _is_language_modelling(config, given, base):
+        requested = "language_model"
+    private = mechanism_of(config.dp).private
+    # A run that began before 0.3 must find the rows that it was trained on.
+    is_old = resumed is not None and resumed.first_format < 3
+    in_order, written = is_old or not private, list[Note]()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        watch = _tried_sources(config, given, in_order=in_order)
+        with watch.reporting_to(written.append):
+            data = _data(config, given, requested, base, in_order=in_order)
+    doubts = [*(str(w.message) for w in caught if w.category is UserWarning), *written]
+    if private and _made_by_code(given.train_data):
+        codes = ["own_reading", *["old_datasets"] * is_old]
+        data = replace(data, caveats=(*data.caveats, *map(Note, codes)))
+    identity = _identity(config, given, data, algorithm)
+    config, data, division = _divided(config, given, data)
+    began_in_0_1 = resumed is not None and resumed.first_format == 1
+    task, inferred = _task(requested, given.loss, data, division, config, began_in_0_1)
+    data = replace(data, caveats=(*data.caveats, *inferred))
+    if sample_features:
+        data = replace(data, train=data.train[:4], held_out=data.held_out[:4], held_out_owners=None)
+    data = with_features(data, config.features, choose_device(config.device))
+    made = modelled(config, given.model, base, task, data)
+    task, data = made.task, made.data
+    if not sizes_model(config, given.model):
+        identity["model"] = of_model(made.model if given.model is None else given.model)
+    network, found, scores, caveats = ready_network(
+        made.model,
+        task,
+        # A pretrained model has taken any starting weights already.
+        replace(config, finetune=replace(config.finetune, weights=None))
+        if made.pretrained
+        else config,
+        data,
+        division.sizes(),
+        noises_constants=began_in_0_1,
+    )
+    data = replace(data, caveats=(*data.caveats, *caveats))
+    check_score_names(scores)
+    # A few examples may have too few classes for an AUC.
+    check_objective(config.objective, scores, STANDING_SCORES if len(data.classes) == 2 else ())
+    if resumed is not None:
+        frozen.restore(network.resident, resumed, Path(config.resume or ""))
+    sizes = clipped_sizes(algorithm, network.layout, config)
+    plan = make_plan(
+        config,
+        sizes,
+        division.sizes(),
+        kept_noise(config, resumed),
+        names=data.client_names,
+        noise=given.noise,
+        summed=sums(algorithm),
+        kept_strategy=kept_strategy(resumed),
+        may_project=True,
+    )
+    if resumed is not None:
+        check_same_noise(config, resumed, plan)
+    doubts += [*found, *precision_warnings(plan, network.layout.flatten(network.initial).numpy())]
+    doubts += preset_advice(config, data)
+    has_tokens = given.train_data is None or network.fed_task is not None
+    facts = Facts(plan.sampler.per_round, int(division.sizes().max()), data.unread, has_tokens)
+    doubts = [*(idle_in_data(as_asked, asked, facts) | idle).values(), *doubts]
+    recipe = Recipe(config, plan, network, algorithm)
+    names = given.names()
+    if isinstance(requested, Task):
+        identity["task"] = of_object(requested, network.task_counters)
+    if given.task is not None:
+        # What the trial changed is a counter or a cache, and no setting.
+        names["task"] = described(task, vars(task).keys() - network.task_counters)
+    setup = Setup(
+        recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained, began_in_0_1
+    )
+    setup = replace(setup, watch=watch + watch_of(network) if private else watch, identity=identity)
+    if config.engine != "auto":
+        return setup
+    # The config then names it, so a resumed run keeps it.
+    engine: Any = fastest_engine(setup.clients)
+    return replace(setup, recipe=replace(recipe, config=replace(config, engine=engine)))
+
+
+def plan_only(config: Config) -> PrivacyPlan:
+    """The plan that `prepare` makes, without the wait for every example's features."""
+    return prepare(config, sample_features=True).recipe.plan
+
+
+def released_sizes(config: Config) -> tuple[int, ...]:
+    """Of the tensors that are clipped, whatever the population."""
+    plain = replace(config.dp, target_epsilon=None, min_replies=None, bands=1, correlation="sqrt")
+    few = replace(
+        config,
+        rounds=0,
+        engine="inprocess",
+        clients=ClientsConfig(sampling="cyclic"),
+        dp=replace(plain, laplace_scale=1.0, noise_multiplier=1.0, adaptive=AdaptiveConfig()),
+        projection=ProjectionConfig(),
+    )
+    return plan_only(few).clipper.sizes
+
+
+def _identity(config: Config, given: Given, data: Data, algorithm: Algorithm) -> dict[str, str]:
+    """Of all but the model and the task, which are made later."""
+    is_own = given.algorithm is not None or "_target_" in config.algorithm
+    objects = {"loss": given.loss, "noise": given.noise, "algorithm": algorithm if is_own else None}
+    identity = {role: of_object(each) for role, each in objects.items() if each is not None}
+    if given.train_data is not None or config.data.is_users:
+        identity["data"] = of_data(data)
+    return identity
+
+
+def _is_language_modelling(config: Config, given: Given, base: Base | None) -> bool:
+    """Text without labels. Their values have no say in it."""
+    if given.loss is not None:
+        return False
+    if given.train_data is None:
+        return config.data.text is not None and not config.data.labels
+    if given.model is not None:
+        return is_causal_language_model(given.model)
+    return base is not None and not base.takes_images and not is_labelled(given.train_data)
+
+
+def _tried_sources(config: Config, given: Given, *, in_order: bool) -> Watch:
+    watch, private = Watch(), mechanism_of(config.dp).private
+    for source in (given.train_data, given.test_data):
+        if config.data.lazy or isinstance(source, Mapping) or not in_order:
+            watch += check_source(source, private=private)
+    return watch if private else Watch()
+
+
+def _made_by_code(source: Any) -> bool:
+    is_iterable = source is not None and not (isinstance(source, Mapping) or is_indexable(source))
+    return is_iterable or bool(rows_with_code(source))
+
+
+def _data(
+    config: Config, given: Given, task: Task | str, base: Base | None, *, in_order: bool = False
+) -> Data:
+    if given.train_data is None:
+        if given.test_data is not None:
+            raise InputError("test_data was given without train_data. Give both, or neither.")
+        labels_as = task if isinstance(task, str) else task.labels_as
+        return load_data(config.data, labels_as, pictures=base is not None and base.takes_images)
+    if config.data.client and "clients" not in given.roles():
+        raise InputError(
+            f"data.client={config.data.client} names a column of a file, and would not keep one "
+            "client's examples together here. Give train_data as a mapping from each client to its "
+            "examples."
+        )
+    built_in = sizes_model(config, given.model)
+    needs_labels = built_in or config.partition.name in ("dirichlet", "shards")
+    if task == "auto" and config.data.classes:
+        task = "classification"
+    how = reading_for(task, lazy=config.data.lazy, needs_labels=needs_labels)
+    how = replace(how, collates=how.collates or base is not None, sizes_model=built_in)
+    how = replace(how, in_order=in_order)
+    data = from_datasets(given.train_data, given.test_data, config.data, how)
+    # The last layer of the user's own model says how many classes they mean.
+    if built_in and task == "auto" and len(data.classes) > _MANY_CLASSES:
+        warnings.warn(
+            f"The labels are whole numbers up to {data.classes[-1]}, and are taken for classes. If "
+            "they are quantities, set task=regression; if not, task=classification.",
+            stacklevel=1,
+        )
+    return data
+
+
+def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Partition]:
+    if config.partition.name == "auto":
+        chosen: Any = "iid" if data.owners is None else "natural"
+        config = replace(config, partition=replace(config.partition, name=chosen))
+    if data.client_ids:
+        config = replace(config, partition=replace(config.partition, name="natural"))
+    count = config.clients.count
+    if count is None and config.clients.per_round == "all" and data.owners is None:
+        count = min(_DEFAULT_SITES, most_clients(data))
+    # A public size must not follow the rows' values. Text has no example that adds nothing.
+    keeps_sizes = data.slots is not None and mechanism_of(config.dp).sizes_are_public
+    blanks = keeps_sizes and isinstance(data.train, Examples)
+    division = partition(config.partition, data, count, config.seed, blanks=blanks)
+    own_data = given.train_data is not None or config.data.is_users
+    caveats = partition_caveats(config.partition, own_data=own_data)
+    if config.partition.name == "iid" and len(division) > most_clients(data):
+        caveats += (Note("ordered_by_class"),)
+    if keeps_sizes and not blanks:
+        caveats += (dropped_caveat(config.data.missing),)
+    config = with_cohort(config, len(division))
+    check_combination(config)
+    return config, replace(data, caveats=(*data.caveats, *caveats)), division
+
+
+def _task(
+    requested: Task | str,
+    loss: Loss | None,
+    data: Data,
+    division: Partition,
+    config: Config,
+    began_in_0_1: bool,
+) -> tuple[Task, tuple[Note, ...]]:
+    if isinstance(requested, Task):
+        return requested, ()
+    if requested == "language_model":
+        return LanguageModel(), ()
+    if began_in_0_1 and loss is None:
+        # Its default loss was cross-entropy, whatever the labels.
+        requested = "classification"
+    return task_for(requested, data, division, loss, config.data)
+
+
+def check_score_names(names: list[str]) -> None:
+    for name in set(names) & set(COLUMNS) - {"accuracy", "loss"} | set(names) & {"examples"}:
+        raise InputError(f"task: a score cannot be named {name!r}, which results use. Rename it.")

@@ -1,0 +1,229 @@
+"""What a run has done so far, and its way to and from the checkpoint."""
+
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fl_dp.base.errors import NotTheSameRun, warn
+from fl_dp.base.notes import Note, as_note
+from fl_dp.base.signals import uninterrupted
+from fl_dp.data.examples import AnyExamples
+from fl_dp.experiments.breakdown import broken_down
+from fl_dp.experiments.preparation import Setup
+from fl_dp.federation.engines.base import Disks
+from fl_dp.federation.strategy import Aggregator, Round
+from fl_dp.privacy.mechanism import Curator
+from fl_dp.results import resume as frozen
+from fl_dp.results.advice import preset_advice
+from fl_dp.results.checkpoint import CHECKPOINT_FORMAT, Checkpoint, Journal
+from fl_dp.results.folder import Attendance, Row
+from fl_dp.results.handover.recording import meaning_of, recorded_meaning
+from fl_dp.results.resume import replays_exactly
+from fl_dp.results.upgrades import training_faults
+from fl_dp.training.evaluation import Evaluation, client_scores, evaluate, loss_by_batch_statistics
+from fl_dp.training.tasks.builtin import Classification
+
+_SAMPLE = 128
+
+_CLEARLY_LOWER = 0.7
+
+
+class RunState:
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self.setup, self.folder = setup, folder
+        self.config, self.plan = setup.recipe.config, setup.recipe.plan
+        network = setup.recipe.network
+        self.strategy = Aggregator(
+            self.plan,
+            self.config.server,
+            network.layout,
+            network.initial,
+            setup.recipe.algorithm,
+            device=network.device,
+        )
+        self.disks = Disks()
+        self.rows: list[Row] = []
+        self.warnings: list[Note] = []
+        # In a deployment, an entry for each round.
+        self.attendance: list[Attendance] = []
+        # Whether distributed trust ran under real secure aggregation.
+        self.masked = False
+        # The last round whose releases the server may have seen. A lost one has no row.
+        self.exposed = 0
+        self.first_format = CHECKPOINT_FORMAT
+        self.initial_loss: float | None = None
+        self._fingerprint, self._meaning = setup.fingerprint(), meaning_of(setup.data)
+        network.load(network.initial, training=False)
+        self._frozen = frozen.for_checkpoint(network.resident.values())
+        # That of `frozen.pt`, if the run needs one. A pretrained model's tensors are its base's, or
+        # follow from the seed.
+        self._stored = (
+            self._frozen if isinstance(self._frozen, str) and not setup.pretrained else ""
+        )
+        if self._stored:
+            frozen.check_free(folder, self._stored)
+        self._journal = Journal(folder)
+        if self.config.resume is not None:
+            checkpoint = self.restore()
+            self._check_same_meaning(checkpoint)
+            self.exposed = len(self.rows) + checkpoint.next_round_begun
+            self.warnings, self.first_format = checkpoint.warnings, checkpoint.first_format
+            self.initial_loss = checkpoint.initial_loss
+            if checkpoint.loaded_format < CHECKPOINT_FORMAT and self.exposed and self.plan.noise:
+                self._correct(checkpoint)
+
+    def _check_same_meaning(self, checkpoint: Checkpoint) -> None:
+        """Scaling and numbering hide other units and names from the fingerprint."""
+        before = checkpoint.meaning or recorded_meaning(self.folder)
+        for part, digest in (before or {}).items():
+            if digest != self._meaning[part]:
+                raise NotTheSameRun(
+                    f"resume: the {part} are not those that {self.folder} was trained with. Give "
+                    "it the same data, or start a new run."
+                )
+
+    def _correct(self, checkpoint: Checkpoint) -> None:
+        """What an earlier version understated must not outlive it, unnoted or in a row."""
+        # Each revision of the guarantee so far came with the format of its number.
+        for fault in training_faults(checkpoint.loaded_format, checkpoint.config, self.setup.given):
+            # The Datasets are at hand now, and `prepare` has noted any that could keep state.
+            if fault.code != "old_datasets":
+                self.warn(fault)
+        spent = self.plan.spent(self.strategy.log)
+        for column, true in (("epsilon_server", spent.server), ("epsilon_public", spent.public)):
+            if self.rows and (self.rows[-1][column] or math.inf) < true.epsilon * (1 - 1e-4):
+                self.rows = [row | {column: true.epsilon} for row in self.rows]
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(as_note(warning))
+            warn(warning)
+
+    def evaluate(self, examples: AnyExamples | None = None) -> Evaluation:
+        examples = self.setup.data.held_out if examples is None else examples
+        model, size = self.strategy.final_model(), self.config.train.batch_size
+        return evaluate(self.setup.recipe.network, model, examples, size)
+
+    def watched_loss(self, whole: Evaluation | None = None) -> float | None:
+        """What shows whether training did harm. A pretrained model's is taken on a sample."""
+        held_out = self.setup.data.held_out
+        if self.setup.recipe.network.fed_task and len(held_out) > _SAMPLE:
+            whole = self.evaluate(held_out[np.arange(_SAMPLE) * len(held_out) // _SAMPLE])
+        scores = (whole or self.evaluate()).scores
+        if not self._watches_errors:
+            return scores.get("loss")
+        return None if scores.get("loss") is None else 1 - (scores.get("accuracy") or 0)
+
+    @property
+    def _watches_errors(self) -> bool:
+        """Clipping leaves a fine-tuned classifier too sure of itself, so its loss often rises."""
+        return isinstance(self.setup.recipe.network.fed_task, Classification)
+
+    def final_evaluation(self, overall: Evaluation | None = None) -> Evaluation:
+        """With a warning if training has done harm. The last round may have given `overall`."""
+        network, size = self.setup.recipe.network, self.config.train.batch_size
+        final = overall or self.evaluate()
+        per_client = client_scores(network, self.strategy.final_model(), self.setup.data, size)
+        final, began = (
+            replace(final, per_client=per_client),
+            self.initial_loss if self.rows else None,
+        )
+        if began is not None and ((ended := self.watched_loss(final)) is None or ended > began):
+            self.warn(
+                f"The {'error rate' if self._watches_errors else 'loss'} ended at "
+                f"{ended or math.inf:.4g}, above the {began:.4g} at which it "
+                f"began. Lower train.lr{', the noise' * bool(self.plan.noise)} or server.lr."
+            )
+            for advice in preset_advice(self.config, self.setup.data, harmed=True):
+                self.warn(advice)
+        if self.rows and network.updating_norms and self.plan.private:
+            self._check_statistics(final.scores.get("loss"))
+        return broken_down(self.setup, self.strategy.final_model(), final, self.warn)
+
+    def _check_statistics(self, loss: float | None) -> None:
+        network, model = self.setup.recipe.network, self.strategy.final_model()
+        held_out, size = self.setup.data.held_out, self.config.train.batch_size
+        better = loss_by_batch_statistics(network, model, held_out, size)
+        if loss is not None and better is not None and 0 < better < _CLEARLY_LOWER * loss:
+            self.warn(
+                f"BatchNorm's running statistics lag behind the weights: the loss is {loss:.4g}, "
+                f"and {better:.4g} with each batch's own. Use GroupNorm or LayerNorm, scale the "
+                "inputs, or train for more rounds."
+            )
+
+    def save(self, *, going_on: bool = False) -> None:
+        """`going_on` marks the next round as begun, which a kill would leave no time to do.
+
+        Without it the run may end here, so the checkpoint holds every row itself.
+        """
+        completed = len(self.rows)
+        checkpoint = Checkpoint(
+            asdict(replace(self.config, resume=None)),
+            self._fingerprint,
+            self.strategy.state(),
+            self.disks.ledgers,
+            self.rows,
+            self.warnings,
+            self.exposed > completed or (going_on and completed < self.config.rounds),
+            self.first_format,
+            self.disks.states,
+            self._frozen,
+            self.initial_loss,
+            self.attendance,
+            (self.plan.projected or self.plan).noise,
+            self._meaning,
+        )
+        with uninterrupted():
+            if self._stored:
+                frozen.store(self.setup.recipe.network.resident.values(), self.folder)
+            checkpoint.save(self.folder, self._journal if going_on else None)
+
+    def discard_frozen(self) -> None:
+        """For when `model.pt` has them."""
+        if self._stored:
+            frozen.discard(self.folder, self._stored)
+
+    def restore(self) -> Checkpoint:
+        self._drop_vectors()
+        checkpoint = Checkpoint.load(self.folder)
+        if checkpoint.fingerprint != self._fingerprint:
+            noise = "the noise, " if self.plan.own_noise else ""
+            raise NotTheSameRun(
+                f"resume: {noise}the data, the model or the loss (or the task or algorithm) is not "
+                f"what {self.folder} was trained with. Give it the same ones, or start a new run."
+            )
+        self.strategy.restore(checkpoint.strategy)
+        self.disks, self.rows = Disks(checkpoint.ledgers, checkpoint.client_states), checkpoint.rows
+        self.attendance = checkpoint.attendance
+        return checkpoint
+
+    def _drop_vectors(self) -> None:
+        """Past noise and the optimiser's state, because there may be no room for them twice."""
+        state = self.strategy.state()
+        state["curator"] = Curator(self.plan).state()
+        state["optimizer"], state["average"] = dict.fromkeys(state["optimizer"]), torch.empty(0)
+        self.strategy.restore(state)
+
+    def replays_lost_round(self) -> bool:
+        if self.exposed <= len(self.rows):
+            return True
+        setup = self.setup
+        return not self.plan.dp.secure_rng and replays_exactly(setup.data, setup.recipe.network)
+
+    def forfeit_lost_round(self) -> Round | None:
+        """Charge a round that has no row. A trusted server's was never released, so it is free."""
+        strategy, number = self.strategy, len(self.rows) + 1
+        if self.exposed < number or self.plan.server_adds_noise:
+            return None
+        if lost := strategy.begin_round(number):
+            for client in lost.cohort:
+                refusal = self.setup.clients.charge(
+                    client, strategy.arrays, lost.request, self.disks
+                )
+                if refusal is not None:
+                    strategy.receive(client, refusal)
+            strategy.forfeit_round()
+        return lost

@@ -1,0 +1,1 @@
+"""`PrivateClient`, `PrivateFedAvg`, and the engines that run them."""

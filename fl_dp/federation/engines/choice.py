@@ -1,0 +1,103 @@
+"""From the `engine` key to an engine."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+import torch
+
+from fl_dp.base.errors import InputError
+from fl_dp.base.machine import cores
+from fl_dp.data.examples import Examples
+from fl_dp.federation.engines.base import Engine, SimulatedClients
+from fl_dp.federation.engines.fast import Chunks, SummingEngine, in_turn, parallel_engine
+from fl_dp.federation.engines.inprocess import InProcessEngine
+from fl_dp.federation.recipe import check_algorithm
+from fl_dp.training.algorithms.base import sums, trains_plainly
+from fl_dp.training.stacked.choice import Trainer, cannot_batch, choose_trainer
+
+# However many threads one client gets, they seldom make it so many times faster.
+_MOST_GAIN_FROM_THREADS = 8
+_LONG_SECONDS = 5
+
+
+def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
+    """Refuses at once what the engine cannot run. Nothing starts until it is entered."""
+    recipe = clients.recipe
+    check_algorithm(recipe)
+    name = fastest_engine(clients) if recipe.config.engine == "auto" else recipe.config.engine
+    if name == "flower":
+        from fl_dp.federation.engines.ray.engine import flower_engine
+
+        return flower_engine(clients)
+    if name == "parallel":
+        if recipe.network.device.type != "cpu":
+            raise InputError("engine=parallel is for a CPU. Use engine=auto, or device=cpu.")
+        return parallel_engine(clients)
+    clients = _with_data_on_the_device(clients)
+    # DP-SGD is vectorised already, over the examples of each client.
+    if name == "inprocess" or recipe.plan.mechanism.clips_examples:
+        return nullcontext(InProcessEngine(clients))
+    chunks = Chunks(clients, _trainer(clients))
+    return nullcontext(SummingEngine(clients, chunks, in_turn(chunks)))
+
+
+def fastest_engine(clients: SimulatedClients) -> str:
+    """By the model, the settings and the machine. Only on a GPU has the data's form a say."""
+    network = clients.recipe.network
+    # A GPU gains from any stack, and texts need the whole cohort in one.
+    if (network.device.type != "cpu" or network.fed_task) and _can_batch(clients):
+        return "batched"
+    return "parallel" if _fills_the_cores(clients) else "inprocess"
+
+
+def advice_on_speed(clients: SimulatedClients) -> Callable[[float, int], None]:
+    """To call with each round's seconds and number. It speaks once, in a long `inprocess` run."""
+    config, spent = clients.recipe.config, 0.0
+    # It may run no trial: one at a moment that the clock chose could change a seeded run.
+    may_gain = _fills_the_cores(clients) and cores() > 1
+    has_advice = config.engine == "inprocess" and config.resume is None and may_gain
+
+    def after_round(seconds: float, number: int) -> None:
+        nonlocal has_advice, spent
+        spent += seconds
+        if has_advice and min(spent, spent / number * (config.rounds - number)) >= _LONG_SECONDS:
+            has_advice = False
+            print("Tip: engine=auto runs this faster, with the same ε.", flush=True)
+
+    return after_round
+
+
+def _fills_the_cores(clients: SimulatedClients) -> bool:
+    """Fewer clients than that are better off with all of a CPU's threads for each."""
+    cohort = clients.recipe.plan.sampler.per_round
+    is_enough = cohort >= _MOST_GAIN_FROM_THREADS or 2 * cohort > max(cores(), 2)
+    return is_enough and clients.recipe.network.device.type == "cpu"
+
+
+def _with_data_on_the_device(clients: SimulatedClients) -> SimulatedClients:
+    """Data that would take much of a GPU's memory goes there batch by batch instead."""
+    network, examples = clients.recipe.network, clients.examples
+    if network.device.type != "cuda" or not isinstance(examples, Examples):
+        return clients
+    free, _ = torch.cuda.mem_get_info()
+    fits = 4 * examples.inputs.numel() * network.dtype.itemsize < free
+    return replace(clients, examples=network.on_device(examples)) if fits else clients
+
+
+def _can_batch(clients: SimulatedClients) -> bool:
+    if clients.recipe.plan.mechanism.clips_examples:
+        return False
+    try:
+        # Its dropout has other masks than a client alone, which is safe where both are secret.
+        _trainer(clients, made_up=True)
+    except InputError:
+        return False
+    return True
+
+
+def _trainer(clients: SimulatedClients, **options: bool) -> Trainer:
+    recipe = clients.recipe
+    if not trains_plainly(recipe.algorithm) or not sums(recipe.algorithm):
+        raise cannot_batch("its algorithm has its own training, or needs each client's reply")
+    return choose_trainer(recipe.network, clients.examples, recipe.config.train, **options)

@@ -1,0 +1,338 @@
+"""The fast engine, behind `engine=batched` and `engine=parallel`."""
+
+import resource
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from xxhash import xxh3_128
+
+from fl_dp.base.errors import InputError, RunError, cause_of
+from fl_dp.base.machine import cores, free_memory, strict_float32, threads
+from fl_dp.data.examples import Examples
+from fl_dp.federation.client import Client
+from fl_dp.federation.engines.base import Disks, Engine, SimulatedClients
+from fl_dp.federation.engines.workers import Pool
+from fl_dp.federation.protocol import Reply, Request
+from fl_dp.federation.release import client_budget
+from fl_dp.federation.strategy import Aggregator
+from fl_dp.privacy.contributions import Contributions, Dense
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.mechanism import ClippedSum, CohortMechanism, clip_one, clip_stack, forms_updates
+from fl_dp.privacy.randomness import dropout_key, training_generator
+from fl_dp.training.algorithms.base import sums, trains_plainly
+from fl_dp.training.algorithms.buffers import weights_first
+from fl_dp.training.layout import Arrays
+from fl_dp.training.local import epoch_orders, examples_used, train
+from fl_dp.training.quick_layers import QuickLayers
+from fl_dp.training.stacked.choice import Trainer, chain_trainer, choose_trainer
+from fl_dp.training.stacked.vectorised import VectorisedTrainer
+
+Asked = tuple[Arrays, Request]
+# Gives the result of each job of a round, in order.
+Spread = Callable[[Asked, Sequence[Any]], Iterable[Any]]
+
+
+class Parts(Protocol):
+    """A way to train a cohort. No part may depend on another, or on the order of the parts."""
+
+    def divided(self, present: list[int]) -> Sequence[Any]: ...
+
+    def __call__(self, asked: Asked, part: Any, /) -> ClippedSum: ...
+
+
+def in_turn(parts: Parts) -> Spread:
+    return lambda asked, jobs: (parts(asked, job) for job in jobs)
+
+
+@dataclass
+class SummingEngine:
+    clients: SimulatedClients
+    parts: Parts
+    spread: Spread
+    masks_shares: bool = False
+
+    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
+        plan, network = self.clients.recipe.plan, self.clients.recipe.network
+        request = strategy.open_round.request
+        if client_budget(plan):
+            present = [client for client in present if self._pays(client, strategy, disks)]
+        if not present:
+            return Diagnostics()
+        mechanism = CohortMechanism(plan, request.clipping_norm, network.device)
+        with strict_float32(network.device):
+            for part in self.spread((strategy.arrays, request), self.parts.divided(present)):
+                mechanism.add(part)
+        total = mechanism.release(present, request.round, strategy.weights)
+        strategy.receive_sum(present, total, mechanism.weight, mechanism.within_bound)
+        return mechanism.diagnostics
+
+    def _pays(self, client: int, strategy: Aggregator, disks: Disks) -> bool:
+        refusal = self.clients.charge(client, strategy.arrays, strategy.open_round.request, disks)
+        if refusal is not None:
+            strategy.receive(client, refusal)
+        return refusal is None
+
+
+# Memory stays bounded whatever the cohort. On a CPU, a chunk should also fit the cache.
+_CHUNK_VALUES = {"cpu": 12 * 2**20, "cuda": 2**28}
+
+# Clients, and the size that they are padded to.
+Chunk = tuple[NDArray[np.int64], int]
+
+
+class Chunks:
+    def __init__(
+        self, clients: SimulatedClients, trainer: Trainer, values_for_a_core: int | None = None
+    ) -> None:
+        self._clients, self._recipe, self._trainer = clients, clients.recipe, trainer
+        self._sizes = examples_used(clients.partition.sizes(), self._recipe.config.train)
+        # An even division leaves hardly more than one size, so it needs no padding.
+        even = self._recipe.config.partition.name in ("iid", "shards")
+        self._padded = trainer.padded(self._sizes, even=even)
+        self._room = values_for_a_core or _CHUNK_VALUES[self._recipe.network.device.type]
+        self._are_shared_out = values_for_a_core is not None
+
+    def divided(self, present: list[int]) -> list[Chunk]:
+        """Clients that are padded to one size, largest first.
+
+        Shapes decide how an update is formed, measured and rounded, so a client's must follow
+        from its own size, and not from those of its neighbours in a chunk.
+        """
+        clients = np.array(present)
+        clients = clients[np.argsort(-self._sizes[clients], kind="stable")]
+        padded, plan, chunks = self._padded[clients], self._recipe.plan, []
+        # An L1 norm, or the norm of the weights themselves, needs each update formed.
+        formed = 2 * sum(plan.clipper.sizes) if forms_updates(plan) else 0
+        for size in np.unique(padded)[::-1].tolist():
+            alike = clients[padded == size]
+            most = max(1, self._room // (self._trainer.values_held(max(1, size)) + formed))
+            count = -(-len(alike) // most)
+            if self._are_shared_out:
+                # So many go evenly into most machines' cores, without a look at this one's.
+                count = min(len(alike), 1 << (count - 1).bit_length())
+            chunks += [(chunk, size) for chunk in np.array_split(alike, count)]
+        return chunks
+
+    def __call__(self, asked: Asked, part: Chunk) -> ClippedSum:
+        (arrays, request), (chunk, size), recipe = asked, part, self._recipe
+        recipe.network.in_round(request.round)
+        recipe.network.load(arrays, training=True)
+        start = [weight.detach() for weight in recipe.network.trainable]
+        weights = self._sizes[chunk] if recipe.algorithm.weights_by_size else np.ones_like(chunk)
+        updates = self._updates(chunk, size, request.round)
+        return clip_stack(recipe.plan, start, updates, weights, request.clipping_norm)
+
+    def _updates(
+        self, chunk: NDArray[np.int64], size: int, round_number: int
+    ) -> list[Contributions]:
+        if not size:
+            weights = self._recipe.network.trainable
+            return [Dense(w.detach().new_zeros(len(chunk), *w.shape)) for w in weights]
+        orders = [self._order(client, round_number) for client in chunk.tolist()]
+        trainer, seed = self._trainer, self._recipe.config.seed
+        if isinstance(trainer, VectorisedTrainer):
+            keys = [dropout_key(seed, client, round_number) for client in chunk.tolist()]
+            if self._recipe.draws_in_secret:
+                keys = [secrets.randbits(62) for _ in keys]
+            trainer = replace(trainer, keys=torch.tensor(keys))
+        try:
+            with torch.enable_grad():
+                return trainer.updates(orders, size)
+        except Exception as error:
+            raise RunError(f"Training failed in round {round_number}: {cause_of(error)}") from error
+
+    def _order(self, client: int, round_number: int) -> NDArray[np.int64]:
+        config, rows = self._recipe.config, self._clients.partition[client]
+        if (
+            self._trainer.ignores_order
+            and self._sizes[client] == len(rows) <= config.train.batch_size
+        ):
+            return rows[None].repeat(config.train.epochs, axis=0)
+        generator = training_generator(config.seed, client, round_number)
+        return rows[epoch_orders(len(rows), config.train, generator)]
+
+
+_TRIAL_EXAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Updates:
+    """A client trains and is clipped. Its noise is drawn later, with that of the others."""
+
+    clients: SimulatedClients
+    quick: QuickLayers
+
+    def divided(self, present: list[int]) -> list[int]:
+        """Largest first, so that no core is left with a long one at the end."""
+        return sorted(present, key=lambda client: -len(self.clients.partition[client]))
+
+    def __call__(self, asked: Asked, client: int) -> ClippedSum:
+        (arrays, request), recipe = asked, self.clients.recipe
+        config, network, rows = recipe.config, recipe.network, self.clients.partition[client]
+
+        network.in_round(request.round)
+
+        def trained() -> torch.Tensor:
+            generator = training_generator(config.seed, client, request.round)
+            examples, secret = self.clients.examples[rows], recipe.draws_in_secret
+            return train(network, arrays, examples, config.train, generator, secret=secret)
+
+        with self.clients.blaming(client, request.round):
+            weights = self.quick.run(trained)
+        size = examples_used(len(rows), config.train) if recipe.algorithm.weights_by_size else 1
+        start = network.layout.flatten(arrays)
+        weights = weights_first(recipe.plan, network.layout, start, weights, request.clipping_norm)
+        return clip_one(recipe.plan, start, weights, int(size), request.clipping_norm)
+
+
+@dataclass(frozen=True)
+class Replies:
+    """A real client pays, trains, clips and adds its own noise."""
+
+    clients: SimulatedClients
+    quick: QuickLayers
+
+    def __call__(self, asked: Asked, job: tuple[int, Disks]) -> tuple[Reply, Disks, Diagnostics]:
+        client, before = job
+
+        def answered() -> tuple[Reply, Disks, Diagnostics]:
+            # A copy, so that a job which is done again finds the ledger as it was.
+            disks, diagnostics = before.of([client]), Diagnostics()
+            return self.clients.fit(client, *asked, disks, diagnostics), disks, diagnostics
+
+        return self.quick.run(answered)
+
+
+@dataclass(frozen=True)
+class ClientWork:
+    clients: SimulatedClients
+    job: Callable[[Asked, Any], Any]
+
+    @property
+    def is_built_in(self) -> bool:
+        recipe, examples = self.clients.recipe, self.clients.examples
+        is_plain = trains_plainly(recipe.algorithm) and recipe.plan.own_noise is None
+        return is_plain and recipe.network.is_stock and isinstance(examples, Examples)
+
+    @property
+    def given(self) -> list[Any]:
+        recipe, task = self.clients.recipe, self.clients.recipe.network.given_task
+        is_ours = type(task).__module__.startswith("fl_dp.")
+        loss = getattr(task, "loss_function", None) if is_ours else task
+        return [loss, recipe.algorithm, recipe.plan.own_noise]
+
+    def __call__(self, asked: Asked, job: Any) -> Any:
+        return self.job(asked, job)
+
+    def sample(self) -> str:
+        """Of a reply on a few examples, which goes nowhere. It decides only who does the jobs."""
+        recipe, partition = self.clients.recipe, self.clients.partition
+        client = int(np.argmax(partition.sizes()))
+        examples = self.clients.examples[partition[client][:_TRIAL_EXAMPLES]]
+        seeded = replace(recipe.plan, dp=replace(recipe.plan.dp, secure_rng=False))
+        diagnostics = Diagnostics()
+        recipe.network.in_round(None)
+        device = Client(replace(recipe, plan=seeded), examples, client, diagnostics=diagnostics)
+        try:
+            reply = device.answer(recipe.network.initial, Request(1))
+        except Exception as error:
+            return type(error).__name__
+        checksum = xxh3_128(repr(diagnostics.norms).encode())
+        for array in reply.arrays:
+            checksum.update(array.tobytes())
+        return checksum.hexdigest()
+
+
+_CHUNK_VALUES_FOR_A_CORE = 2**23
+# Beyond these, one client fills a core well enough, and stacking only costs memory traffic.
+_MOST_CHAINED_VALUES, _MOST_VECTORISED_WEIGHTS = 2**20, 2**15
+_SLOW_UNDER_VMAP = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
+# One process adds up all results, and each worker takes a few file descriptors.
+_MOST_PROCESSES = 64
+
+
+@contextmanager
+def parallel_engine(clients: SimulatedClients) -> Iterator[Engine]:
+    available = cores()
+    with threads(1):
+        parts = _parts(clients)
+        job = parts or Replies(clients, QuickLayers(clients.recipe.network))
+        pool = Pool(ClientWork(clients, job), lambda: _workers(clients, available))
+    with closing(pool):
+        if parts is None:
+            yield _OneThread(_ReplyingEngine(pool.results))
+        else:
+            yield _OneThread(SummingEngine(clients, parts, pool.results))
+
+
+@dataclass
+class _OneThread:
+    """So a job is rounded alike in every process, on any number of cores."""
+
+    engine: Engine
+    masks_shares: bool = False
+
+    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
+        with threads(1):
+            return self.engine.run_round(strategy, present, disks)
+
+
+@dataclass
+class _ReplyingEngine:
+    spread: Spread
+    masks_shares: bool = False
+
+    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
+        diagnostics, jobs = Diagnostics(), [(client, disks.of([client])) for client in present]
+        results = self.spread((strategy.arrays, strategy.open_round.request), jobs)
+        for client, (reply, kept, noted) in zip(present, results, strict=True):
+            disks.update(kept)
+            diagnostics.merge(noted)
+            strategy.receive(client, reply)
+        return diagnostics
+
+
+def _parts(clients: SimulatedClients) -> Parts | None:
+    """None where each client must make its own reply."""
+    recipe, plan = clients.recipe, clients.recipe.plan
+    is_plain = trains_plainly(recipe.algorithm) and sums(recipe.algorithm)
+    if plan.mechanism.clips_examples or not is_plain:
+        return None
+    if trainer := stacking_trainer(clients):
+        return Chunks(clients, trainer, _CHUNK_VALUES_FOR_A_CORE)
+    # Any other noise costs about as much as training, so it is best drawn on all cores too.
+    if plan.noise_adds_up or not plan.client_noise:
+        return Updates(clients, QuickLayers(recipe.network))
+    return None
+
+
+def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
+    """For a model so small that a client alone would spend its time in Python."""
+    network, settings = clients.recipe.network, clients.recipe.config.train
+    if not isinstance(clients.examples, Examples):
+        return None
+    if chained := chain_trainer(network, clients.examples, settings):
+        return chained if chained.values_held(settings.batch_size) <= _MOST_CHAINED_VALUES else None
+    is_small = sum(map(torch.numel, network.module.parameters())) <= _MOST_VECTORISED_WEIGHTS
+    if is_small and not any(isinstance(m, _SLOW_UNDER_VMAP) for m in network.module.modules()):
+        with suppress(InputError):
+            return choose_trainer(network, clients.examples, settings, made_up=True, dropout=False)
+    return None
+
+
+def _workers(clients: SimulatedClients, available: int) -> int:
+    """One for each further core, as far as the memory allows each to grow like this process."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    data = clients.examples.inputs.nbytes if isinstance(clients.examples, Examples) else 0
+    affordable = max(0, free_memory() - data) // max(peak - data, 2**28)
+    cohort = clients.recipe.plan.sampler.per_round
+    return min(min(available, cohort, _MOST_PROCESSES) - 1, affordable)

@@ -1,0 +1,1 @@
+"""`engine=flower`: Flower's simulation on Ray, in a guarded child process."""

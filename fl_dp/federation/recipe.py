@@ -1,0 +1,91 @@
+"""What the server and all clients of a run have in common."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_dp.base.config.schema import Config
+from fl_dp.privacy.copying.surroundings import Surroundings
+from fl_dp.privacy.copying.template import Template
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.training.algorithms.base import Algorithm, ClientRound, fresh_copy, trains_plainly
+from fl_dp.training.algorithms.builtin import reply_layout
+from fl_dp.training.checks.state import are_close, refuse
+from fl_dp.training.layout import Arrays, Layout
+from fl_dp.training.local import Steps
+from fl_dp.training.network import Network, weight_type
+
+
+@dataclass(frozen=True)
+class Recipe:
+    config: Config
+    plan: PrivacyPlan
+    network: Network
+    algorithm: Algorithm = field(default_factory=Algorithm)
+
+    def for_client(self, client: int) -> "Recipe":
+        """With that client's own noise, where each has one."""
+        return replace(self, plan=self.plan.for_client(client)) if self.plan.by_client else self
+
+    @property
+    def draws_in_secret(self) -> bool:
+        """Whether dropout and augmentation do, so that it cannot show which engine drew them."""
+        return self.plan.dp.secure_rng and bool(self.plan.noise)
+
+    def fresh_algorithm(self) -> Algorithm:
+        """For one client. Its own generators follow from torch's, as it now is."""
+        return Template(fresh_copy(self.algorithm), "The algorithm").seeded_copy()
+
+    @cached_property
+    def extra_size(self) -> int:
+        return sum(self.reply_layout.sizes) - sum(self.network.layout.sizes)
+
+    @cached_property
+    def reply_layout(self) -> Layout:
+        return reply_layout(self.algorithm, self.network.layout)
+
+    def unchanged_reply(self, arrays: Arrays) -> Arrays:
+        """The arrays of a reply that adds nothing to the model `arrays`."""
+        if not self.extra_size:
+            return arrays
+        return [*arrays, np.zeros(self.extra_size, weight_type(self.config.precision))]
+
+
+_STEPS, _TOLERANCE = 2, 1e-6
+
+
+def check_algorithm(recipe: Recipe) -> None:
+    """On made-up gradients. Under `dp_sgd` it sees only noised ones, and may keep them."""
+    plan = recipe.plan
+    if trains_plainly(recipe.algorithm) or not plan.private or plan.mechanism.clips_examples:
+        return
+    before = Surroundings(Template(recipe.algorithm, "The algorithm").code)
+    first = _reply(recipe, 1)
+    before.rewind()
+    for scale in (4, -4):
+        _reply(recipe, scale)
+    if first is not None and not are_close(first, _reply(recipe, 1), _TOLERANCE):
+        finding = "The same gradients gave two updates, so the algorithm"
+        refuse(finding, "the algorithm, or in client.state", before, partial(_reply, recipe, 1))
+    before.rewind()
+
+
+def _reply(recipe: Recipe, scale: float) -> list[Tensor] | None:
+    network, generator = recipe.network, torch.Generator().manual_seed(0)
+    network.load(network.initial, training=True)
+    gradients = (
+        [scale * torch.randn(w.shape, generator=generator).to(w) for w in network.trainable]
+        for _ in range(_STEPS)
+    )
+    steps, settings = Steps(_STEPS, gradients), recipe.config.train
+    view = ClientRound(1, network, steps, settings, ({}, {}), lambda *parts: parts)
+    try:
+        with network.seeded(0), network.containing_faults():
+            found = recipe.fresh_algorithm().train(view)
+        return [part.detach().clone() for part in (found if isinstance(found, tuple) else [found])]
+    except Exception:
+        # A fault that matters shows in training, with its cause.
+        return None

@@ -1,0 +1,1 @@
+"""`PrivacyMod` and `PrivateStrategy`, for a user's own Flower app."""

@@ -1,0 +1,353 @@
+"""`PrivacyMod`: it pays, lets the user's handler train, and sends only the release.
+
+The server hears of a refusal, so these checks read the app's code and run none of it. Even
+`client_fn` sees data, and which client it builds, or whether it fails, may tell of that.
+"""
+
+import copy
+import inspect
+import json
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+
+from fl_dp.base.config.compose import Overrides
+from fl_dp.base.errors import InputError
+from fl_dp.federation.flower_api import (
+    FIT_INS,
+    FIT_RES,
+    Client,
+    MessageTypeLegacy,
+    NumPyClient,
+    client_fn_of,
+    mods_and_handler,
+    recorddict_to_proto,
+)
+from fl_dp.federation.protocol import DECLINED, SPENT_FOR_GOOD, WITHIN_BOUND, Reply, Request, Scalar
+from fl_dp.federation.release import Account, contained, release_or, standalone_budget
+from fl_dp.federation.secure_sum import DECLINES, NoShare
+from fl_dp.flower.app import messages
+from fl_dp.flower.app.messages import OWN, Form
+from fl_dp.flower.app.terms import app_config, disagreement, lone_plan, seal, securely, terms_of
+from fl_dp.flower.nodes.messages import EXPIRED, has_expired
+from fl_dp.flower.nodes.node import guarded, ledger_of, policy_of, public_checks
+from fl_dp.flower.nodes.policy import Policy
+from fl_dp.flower.nodes.terms import check_plan
+from fl_dp.privacy.choices import experimental_warning
+from fl_dp.privacy.ledger.releases import ReleaseLedger
+from fl_dp.privacy.mechanism import privatise
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.randomness import Stream
+from fl_dp.training.algorithms.buffers import weights_first, with_positive_variances
+from fl_dp.training.layout import Arrays
+
+
+@dataclass
+class Spent:
+    """Flower keeps it in `context.state`, which lasts for one run or one series of runs."""
+
+    releases: int = 0
+    latest_round: int = 0
+    ledger: bytes = b""
+
+    def pay(
+        self, plan: PrivacyPlan, policy: Policy | None, request: Request, start: Arrays
+    ) -> None:
+        """Charge for one release, or refuse it and charge nothing.
+
+        A handler need not give the same update twice, so no request is ever answered for free.
+        """
+        if not plan.covers_round(request.round):
+            raise NoShare(DECLINES, SPENT_FOR_GOOD)
+        with ExitStack() as opened:
+            accounts = []
+            if budget := standalone_budget(plan):
+                ledger = opened.enter_context(ReleaseLedger.in_memory(budget, self.ledger or None))
+                accounts.append(Account(ledger, remembers=False, recomputes=False))
+            if policy is not None:
+                durable, epoch = opened.enter_context(ledger_of(policy)), policy.epoch(time.time())
+                accounts.append(Account(durable, remembers=False, recomputes=False, epoch=epoch))
+            for account in accounts:
+                reply = account.pay_for(lambda: Reply([], 1, {}), plan, request, start, 0)
+                if DECLINED in reply.metrics:
+                    raise NoShare(DECLINES, str(reply.metrics[DECLINED]))
+            self.ledger = ledger.snapshot() if budget else b""
+        self.releases += 1
+        self.latest_round = max(self.latest_round, request.round)
+
+
+@contextmanager
+def spent_in(context: Context) -> Iterator[Spent]:
+    """It is out of `context` meanwhile, so a handler that clears its state refunds nothing."""
+    stored: Any = context.state.pop(OWN, {})
+    spent = Spent(**stored)
+    try:
+        yield spent
+    finally:
+        context.state[OWN] = ConfigRecord(asdict(spent))
+
+
+def check_trains(kind: str) -> None:
+    if kind.partition(".")[0] == MessageType.TRAIN:
+        return
+    remedy = "Evaluate on the server, with evaluate_fn, and set fraction_evaluate=0."
+    if kind == MessageTypeLegacy.GET_PARAMETERS:
+        # Even the shapes of a client's own weights, or a failure to build them, may tell of data.
+        remedy = "Give the strategy initial_parameters."
+    raise InputError(
+        f"PrivacyMod refuses the message type {kind!r}, whose reply would carry no noise. {remedy}"
+    )
+
+
+def check_handler(handler: Callable[..., Any], kind: str, older_server: bool) -> bool:
+    """Whether `handler` is that of a `client_fn`. It must be able to take a message of `kind`."""
+    if (client_fn := client_fn_of(handler)) is None:
+        if older_server:
+            raise InputError(
+                "The server has a strategy of flwr.server.strategy, whose messages a train handler "
+                "cannot read. Use fl_dp.PrivateStrategy, or ClientApp(client_fn=...)."
+            )
+        if not _takes(handler, 2):
+            raise InputError("The train handler must take two arguments: message and context.")
+        return False
+    if kind != MessageType.TRAIN:
+        raise InputError(f"An app with a client_fn has no handler for {kind!r}. Send 'train'.")
+    if (classes := _named_clients(client_fn)) and not any(map(_can_fit, classes)):
+        raise InputError(
+            f"client_fn builds a {classes[0].__name__}, whose fit is missing or cannot be called. "
+            "A NumPyClient needs fit(self, parameters, config), and a Client fit(self, ins)."
+        )
+    return True
+
+
+def _named_clients(client_fn: Callable[..., Any]) -> list[type]:
+    """The user's classes of client that its code names. None, if it defines a `fit` itself."""
+    try:
+        named = inspect.getclosurevars(client_fn)
+    except (TypeError, ValueError):
+        return []
+    if any(
+        "fit" in inner.co_names for inner in client_fn.__code__.co_consts if inspect.iscode(inner)
+    ):
+        return []
+    bases = (Client, NumPyClient)
+    classes = filter(inspect.isclass, [*named.nonlocals.values(), *named.globals.values()])
+    return [found for found in classes if issubclass(found, bases) and found not in bases]
+
+
+def _can_fit(client: type) -> bool:
+    base, arguments = (NumPyClient, 3) if issubclass(client, NumPyClient) else (Client, 2)
+    fit = inspect.getattr_static(client, "fit")
+    return fit is not base.fit and _takes(fit, arguments)
+
+
+def _takes(function: Callable[..., Any], arguments: int) -> bool:
+    """Any other callable than a plain function has the benefit of the doubt."""
+    try:
+        if inspect.isfunction(function):
+            inspect.signature(function, follow_wrapped=False).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True
+
+
+_log = logging.getLogger(__name__)
+
+Handler = Callable[[Message, Context], Message]
+# On a handler's context: the config of the mod that guards it.
+_GUARD = "_fl_dp_guard"
+_TWO_MODS = "Two PrivacyMods with different overrides guard it. Remove one."
+
+
+class PrivacyMod:
+    """A Flower mod that makes a `train` handler, or a `NumPyClient`, private for one whole client.
+
+    It charges the node's ledger, calls the handler, and clips and noises the update that comes
+    back (McMahan, Ramage, Talwar and Zhang 2018). The reply is built anew and holds only that.
+    Whatever goes wrong in the handler counts as a zero update, and is told to the node's log.
+
+    `overrides` are those of `fl-dp`, and the same as `PrivateStrategy`'s. The noise is secure
+    unless they set `dp.secure_rng=false`. With `policy` in the node's config, that policy's
+    limits hold too, and its ledger outlasts the run.
+
+    It guards the messages that pass through it, and no others. Put it first among the mods, and
+    on the `ClientApp` itself to have it refuse all but `train` messages.
+    """
+
+    def __init__(self, overrides: Overrides = ()) -> None:
+        self._config = app_config(overrides)
+        self._latest_plan: tuple[object, PrivacyPlan] | None = None
+        if experimental := experimental_warning(self._config.dp):
+            warnings.warn(experimental, stacklevel=2)
+
+    def __call__(self, message: Message, context: Context, call_next: Handler) -> Message:
+        if (outer := getattr(context, _GUARD, None)) is not None:
+            # One on the app, and one on its handler. The outer one clips and noises all of this.
+            if outer != self._config:
+                raise InputError(_TWO_MODS)
+            return call_next(message, context)
+        return guarded(
+            lambda: Message(self._answer(message, context, call_next), reply_to=message),
+            message,
+            context,
+        )
+
+    def _answer(self, message: Message, context: Context, handler: Handler) -> RecordDict:
+        kind = message.metadata.message_type
+        with public_checks():
+            check_trains(kind)
+            told = messages.own_record(message.content)
+            older_server = FIT_INS in message.content and not told
+            mods, innermost = mods_and_handler(handler)
+            if any(isinstance(mod, PrivacyMod) and mod._config != self._config for mod in mods):
+                raise InputError(_TWO_MODS)
+            older_client = check_handler(innermost, kind, older_server)
+        policy = policy_of(context)
+        # Only these servers' clocks matter: a late release would waste a budget that lasts.
+        if (told or policy) and has_expired(message):
+            raise NoShare(DECLINES, EXPIRED)
+        if messages.SIZES in told:
+            return self._introduction(told, policy, context)
+        with public_checks():
+            key = FIT_INS if older_server else messages.model_key(message.content)
+            received = message.content.array_records[key]
+            start = messages.sent(message.content) if older_server else received.to_numpy_ndarrays()
+            form = Form.of(list(received), start, self._config.finetune.freeze)
+            plan = self._agreed_plan(form.layout.sizes, told, policy)
+            asked = messages.request_in(message) if older_server else _request(message, told, plan)
+            inner = messages.handlers_copy(message)
+            if older_client and not older_server:
+                messages.add_fit_ins(inner.content, key)
+        client = _client_id(context)
+        with spent_in(context) as spent:
+            request = asked or Request(spent.latest_round + 1)
+            # A round's seeded noise on a second update could be subtracted.
+            again = f"/{spent.releases}" if request.round <= spent.latest_round else ""
+            spent.pay(plan, policy, request, start)
+
+            def records(trained: Arrays, examples: int) -> RecordDict:
+                stream = plan.stream(f"noise{again}", client, request.round)
+                reply = _release(plan, request, form, start, trained, stream)
+                if plan.client_noise and not told:
+                    reply = reply._replace(
+                        arrays=with_positive_variances(form.layout, reply.arrays)
+                    )
+                reply = reply if plan.private else reply._replace(weight=examples)
+                if older_server:
+                    return messages.fit_result(form.record(reply.arrays), reply.weight)
+                sealed = seal(plan, request.run, request.round)
+                return messages.release_records(reply, form, key, sealed)
+
+            return release_or(
+                records(start, 0),
+                lambda: records(*_trained(self._call(handler, inner, context), key, form, start)),
+            )
+
+    def _call(self, handler: Handler, message: Message, context: Context) -> Message:
+        """Only the state is kept. After other changes Flower would withhold the reply."""
+        own = copy.copy(context)
+        own.node_config, own.run_config = dict(context.node_config), dict(context.run_config)
+        setattr(own, _GUARD, self._config)
+        try:
+            return handler(message, own)
+        finally:
+            try:
+                context.state = RecordDict(dict(own.state))
+            finally:
+                _drop_unsavable(context.state)
+
+    def _introduction(
+        self, told: dict[str, Any], policy: Policy | None, context: Context
+    ) -> RecordDict:
+        """Before round 1: who this node is, if it accepts the terms. The handler is not called."""
+        with public_checks():
+            plan = self._agreed_plan(tuple(told[messages.SIZES]), told, policy)
+        stated: dict[str, Any] = {messages.SEAL: seal(plan, told.get("run", ""), 0)}
+        if "partition-id" in context.node_config:
+            stated[messages.CLIENT] = str(context.node_config["partition-id"])
+        return RecordDict({messages.OWN: ConfigRecord(stated)})
+
+    def _agreed_plan(
+        self, sizes: tuple[int, ...], told: dict[str, Any], policy: Policy | None
+    ) -> PrivacyPlan:
+        # A lifetime cap would mean nothing with noise that can be subtracted.
+        config = self._config if policy is None else securely(self._config)
+        # Calibrating to a target can take seconds.
+        if self._latest_plan is None or self._latest_plan[0] != (sizes, config):
+            self._latest_plan = (sizes, config), lone_plan(config, sizes)
+        plan = self._latest_plan[1]
+        asked = json.loads(told[messages.TERMS]) if told else None
+        if asked is None and (plan.server_adds_noise or plan.dp.target_adversary == "public"):
+            raise InputError(
+                "This guarantee rests on what the server does, so the server must use "
+                "fl_dp.PrivateStrategy. For any other, use dp.trust=local against the server."
+            )
+        if asked is not None and (differs := disagreement(terms_of(config, plan), asked)):
+            raise InputError(differs)
+        if policy is not None:
+            check_plan(plan, policy)
+            if plan.own_noise:
+                raise InputError("No policy's ledger is charged on the word of noise=custom.")
+            if plan.server_adds_noise and asked and asked.get("dp.secure_rng") is not True:
+                raise InputError("A node with a policy needs the server's dp.secure_rng=true.")
+        return plan
+
+
+def _drop_unsavable(state: RecordDict) -> None:
+    """Flower sends no reply from a node whose state it cannot save."""
+    for name in list(state):
+        record = state.pop(name)
+        with contained("Flower cannot save a record of context.state, so it is dropped."):
+            recorddict_to_proto(RecordDict({name: record}))
+            state[name] = record
+
+
+def _client_id(context: Context) -> int:
+    stated = str(context.node_config.get("partition-id"))
+    return int(stated) if stated.isdecimal() else context.node_id
+
+
+def _request(message: Message, told: dict[str, Any], plan: PrivacyPlan) -> Request:
+    if not told:
+        return Request(messages.stated_round(message.content))
+    request = Request.from_config(told)
+    if request.plan != plan.digest:
+        raise InputError("The server planned another release than its terms describe.")
+    return request
+
+
+def _trained(reply: Message, key: str, form: Form, start: Arrays) -> tuple[Arrays, int]:
+    """The handler's weights, and the number of examples that it states."""
+    if reply.has_error():
+        raise InputError(f"The handler replied with an error: {reply.error.reason}")
+    content = reply.content
+    if FIT_RES in content:
+        arrays, examples = messages.fitted(content)
+        return form.trained(form.placed(arrays), start), examples
+    trained = form.trained(
+        form.named(content.array_records[messages.model_key(content, key)]), start
+    )
+    counts = (record.get(messages.EXAMPLES) for record in content.metric_records.values())
+    return trained, next((count for count in counts if type(count) is int), 1)
+
+
+def _release(
+    plan: PrivacyPlan, request: Request, form: Form, start: Arrays, trained: Arrays, stream: Stream
+) -> Reply:
+    layout, adaptive = form.layout, plan.dp.adaptive.enabled
+    bound = request.clipping_norm if adaptive else None
+    before = layout.flatten(start)
+    after = weights_first(plan, layout, before, layout.flatten(trained), bound)
+    release = privatise(plan, before, after, stream, bound)
+    if not release.clipped.finite:
+        _log.error("The handler's update is not finite, so this round's update is zero.")
+    metrics: dict[str, Scalar] = {}
+    if adaptive:
+        metrics[WITHIN_BOUND] = bool(release.clipped.within_bound)
+    return Reply(layout.with_values(start, release.weights), 1, metrics)

@@ -1,0 +1,301 @@
+"""The server's side of one run of a user's own app: its nodes, its rounds and its folder."""
+
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fl_dp.base.atomic import replacing
+from fl_dp.base.config.schema import Config
+from fl_dp.base.errors import InputError, RunError, cause_of, warn
+from fl_dp.base.notes import Note, notes_record
+from fl_dp.base.signals import uninterrupted
+from fl_dp.federation.engines.base import drops_out
+from fl_dp.federation.protocol import Reply, declined
+from fl_dp.federation.strategy import Aggregator, Round
+from fl_dp.flower.app import messages
+from fl_dp.flower.app.messages import Form
+from fl_dp.flower.app.terms import agreed_noise, app_plan, seal, terms_of
+from fl_dp.flower.nodes.messages import by_node, refusal_in
+from fl_dp.flower.nodes.roster import Roster
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.guarantee import Guarantees
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import target_adversary, with_cohort
+from fl_dp.results import checkpoint as tensor_files
+from fl_dp.results.advice import caveats_for, noise_advice, precision_warnings, warnings_for
+from fl_dp.results.folder import (
+    ATTENDANCE_CAVEAT,
+    COLUMNS,
+    MODEL,
+    Attendance,
+    MetricsFile,
+    Row,
+    write_result,
+)
+from fl_dp.results.handover.recording import write_preparation
+from fl_dp.results.record import privacy_record, round_row, versions
+from fl_dp.results.scores import STANDING_SCORES, score_names
+from fl_dp.results.written import write_report
+from fl_dp.training.algorithms.builtin import requested_algorithm
+from fl_dp.training.evaluation import Evaluation, Scores
+
+# A simulation's nodes register one by one, within milliseconds of each other.
+_SETTLING_SECONDS = 1.0
+
+
+def connected_count(grid: Grid, timeout: float) -> int:
+    """How many nodes there are, once some have connected and no more are coming."""
+    deadline, count = time.monotonic() + timeout, len(list(grid.get_node_ids()))
+    while True:
+        time.sleep(min(_SETTLING_SECONDS, timeout))
+        before, count = count, len(list(grid.get_node_ids()))
+        if count and count == before:
+            return count
+        if time.monotonic() > deadline:
+            raise RunError(f"The nodes did not connect in {timeout:g} seconds. Set clients.count.")
+
+
+def greet(roster: Roster, plan: PrivacyPlan, run: str, terms: dict[str, Any]) -> None:
+    """Put the roster's nodes in the order of their ids as clients.
+
+    The greeting is a `train` message, as an app may have no other handler. It holds no model, so
+    a node that lacks the mod has nothing to train.
+    """
+    told: dict[str, Any] = {
+        "run": run,
+        messages.TERMS: json.dumps(terms),
+        messages.SIZES: list(plan.clipper.sizes),
+    }
+    replies = roster.ask(
+        Message(RecordDict({messages.OWN: ConfigRecord(told)}), node, MessageType.TRAIN)
+        for node in roster.nodes
+    )
+    stated: dict[int, str] = {}
+    for node, reply in replies.items():
+        own = messages.own_record(reply.content) if reply and reply.has_content() else {}
+        if own.get(messages.SEAL) == seal(plan, run, 0):
+            stated |= {node: str(own[messages.CLIENT])} if messages.CLIENT in own else {}
+        elif refusal_in(reply) is None:
+            raise RunError(
+                f"Node {node} did not answer as a matching PrivacyMod does, so nothing was "
+                "trained. Put fl_dp.PrivacyMod(overrides) among the mods of its ClientApp or "
+                f"train handler. It {roster.troubles.get(node, 'sent something else.')}"
+            )
+    willing, quorum = len(roster.nodes) - len(roster.unwilling), max(plan.min_replies, 1)
+    if willing < quorum:
+        raise roster.failure(f"Too few nodes accept this run: {willing}, and it needs {quorum}.")
+    roster.nodes = _in_order(roster.nodes, stated)
+
+
+def _in_order(nodes: list[int], partitions: dict[int, str]) -> list[int]:
+    """A node has the place of its `partition-id` if there is such a place, and else a free one."""
+    for partition, count in Counter(partitions.values()).items():
+        if count > 1:
+            raise RunError(
+                f"{count} nodes have partition-id={partition!r}, so one client would count as "
+                "several. Give each node its own."
+            )
+    by_partition = {partition: node for node, partition in partitions.items()}
+    placed = [by_partition.get(str(place)) for place in range(len(nodes))]
+    others = iter(sorted(set(nodes).difference(placed)))
+    return [next(others) if node is None else node for node in placed]
+
+
+class Session:
+    """Each round is `open`, then `close` with the replies."""
+
+    def __init__(
+        self, config: Config, rounds: int, grid: Grid, initial: ArrayRecord, timeout: float
+    ) -> None:
+        """`config` is that of the mods, which do not know how many `rounds` are planned."""
+        arrays = initial.to_numpy_ndarrays()
+        self.form = Form.of(list(initial), arrays, config.finetune.freeze)
+        layout, self.warnings = self.form.layout, []
+        if (count := config.clients.count) is None:
+            count = connected_count(grid, timeout)
+            self.warnings.append(
+                f"clients.count is not set, so the run has the {count} nodes that were connected "
+                "as it began, and no later ones."
+            )
+        self.config = with_cohort(replace(config, rounds=rounds), count)
+        algorithm, noise = requested_algorithm(config), agreed_noise(config, layout.sizes)
+        self.plan = plan = app_plan(self.config, layout.sizes, count, noise)
+        self.warnings += warnings_for(plan) + noise_advice(self.config, plan, can_mask=False)
+        self.aggregator = Aggregator(plan, config.server, layout, arrays, algorithm)
+        self.roster = Roster(grid, timeout)
+        self.rows: list[Row] = []
+        self.attendance: list[Attendance] = []
+        # Whether the budgets, or the target, ended the run.
+        self.exhausted = False
+        self._terms = terms_of(self.config, plan)
+        self._opened_at = 0.0
+
+    def enrol(self) -> None:
+        self.roster.enrol(self.plan.sampler.population)
+        greet(self.roster, self.plan, self.aggregator.run, self._terms)
+
+    def open(self, number: int, model: ArrayRecord) -> tuple[list[int], ConfigRecord]:
+        """The nodes to ask, and what to tell their mods."""
+        self.forfeit_open_round()
+        self._opened_at, roster = time.perf_counter(), self.roster
+        try:
+            self.aggregator.set_model(self.form.exactly(model))
+        except InputError as error:
+            raise InputError(f"The model cannot change its form during a run: {error}") from None
+        self._check_precision()
+        if (current := self.aggregator.begin_round(number)) is None:
+            self.exhausted = True
+            return [], ConfigRecord()
+        wanted = {roster.nodes[client] for client in current.cohort} - roster.unwilling
+        online = set(roster.online(wanted, max(self.plan.min_replies, 1)))
+        nodes = []
+        # Too few would spend their budgets on a round that must be aborted.
+        for client in current.cohort if len(online) >= self.plan.min_replies else ():
+            if drops_out(self.config, client, number):
+                roster.standing[roster.nodes[client]] = (
+                    "offline",
+                    "dropped out, by clients.dropout.",
+                )
+            elif roster.nodes[client] in online:
+                nodes.append(roster.nodes[client])
+        told: dict[str, Any] = current.request.as_config()
+        told.pop("state", None)
+        return nodes, ConfigRecord(told | {messages.TERMS: json.dumps(self._terms)})
+
+    def close(self, asked: list[Message], received: list[Message], key: str) -> Round:
+        """`asked` is in the order of the cohort."""
+        aggregator, roster, current = self.aggregator, self.roster, self.aggregator.open_round
+        clients = {roster.nodes[client]: client for client in current.cohort}
+        replies = by_node(asked, received)
+        roster.hear(replies)
+        sealed = seal(self.plan, current.request.run, current.request.round)
+        for other in () if self.plan.server_adds_noise else received:
+            node = other.metadata.src_node_id
+            # A message that was sent again has had another release, with new noise.
+            again = replies.get(node, other) is not other and other.has_content()
+            if again and messages.own_record(other.content).get(messages.SEAL) == sealed:
+                aggregator.charge_unanswered(clients[node])
+        for node, reply in replies.items():
+            if (reason := refusal_in(reply)) is not None:
+                aggregator.receive(clients[node], declined(reason))
+            elif (release := self._release(node, reply, key, sealed)) is not None:
+                aggregator.receive(clients[node], release)
+            else:
+                # Its release may have reached the SuperLink, or may yet.
+                aggregator.charge_unanswered(clients[node])
+        aggregator.finish_round()
+        # The next update is measured from what the nodes are really sent.
+        typed = self.form.typed(aggregator.arrays)
+        if not self.form.layout.flatten(typed).isfinite().all():
+            raise RunError("The global model overflowed its types. Lower the noise or server.lr.")
+        aggregator.set_model(typed)
+        self._note(current)
+        return current
+
+    def forfeit_open_round(self) -> None:
+        if (lost := self.aggregator.round) is not None:
+            self.aggregator.forfeit_round()
+            self.warnings.append(
+                f"Round {lost.request.round} was cut short, and the ε includes it."
+            )
+
+    @property
+    def spent(self) -> Guarantees:
+        return self.plan.spent(self.aggregator.log_with_open_round())
+
+    @property
+    def model(self) -> ArrayRecord:
+        """What is evaluated and saved: the global model, or its running average."""
+        return self.form.record(self.aggregator.final_model())
+
+    def _check_precision(self) -> None:
+        """Each round, as weights grow: rounding can undo the noise that a node hides in."""
+        layout, dp = self.form.layout, self.plan.dp
+        for slot, array in zip(
+            layout.slots, layout.released_of(self.aggregator.arrays), strict=True
+        ):
+            if precision_warnings(self.plan, array):
+                cause = (
+                    f"The array {slot.name!r} is too coarse, in {array.dtype}, to hold each node's "
+                    "noise. Give it a wider type, or raise the noise."
+                )
+                if dp.has_target and target_adversary(dp) == "public":
+                    raise RunError(f"dp.target_epsilon cannot be met against the public. {cause}")
+                self.plan = replace(self.plan, summed=False)
+                self.warnings.append(f"The public's ε is no smaller than the server's. {cause}")
+                warn(self.warnings[-1])
+
+    def _release(self, node: int, reply: Message | None, key: str, sealed: str) -> Reply | None:
+        if reply is None or reply.has_error():
+            return None
+        try:
+            release = messages.release_in(reply.content, self.form, key, sealed)
+            if not self.form.layout.flatten(release.arrays).isfinite().all():
+                raise InputError("its values are not finite.")
+        except Exception as error:
+            self.roster.note(node, f"sent a reply that is left out: {cause_of(error)}")
+            return None
+        return release
+
+    def _note(self, ended: Round) -> None:
+        self.attendance.append(self.roster.roll_call(ended))
+        row = round_row(self.plan, self.aggregator.log, ended, Diagnostics())
+        self.rows.append(row | {"seconds": time.perf_counter() - self._opened_at})
+
+
+_OWN = "your Flower app's"
+_CAVEATS = (Note("own_app"), Note("one_run"), ATTENDANCE_CAVEAT)
+_SCORES_CAVEAT = Note("own_scores")
+
+
+def scores_in(metrics: Mapping[str, Any]) -> Scores:
+    """The single numbers, but for those named like a column that is no score."""
+    names = [
+        name
+        for name in score_names([metrics])
+        if isinstance(metrics[name], int | float)
+        and (name in STANDING_SCORES or name not in COLUMNS)
+    ]
+    return {name: float(metrics[name]) if math.isfinite(metrics[name]) else None for name in names}
+
+
+def result_record(
+    session: Session, status: str, error: str | None, scores: Scores
+) -> dict[str, Any]:
+    plan = session.plan
+    caveats = [*caveats_for(plan, masked=False, diagnosed=False), *_CAVEATS]
+    return {
+        "status": status,
+        "error": error,
+        "rounds_completed": len(session.rows),
+        "evaluated_on": "server's evaluation",
+        **{name: scores.get(name) for name in STANDING_SCORES},
+        **asdict(Evaluation(scores)),
+        **privacy_record(plan, plan.spent(session.aggregator.log)),
+        "planned_privacy": plan.planned().as_json(),
+        **notes_record([*caveats, *[_SCORES_CAVEAT] * bool(scores)], session.warnings),
+        "attendance": session.attendance,
+        "given": dict.fromkeys(("model", "train_data", "task"), _OWN),
+        "config": asdict(session.config),
+        "versions": versions(),
+    }
+
+
+@uninterrupted()
+def write_run(session: Session, record: dict[str, Any], folder: Path) -> None:
+    arrays = session.form.typed(session.aggregator.final_model())
+    with replacing(folder / MODEL) as file:
+        tensor_files.save(session.form.layout.state_dict(arrays), file)
+    MetricsFile(folder).update(session.rows)
+    write_result(folder, record)
+    write_preparation(folder)
+    if session.config.report:
+        write_report(folder)

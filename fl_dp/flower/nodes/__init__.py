@@ -1,0 +1,1 @@
+"""A deployment: real SuperNodes under their policies, and their server."""

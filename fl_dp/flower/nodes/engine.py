@@ -1,0 +1,282 @@
+"""Rounds on real SuperNodes, one client to a node."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, cast
+
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fl_dp.federation.engines.base import Disks
+from fl_dp.federation.flower_api import (
+    RECORD_KEY_CONFIGS,
+    FitIns,
+    Key,
+    Stage,
+    bytes_to_ndarray,
+    fitins_to_recorddict,
+    ndarrays_to_parameters,
+    recorddict_to_fitres,
+)
+from fl_dp.federation.protocol import declined
+from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.secure_sum import secure_round, uses_secure_sum
+from fl_dp.federation.strategy import Aggregator
+from fl_dp.flower.nodes.examples import DeployedRecipe
+from fl_dp.flower.nodes.messages import (
+    FROZEN,
+    exchange,
+    for_nodes,
+    frozen_digest,
+    refusal_in,
+    release_in,
+)
+from fl_dp.flower.nodes.roster import Roster
+from fl_dp.flower.nodes.terms import EXAMPLES, TERMS, stated_terms
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.training.algorithms.base import trains_plainly
+
+
+class Requests:
+    def __init__(self, roster: Roster, recipe: DeployedRecipe) -> None:
+        self._roster, self._recipe = roster, recipe
+        # By noise, which is all that may differ between nodes.
+        self._terms: dict[float, dict[str, str]] = {}
+        self._digest = ""
+        # By node, whether it builds the model's frozen part itself.
+        self._builds: dict[int, bool] = {}
+
+    def of_round(self, strategy: Aggregator, clients: dict[int, int]) -> dict[int, FitIns]:
+        """`clients` and the result are by node."""
+        request, layout = strategy.open_round.request, strategy.layout
+        config: dict[str, Any] = request.as_config()
+        if request.state and not trains_plainly(self._recipe.algorithm):
+            config["state"] = for_nodes(request.state)
+        sizes = self._recipe.plan.client_sizes
+        configs = {
+            node: config | self._terms_for(client) | {EXAMPLES: int(sizes[client])}
+            for node, client in clients.items()
+        }
+        lean = self._builders(strategy, configs) if len(layout.slots) < len(layout.names) else set()
+        asked: dict[int, FitIns] = {}
+        if lean:
+            released = ndarrays_to_parameters(layout.released_of(strategy.arrays))
+            asked |= {n: FitIns(released, configs[n] | {FROZEN: self._digest}) for n in lean}
+        if others := configs.keys() - lean:
+            whole = ndarrays_to_parameters(strategy.arrays)
+            asked |= {n: FitIns(whole, configs[n]) for n in others}
+        return {node: asked[node] for node in clients}
+
+    def _terms_for(self, client: int) -> dict[str, str]:
+        own = self._recipe.for_client(client)
+        if own.plan.noise not in self._terms:
+            terms = stated_terms(own, self._recipe.form.table_digest)
+            self._terms[own.plan.noise] = {TERMS: terms, "plan": own.plan.digest}
+        return self._terms[own.plan.noise]
+
+    def _builders(self, strategy: Aggregator, configs: dict[int, dict[str, Any]]) -> set[int]:
+        """Each is asked once. A refusal counts for nothing: older nodes do not know the query."""
+        self._digest = self._digest or frozen_digest(strategy.layout, strategy.arrays)
+        queries = (
+            Message(
+                RecordDict({FROZEN: ConfigRecord({FROZEN: self._digest, TERMS: config[TERMS]})}),
+                node,
+                MessageType.QUERY,
+            )
+            for node, config in configs.items()
+            if node not in self._builds
+        )
+        for node, reply in exchange(self._roster.grid, queries, self._roster.timeout).items():
+            records = reply.content.config_records if reply and reply.has_content() else {}
+            self._builds[node] = FROZEN in records and records[FROZEN].get(FROZEN) is True
+        return {node for node in configs if self._builds[node]}
+
+
+def is_well_formed(reply: Message, request: Message, values: int) -> bool:
+    """`values` is the length of a share."""
+    asked: Any = request.content.config_records[RECORD_KEY_CONFIGS]
+    try:
+        given: Any = reply.content.config_records[RECORD_KEY_CONFIGS]
+        match asked[Key.STAGE]:
+            case Stage.SETUP:
+                return _are_public_keys(given[Key.PUBLIC_KEY_1], given[Key.PUBLIC_KEY_2])
+            case Stage.SHARE_KEYS:
+                others = {int(name) for name in asked if name != Key.STAGE}
+                others.discard(request.metadata.dst_node_id)
+                return _one_for_each(
+                    others, given[Key.DESTINATION_LIST], given[Key.CIPHERTEXT_LIST]
+                )
+            case Stage.COLLECT_MASKED_VECTORS:
+                recorddict_to_fitres(reply.content, keep_input=True)
+                masked = map(bytes_to_ndarray, given[Key.MASKED_PARAMETERS])
+                forms = [(array.shape, array.dtype.name) for array in masked]
+                return forms == [((1,), "int64"), ((values,), "int64")]
+            case _:
+                owners = {*asked[Key.ACTIVE_NODE_ID_LIST], *asked[Key.DEAD_NODE_ID_LIST]}
+                shares = given[Key.SHARE_LIST]
+                complete = _one_for_each(owners, given[Key.NODE_ID_LIST], shares)
+                return complete and all(map(_is_key_share, shares))
+    except Exception:
+        return False
+
+
+def _are_public_keys(*pair: bytes) -> bool:
+    """Its neighbours would fail on a repeated key, or on one of another curve than Flower's."""
+    return len(set(pair)) == len(pair) and all(
+        isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP384R1)
+        for key in map(load_pem_public_key, pair)
+    )
+
+
+def _is_key_share(share: bytes) -> bool:
+    """An index of 4 bytes, and then blocks of 16."""
+    return len(share) > 4 and len(share) % 16 == 4
+
+
+def _one_for_each(nodes: set[int], named: list[int], parts: list[bytes]) -> bool:
+    return (
+        sorted(named) == sorted(nodes)
+        and len(parts) == len(nodes)
+        and all(isinstance(part, bytes) for part in parts)
+    )
+
+
+def masked_round(
+    roster: Roster,
+    strategy: Aggregator,
+    asked: dict[int, FitIns],
+    clients: dict[int, int],
+) -> None:
+    """`asked` and `clients` are by node."""
+    grid = _ScreenedGrid(roster, asked, len(strategy.open_round.total))
+    configs = {node: request.config for node, request in asked.items()}
+    secure_round(cast(Grid, grid), strategy, configs, clients, roster.timeout)
+
+
+@dataclass(frozen=True)
+class _ScreenedGrid:
+    """Turns a malformed reply into a dropout. A false one of the right form still passes."""
+
+    roster: Roster
+    asked: dict[int, FitIns]
+    values: int
+
+    def send_and_receive(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        stage = messages[0].content.config_records[RECORD_KEY_CONFIGS][Key.STAGE]
+        # The workflow has given every node the whole model.
+        for message in messages if stage == Stage.COLLECT_MASKED_VECTORS else ():
+            request = self.asked[message.metadata.dst_node_id]
+            message.content.update(fitins_to_recorddict(request, keep_input=True))
+        requests = {message.metadata.dst_node_id: message for message in messages}
+        passed = []
+        for node, reply in self.roster.ask(messages).items():
+            # A node whose share is in the sum can no longer decline.
+            if reply is None or (reply.has_error() and stage == Stage.UNMASK):
+                continue
+            if reply.has_error() or is_well_formed(reply, requests[node], self.values):
+                passed.append(reply)
+            elif stage == Stage.COLLECT_MASKED_VECTORS:
+                self.roster.note(node, "sent a malformed share.")
+            else:
+                self.roster.note(node, "sent malformed keys.")
+        return passed
+
+
+class BudgetsSpent(Exception):
+    """No later round can be paid for."""
+
+
+class DeployedEngine:
+    masks_shares = True
+
+    def __init__(self, roster: Roster, recipe: DeployedRecipe) -> None:
+        self._roster, self._recipe, self._plan = roster, recipe, recipe.plan
+        self._requests = Requests(roster, recipe)
+        self.quorum = max(self._plan.min_replies, 1)
+        self._rounds = 0
+        # How many rounds in a row, up to the latest, fell short for want of budget.
+        self._unpaid = 0
+        self._learnt = False
+
+    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
+        """The ledgers and the diagnostics stay on the nodes."""
+        roster, current, plan = self._roster, strategy.open_round, self._plan
+        number = current.request.round
+        scheduled = plan.sampler.cohort(number, plan.stream("cohort", 0, number))
+        cohort = {roster.nodes[client] for client in scheduled}
+        clients = {roster.nodes[client]: client for client in present}
+        # The strategy leaves out whoever it knows to be spent, from before a resume too.
+        roster.spent |= cohort - clients.keys()
+        nodes = roster.online(clients.keys() - roster.unwilling, self.quorum)
+        # Too few would spend their budgets on a round that must be aborted.
+        if len(nodes) >= self.quorum:
+            asked = self._requests.of_round(strategy, {node: clients[node] for node in nodes})
+            if uses_secure_sum(plan):
+                masked_round(roster, strategy, asked, clients)
+            else:
+                _plain_round(roster, strategy, asked, clients, self._recipe)
+            self._learnt |= current.weight > 0 and len(current.replied) >= self.quorum
+        self._rounds += 1
+        unpaid = self._lacks_budget(set(nodes), cohort & (roster.spent | roster.paused))
+        self._unpaid = self._unpaid + 1 if unpaid else 0
+        return Diagnostics()
+
+    def check_can_go_on(self, rounds_done: int) -> None:
+        """After each round: end a run that no later round could advance."""
+        roster = self._roster
+        willing = set(roster.nodes) - roster.unwilling
+        if len(willing) < self.quorum and rounds_done < self._plan.rounds:
+            raise roster.failure(
+                f"Too few nodes accept this run: {len(willing)}, and a round needs {self.quorum}."
+            )
+        if roster.spent:
+            able = willing - roster.spent
+            connected = roster.online(able, self.quorum) if len(able) >= self.quorum else able
+            if self._lacks_budget(set(connected), roster.spent):
+                raise BudgetsSpent
+
+    def ending(self, status: str) -> str:
+        """The status of a run that has no more rounds, given what its schedule says."""
+        sampler = self._plan.sampler
+        lap = math.ceil(sampler.population / sampler.per_round)
+        if self._unpaid and self._unpaid >= min(lap, self._rounds):
+            return "budget_exhausted"
+        if status == "finished" and self._rounds and not self._learnt:
+            raise self._roster.failure("No round had enough replies, so nothing was learnt.")
+        return status
+
+    def _lacks_budget(self, connected: set[int], without_budget: set[int]) -> bool:
+        """Whether a round needs nodes that are `without_budget`, and could run if they had one."""
+        able = connected - without_budget - self._roster.unwilling
+        return len(able) < self.quorum <= len(able | without_budget)
+
+
+def _plain_round(
+    roster: Roster,
+    strategy: Aggregator,
+    asked: dict[int, FitIns],
+    clients: dict[int, int],
+    recipe: Recipe,
+) -> None:
+    replies = roster.ask(
+        Message(
+            fitins_to_recorddict(request, keep_input=True),
+            node,
+            MessageType.TRAIN,
+            group_id=str(request.config["round"]),
+        )
+        for node, request in asked.items()
+    )
+    unchanged = recipe.unchanged_reply(strategy.arrays)
+    for node, reply in replies.items():
+        if (reason := refusal_in(reply)) is not None:
+            strategy.receive(clients[node], declined(reason))
+        elif reply is None or reply.has_error():
+            # Its release may have reached the SuperLink, or may yet.
+            strategy.charge_unanswered(clients[node])
+        else:
+            strategy.receive(clients[node], release_in(reply, unchanged, recipe.reply_layout))
+            if clients[node] not in strategy.open_round.replied:
+                roster.note(node, "sent a malformed release.")

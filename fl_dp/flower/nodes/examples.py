@@ -1,0 +1,281 @@
+"""A node's examples: their public form by its policy, and then the private ones of its file."""
+
+import logging
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fl_dp.base.config.schema import Config
+from fl_dp.base.errors import InputError, cause_of
+from fl_dp.data.arrays.encoding import safe_array
+from fl_dp.data.examples import Examples
+from fl_dp.data.keys import COLUMN_TASKS
+from fl_dp.data.limits import LIMITS, check_archive
+from fl_dp.data.source import format_suffix, reading
+from fl_dp.data.tables.encoding import PublicTable
+from fl_dp.data.tables.node_rows import LenientTable, names_lists, read_leniently
+from fl_dp.data.tables.parquet import PARQUET_SUFFIXES
+from fl_dp.data.tables.schema import read_schema
+from fl_dp.federation.recipe import Recipe
+from fl_dp.flower.nodes.policy import Policy
+from fl_dp.training.models import build_model
+from fl_dp.training.network import Network
+from fl_dp.training.preparation import Samples, check_model, check_single_example
+from fl_dp.training.tasks.base import Task
+from fl_dp.training.tasks.choice import builtin_task
+
+_STAND_INS = 4
+
+
+@dataclass(frozen=True)
+class Form:
+    input_shape: tuple[int, ...]
+    # "classification", which has `classes`, or a task with so many `targets` for each example.
+    labels_as: str
+    classes: tuple[str, ...] = ()
+    targets: int = 1
+    # With one, inputs are whole numbers below it, and not floats.
+    vocabulary: int | None = None
+    # What makes a table's rows into examples, where they come from one.
+    table: PublicTable | None = None
+
+    @property
+    def table_digest(self) -> str | None:
+        return None if self.table is None else self.table.digest
+
+    def stand_ins(self) -> Examples:
+        """Made-up examples, the same on the server and on every node."""
+        generator, rows = torch.Generator().manual_seed(0), torch.arange(_STAND_INS)
+        inputs = torch.rand(_STAND_INS, *self.input_shape, generator=generator)
+        if self.vocabulary:
+            inputs = (inputs > 0.5).long()
+            # 0 often pads, and a model may not take an example of nothing else.
+            inputs.view(_STAND_INS, -1)[:, 0] = 1
+        flags = (rows % 2)[:, None].repeat(1, self.targets).float()
+        return Examples(inputs, rows % 2 if self.classes else flags)
+
+
+@dataclass(frozen=True)
+class DeployedRecipe(Recipe):
+    form: Form = field(kw_only=True)
+
+
+def table_form(
+    schema: str, labels: Sequence[str], labels_as: str, unused: Sequence[str] = ()
+) -> Form:
+    table = PublicTable.of(read_schema(schema), labels, labels_as, unused=unused)
+    if table.schema.draft:
+        raise InputError(
+            f"The schema {schema} is a draft, whose ranges and categories were taken from data. "
+            "Put public ones in their place, and then delete its line draft: true."
+        )
+    return Form((table.width,), labels_as, table.classes, len(table.labels), table=table)
+
+
+def labels_as(task: Task | str) -> str:
+    name = task if isinstance(task, str) else task.labels_as
+    if name == "language_model":
+        raise InputError(
+            "A node's examples have a label each. Use another task than language_model."
+        )
+    return name if name in COLUMN_TASKS else "classification"
+
+
+def tried_network(config: Config, form: Form, task: Task | str) -> tuple[Network, list[str]]:
+    """The network, and what to warn of. A trial on real examples would let them choose a refusal.
+
+    It holds the whole model, so each request loads the frozen tensors too.
+    """
+    sample = form.stand_ins()
+    if isinstance(task, str):
+        deviations = [std for _, std in form.table.target_scale] if form.table else []
+        task = builtin_task(form.labels_as, sample.targets, None, form.classes, deviations)
+    outputs = len(form.classes) or form.targets
+    model = build_model(config.model, form.input_shape, outputs, config.seed)
+    network = Network(model, config, task)
+    found = check_model(network, Samples(sample), config, model)
+    warnings = found.warnings
+    if found.constants:
+        network = Network(model, config, task, constants=found.constants)
+        check_model(network, Samples(sample), config, model)
+        warnings.append(
+            f"The buffers {', '.join(found.constants)} did not change in a trial of training, and "
+            "are frozen. If they are not constants, write to them at every step."
+        )
+    network.keep_padding(found.padding)
+    check_single_example(network, sample, "a node's last batch may be one")
+    return network, warnings
+
+
+_LABELS = {
+    "classification": "the number of a class, counted from 0",
+    "regression": "a finite number",
+    "multilabel": "0 or 1",
+}
+
+
+def read_arrays(path: Path, *, rows_apart: bool = False) -> tuple[NDArray[Any], NDArray[Any]]:
+    """With `rows_apart` only shapes and types can pass a limit, and no row's values."""
+    arrays = []
+    with reading(path, "an .npz archive with the arrays x and y"), zipfile.ZipFile(path) as archive:
+        if not rows_apart:
+            check_archive(path)
+        for name in "xy":
+            with archive.open(f"{name}.npy") as file:
+                arrays.append(safe_array(file, f"{path}, array {name},", may_be_empty=True))
+    return arrays[0], arrays[1]
+
+
+def fitted(path: Path, inputs: NDArray[Any], labels: NDArray[Any], form: Form) -> Examples:
+    """Arrays of the shapes and types of `form`, whatever their values."""
+    if inputs.dtype.kind not in ("iu" if form.vocabulary else "f") or inputs.ndim < 2:
+        remedy = (
+            "Save whole numbers, a row for each example, since the policy has a vocabulary."
+            if form.vocabulary
+            else "Save floats, a row for each example, scaled as the model should see them. Whole "
+            "numbers are for a model of your own, with a vocabulary in each node's policy."
+        )
+        raise InputError(f"{path}: x holds {inputs.dtype} of shape {inputs.shape}. {remedy}")
+    if not form.classes and labels.ndim == 1:
+        labels = labels[:, None]
+    wanted = (len(inputs),) if form.classes else (len(inputs), form.targets)
+    if labels.dtype.kind not in "biuf" or labels.shape != wanted:
+        each = "one class number" if form.classes else f"a row of targets={form.targets} numbers"
+        raise InputError(
+            f"{path}: y holds {labels.dtype} of shape {labels.shape}. Save {each} for each of the "
+            f"{len(inputs):,} inputs."
+        )
+    if inputs.shape[1:] != form.input_shape:
+        raise InputError(
+            f"{path}: an input has the shape {list(inputs.shape[1:])}, and the policy has "
+            f"input_shape={list(form.input_shape)}. Correct either."
+        )
+    with np.errstate(over="ignore"):
+        inputs = inputs.astype(np.int64 if form.vocabulary else np.float32, order="C", copy=False)
+        labels = labels.astype(np.float64 if form.classes else np.float32, order="C")
+    return Examples(torch.from_numpy(inputs), torch.from_numpy(labels))
+
+
+def without_faults(path: Path, examples: Examples, form: Form) -> Examples:
+    if (bad := unusable(examples, form)).any():
+        wrong = "negative or beyond the vocabulary" if form.vocabulary else "not finite"
+        raise InputError(
+            f"{path}: row {int(bad.int().argmax())} has an input that is {wrong}, or a label that "
+            f"is not {_LABELS[form.labels_as]}. Correct it, or delete the row."
+        )
+    return typed(examples, form)
+
+
+def unusable(examples: Examples, form: Form) -> Tensor:
+    inputs, labels = examples.inputs.flatten(1), examples.targets
+    sound = (inputs >= 0) & (inputs < form.vocabulary) if form.vocabulary else inputs.isfinite()
+    if form.classes:
+        labelled = (labels >= 0) & (labels < len(form.classes)) & (labels == labels.round())
+    elif form.labels_as == "multilabel":
+        labelled = ((labels == 0) | (labels == 1)).all(dim=1)
+    else:
+        labelled = labels.isfinite().all(dim=1)
+    return ~(labelled & sound.all(dim=1))
+
+
+def typed(examples: Examples, form: Form) -> Examples:
+    return Examples(examples.inputs, examples.targets.long()) if form.classes else examples
+
+
+_log = logging.getLogger(__name__)
+
+# The label that torch's losses pass over.
+_IGNORED = -100
+# Their readers look at the whole file to find its columns, so one row can spoil all.
+_READ_AS_A_WHOLE = (".xlsx", ".xlsm", ".json")
+
+
+def node_form(policy: Policy, labels_as: str) -> Form:
+    """What the policy says of the examples, for a task that reads `labels_as`."""
+    if policy.schema is not None:
+        form = table_form(policy.schema, policy.labels, labels_as)
+        _check_rows_stay_apart(policy, form)
+        return form
+    shape = tuple(policy.input_shape or ())
+    if labels_as != "classification":
+        return Form(shape, labels_as, (), policy.targets or 1, policy.vocabulary)
+    if policy.classes is None:
+        raise InputError(
+            "The policy has no classes, and lists a task that classifies. Set classes, or list "
+            "other tasks. A task of your own says how it reads labels in labels_as."
+        )
+    return Form(shape, labels_as, tuple(map(str, range(policy.classes))), 1, policy.vocabulary)
+
+
+def checked_examples(policy: Policy, form: Form) -> Examples:
+    """All of a node's data, or an error that names its first fault. For its operator's eyes."""
+    path = Path(policy.data or "")
+    if form.table is None:
+        return without_faults(path, _read(policy, form, rows_apart=False)[0], form)
+    table = _table(policy, form, rows_apart=False)
+    if len(lines := table.rows[table.unusable]):
+        raise InputError(
+            f"{path}: row {lines[0]} is unusable, as {len(lines):,} in all are. Each needs a label "
+            "that the schema lists, a number or nothing where the schema has a range, and a cell "
+            f"for each column, in UTF-8, on one line within the limit of "
+            f"{LIMITS['bytes in one line']:,} bytes. Correct them, or delete them. If numbers have "
+            'decimal commas, set decimal = "comma" in the policy.'
+        )
+    return _examples_in(table)
+
+
+def private_examples(policy: Policy, form: Form) -> Examples:
+    """What a node trains on. It never raises, because the server would see that it had."""
+    try:
+        examples, bad = _read(policy, form, rows_apart=policy.protects_examples)
+    except Exception as error:
+        _log.error("The node has no examples to train on. %s", cause_of(error))
+        return form.stand_ins()[:0]
+    if bad.any():
+        _log.warning("%d rows of %s are unusable, and add nothing.", bad.sum(), policy.data)
+        if not policy.protects_examples:
+            return typed(examples[~bad], form)
+        # The count is public, so the rows stay. Clipping turns a NaN gradient into zero.
+        examples.inputs[bad] = 0 if form.vocabulary else torch.nan
+        examples.targets[bad] = (_IGNORED if form.vocabulary else 0) if form.classes else torch.nan
+    return typed(examples, form)
+
+
+def _read(policy: Policy, form: Form, *, rows_apart: bool) -> tuple[Examples, Tensor]:
+    """Every row, and which are unusable."""
+    if form.table is not None:
+        table = _table(policy, form, rows_apart=rows_apart)
+        return _examples_in(table), torch.from_numpy(table.unusable)
+    path = Path(policy.data or "")
+    examples = fitted(path, *read_arrays(path, rows_apart=rows_apart), form)
+    return examples, unusable(examples, form)
+
+
+def _table(policy: Policy, form: Form, *, rows_apart: bool) -> LenientTable:
+    assert form.table is not None
+    path, header = Path(policy.data or ""), policy.header is not False
+    return read_leniently(
+        path, form.table, header=header, decimal=policy.decimal, rows_apart=rows_apart
+    )
+
+
+def _examples_in(table: LenientTable) -> Examples:
+    return Examples(torch.from_numpy(table.inputs), torch.from_numpy(table.targets))
+
+
+def _check_rows_stay_apart(policy: Policy, form: Form) -> None:
+    assert form.table is not None
+    suffix = format_suffix(Path(policy.data or ""))
+    lists = suffix in PARQUET_SUFFIXES and names_lists(form.table)
+    if policy.protects_examples and (lists or suffix in _READ_AS_A_WHOLE):
+        raise InputError(
+            f"One row of {policy.data} could change how the others are read, which dp_sgd does "
+            "not allow. Save it as CSV or JSON Lines."
+        )

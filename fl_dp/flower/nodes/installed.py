@@ -1,0 +1,84 @@
+"""The models, tasks and algorithms that a policy lists. A server only chooses among them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from fl_dp.base.config.schema import Config
+from fl_dp.base.errors import InputError, cause_of
+from fl_dp.flower.nodes.examples import Form, labels_as, node_form, tried_network
+from fl_dp.flower.nodes.policy import TARGET, Entry, OperatorsFault, Policy, name_of
+from fl_dp.training.algorithms.base import Algorithm
+from fl_dp.training.algorithms.builtin import reply_layout, requested_algorithm
+from fl_dp.training.network import Network, choose_device
+from fl_dp.training.tasks.choice import requested_task
+
+
+def with_listed_work(config: Config, policy: Policy) -> Config:
+    """`config` with the policy's own entries in place of the server's, which go no further."""
+    return replace(
+        config,
+        model=_listed("model", config.model, policy.models),
+        task=_listed("task", config.task or {"name": "classification"}, policy.tasks),
+        # Plain training needs no entry: what a server does with the replies, no node can limit.
+        algorithm=config.algorithm and _listed("algorithm", config.algorithm, policy.algorithms),
+    )
+
+
+def built_work(config: Config, policy: Policy) -> tuple[Form, Network, Algorithm]:
+    """For a `config` from `with_listed_work`. It reads no example."""
+    with operators_own(policy):
+        choose_device(config.device)
+        task = requested_task(config, None, None)
+        form = node_form(policy, labels_as(task))
+    if not any(TARGET in settings for settings in (config.model, config.task, config.algorithm)):
+        return form, tried_network(config, form, task)[0], requested_algorithm(config)
+    with operators_own(policy):
+        network, algorithm = tried_network(config, form, task)[0], requested_algorithm(config)
+        reply_layout(algorithm, network.layout)
+    return form, network, algorithm
+
+
+def form_for(task: Entry, policy: Policy) -> Form:
+    with operators_own(policy):
+        built = requested_task(Config(task=settings_of(task)), None, None)
+        return node_form(policy, labels_as(built))
+
+
+def settings_of(entry: Entry) -> dict[str, Any]:
+    return {"name": entry} if isinstance(entry, str) else dict(entry)
+
+
+@contextmanager
+def operators_own(policy: Policy) -> Iterator[None]:
+    """In the policy's folder, where a `_target_` is also looked for and relative paths start."""
+    try:
+        with chdir(policy.folder):
+            yield
+    except (Exception, SystemExit) as error:
+        raise OperatorsFault(cause_of(error)) from error
+
+
+def _listed(group: str, asked: Mapping[str, Any], entries: list[Entry]) -> dict[str, Any]:
+    listed = [settings_of(entry) for entry in entries]
+    for settings in listed:
+        if settings == asked:
+            return settings
+    allowed = ", ".join(dict.fromkeys(map(name_of, entries))) or "nothing"
+    if TARGET not in asked:
+        raise InputError(
+            f"{group}={asked.get('name')} is against the policy, which allows {allowed}."
+        )
+    for settings in (s for s in listed if TARGET in s and s[TARGET] == asked[TARGET]):
+        # Not their values, which may be paths.
+        keys = {*settings, *asked}
+        others = sorted(k for k in keys if settings.get(k, ...) != asked.get(k, ...))
+        raise InputError(
+            f"{group}._target_={asked[TARGET]} has other arguments than in the policy: "
+            f"{', '.join(others)}. Ask the node's operator for theirs."
+        )
+    raise InputError(
+        f"{group}._target_={asked[TARGET]} is against the policy, which allows {allowed}. A node "
+        "imports no code but what its operator has listed."
+    )

@@ -1,0 +1,199 @@
+"""What a server and its nodes send each other. None of it is trusted to be well formed.
+
+A node gives no bytes of a server's to `torch.load`, which unzips and unpickles.
+"""
+
+import io
+import json
+import math
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from flwr.app import Message
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fl_dp.base.errors import InputError
+from fl_dp.federation.flower_api import parameters_to_ndarrays, recorddict_to_fitres
+from fl_dp.federation.protocol import (
+    NO_EXAMPLES,
+    SPENT_FOR_GOOD,
+    SPENT_FOR_NOW,
+    WITHIN_BOUND,
+    Reply,
+)
+from fl_dp.federation.secure_sum import DECLINES
+from fl_dp.flower.nodes.terms import EXAMPLES
+from fl_dp.training.algorithms.base import packed, unpacked
+from fl_dp.training.layout import Arrays, Layout
+from fl_dp.training.network import Network
+from fl_dp.training.resident import digest_of
+
+# How far a node's clock may run ahead of the server's without shortening a message's life.
+CLOCK_SKEW_SECONDS = 30
+
+
+def expire_after(message: Message, seconds: float) -> None:
+    message.metadata.created_at = time.time()
+    message.metadata.ttl = min(seconds, message.metadata.ttl)
+
+
+def has_expired(message: Message) -> bool:
+    """The SuperLink holds back what has expired, but a node may stall after it has a message."""
+    return (
+        not time.time() <= message.metadata.created_at + message.metadata.ttl + CLOCK_SKEW_SECONDS
+    )
+
+
+def expire_with(reply: Message, request: Message) -> None:
+    """Flower dates a reply by the node's clock, and drops a paid one if that clock is fast."""
+    reply.metadata.created_at = request.metadata.created_at
+    reply.metadata.ttl = request.metadata.ttl
+
+
+_TYPES = {
+    str(dtype): dtype
+    for dtype in (
+        *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
+        *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+    )
+}
+_SEQUENCES = {"list": list, "tuple": tuple}
+
+
+def for_nodes(state: bytes) -> bytes:
+    """From the bytes of `packed`."""
+    values = io.BytesIO()
+
+    def described(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            values.write(part.to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            return [str(part.dtype), *part.shape]
+        if isinstance(part, dict):
+            return ["dict", *map(described, part.items())]
+        if isinstance(part, list | tuple):
+            return [type(part).__name__, *map(described, part)]
+        return part
+
+    return json.dumps(described(unpacked(state))).encode() + b"\n" + values.getvalue()
+
+
+def from_server(sent: bytes) -> bytes:
+    """To the bytes of `packed`. No tensor is larger than the values that were sent for it."""
+    header, _, rest = sent.partition(b"\n")
+    values = io.BytesIO(rest)
+
+    def built(part: Any) -> Any:
+        if not isinstance(part, list):
+            return part
+        kind, *items = part
+        if kind == "dict":
+            return dict(map(built, items))
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](map(built, items))
+        if not all(type(side) is int and side >= 0 for side in items):
+            raise ValueError
+        dtype = _TYPES[kind]
+        raw = bytearray(values.read(min(math.prod(items) * dtype.itemsize, len(rest))))
+        flat = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
+        return flat.view(items)
+
+    try:
+        state = built(json.loads(header))
+        if isinstance(state, dict) and not values.read(1):
+            return packed(state)
+    except Exception:
+        pass
+    raise InputError("The algorithm's state is not as fl-dp writes it. Use one version of fl-dp.")
+
+
+# In a query, their digest, and in its answer whether the node has them. In a request's config, the
+# digest stands for the tensors.
+FROZEN = "frozen"
+
+
+def frozen_digest(layout: Layout, arrays: Arrays) -> str:
+    released = {entry for slot in layout.slots for entry in slot.entries}
+    return digest_of(*(torch.from_numpy(a) for n, a in enumerate(arrays) if n not in released))
+
+
+def has_frozen_part(network: Network, digest: object) -> bool:
+    return digest == frozen_digest(network.layout, network.initial)
+
+
+def with_own_frozen_part(network: Network, released: Arrays, digest: object) -> Arrays:
+    if not has_frozen_part(network, digest):
+        raise InputError("The model's frozen tensors are not those that this node builds.")
+    return network.layout.with_values(network.initial, network.layout.released().flatten(released))
+
+
+NOT_READY, EXPIRED = "not_ready", "expired"
+
+# The refusals that are about the node's state. Any other is about the run, and is its own text.
+STATES = {
+    NOT_READY: "Its policy, ledger or code cannot be used. The cause is in the node's log.",
+    EXPIRED: "The message had expired by the node's clock. Check it, or raise reply-timeout.",
+    SPENT_FOR_GOOD: "Its budget is spent.",
+    SPENT_FOR_NOW: "Its budget for this epoch is spent.",
+    NO_EXAMPLES: "It has no examples.",
+}
+_LONGEST_REASON = 300
+
+
+def explained(reason: str | None) -> str:
+    """A reason as one line that cannot drive a terminal."""
+    text = STATES.get(reason or "", reason or "No reason was given.")[:_LONGEST_REASON]
+    return text if text.isprintable() else ascii(text)
+
+
+def exchange(grid: Grid, messages: Iterable[Message], timeout: float) -> dict[int, Message | None]:
+    """Each node's reply, or None if none came in time."""
+    asked = list(messages)
+    for message in asked:
+        expire_after(message, timeout)
+    return by_node(asked, grid.send_and_receive(asked, timeout=timeout) if asked else ())
+
+
+def by_node(asked: list[Message], replies: Iterable[Message]) -> dict[int, Message | None]:
+    """In the order asked. A node's first reply counts, and that of a stranger does not."""
+    found: dict[int, Message | None] = {sent.metadata.dst_node_id: None for sent in asked}
+    addressees = {sent.metadata.message_id: sent.metadata.dst_node_id for sent in asked}
+    for reply in replies:
+        node: int | None = reply.metadata.src_node_id
+        if node not in found:
+            # The SuperLink replies in its own name for a node that is gone.
+            node = addressees.get(reply.metadata.reply_to_message_id) if reply.has_error() else None
+        if node is not None and found[node] is None:
+            found[node] = reply
+    return found
+
+
+def refusal_in(reply: Message | None) -> str | None:
+    """The reason, if the node says that it released nothing."""
+    if reply is not None and reply.has_error() and reply.error.code == DECLINES:
+        return reply.error.reason or ""
+    return None
+
+
+def release_in(reply: Message, sent: Arrays, layout: Layout) -> Reply:
+    """A malformed release has no arrays, which the strategy counts and leaves out."""
+    try:
+        result = recorddict_to_fitres(reply.content, keep_input=False)
+        arrays = parameters_to_ndarrays(result.parameters)
+        # A node sends only the released tensors; one of version 0.1 sends all.
+        if len(arrays) < len(sent) and layout.released().fits(arrays):
+            arrays = layout.with_values(sent, layout.released().flatten(arrays))
+        if [array.dtype for array in arrays] == [array.dtype for array in sent]:
+            return Reply(arrays, 1, {WITHIN_BOUND: result.metrics.get(WITHIN_BOUND) is True})
+    except Exception:
+        pass
+    return Reply([], 1, {})
+
+
+def size_in(reply: Message) -> int | None:
+    """The node's number of examples, or None if it gave none that makes sense."""
+    record = reply.content.config_records.get(EXAMPLES)
+    size = record.get(EXAMPLES) if record else None
+    return size if type(size) is int and 0 <= size < 2**31 else None

@@ -1,0 +1,309 @@
+"""What a real SuperNode does with a message.
+
+A refusal follows from the message, the policy and the ledger. Any other error stays in the log.
+"""
+
+import fcntl
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from time import time
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
+
+from fl_dp.base.atomic import expanded, remove_drafts, replacing
+from fl_dp.base.errors import InputError, cause_of
+from fl_dp.data.examples import Examples
+from fl_dp.federation.flower_api import (
+    RECORD_KEY_CONFIGS,
+    Code,
+    FitRes,
+    Status,
+    fitres_to_recorddict,
+    ndarrays_to_parameters,
+    parameters_to_ndarrays,
+    recorddict_to_fitins,
+)
+from fl_dp.federation.protocol import DECLINED, Reply, Request
+from fl_dp.federation.release import Account, contained
+from fl_dp.federation.secure_sum import (
+    DECLINES,
+    FAILED,
+    Masking,
+    NoShare,
+    check_message_type,
+    masked_reply,
+    share_records,
+)
+from fl_dp.flower.nodes.client import NodeClient
+from fl_dp.flower.nodes.examples import DeployedRecipe, private_examples
+from fl_dp.flower.nodes.installed import form_for
+from fl_dp.flower.nodes.messages import (
+    EXPIRED,
+    FROZEN,
+    NOT_READY,
+    expire_with,
+    explained,
+    from_server,
+    has_expired,
+    has_frozen_part,
+    with_own_frozen_part,
+)
+from fl_dp.flower.nodes.policy import TARGET, OperatorsFault, Policy, check_names_data, read_policy
+from fl_dp.flower.nodes.terms import (
+    EXAMPLES,
+    TERMS,
+    accepted_recipe,
+    check_allows_masking,
+    check_allows_public_size,
+    check_stays_in_range,
+)
+from fl_dp.privacy.ledger.releases import Budget, ReleaseLedger
+from fl_dp.privacy.ledger.store import key_file
+from fl_dp.training.algorithms.base import trains_plainly
+from fl_dp.training.layout import Arrays
+
+_log = logging.getLogger(__name__)
+
+
+def guarded(serve: Callable[[], Message], message: Message, context: Context) -> Message:
+    """The reply of `serve`, or its refusal. The text of any other error stays in the log."""
+    try:
+        reply = serve()
+    except NoShare as refusal:
+        _log.warning("Declined run %d: %s", context.run_id, explained(refusal.error.reason))
+        reply = Message(refusal.error, reply_to=message)
+    except Exception:
+        _log.exception("Failed in run %d.", context.run_id)
+        reply = Message(Error(FAILED, "The cause is in the node's log."), reply_to=message)
+    expire_with(reply, message)
+    return reply
+
+
+@contextmanager
+def public_checks() -> Iterator[None]:
+    """Around steps that see nothing private, so the server may hear why one failed."""
+    try:
+        yield
+    except OperatorsFault as fault:
+        _log.exception("What the policy lists cannot be used.")
+        raise NoShare(DECLINES, NOT_READY) from fault
+    except Exception as error:
+        raise NoShare(DECLINES, cause_of(error)) from error
+
+
+@contextmanager
+def operators_files() -> Iterator[None]:
+    """Around the policy and the ledger, whose paths and faults stay on the node."""
+    try:
+        yield
+    except InputError as error:
+        _log.error("%s", error)
+        raise NoShare(DECLINES, NOT_READY) from error
+
+
+def policy_of(context: Context) -> Policy | None:
+    if "policy" not in context.node_config:
+        return None
+    with operators_files():
+        return read_policy(expanded(str(context.node_config["policy"])))
+
+
+def ledger_of(policy: Policy) -> ReleaseLedger:
+    budget = Budget(policy.max_epsilon, policy.max_releases, policy.delta)
+    with operators_files():
+        return ReleaseLedger.open(Path(policy.ledger), budget)
+
+
+FORMAT = 1
+_HEADER = f"fl-dp state, format {FORMAT}\n".encode()
+# A node is not told when a run has ended for good.
+RUNS_KEPT = 8
+
+
+@dataclass(frozen=True)
+class KeptState:
+    """A fault in reading or writing may follow from the data, so it is only logged."""
+
+    path: Path
+
+    @classmethod
+    def of(cls, ledger: Path, run: str, terms: str) -> "KeptState":
+        """A server names its runs as it likes, so the terms are part of the name.
+
+        State made from raw gradients then never reaches `dp_sgd`, which clips no update.
+        """
+        name = hashlib.sha256(json.dumps([run, terms]).encode()).hexdigest()
+        return cls(ledger.with_name(f"{ledger.name}.state") / name)
+
+    def read(self) -> bytes:
+        try:
+            stored = self.path.read_bytes()
+        except FileNotFoundError:
+            return b""
+        except (OSError, MemoryError) as error:
+            _log.error("The algorithm starts without its state: %s", error)
+            return b""
+        if not stored.startswith(_HEADER):
+            _log.error("%s is not of format %d, so the algorithm starts anew.", self.path, FORMAT)
+            return b""
+        return stored.removeprefix(_HEADER)
+
+    def write(self, state: bytes) -> None:
+        with contained("The algorithm's state was not saved."):
+            self.path.parent.mkdir(mode=0o700, exist_ok=True)
+            remove_drafts(self.path)
+            with replacing(self.path) as file:
+                file.write(_HEADER + state)
+            others = [path for path in self.path.parent.glob("[0-9a-f]" * 64) if path != self.path]
+            others.sort(key=lambda path: path.stat().st_mtime_ns, reverse=True)
+            for path in others[RUNS_KEPT - 1 :]:
+                path.unlink()
+
+
+@contextmanager
+def one_release_at_a_time(ledger: Path) -> Iterator[None]:
+    """Of two answers that race on one request, only one is charged, and both would leave state."""
+    with key_file(ledger).open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+_ExamplesOrReader = Examples | Callable[[], Examples]
+
+
+@dataclass(frozen=True)
+class _Asked:
+    """A request that has passed every check which needs no data."""
+
+    recipe: DeployedRecipe
+    # The whole model.
+    arrays: Arrays
+    request: Request
+    terms: str
+    # The number of examples that the server accounts by.
+    examples: object
+
+
+def answer(message: Message, context: Context) -> Message:
+    return guarded(lambda: _served(message, context), message, context)
+
+
+def _served(message: Message, context: Context) -> Message:
+    with public_checks():
+        check_message_type(message, MessageType.TRAIN, MessageType.QUERY)
+    # Not after training as well: how long that takes depends on the data.
+    if has_expired(message):
+        raise NoShare(DECLINES, EXPIRED)
+    with operators_files():
+        policy = _policy(context)
+    if message.metadata.message_type == MessageType.QUERY:
+        facts = _frozen_part(message, policy) if FROZEN in message.content else _size(policy)
+        return Message(facts, reply_to=message)
+    if RECORD_KEY_CONFIGS not in message.content:
+        return Message(_train(message, context, policy, None), reply_to=message)
+    with public_checks():
+        check_allows_masking(policy)
+    return masked_reply(message, context, lambda masking: _train(message, context, policy, masking))
+
+
+def _train(
+    message: Message, context: Context, policy: Policy, masking: Masking | None
+) -> RecordDict:
+    """`masking` is that of the SecAgg+ round that will mask the reply, if one will."""
+    with public_checks():
+        asked = _accepted(message, policy, masking)
+    recipe = asked.recipe
+    reply = _paid_reply(asked, _examples(asked, policy), context.node_id, policy)
+    if DECLINED in reply.metrics:
+        raise NoShare(DECLINES, str(reply.metrics[DECLINED]))
+    if masking is not None:
+        start = recipe.reply_layout.released_of(recipe.unchanged_reply(asked.arrays))
+        return share_records(recipe.plan, recipe.reply_layout.released(), start, reply)
+    parameters = ndarrays_to_parameters(reply.arrays)
+    result = FitRes(Status(Code.OK, ""), parameters, reply.weight, reply.metrics)
+    return fitres_to_recorddict(result, keep_input=False)
+
+
+def _examples(asked: _Asked, policy: Policy) -> _ExamplesOrReader:
+    """Unless their number is public, they are read only once the standby reply is made."""
+    read = partial(private_examples, policy, asked.recipe.form)
+    if not asked.recipe.plan.mechanism.sizes_are_public:
+        return read
+    if asked.examples != len(examples := read()):
+        raise NoShare(DECLINES, "It does not hold the number of examples that the run accounts by.")
+    return examples
+
+
+def _paid_reply(asked: _Asked, examples: _ExamplesOrReader, node: int, policy: Policy) -> Reply:
+    path, ledger = Path(policy.ledger), ledger_of(policy)
+    kept = KeptState.of(path, asked.request.run, asked.terms)
+    with ledger, one_release_at_a_time(path):
+        account, before = Account(ledger, epoch=policy.epoch(time())), kept.read()
+        client = NodeClient(asked.recipe, examples, node, account, before)
+        reply = client.answer(asked.arrays, asked.request)
+        # Only once it is paid for: under dp_sgd it holds noised gradients.
+        if client.state != before and DECLINED not in reply.metrics:
+            kept.write(client.state)
+    return reply
+
+
+def _accepted(message: Message, policy: Policy, masking: Masking | None) -> _Asked:
+    asked = recorddict_to_fitins(message.content, keep_input=True)
+    config, arrays = dict(asked.config), parameters_to_ndarrays(asked.parameters)
+    recipe = accepted_recipe(config.get(TERMS), policy)
+    plan, network, layout = recipe.plan, recipe.network, recipe.network.layout
+    wanted = layout.released_of(network.initial) if FROZEN in config else network.initial
+    if [(a.shape, a.dtype) for a in arrays] != [(a.shape, a.dtype) for a in wanted]:
+        model, form = recipe.config.model, recipe.form
+        labels = f"classes={len(form.classes)}" if form.classes else f"targets={form.targets}"
+        raise InputError(
+            "The weights do not have the shapes and types of "
+            f"model={model.get(TARGET) or model['name']} for "
+            f"input_shape={list(form.input_shape)} and {labels}."
+        )
+    if FROZEN in config:
+        arrays = with_own_frozen_part(network, arrays, config[FROZEN])
+    # A frozen mask may well hold infinities.
+    if not all(np.isfinite(array).all() for array in layout.released_of(arrays)):
+        raise InputError("The weights are not finite.")
+    request = Request.from_config(config)
+    if request.plan != plan.digest:
+        raise InputError("The server planned another release than its terms describe.")
+    if request.state and not trains_plainly(recipe.algorithm):
+        request = replace(request, state=from_server(request.state))
+    if plan.trust.needs_secure_sum != (masking is not None):
+        raise InputError("SecAgg+ and dp.trust=distributed go together, and only one was asked.")
+    if masking is not None:
+        masking.check_carries(plan, layout, arrays)
+        check_stays_in_range(plan, layout.released_of(arrays))
+    return _Asked(recipe, arrays, request, str(config[TERMS]), config.get(EXAMPLES))
+
+
+def _size(policy: Policy) -> RecordDict:
+    """Only `dp_sgd` treats the number of examples as public."""
+    with public_checks():
+        check_allows_public_size(policy)
+        # The number is the same for every task.
+        form = form_for(policy.tasks[0], policy)
+    return RecordDict({EXAMPLES: ConfigRecord({EXAMPLES: len(private_examples(policy, form))})})
+
+
+def _frozen_part(message: Message, policy: Policy) -> RecordDict:
+    with public_checks():
+        query = message.content.config_records[FROZEN]
+        network = accepted_recipe(query[TERMS], policy).network
+        return RecordDict({FROZEN: ConfigRecord({FROZEN: has_frozen_part(network, query[FROZEN])})})
+
+
+def _policy(context: Context) -> Policy:
+    if (policy := policy_of(context)) is None:
+        raise InputError("This SuperNode has no policy. Add --node-config 'policy=\"PATH\"'.")
+    check_names_data(policy)
+    return policy

@@ -1,0 +1,107 @@
+"""What `fl-dp policy` checks before a node serves: its ledger, and that all it lists trains."""
+
+import os
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from fl_dp.base.config.schema import ClientsConfig, Config, DpConfig, TrainConfig
+from fl_dp.base.errors import InputError, cause_of
+from fl_dp.federation.client import Client
+from fl_dp.federation.protocol import Request
+from fl_dp.flower.nodes.examples import checked_examples
+from fl_dp.flower.nodes.installed import form_for, settings_of
+from fl_dp.flower.nodes.policy import Entry, OperatorsFault, Policy, name_of
+from fl_dp.flower.nodes.terms import node_recipe
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.ledger.releases import KIND
+from fl_dp.privacy.ledger.store import State, Store, key_file, read_key
+
+
+def inspect_ledger(policy: Policy) -> State | None:
+    """The verified state, or None before first use. Raises for one that the node would refuse."""
+    path = Path(policy.ledger)
+    key = key_file(path)
+    # In this order: a node that is starting makes the ledger first.
+    has_key, has_ledger = os.path.lexists(key), os.path.lexists(path)
+    if not has_ledger and not has_key:
+        return None
+    if not has_ledger:
+        raise InputError(
+            f"The ledger {path} is missing, but its key {key} is there. "
+            "Put the ledger back: a new one would forget what was spent."
+        )
+    state = Store.inspect(path, read_key(path) if has_key else None)
+    if state.kind != KIND:
+        raise InputError(
+            f"The ledger {path} counts {state.kind}, not {KIND}. Give each ledger its own path."
+        )
+    if not has_key:
+        raise InputError(
+            f"The key {key} of the ledger {path} is missing. "
+            "Put it back: the ledger cannot be verified without it."
+        )
+    unit = "example" if policy.protects_examples else "client"
+    if (counted := state.account["unit"]) not in (None, unit):
+        raise InputError(
+            f"The ledger {path} counts ε for one {counted}, and the policy's mechanisms protect "
+            f"one {unit}. Allow the earlier mechanisms, or give these a ledger of their own."
+        )
+    return state
+
+
+def rehearse(policy: Policy) -> int:
+    """Returns the number of examples. Nothing is charged, since nothing that it trains is kept.
+
+    A model need not suit every task, so each entry must train with one partner at least. Built-in
+    models need not: all are listed by default, and `cnn` suits images alone.
+    """
+    try:
+        forms = {form.labels_as: form for form in (form_for(t, policy) for t in policy.tasks)}
+    except OperatorsFault as fault:
+        raise InputError(str(fault)) from None
+    counts = [len(checked_examples(policy, form)) for form in forms.values()]
+    pairs = list(product(policy.models, policy.tasks))
+    for model in (entry for entry in policy.models if not isinstance(entry, str)):
+        _train_with_any(policy, [(model, task, "fedavg") for task in policy.tasks])
+    for task in policy.tasks:
+        _train_with_any(policy, [(model, task, "fedavg") for model in policy.models])
+    for algorithm in policy.algorithms:
+        _train_with_any(policy, [(*pair, algorithm) for pair in pairs])
+    return counts[0]
+
+
+def _train_with_any(policy: Policy, choices: list[tuple[Entry, Entry, Entry]]) -> None:
+    faults = []
+    for choice in choices:
+        try:
+            return _train(policy, *map(settings_of, choice))
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, OperatorsFault) else cause_of(error)
+            model, task, algorithm = map(name_of, choice)
+            faults.append(f"With model {model}, task {task} and algorithm {algorithm}: {cause}")
+    raise InputError(faults[0] if faults else "The policy lists no model. Add one.")
+
+
+def _train(
+    policy: Policy, model: dict[str, Any], task: dict[str, Any], algorithm: dict[str, Any]
+) -> None:
+    noise, mechanism = policy.min_noise, next(iter(policy.mechanisms), DpConfig.mechanism)
+    config = Config(
+        model=model,
+        task=task,
+        algorithm=algorithm,
+        clients=ClientsConfig(count=1),
+        # Small steps, so that what is not finite is the code's doing.
+        train=TrainConfig(lr=1e-6),
+        dp=DpConfig(mechanism, noise_multiplier=noise, laplace_scale=noise),
+    )
+    recipe = node_recipe(config, policy)
+    seen = Diagnostics()
+    client = Client(recipe, checked_examples(policy, recipe.form), 0, diagnostics=seen)
+    client.answer(recipe.network.initial, Request(1))
+    if seen.example_error or seen.non_finite:
+        raise InputError(
+            f"{seen.example_error or 'Training gave NaN or infinity'}. A node would count that as "
+            "zero, and tell no one. Correct the code or the data."
+        )

@@ -1,0 +1,198 @@
+"""A node's policy: the file in which its operator says what it holds and what it allows."""
+
+import os
+import re
+import tomllib
+from dataclasses import dataclass, field, fields, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from fl_dp.base.config.schema import (
+    Count,
+    DataConfig,
+    Mechanism,
+    Names,
+    Positive,
+    Probability,
+    Section,
+    Trust,
+    validated,
+)
+from fl_dp.base.errors import InputError
+from fl_dp.data.limits import check_depth, check_nesting, check_settings_size, naming_depth
+from fl_dp.privacy.choices import MECHANISMS
+
+FORMAT = 1
+TARGET = "_target_"
+_TABLE_KEYS = ("label", "header", "decimal")
+_ARRAY_KEYS = ("input_shape", "classes", "targets", "vocabulary")
+_KEY_PART = r"""\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*')[ \t]*"""
+FORM_KEYS = ("schema", *_TABLE_KEYS, *_ARRAY_KEYS)
+
+# A built-in one by its name, or the operator's own as a `_target_` and its arguments.
+Entry = str | dict[str, Any]
+
+
+class OperatorsFault(Exception):
+    """Of the operator's own code or files. Its text may hold paths, and stays on the node."""
+
+
+def _entry(*built_in: str) -> BeforeValidator:
+    def checked(entry: Any) -> Any:
+        target = entry.get(TARGET) if isinstance(entry, dict) else None
+        is_name = isinstance(target, str) and all(map(str.isidentifier, target.split(".")))
+        if not is_name and entry not in built_in:
+            raise ValueError(
+                f"It must be one of {', '.join(built_in)}, or your own as in "
+                f'{{{TARGET} = "my_file.MyClass", argument = 1}}'
+            )
+        return entry
+
+    return BeforeValidator(checked)
+
+
+def name_of(entry: Entry) -> str:
+    return entry if isinstance(entry, str) else str(entry[TARGET])
+
+
+ModelEntry = Annotated[Entry, _entry("linear", "mlp", "cnn")]
+TaskEntry = Annotated[Entry, _entry("classification", "regression", "multilabel")]
+AlgorithmEntry = Annotated[Entry, _entry("fedavg", "scaffold", "median", "trimmed_mean")]
+FileName = Annotated[str, Field(min_length=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy(Section):
+    """Whatever a server can learn from a refusal follows from this file, and not from the data."""
+
+    # A node that runs its user's own Flower app reads its data itself, and names none.
+    data: FileName | None = None
+    # For a table.
+    schema: FileName | None = None
+    label: Names | None = None
+    header: bool | None = None
+    decimal: Literal["point", "comma"] | None = None
+    # For arrays.
+    input_shape: Annotated[list[Count], Field(min_length=1)] | None = None
+    classes: Annotated[Count, Field(ge=2)] | None = None
+    targets: Count | None = None
+    vocabulary: Annotated[Count, Field(ge=2)] | None = None
+    ledger: FileName
+    max_epsilon: Positive
+    delta: Probability
+    min_noise: Positive
+    max_releases: Count | None = None
+    epoch_hours: Count | None = None
+    trust: list[Trust] = field(default_factory=lambda: ["local"])
+    mechanisms: list[Mechanism] = field(default_factory=lambda: ["update_gaussian"])
+    models: list[ModelEntry] = field(default_factory=lambda: ["linear", "mlp", "cnn"])
+    tasks: Annotated[list[TaskEntry], Field(min_length=1)] = field(
+        default_factory=lambda: ["classification"]
+    )
+    algorithms: list[AlgorithmEntry] = field(default_factory=list)
+    max_min_replies: Annotated[Count, Field(ge=2)] | None = None
+    # On a GPU one example's fault cannot be contained, and costs the whole round.
+    device: Literal["cpu", "cuda"] = "cpu"
+    # Where the file is. It is no key.
+    folder: str = field(default=".", compare=False)
+
+    @property
+    def labels(self) -> list[str]:
+        return DataConfig(label=self.label).labels
+
+    @property
+    def protects_examples(self) -> bool:
+        """Whether its unit is one example, and not the whole node."""
+        return any(MECHANISMS[name].clips_examples for name in self.mechanisms)
+
+    def epoch(self, now: float) -> str | None:
+        """The ledger epoch at a Unix time, as its start and length. None is one that never ends."""
+        if self.epoch_hours is None:
+            return None
+        start = datetime.fromtimestamp(now - now % (3600 * self.epoch_hours), UTC)
+        return f"{start:%Y-%m-%dT%H:%MZ}/PT{self.epoch_hours}H"
+
+
+def read_policy(path: Path) -> Policy:
+    """The policy, with its paths taken from the file's own folder."""
+    try:
+        policy = _checked(_values(path))
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the policy {path}: {error.strerror}. Check the path."
+        ) from None
+    except InputError as error:
+        raise InputError(f"The policy {path}: {error}") from None
+    except ValueError as error:
+        raise InputError(f"The policy {path} is not TOML in UTF-8: {error}. Correct it.") from None
+    folder = path.absolute().parent
+    named = {key: getattr(policy, key) for key in ("data", "schema", "ledger")}
+    paths: dict[str, Any] = {
+        key: str(folder / os.path.expanduser(name)) for key, name in named.items() if name
+    }
+    for key in ("data", "schema"):
+        if key in paths and not os.path.isfile(paths[key]):
+            raise InputError(
+                f"The policy {path}: there is no file {paths[key]}. Check the key {key}."
+            )
+    return replace(policy, **paths, folder=str(folder))
+
+
+def check_names_data(policy: Policy) -> None:
+    """What fl-dp's own node needs, beside the limits."""
+    if policy.data is None:
+        raise InputError(
+            "The policy has no data, so it serves only a Flower app of your own with PrivacyMod. "
+            "For fl-dp's own node, name a file in the key data."
+        )
+    if policy.schema is None and policy.input_shape is None:
+        raise InputError(
+            "The policy does not say what its data holds. For a table set schema and label, and "
+            "for an .npz file input_shape and classes."
+        )
+
+
+def _values(path: Path) -> dict[str, Any]:
+    check_settings_size("it", path.stat().st_size)
+    text = path.read_text(encoding="utf-8-sig")
+    # The parser's memory grows with the square of a key's parts.
+    for dotted in re.finditer(f"(?:{_KEY_PART})++", text):
+        check_depth("it", len(re.findall(_KEY_PART, dotted[0])))
+    with naming_depth("it"):
+        values = tomllib.loads(text)
+    check_nesting("it", values)
+    return values
+
+
+def _checked(values: dict[str, object]) -> Policy:
+    found = values.pop("format", None)
+    if found is None:
+        raise InputError(f"format is missing. Begin the file with format = {FORMAT}.")
+    if type(found) is not int or found != FORMAT:
+        raise InputError(
+            f"format={found!r} is unknown: this fl-dp reads format = {FORMAT}, without quotes. "
+            "A later format needs a later fl-dp."
+        )
+    keys = [known.name for known in fields(Policy) if known.compare]
+    for key in sorted(values.keys() - keys):
+        raise InputError(f"{key!r} is not a policy key. Use those of {', '.join(keys)}.")
+    policy = validated(Policy, values)
+    if not all(MECHANISMS[name].private for name in policy.mechanisms):
+        raise InputError("mechanisms has 'none', which no budget can pay for. Remove it.")
+    if len({MECHANISMS[name].unit for name in policy.mechanisms}) > 1:
+        raise InputError(
+            "mechanisms has dp_sgd, which protects one example and reveals their number, beside "
+            "others that protect the whole node. Allow one kind."
+        )
+    for key in (key for key in _TABLE_KEYS if key in values and policy.schema is None):
+        raise InputError(f"{key} is for a table, which needs a schema. Set that, or drop {key}.")
+    for key in (key for key in _ARRAY_KEYS if key in values and policy.schema is not None):
+        raise InputError(f"{key} is for an .npz file, and the schema describes a table. Drop it.")
+    if policy.classes and (policy.targets or 1) > 1:
+        raise InputError("classes is for one label an example, and targets for several. Drop one.")
+    if policy.epoch_hours is not None and policy.max_releases is None:
+        raise InputError("epoch_hours only says when max_releases renews. Set that, or drop it.")
+    return policy

@@ -1,0 +1,355 @@
+"""A deployed run, as the server conducts it. It holds the model and held-out data, and no more."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fl_dp.base.atomic import expanded
+from fl_dp.base.config.requested import Asked
+from fl_dp.base.config.schema import BudgetConfig, Config, DataConfig
+from fl_dp.base.errors import InputError, NotTheSameRun, RunError
+from fl_dp.base.notes import Note
+from fl_dp.data.choice import load_data
+from fl_dp.data.examples import Data, Examples, Partition
+from fl_dp.data.limits import check_limit
+from fl_dp.data.splits import rows_by_name
+from fl_dp.data.tables.encoding import TableEncoding, publicly_scaled
+from fl_dp.data.tables.files import is_table
+from fl_dp.data.tables.loading import read_tables
+from fl_dp.experiments.loop import Run
+from fl_dp.experiments.preparation import Setup, check_score_names
+from fl_dp.federation.secure_sum import check_secure_sum, uses_secure_sum
+from fl_dp.federation.strategy import Round
+from fl_dp.federation.unused_keys import heeded
+from fl_dp.flower.nodes.engine import BudgetsSpent, DeployedEngine
+from fl_dp.flower.nodes.examples import (
+    DeployedRecipe,
+    Form,
+    fitted,
+    labels_as,
+    read_arrays,
+    table_form,
+    tried_network,
+    without_faults,
+)
+from fl_dp.flower.nodes.messages import size_in
+from fl_dp.flower.nodes.policy import TARGET
+from fl_dp.flower.nodes.roster import Places, Roster, how_to_name_nodes, read_places
+from fl_dp.flower.nodes.terms import NO_LEDGER, NO_MIXED_PRECISION, check_stays_in_range
+from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.combinations import NO_PROJECTION, Refusal, check_combination
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.mechanism import check_precision
+from fl_dp.privacy.planning import check_can_run, make_plan, with_cohort
+from fl_dp.results.checkpoint import Checkpoint
+from fl_dp.results.folder import Row, claimed
+from fl_dp.results.outcome import Result
+from fl_dp.results.resume import kept_noise, kept_strategy, resumed_config
+from fl_dp.training.algorithms.base import sums
+from fl_dp.training.algorithms.builtin import clipped_sizes, requested_algorithm
+from fl_dp.training.evaluation import evaluate
+from fl_dp.training.network import is_mixed
+from fl_dp.training.preparation import explained
+from fl_dp.training.tasks.choice import requested_task
+
+_CAVEAT = Note("deployed")
+_WHAT_IT_TAKES = (
+    "In a deployment, data=file takes data.path alone, for an .npz file of held-out examples. For "
+    "tables, set data.schema to the public schema that the nodes' policies name."
+)
+_TABLE_KEYS = {
+    "path",
+    "schema",
+    "label",
+    "header",
+    "columns",
+    "decimal",
+    "missing",
+    "ignore",
+    "groups",
+}
+
+
+def servers_data(config: Config, labels_as: str) -> tuple[Data, Form]:
+    if config.data.name == "file" and config.data.schema is not None:
+        data, form = _table(config.data, labels_as)
+    elif config.data.name == "file":
+        data, form = _arrays(config.data, labels_as, own_model=TARGET in config.model)
+    else:
+        data = load_data(config.data, labels_as)
+        shape = tuple(data.tensors("A deployment")[1].inputs.shape[1:])
+        form = Form(shape, labels_as, data.classes)
+    return replace(data, train=data.train[:0], caveats=(_CAVEAT,)), form
+
+
+def _arrays(config: DataConfig, labels_as: str, *, own_model: bool) -> tuple[Data, Form]:
+    if not config.path or _keys_set(config) - {"path", "missing"}:
+        raise InputError(_WHAT_IT_TAKES)
+    path = expanded(config.path)
+    if is_table(path):
+        raise InputError(_WHAT_IT_TAKES)
+    inputs, labels = read_arrays(path)
+    if not inputs.size:
+        raise InputError(f"data.path={config.path} is empty. Give it examples of every class.")
+    vocabulary = 2**31 if own_model and inputs.dtype.kind in "iu" else None
+    form = Form(inputs.shape[1:], labels_as, vocabulary=vocabulary)
+    if labels_as == "classification":
+        numbers = labels[np.isfinite(labels)] if labels.dtype.kind in "biuf" else np.zeros(0)
+        classes = max(2, int(numbers.max(initial=0)) + 1)
+        check_limit("classes", classes, f"data.path={config.path}", "Number the classes from 0.")
+        form = replace(form, classes=tuple(map(str, range(classes))))
+    elif labels.ndim > 1:
+        form = replace(form, targets=max(1, labels.shape[1]))
+    examples = without_faults(path, fitted(path, inputs, labels, form), form)
+    names = () if form.classes else tuple(f"y{n}" for n in range(form.targets))
+    return Data(examples, examples, form.classes, target_names=names), form
+
+
+def _table(config: DataConfig, labels_as: str) -> tuple[Data, Form]:
+    for key in sorted(_keys_set(config) - _TABLE_KEYS):
+        raise InputError(
+            f"data.{key} has no use in a deployment, where data.path is the server's held-out "
+            "table and the schema says how every node reads its own. Leave it out."
+        )
+    form = table_form(config.schema or "", config.labels, labels_as, config.ignore)
+    table, none = form.table, form.stand_ins()[:0]
+    assert table is not None
+    columns = tuple(table.schema.columns), tuple(table.labels)
+    data = Data(
+        none,
+        none,
+        table.classes,
+        target_names=table.target_names,
+        target_scale=table.target_scale,
+        encoding=TableEncoding(table.fields, *columns, config.header, config.decimal, public=True),
+    )
+    if config.path is None:
+        if config.groups:
+            raise InputError("data.groups are scored on held-out rows. Give them in data.path.")
+        return data, form
+    path = expanded(config.path)
+    if not path.exists() or not is_table(path):
+        raise InputError(
+            f"data.path={config.path} is no table. Give one of held-out rows, or leave it out "
+            "for a run without scores."
+        )
+    source = read_tables([path], config, labels_as)
+    rows, targets = np.arange(len(source.targets)), source.targets
+    if table.target_ranges:
+        targets = publicly_scaled(targets, table.target_ranges, 0, table.normalize)
+    held_out = Examples(
+        torch.from_numpy(source.inputs(rows, 0)[0]), torch.from_numpy(targets).to(none.targets)
+    )
+    groups = {column: rows_by_name(*named) for column, named in source.groups.items()}
+    return replace(data, held_out=held_out, held_out_groups=groups), form
+
+
+def _keys_set(config: DataConfig) -> set[str]:
+    # Nothing is split here, and stored runs have the old way of splitting.
+    defaults = vars(DataConfig(name="file", stratify=config.stratify))
+    return {key for key, value in vars(config).items() if value != defaults[key]}
+
+
+_CUT_SHORT = "may have replied, but the server was stopped during the round."
+_REFUSALS = (
+    Refusal(lambda c: c.clients.count is None, "Set clients.count to the number of SuperNodes."),
+    Refusal(
+        lambda c: not mechanism_of(c.dp).private, "No node allows dp=none. Choose a mechanism."
+    ),
+    Refusal(
+        lambda c: c.noise not in ({}, {"name": "auto"}),
+        "No node imports noise=custom, or charges its ledger on the word of one. Set noise=auto.",
+    ),
+    Refusal(
+        lambda c: c.is_pretrained or c.data.name == "huggingface" or c.data.text is not None,
+        "A node downloads nothing, and reads no text. Deploy a model that its policy lists, on "
+        "token ids.",
+    ),
+    Refusal(lambda c: c.projects, NO_PROJECTION),
+    Refusal(lambda c: c.dp.buffered, NO_LEDGER),
+    Refusal(lambda c: is_mixed(c.precision), NO_MIXED_PRECISION),
+    Refusal(
+        lambda c: c.features != {"name": "none"},
+        "Nodes compute no features. Save them in the data files, and set features=none.",
+    ),
+    Refusal(
+        lambda c: c.clients.sampling == "poisson",
+        "A node's budget would make its replies depend on earlier Poisson samples, which the "
+        "accounting does not cover. Use clients.sampling=cyclic.",
+    ),
+    Refusal(
+        lambda c: c.clients.dropout > 0,
+        "clients.dropout is for simulation. Allow for lost nodes with dp.min_replies.",
+    ),
+    Refusal(
+        lambda c: c.budget != BudgetConfig(),
+        "budget.* is for simulation. Each node sets its own budget, in its policy.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class _DeployedSetup(Setup):
+    nodes: tuple[int, ...] = ()
+    table: str | None = None
+
+    def fingerprint(self) -> str:
+        """A resumed run needs the same nodes in the same places, by which its account is kept."""
+        plan, layout = self.recipe.plan, self.recipe.network.layout
+        described = (plan.digest, layout.shapes, self.nodes, plan.client_sizes.tolist())
+        return hashlib.sha256(f"{described!r}{self.table or ''}".encode()).hexdigest()
+
+
+class _DeployedRun(Run):
+    """The budgets are the nodes' own, so only the engine learns that they are spent."""
+
+    def __init__(self, setup: Setup, folder: Path, roster: Roster) -> None:
+        super().__init__(setup, folder)
+        self._roster = roster
+
+    def _row(self, ended: Round, diagnostics: Diagnostics) -> Row:
+        for client in ended.awaited if ended.forfeited else ():
+            self._roster.standing[self._roster.nodes[client]] = "unused", _CUT_SHORT
+        self._state.attendance.append(self._roster.roll_call(ended))
+        return super()._row(ended, diagnostics)
+
+    def _rounds(self, engine: Any, *rest: Any) -> str:
+        try:
+            return str(engine.ending(super()._rounds(engine, *rest)))
+        except BudgetsSpent:
+            return "budget_exhausted"
+
+
+def run_deployed(
+    grid: Grid, config: Config, overrides: Sequence[str], folder: Path, timeout: object
+) -> Result:
+    """As `experiment.execute`. `timeout` is the wait, in seconds, for nodes or their replies."""
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+        raise InputError(f"reply-timeout={timeout!r} is not valid. Give a number of seconds.")
+    idle: list[str] = []
+    asked = Asked(overrides, "nodes")
+    config = _deployable(heeded(resumed_config(config, overrides), asked, idle.append))
+    check_can_run(config)
+    folder = Path(config.resume or folder).absolute()
+    task, algorithm = requested_task(config, None, None), requested_algorithm(config)
+    data, form = servers_data(config, labels_as(task))
+    network, warnings = tried_network(config, form, task)
+    with explained(network, data.held_out):
+        scores = tuple(
+            evaluate(network, network.initial, data.held_out, config.train.batch_size).scores
+        )
+    check_score_names(list(scores))
+    clipped = clipped_sizes(algorithm, network.layout, config)
+    with claimed(folder, resuming=config.resume is not None):
+        roster = Roster(grid, timeout)
+        places, connected = _enrolled(roster, config, folder)
+        sizes = [places.examples.get(node, 0) for node in roster.nodes]
+        data = replace(data, owner_names=tuple(map(str, roster.nodes)))
+        plan = make_plan(
+            config,
+            clipped,
+            sizes,
+            kept_noise(config),
+            names=data.owner_names,
+            summed=sums(algorithm),
+            kept_strategy=kept_strategy(Checkpoint.load(folder) if config.resume else None),
+            real_server=True,
+        )
+        check_secure_sum(plan)
+        if uses_secure_sum(plan):
+            check_precision(plan, network.layout.flatten(network.initial).numpy())
+            check_stays_in_range(plan, network.layout.released_of(network.initial))
+        # Any real node may fail or decline, so the planned ε cannot count on a full cohort.
+        plan = replace(plan, planned_replies=max(plan.min_replies, 1))
+        recipe = DeployedRecipe(config, plan, network, algorithm, form=form)
+        no_rows = Partition(np.empty(0, np.int64), np.zeros(len(sizes) + 1, np.int64))
+        setup = _DeployedSetup(
+            recipe,
+            data,
+            no_rows,
+            warnings=(*idle, *warnings),
+            score_names=scores,
+            nodes=tuple(roster.nodes),
+            table=form.table_digest,
+        )
+        try:
+            run = _DeployedRun(setup, folder, roster)
+        except NotTheSameRun as error:
+            raise InputError(
+                f"{error} The nodes must be the same too. {how_to_name_nodes(folder)}"
+            ) from None
+        # Only now, when a resumed run's checkpoint has vouched for them.
+        places.save(folder)
+        engine = DeployedEngine(roster, recipe)
+        if connected < engine.quorum:
+            raise roster.failure(
+                f"resume: {connected} of the run's nodes are online, and a round needs "
+                f"{engine.quorum}. Start more of them, or start a new run."
+            )
+        return run.train(nullcontext(engine), lambda row: engine.check_can_go_on(row["round"]))
+
+
+def _enrolled(roster: Roster, config: Config, folder: Path) -> tuple[Places, int]:
+    """Fill the roster. Returns its places, and how many of their nodes are online."""
+    count = config.clients.count or 0
+    stored = read_places(folder, count) if config.resume else None
+    if stored is not None:
+        connected = roster.recall(stored.nodes)
+    else:
+        try:
+            roster.enrol(count)
+        except RunError as error:
+            if not config.resume:
+                raise
+            raise RunError(
+                f"resume: the {count} SuperNodes of the run, and no others, must be online. "
+                + how_to_name_nodes(folder)
+            ) from error
+        connected = roster.nodes
+    sizes = {}
+    if mechanism_of(config.dp).sizes_are_public:
+        sizes = _sizes(roster, connected, stored.examples if stored else {})
+    return Places(roster.nodes, sizes), len(connected)
+
+
+def _deployable(config: Config) -> Config:
+    for refusal in _REFUSALS:
+        if refusal.applies(config):
+            raise InputError(refusal.message)
+    config = with_cohort(config, config.clients.count or 0)
+    config = replace(
+        config,
+        clients=replace(config.clients, sampling="cyclic"),
+        dp=replace(config.dp, secure_rng=True),
+    )
+    check_combination(config)
+    return config
+
+
+def _sizes(roster: Roster, connected: list[int], known: dict[int, int]) -> dict[int, int]:
+    """`dp_sgd` accounts by each node's number of examples, so one that gives none stays out."""
+    sizes = {node: known.get(node, 0) for node in roster.nodes}
+    queries = (Message(RecordDict(), n, MessageType.QUERY) for n in connected if n not in known)
+    for node, reply in roster.ask(queries).items():
+        if reply is None or reply.has_error():
+            continue
+        if (size := size_in(reply)) is None:
+            roster.note(node, "sent a malformed number of examples.")
+        elif not size:
+            roster.note(node, "has no examples.", "declined")
+        sizes[node] = size or 0
+    for node in (node for node, size in sizes.items() if not size):
+        roster.unwilling.add(node)
+        if node in known:
+            roster.note(node, "had no examples, or gave no number, when the run began.", "declined")
+    if not any(sizes.values()):
+        raise roster.failure("No node gave its number of examples, which dp=dp_sgd needs.")
+    return sizes

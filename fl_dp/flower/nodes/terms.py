@@ -1,0 +1,182 @@
+"""The terms of a run: what a server tells its nodes, and whether a node's policy allows them."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from fl_dp.base.config.schema import Config, DpConfig, validated
+from fl_dp.base.errors import InputError
+from fl_dp.data.keys import listed
+from fl_dp.federation.recipe import Recipe
+from fl_dp.flower.nodes.examples import DeployedRecipe, Form
+from fl_dp.flower.nodes.installed import built_work, with_listed_work
+from fl_dp.flower.nodes.policy import Policy
+from fl_dp.privacy.choices import MECHANISMS, TRUSTS
+from fl_dp.privacy.combinations import is_calibrated, noise_key
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import make_plan, standalone_population
+from fl_dp.training.algorithms.base import sums, trains_plainly
+from fl_dp.training.algorithms.builtin import clipped_sizes
+from fl_dp.training.layout import Arrays
+from fl_dp.training.network import is_mixed
+
+FORMAT = 1
+# In a request's config: the terms as JSON, and the size that the server accounts by.
+TERMS, EXAMPLES = "terms", "examples"
+
+NO_MIXED_PRECISION = "precision=bfloat16 is for simulation. Nodes take float32 or float64."
+NO_LEDGER = (
+    "Under dp.correlation=blt releases cost more together than apart, so a node's ledger cannot "
+    "add them up. Use dp.bands, with dp.correlation=optimised."
+)
+
+_TABLE = "table"
+_SECTIONS = ("seed", "precision", "model", "finetune", "clients", "train", "dp")
+# What a node of any version knows. Another key is stated only where it is not at its default.
+_FIRST_KEYS = {
+    "finetune": "weights freeze",
+    "clients": "count per_round sampling dropout",
+    "train": "epochs batch_size lr momentum optimizer proximal_mu",
+    "dp": "mechanism trust clipping_norm clip_scope noise_multiplier laplace_scale delta "
+    "target_epsilon target_adversary min_replies adaptive bands secure_rng",
+}
+
+
+def stated_terms(recipe: Recipe, table: str | None = None) -> str:
+    """What a node needs of the config, with the noise already chosen and no path in it.
+
+    `table` is the digest of the schema and label, if the run has those.
+    """
+    config, plan = recipe.config, recipe.plan
+    chosen: dict[str, Any] = {noise_key(config.dp): plan.noise}
+    dp = replace(plan.dp, target_epsilon=None, min_replies=plan.min_replies or None, **chosen)
+    values = asdict(replace(config, dp=dp, finetune=replace(config.finetune, weights=None)))
+    # Only the server uses the strategy, and a node should spend no time on fitting one.
+    values["dp"]["correlation"] = "sqrt"
+    terms, defaults = {section: values[section] for section in _SECTIONS}, asdict(Config())
+    for section, first in _FIRST_KEYS.items():
+        for key in defaults[section].keys() - first.split():
+            if terms[section][key] == defaults[section][key]:
+                del terms[section][key]
+    if config.task not in ({}, {"name": "auto"}, {"name": "classification"}):
+        terms["task"] = config.task
+    if not trains_plainly(recipe.algorithm):
+        terms["algorithm"] = config.algorithm
+    if table is not None:
+        terms[_TABLE] = table
+    return json.dumps({"format": FORMAT} | terms)
+
+
+def accepted_recipe(terms: object, policy: Policy) -> DeployedRecipe:
+    """The node's own model and plan for `terms`. The server may read any `InputError`."""
+    config, table = _read(terms)
+    _check_choices(config.dp, policy)
+    recipe = node_recipe(with_listed_work(config, policy), policy)
+    _check_table(table, recipe.form)
+    check_plan(recipe.plan, policy)
+    return recipe
+
+
+def node_recipe(config: Config, policy: Policy) -> DeployedRecipe:
+    """`config` must name only the policy's own entries."""
+    config = replace(config, dp=replace(config.dp, secure_rng=True, delta=policy.delta))
+    config = replace(config, device=policy.device)
+    form, network, algorithm = built_work(config, policy)
+    sizes = clipped_sizes(algorithm, network.layout, config)
+    plan = make_plan(config, sizes, standalone_population(config, 0), summed=sums(algorithm))
+    return DeployedRecipe(config, plan, network, algorithm, form=form)
+
+
+def check_plan(plan: PrivacyPlan, policy: Policy) -> None:
+    """Refuse a release that the policy does not allow. The server may read the error."""
+    _check_choices(plan.dp, policy)
+    if not plan.distribution.releases_add_up:
+        raise InputError(NO_LEDGER)
+    if plan.sampler.poisson:
+        raise InputError(
+            "A budget would make replies depend on earlier Poisson samples. "
+            "Use clients.sampling=cyclic."
+        )
+    if not plan.effective_noise >= policy.min_noise:
+        raise InputError(
+            f"The noise is {plan.effective_noise:g} times the sensitivity, and the policy has "
+            f"min_noise={policy.min_noise:g}. Raise dp.{noise_key(plan.dp)}."
+        )
+    most = policy.max_min_replies
+    if plan.trust.needs_secure_sum and most is not None and plan.min_replies > most:
+        raise InputError(
+            f"The noise is shared among {plan.min_replies} nodes, and the policy has "
+            f"max_min_replies={most}. Lower dp.min_replies."
+        )
+
+
+def _check_choices(dp: DpConfig, policy: Policy) -> None:
+    check_allowed("dp.trust", dp.trust, policy.trust)
+    check_allowed("dp", dp.mechanism, policy.mechanisms)
+
+
+def check_allowed(key: str, asked: object, allowed: list[Any]) -> None:
+    if asked not in allowed:
+        raise InputError(
+            f"{key}={asked} is against the policy, which allows {', '.join(allowed) or 'nothing'}."
+        )
+
+
+def check_allows_masking(policy: Policy) -> None:
+    _check_any("dp.trust", [n for n, t in TRUSTS.items() if t.needs_secure_sum], policy.trust)
+
+
+def check_allows_public_size(policy: Policy) -> None:
+    _check_any("dp", [n for n, m in MECHANISMS.items() if m.sizes_are_public], policy.mechanisms)
+
+
+def _check_any(key: str, suitable: list[str], allowed: list[Any]) -> None:
+    if set(suitable).isdisjoint(allowed):
+        check_allowed(key, " or ".join(suitable), allowed)
+
+
+def check_stays_in_range(plan: PrivacyPlan, arrays: Arrays) -> None:
+    """Rounding must not push a share out of SecAgg+'s range: that failure would depend on data."""
+    if max(np.spacing(np.abs(array).max()) for array in arrays) > plan.clipper.bound / 1000:
+        raise InputError(
+            "The weights are too large beside dp.clipping_norm for SecAgg+. Raise it, or set "
+            "precision=float64."
+        )
+
+
+def _check_table(asked: object, form: Form) -> None:
+    if asked == form.table_digest:
+        return
+    if form.table is None:
+        raise InputError("The run has a data.schema, and the node holds arrays and no table.")
+    raise InputError(
+        f"The node reads a table of {form.table.width} inputs with the label "
+        f"{listed(list(form.table.labels))}, and the run has "
+        f"{'another schema or label' if asked else 'no data.schema'}. Give both the same schema, "
+        "with its columns in the same order, and the same label."
+    )
+
+
+def _read(terms: object) -> tuple[Config, object]:
+    """The config, and the digest of the table."""
+    try:
+        values = json.loads(terms) if isinstance(terms, str) else None
+    except ValueError:
+        values = None
+    if not isinstance(values, dict) or values.pop("format", None) != FORMAT:
+        raise InputError(f"The terms are not JSON of format {FORMAT}. Use one version of fl-dp.")
+    table = values.pop(_TABLE, None)
+    for key in sorted(values.keys() - {*_SECTIONS, "task", "algorithm"}):
+        raise InputError(f"The terms set {key}, which is not a server's to choose.")
+    config = validated(Config, values)
+    if config.finetune.weights is not None:
+        raise InputError("A node opens no file that a run names.")
+    if config.dp.correlation != "sqrt":
+        raise InputError("The terms set dp.correlation, which a node does not fit.")
+    if is_mixed(config.precision):
+        raise InputError(NO_MIXED_PRECISION)
+    if is_calibrated(config.dp):
+        raise InputError("The terms must state the noise, and not a target for ε.")
+    return config, table

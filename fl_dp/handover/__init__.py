@@ -1,1 +1,0 @@
-"""What leaves a run: its preparation, its predictions, its statement and its export."""

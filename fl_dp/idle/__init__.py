@@ -1,1 +1,0 @@
-"""Keys that have no effect. `causes` says when, and `rule` what follows."""

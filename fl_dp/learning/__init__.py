@@ -1,1 +1,0 @@
-"""Models, local training and evaluation."""

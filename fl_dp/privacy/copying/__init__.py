@@ -1,0 +1,1 @@
+"""Fresh copies of the user's objects, so that no state passes from one unit to the next."""

@@ -1,0 +1,1 @@
+"""Budgets on disk, which a client enforces on itself."""

@@ -1,0 +1,1 @@
+"""What leaves a run: predictions, the privacy statement and the export."""

@@ -1,0 +1,115 @@
+"""A folder for outsiders: the model, its preparation and its statement, and nothing else."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fl_dp.base.atomic import draft_of, replacing, write_text
+from fl_dp.base.errors import InputError
+from fl_dp.results.folder import ADAPTER, MODEL
+from fl_dp.results.handover.ended import bars_to_release, read_ended
+from fl_dp.results.handover.preparation import PREPARATION, Preparation, StoredBase
+from fl_dp.results.handover.statement import NOT_FOR_RELEASE, statement_files, statement_of
+
+
+def export(folder: Path, destination: Path) -> list[str]:
+    """Returns the statement's cautions. Each file is read once, so a run cannot overtake it."""
+    run = read_ended(folder)
+    if bars := bars_to_release(run):
+        raise InputError(" ".join([NOT_FOR_RELEASE, *bars]))
+    if run.preparation is None:
+        raise InputError(
+            f"{folder} has no {PREPARATION}, which ties the model to its ε. If the run is older "
+            f"than that file, `fl-dp resume={folder}` writes it."
+        )
+    _check_is_free(destination)
+    run = replace(run, model=_tensors_alone(run.model, folder))
+    assert run.preparation is not None
+    adapter, placeless = _adapter(folder, run.preparation), _without_path(run.preparation.base)
+    digests: dict[str, Any] = {"base": placeless}
+    digests["adapter_sha256"] = {n: hashlib.sha256(c).hexdigest() for n, c in adapter.items()}
+    digests |= {"model_sha256": hashlib.sha256(run.model).hexdigest(), "result_sha256": None}
+    statement = statement_of(run)
+    place = destination.resolve()
+    draft = draft_of(place)
+    try:
+        draft.mkdir(parents=True)
+        if place.exists():
+            _take_rights(place, draft)
+        with replacing(draft / MODEL) as file:
+            file.write(run.model)
+        for name, content in adapter.items():
+            (draft / ADAPTER).mkdir(exist_ok=True)
+            (draft / ADAPTER / name).write_bytes(content)
+        run.preparation.model_copy(update=digests).save(draft)
+        for name, text in statement_files(statement).items():
+            write_text(draft / name, text)
+        # It takes the place of an empty folder, and of no other.
+        draft.replace(place)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {destination}: {error.strerror}. Choose another folder."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return list(statement["cautions"])
+
+
+def _take_rights(folder: Path, draft: Path) -> None:
+    wanted, found = folder.stat(), draft.stat()
+    if (wanted.st_uid, wanted.st_gid) != (found.st_uid, found.st_gid):
+        os.chown(draft, wanted.st_uid, wanted.st_gid)
+    shutil.copystat(folder, draft)
+
+
+def _adapter(folder: Path, preparation: Preparation) -> dict[str, bytes]:
+    """Its files as the run wrote them, but for the path of a base that is a folder."""
+    files = {}
+    for name, digest in preparation.adapter_sha256.items():
+        path = folder / ADAPTER / Path(name).name
+        files[path.name] = content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != digest:
+            raise InputError(
+                f"{path} is not the adapter that {PREPARATION} was written for. Rewrite both with "
+                f"`fl-dp resume={folder}`."
+            )
+        if path.suffix == ".json":
+            settings, key = json.loads(content), "base_model_name_or_path"
+            if _is_path(settings.get(key)):
+                files[path.name] = json.dumps(settings | {key: None}, indent=2).encode()
+    return files
+
+
+def _without_path(base: StoredBase | None) -> StoredBase | None:
+    return base.model_copy(update={"name": None}) if base and _is_path(base.name) else base
+
+
+def _is_path(name: str | None) -> bool:
+    return bool(name and (Path(name).is_absolute() or Path(name).exists()))
+
+
+def _check_is_free(destination: Path) -> None:
+    if not destination.exists():
+        return
+    if not destination.is_dir() or any(destination.iterdir()):
+        raise InputError(
+            f"{destination} is not empty, and what it holds would be handed over too. Name a new "
+            "folder."
+        )
+    if destination.samefile("."):
+        raise InputError("An export cannot replace the working directory. Name a new folder.")
+
+
+def _tensors_alone(stored: bytes, folder: Path) -> bytes:
+    """torch saves all the memory that a tensor is a view of, which may be a whole data set."""
+    from fl_dp.results import checkpoint as tensor_files
+    from fl_dp.results.handover.model import state_in
+
+    file = io.BytesIO()
+    tensor_files.save({name: t.clone() for name, t in state_in(stored, folder).items()}, file)
+    return file.getvalue()

@@ -1,0 +1,383 @@
+"""A run's privacy statement, as `statement.html` and `statement.yaml`.
+
+No text of the run is copied but the names of sites and of versions. Each figure is asked for by
+name, so that a new key of a result stays out until someone has thought about it.
+"""
+
+import hashlib
+import re
+from typing import Any
+
+import yaml
+
+from fl_dp.privacy.combinations import is_calibrated
+from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.results.folder import STATEMENTS
+from fl_dp.results.handover.ended import EndedRun, bars_to_release, cautions
+from fl_dp.results.report.pages import template
+from fl_dp.results.report.reading import ADVERSARIES
+from fl_dp.results.wording import headline, meaning
+
+STATEMENT_FORMAT = 1
+NOT_FOR_RELEASE = "This model must not be released."
+_MOST_SITES = 24
+
+_UNITS = {
+    "example": (
+        "One example: a single record, at any site. A person with k records is protected only at "
+        "about k times the ε and a larger δ. Facts about a site as a whole are not hidden."
+    ),
+    "client": (
+        "All the data of one client, such as a device or a site. A person with data at several "
+        "clients is protected less."
+    ),
+}
+_RELATIONS = {
+    "replace_one": "Two cases are compared: one {unit}'s data as it is, and any other data.",
+    "zero_out": (
+        "Two cases are compared: what one {unit} contributes, and a zero in its place. The number "
+        "of {unit}s is the same in both, and is not hidden."
+    ),
+}
+_TRUSTS = {
+    "local": "Each client adds its noise before anything leaves it, and need not trust the server.",
+    "distributed": (
+        "Each client adds a share of the noise. The server must follow the protocol of secure "
+        "aggregation, by which it sees only the sum."
+    ),
+    "central": "The server is trusted: it sees each client's update as it is, and adds the noise.",
+}
+_CLIPPED = {
+    "gradients": "Each record's gradient (DP-SGD, on Poisson samples)",
+    "update": "Each client's change to the model",
+    "weights": "Each client's trained model",
+}
+# By `data.missing`, what a record is dropped for.
+_DROPPED_FOR = {"drop": "a missing value", "impute": "no label or client"}
+_STANDING_LIMITS = (
+    "Other runs on the same data add their own ε. This page counts one run.",
+    "Settings tuned on private data, and picking the best of several runs.",
+    "The rest of the run's folder: scores, diagnostics, logs and checkpoints have no noise.",
+    "Whatever was done to the data beforehand, any starting weights or pretrained features, and "
+    "what the trainers' own code does with data.",
+    "The names and order of a table's columns, and the shape of the inputs, which count as public.",
+    "Timing and silence: how long a client takes, and whether it replies.",
+    "Floating-point arithmetic. The proofs are for real numbers.",
+    "What the model learns about people in general, which also applies to those who gave no data.",
+)
+_FOR_THE_SIGNER = {
+    "Utility and bias": (
+        "Noise costs accuracy, often most for small sites and groups. Scores have no noise, so "
+        "they are in the run's private report and not here."
+    ),
+    "Security and access control": (
+        "Who can reach the raw data, the server and the run's folder? The guarantee does not "
+        "protect them from a breach."
+    ),
+    "Data collection": "Was the data collected lawfully, and no more of it than is needed?",
+}
+_BASIS = (
+    "The topics follow NIST SP 800-226, Guidelines for Evaluating Differential Privacy Guarantees. "
+    "fl-dp wrote this page from the run's own record: it is no certification and no audit."
+)
+
+
+def statement_of(run: EndedRun) -> dict[str, Any]:
+    record, bars = run.record, bars_to_release(run)
+    unit = record["privacy"]["public"]["unit"]
+    return {
+        "format": STATEMENT_FORMAT,
+        "do_not_release": [NOT_FOR_RELEASE, *bars] if bars else [],
+        "cautions": cautions(run),
+        "privacy": {adversary: _guarantee(run, adversary) for adversary in ADVERSARIES},
+        **_projection(run),
+        "sites": _sites(run),
+        "unit": {"name": unit, "meaning": _UNITS[unit] if run.noised else "Nothing is protected."},
+        "trust": _trust(run),
+        "mechanism": _mechanism(run),
+        "accountant": _accountant(run),
+        "randomness": _randomness(run),
+        "releases": _releases(run),
+        "preparation_from_data": run.prepared_from_data,
+        "outside_the_guarantee": _limits(run) if run.noised else ["Everything."],
+        "left_to_the_signer": _FOR_THE_SIGNER,
+        "model_sha256": hashlib.sha256(run.model).hexdigest(),
+        "versions": {
+            name: version
+            for name in ("fl-dp", "torch", "dp-accounting")
+            if re.fullmatch(r"[\w.+!]+", version := record["versions"].get(name) or "")
+        },
+        "basis": _BASIS,
+    }
+
+
+def _rounded_up(epsilon: float | None) -> float | None:
+    return None if epsilon is None else float(epsilon_text(epsilon).replace(",", ""))
+
+
+def _guarantee(run: EndedRun, adversary: str) -> dict[str, Any]:
+    stated, risk = run.record["privacy"][adversary], run.record["risk"][adversary]
+    relation = _RELATIONS[stated["relation"]].format(unit=stated["unit"])
+    words = meaning(adversary, stated, risk)
+    return {
+        "epsilon": _rounded_up(stated["epsilon"]),
+        **{key: stated[key] for key in ("delta", "unit", "relation")},
+        "risk": risk and {name: _rate(rate) for name, rate in risk.items()},
+        "meaning": words if stated["epsilon"] is None else f"{words} {relation}",
+    }
+
+
+def _projection(run: EndedRun) -> dict[str, Any]:
+    if not run.record["projection"]:
+        return {}
+    stated = {
+        adversary: {key: terms[key] for key in ("delta", "unit", "relation")}
+        | {"epsilon": _rounded_up(terms["epsilon"])}
+        for adversary, terms in run.record["projected_privacy"].items()
+    }
+    # Left to its default, the cohort would tell how many clients were simulated.
+    population = run.record["projection"]["population"]
+    heading = f"Projected for {population:,} clients, and not the guarantee of this model"
+    return {"projected_privacy": stated, "projection": heading}
+
+
+def _rate(rate: float) -> float:
+    """Rounded up, as in the words beside it."""
+    return min(1.0, -(-round(rate * 1000, 6) // 1) / 1000)
+
+
+def _sites(run: EndedRun) -> dict[str, float | None]:
+    """Where the unit is a client, its own ε would tell how often it took part."""
+    if not run.noised or not run.mechanism.clips_examples:
+        return {}
+    spent = {
+        site: its["epsilon"] for site, its in run.record["per_client"].items() if "epsilon" in its
+    }
+    if run.clients_from_data or len(spent) > _MOST_SITES:
+        spent = {site: spent[site] for site in run.dp.client_epsilon or () if site in spent}
+    return {site: _rounded_up(epsilon) for site, epsilon in spent.items()}
+
+
+def _trust(run: EndedRun) -> dict[str, str]:
+    words = _TRUSTS[run.dp.trust] if run.noised else "All who see the model must be trusted."
+    if run.deployed:
+        setting = "The clients were separate nodes, each with a ledger of all that it has spent."
+    elif run.noted("own_app"):
+        setting = "It ran in the trainers' own Flower app, whose clients had to use PrivacyMod."
+    else:
+        setting = "This was a simulation: whoever ran it held all the clients' data."
+    return {"name": run.dp.trust, "meaning": f"{words} {setting}"}
+
+
+def _mechanism(run: EndedRun) -> dict[str, Any]:
+    dp, mechanism = run.dp, run.mechanism
+    if not mechanism.private:
+        return {"name": dp.mechanism, "meaning": "Nothing is bounded, and no noise is added."}
+    # A calibrated noise is a function of the clients' number and sizes.
+    telling = (is_calibrated(dp) or run.record["projection"]) and (
+        mechanism.sizes_are_public or run.clients_from_data
+    )
+    noise = None if telling else run.record[mechanism.noise_key]
+    own = run.record["privacy"]["public"]["claimed_by"]
+    bound = f"{dp.clipping_norm:g}"
+    if dp.adaptive.enabled:
+        bound += " at first, which then adapts by a noised count"
+    scope = ", tensor by tensor," if dp.clip_scope != "global" else ""
+    banded = ", correlated across rounds," if dp.correlated else ""
+    words = (
+        f"{_CLIPPED[mechanism.clips]} is clipped{scope} to an L{mechanism.norm} norm of {bound}. "
+        f"{'Custom' if own else mechanism.noise.capitalize()} noise{banded} is added"
+    )
+    if noise is None:
+        how = (
+            "scaled for the projection"
+            if run.record["projection"]
+            else "calibrated to the target ε"
+        )
+        words += f", {how}. Its scale follows from the data, and is left out."
+    else:
+        words += f" at {noise:g} times that bound."
+    return {
+        "name": dp.mechanism,
+        "clipping_norm": dp.clipping_norm,
+        mechanism.noise_key: noise,
+        "meaning": words,
+    }
+
+
+def _accountant(run: EndedRun) -> str:
+    public = run.record["privacy"]["public"]
+    if not run.noised:
+        return "None."
+    if run.mechanism.clips_examples or run.samples_clients:
+        method = (
+            "Privacy loss distributions (Google's dp-accounting), or Rényi accounting where they "
+            "are out of reach; exact Gaussian composition where nothing is sampled."
+        )
+    elif public["claimed_by"]:
+        method = "Composition of the losses that the custom noise states."
+    else:
+        method = "Exact Gaussian composition." if public["delta"] else "The releases' ε add up."
+    return f"{method} Each ε is what was spent, by the worst-off {public['unit']}, rounded up."
+
+
+def _randomness(run: EndedRun) -> dict[str, Any]:
+    if not run.noised:
+        return {"secure": False, "meaning": "It protects nothing here."}
+    words = (
+        "Seeded, so that experiments repeat. Anyone with the settings can compute the noise."
+        if run.seeded
+        else "From a cipher (AES) under a key from the operating system, which is never stored."
+    )
+    return {"secure": not run.seeded, "meaning": words}
+
+
+def _releases(run: EndedRun) -> dict[str, Any]:
+    rounds = run.record["rounds_completed"]
+    words = f"The global model after each of {rounds:,} round{'s' * (rounds != 1)}."
+    if run.record["status"] == "budget_exhausted":
+        words += " Training stopped when its budget was spent."
+    if run.noised:
+        words += " The ε covers them all, and any use of them: predictions cost nothing more."
+    return {"rounds": rounds, "status": run.record["status"], "meaning": words}
+
+
+def _limits(run: EndedRun) -> list[str]:
+    kinds, public = [note.kind for note in run.notes], run.record["privacy"]["public"]
+    found = list(dict.fromkeys(kind.limit for kind in kinds if kind.limit))
+    if run.prepared_from_data and not any(kind.in_preparation for kind in kinds):
+        found.append("Part of the preparation was read from the data.")
+    reads_files = run.settings.get("data.name") in ("file", "huggingface") and not run.deployed
+    if reads_files and (fault := _DROPPED_FOR.get(run.settings.get("data.missing", ""))):
+        found.append(
+            f"Any row of a table with {fault} was left out of training. This page does not say "
+            "whether there was one."
+        )
+    if run.mechanism.sizes_are_public:
+        found.append(
+            "Which sites took part, and how many records each has. These count as public. This "
+            "page gives no size, sampling rate or number of steps, but each ε depends on them."
+        )
+    elif run.samples_clients:
+        found.append("Who was sampled in each round, and how many: both must stay secret.")
+    else:
+        found.append("Which clients took part, and in which rounds.")
+    counts_on_others = public["relation"] == "zero_out" and not run.mechanism.clips_examples
+    if counts_on_others and not run.trust.trusts_server:
+        found.append(
+            "Collusion. An ε that counts on the sum of the clients' noise needs the others to add "
+            "theirs, and to keep it secret."
+        )
+    elif run.trust.trusts_server:
+        found.append("Collusion with the server, which knows the updates and the noise.")
+    else:
+        found.append(
+            "A client that skips or reveals its own noise. Collusion of others does no harm."
+        )
+    if run.trust.needs_secure_sum:
+        found.append("The rounding of secure aggregation, and the 32-bit keys of Flower's masks.")
+    return [*found, *_STANDING_LIMITS]
+
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{{ do_not_release[0] if do_not_release else "Privacy statement" }}</title>
+<style>
+@page { margin: 12mm 14mm }
+html { font: 15px/1.35 system-ui, sans-serif; color: #1c1c1c; background: #fff }
+body { max-width: 56rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
+@media print { html { font-size: 7.8pt } body { max-width: none; margin: 0; padding: 0 } }
+h1 { font-size: 1.7rem; margin: .4rem 0 .2rem }
+h2 { font-size: 1.15rem; margin: .8rem 0 .25rem }
+p, ul { margin: .25rem 0 }
+ul { padding-left: 1.2rem }
+table { border-collapse: collapse; width: 100% }
+th, td { padding: .15rem .8rem .15rem 0; text-align: left; vertical-align: top;
+  border-top: 1px solid #ddd }
+th { width: 9.5rem }
+.stop, .caution { border: 3px solid #b00020; padding: .3rem .8rem; margin: .4rem 0 }
+.stop strong { font-size: 1.5rem; color: #b00020 }
+.caution { border: 1px solid #d55e00; border-left-width: 5px }
+.pair { display: flex; flex-wrap: wrap; gap: .5rem; margin: .4rem 0 }
+.pair p { flex: 1 1 20rem; margin: 0; padding: .4rem .7rem; border: 1px solid #9ab }
+.sites { display: flex; flex-wrap: wrap; gap: 0 1.6rem }
+.sign { display: flex; gap: 2rem; margin: 2.6rem 0 .6rem }
+.sign span { flex: 1; border-top: 1px solid }
+.aside { color: #444; font-size: .9rem }
+</style>
+</head>
+<body>
+{% macro bullets(texts) %}<ul>{% for text in texts %}<li>{{ text }}</li>{% endfor %}</ul>
+{% endmacro %}
+{% macro rows(texts) %}<table>
+{% for topic, text in texts.items() %}<tr><th>{{ topic }}</th><td>{{ text }}</td></tr>
+{% endfor %}</table>
+{% endmacro %}
+{% if do_not_release %}
+<div class="stop"><strong>{{ do_not_release[0] }}</strong>{{ bullets(do_not_release[1:]) }}</div>
+{% endif %}
+<h1>Privacy statement</h1>
+<p>For a model that several clients, such as hospitals or devices, trained together. Differential
+privacy limits how much one unit of their data can change what others see: no outcome becomes more
+than e<sup>ε</sup> times as likely, but for a slack of δ. A smaller ε is stronger. δ should be far
+below one over the number of units.</p>
+{% if cautions %}<div class="caution"><strong>Read first</strong>{{ bullets(cautions) }}</div>
+{% endif %}
+<h2>The guarantee, and what an attacker can do</h2>
+<p>The attacker is taken to know all the other data, and to have any amount of computing power.</p>
+<div class="pair">
+{% for adversary, stated in privacy.items() %}
+<p><strong>{{ headline(adversary, stated) }}</strong><br>{{ stated.meaning }}</p>
+{% endfor %}
+</div>
+{% if sites %}<p><strong>Each site's own guarantee.</strong> None is weaker than the above.</p>
+<p class="sites">{% for site, epsilon in sites.items() %}
+<span><bdi>{{ site }}</bdi>: ε = {{ epsilon_text(epsilon) }}</span>
+{% endfor %}</p>
+{% endif %}
+{% if projection is defined %}<h2>{{ projection }}</h2>
+{{ bullets([headline("public", projected_privacy.public),
+  headline("server", projected_privacy.server)]) }}
+{% endif %}
+<h2>How it is achieved</h2>
+{{ rows({"Unit of privacy": unit.meaning, "Trust model": trust.meaning,
+  "Mechanism": mechanism.meaning, "Accountant": accountant, "Randomness": randomness.meaning,
+  "What is released": releases.meaning}) }}
+<h2>Outside the guarantee</h2>
+{{ bullets(outside_the_guarantee) }}
+<h2>For the signer to judge</h2>
+{{ rows(left_to_the_signer) }}
+{% if not do_not_release %}
+<div class="sign"><span>Name and role</span><span>Date</span><span>Signature</span></div>
+{% endif %}
+<p class="aside">SHA-256 of the model: {{ model_sha256 }}.
+{% for name, version in versions.items() %}{{ name }} {{ version }}{{ "." if loop.last else "," }}
+{% endfor %}<br>{{ basis }}</p>
+</body>
+</html>
+"""
+
+
+class _Name(str):
+    """Always quoted: PyYAML leaves 08 and 1e3 bare, which YAML 1.2 reads as numbers."""
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+_Dumper.add_representer(
+    _Name, lambda dumper, name: dumper.represent_scalar("tag:yaml.org,2002:str", str(name), '"')
+)
+
+
+def statement_files(statement: dict[str, Any]) -> dict[str, str]:
+    """The text of each, by its name."""
+    html = template(_PAGE).render(statement, headline=headline, epsilon_text=epsilon_text)
+    quoted = statement | {"sites": {_Name(site): e for site, e in statement["sites"].items()}}
+    data = yaml.dump(quoted, None, _Dumper, allow_unicode=True, sort_keys=False, width=100)
+    return dict(zip(STATEMENTS, (html + "\n", data), strict=True))

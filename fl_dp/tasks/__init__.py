@@ -1,1 +1,0 @@
-"""What is learnt: how examples become a batch, its loss, and the scores."""

@@ -1,0 +1,1 @@
+"""Models, tasks, algorithms, local training and evaluation."""

@@ -1,0 +1,1 @@
+"""`Algorithm` and the built-in algorithms."""

@@ -1,0 +1,1 @@
+"""Trainers that take the steps of many clients at once."""

@@ -1,0 +1,1 @@
+"""`Task` and the built-in tasks."""

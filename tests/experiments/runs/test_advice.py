@@ -1,0 +1,79 @@
+"""Advice names only what would help, and a sound run prints no warning."""
+
+import re
+
+import pytest
+from command_line import fl_dp as fl_dp
+
+from fl_dp.base.config.compose import CONF_DIR, load_config
+from fl_dp.base.config.requested import Asked
+from fl_dp.federation.unused_keys import settled
+from fl_dp.privacy.planning import make_plan
+from fl_dp.results.advice import noise_advice, noise_to_signal, warnings_for
+
+
+def planned(overrides, examples=4):
+    config = load_config(overrides)
+    return config, make_plan(config, [100_000], [examples] * config.clients.count)
+
+
+@pytest.mark.parametrize(
+    ("settings", "helpful"),
+    [
+        (
+            "clients.count=1000 dp.target_epsilon=8",
+            ["dp.target_adversary=public", "dp.trust=distributed", "dp.trust=central"],
+        ),
+        ("clients.count=5 clients.per_round=all dp.trust=distributed dp.target_epsilon=1", []),
+        ("clients.count=1000 dp=update_laplace dp.target_epsilon=8", []),
+        ("clients.count=20", ["dp.trust=central", "clients.per_round=all"]),
+    ],
+)
+def test_each_remedy_for_too_much_noise_lowers_it(settings, helpful):
+    config, plan = planned(settings)
+    (advice,) = noise_advice(config, plan)
+    assert re.findall(r"[\w.]+=\w+", advice.partition("Try")[2]) == helpful
+    for remedy in helpful:
+        assert noise_to_signal(planned(f"{settings} {remedy}")[1]) < 0.8 * noise_to_signal(plan)
+
+
+def test_a_remedy_is_one_that_can_be_had():
+    settings = "clients.count=1000 dp.target_epsilon=8"
+    assert "distributed" not in noise_advice(*planned(settings), can_mask=False)[0]
+    assert noise_advice(*planned(f"{settings} dp.target_adversary=public")) == []
+    assert "dp=dp_sgd" in noise_advice(*planned(settings, examples=500))[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "dp=none clients.sampling=poisson",
+        "dp=none dp.trust=central algorithm=median",
+        "dp=dp_sgd dp.target_epsilon=8 dp.calibrate=per_client",
+        "dp.trust=central dp.target_epsilon=3",
+        "dp.trust=distributed dp.target_epsilon=3 clients.dropout=0.1",
+        "dp.noise_multiplier=0.1 clients.dropout=0.1",
+        "projection.population=1000000 dp.trust=central dp.target_epsilon=1",
+    ],
+)
+def test_a_sound_run_prints_no_warning(fl_dp, settings):
+    ended = fl_dp(f"rounds=2 model=linear report=false {settings}")
+    assert (ended.code, ended.err) == (0, "")
+
+
+def test_the_noise_that_a_target_takes_is_printed_with_the_plan(fl_dp):
+    ended = fl_dp("epsilon clients.count=100000000 dp.target_epsilon=1 dp.trust=distributed")
+    assert ended.err == "" and "dp.target_epsilon=1 against the server takes" in ended.out
+
+
+@pytest.mark.parametrize("preset", sorted(p.stem for p in CONF_DIR.glob("experiment/*.yaml")))
+def test_no_preset_has_an_idle_key_or_a_warning_in_its_plan(preset):
+    overrides = [f"+experiment={preset}", *["data=file"] * (preset == "silos")]
+    config = load_config(overrides)
+    # As though the user had typed every key of it.
+    assert settled(config, Asked()) == (config, {})
+    # The noise is given, since finding it takes seconds.
+    fixed = ["dp.target_epsilon=null", "dp.noise_multiplier=1", "dp.calibrate=shared"]
+    plan = make_plan(load_config(overrides + fixed), [1000], [10] * (config.clients.count or 1000))
+    assert warnings_for(plan) == []

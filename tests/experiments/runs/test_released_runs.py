@@ -1,0 +1,57 @@
+"""What fl-dp 0.1 wrote opens and resumes, and says so where its guarantee was wrong."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from command_line import fl_dp as fl_dp
+from experiments.runs.released_runs import RUNS, given_to
+from experiments.runs.run_cases import record_in
+
+from fl_dp import run
+
+FAULTS = {
+    "batched": "is too low",
+    "adaptive": "is too low",
+    "tiny_delta": "may be too low",
+    "dp_sgd": "risk is understated",
+}
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(Path(__file__).parents[2] / "fixtures/runs_v0.1", tmp_path / "runs")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_resumes_to_the_weights_that_0_1_reached(stored, name, monkeypatch):
+    # That version clipped BatchNorm's statistics as weights, and only kept a variance above zero.
+    monkeypatch.setattr("fl_dp.training.algorithms.buffers._clips_updates", lambda plan: False)
+    monkeypatch.setattr("fl_dp.training.algorithms.buffers._DEVIATIONS", 0)
+    result = run(f"resume={stored / name}", **given_to(name))
+    assert (result.status, result.rounds_completed) == ("finished", 4)
+    torch.testing.assert_close(result.state_dict, torch.load(stored / name / "final.pt"))
+    again = run(f"resume={stored / name}", **given_to(name))
+    torch.testing.assert_close(again.state_dict, result.state_dict, rtol=0, atol=0)
+
+
+def test_a_report_names_each_run_whose_guarantee_was_wrong(fl_dp, stored):
+    ended = fl_dp(f"report {stored}")
+    warnings = [line for line in ended.err.splitlines() if line.startswith("Warning")]
+    named = {name: line for name in RUNS for line in warnings if f"{stored / name}:" in line}
+    assert (ended.code, named.keys()) == (0, FAULTS.keys())
+    page = (stored / "report.html").read_text()
+    assert all(words in named[name] and words in page for name, words in FAULTS.items())
+
+
+def test_resuming_restates_an_account_but_cannot_mend_the_training(fl_dp, stored):
+    results = {name: run(f"resume={stored / name}", **given_to(name)) for name in FAULTS}
+    for name in FAULTS:
+        assert ("Warning" in fl_dp(f"report {stored / name}").err) == (name == "batched")
+    assert "is too low" in (stored / "batched/report.html").read_text()
+    assert "guarantee overstated" in (stored / "batched/summary.csv").read_text()
+    assert results["adaptive"].privacy["public"]["epsilon"] > 4
+    # Each client has made one release by round 2, as by round 3.
+    assert len({row["epsilon_public"] for row in results["adaptive"].metrics[:3]}) == 1
+    assert any("start a new run" in text for text in record_in(stored / "adaptive")["warnings"])
