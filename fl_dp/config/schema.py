@@ -1,4 +1,8 @@
-"""Every config key, with its type, range and default. Imports neither Hydra nor torch."""
+"""Every config key, with its type, range, default and meaning. Imports neither Hydra nor torch.
+
+The text under each field is its entry in docs/config.md, which `python docs/generate_config.py`
+writes.
+"""
 
 import json
 from collections.abc import Mapping
@@ -110,31 +114,59 @@ class Section:
 @dataclass(frozen=True)
 class DataConfig(Section):
     name: DataName = "mnist_5k"
+    """Where the examples come from."""
     root: Text | None = None
+    """The folder for public data sets. By default `~/.cache/fl-dp/data`."""
     normalize: bool = True
+    """Standardise the inputs, and a regression's targets. A `Dataset` is never scaled.
+    `features=scattering` makes the default false."""
     validation: Fraction = 0.0
+    """The fraction of the training set to evaluate on, in place of the test set."""
     lazy: bool = False
+    """Read a single `Dataset` as clients train, and not once at the start."""
     path: Text | None = None
+    """The file or folder for `data=file`, or the set's name or folder for `data=huggingface`."""
     test_path: Text | None = None
+    """A test set of the same kind."""
     label: Names | None = None
+    """The column or array of labels. A regression or a multilabel task may list several."""
     client: Text | None = None
+    """The column or array of client ids. It needs `partition=natural`."""
     ignore: Texts = field(default_factory=list)
+    """Columns or arrays to leave out."""
     categorical: Texts = field(default_factory=list)
+    """Columns whose values are categories exactly as written, even `3` or `NA`."""
     decimal: Literal["point", "comma"] | None = None
+    """Whether a table writes 1,234.5 or 1.234,5."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Resize every image to this many pixels a side."""
     header: bool = True
+    """Whether a table's first row holds the columns' names."""
     columns: Texts = field(default_factory=list)
+    """Names for a table without a header. By default the schema's, or 0, 1, 2 and so on."""
     missing: Literal["refuse", "drop", "impute"] = "refuse"
+    """What to do with a table's missing values."""
     schema: Text | None = None
+    """A YAML file with a table's public ranges, categories and classes."""
     groups: Texts = field(default_factory=list)
+    """Columns whose values each get scores of their own."""
     text: Text | None = None
+    """The column of text."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
+    """The most tokens in an example. By default 512, or the model's limit."""
     split: Literal["rows", "clients"] = "rows"
+    """Whether the test and validation splits hold out rows or whole clients."""
     test_fraction: Probability = 0.2
+    """How much of your own data is held out, where there is no test set."""
     subset: Text | None = None
+    """For `data=huggingface`, which of a set's configurations to read."""
     stratify: bool = False
+    """Keep the classes' shares in a split. The ε then does not hold."""
     classes: Classes = None
+    """The classes' names or their number, where no schema gives them. Otherwise they are read from
+    the data."""
     channels: Literal[1, 3] | None = None
+    """Make every image grey or colour. Otherwise this is read from the images."""
 
     @property
     def is_users(self) -> bool:
@@ -157,8 +189,11 @@ class DataConfig(Section):
 @dataclass(frozen=True)
 class PartitionConfig(Section):
     name: Literal["iid", "dirichlet", "shards", "natural", "auto"] = "iid"
+    """How the training examples are divided among clients."""
     alpha: Positive = 0.5
+    """For `dirichlet`. Lower is less even."""
     shards_per_client: Count = 2
+    """For `shards`, how many runs of sorted examples a client gets."""
 
 
 @dataclass(frozen=True)
@@ -167,31 +202,48 @@ class PretrainedConfig(Section):
 
     name: Literal["huggingface"] = "huggingface"
     pretrained: Text | None = None
+    """Under `model=huggingface`, a model's name on the hub, or a folder."""
     revision: Text | None = None
+    """That model's branch, tag or commit."""
     dropout: bool = True
+    """False turns that model's dropout off."""
 
 
 @dataclass(frozen=True)
 class LoraConfig(Section):
     rank: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Adds a LoRA adapter of this rank."""
     alpha: Positive | None = None
+    """The adapter is scaled by alpha / rank. By default twice the rank."""
     targets: Texts = field(default_factory=list)
+    """The ends of the names of the layers to adapt, or `all-linear`. By default peft's choice for
+    the model, or else its linear layers, or else its convolutions."""
     freeze_a: bool = False
+    """Keep A at its random start, and train only B."""
 
 
 @dataclass(frozen=True)
 class FinetuneConfig(Section):
     weights: Text | None = None
+    """A file of starting weights, such as a `state_dict` or an earlier run's `model.pt`."""
     freeze: Texts = field(default_factory=list)
+    """Shell-style patterns of tensors or layers to freeze."""
     lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass(frozen=True)
 class ClientsConfig(Section):
     count: Population | None = None
+    """By default one client for every 4 examples, up to 1,000, or five with
+    `clients.per_round=all`. Data that names its clients sets it."""
     per_round: CountOrAll | None = None
+    """A number, or `all`. By default a quarter of the clients. Under Poisson sampling it is the
+    expected number."""
     sampling: Literal["auto", "cyclic", "poisson"] = "auto"
+    """Clients take turns, or are sampled independently in secret. `auto` is Poisson under central
+    trust without correlated noise, and otherwise cyclic."""
     dropout: Fraction = 0.0
+    """The chance that a chosen client does not answer."""
 
     @property
     def cohort(self) -> int | None:
@@ -202,52 +254,90 @@ class ClientsConfig(Section):
 @dataclass(frozen=True)
 class TrainConfig(Section):
     epochs: Count = 1
+    """Passes over a client's data in a round."""
     batch_size: Count = 32
+    """Examples in a batch. Under `dp_sgd` it is the expected number."""
     lr: NonNegative = 0.5
+    """The clients' learning rate. `task=regression` makes the default 0.05."""
     momentum: Fraction = 0.0
+    """The momentum of `sgd`."""
     optimizer: Optimizer = "sgd"
+    """The clients' optimiser. Its state starts afresh in each round."""
     proximal_mu: NonNegative = 0.0
+    """FedProx: adds μ/2·‖w − global‖² to the loss."""
     max_examples: Count | None = None
+    """The most examples that a client trains on in a round, drawn afresh each time."""
     schedule: Schedule = "constant"
+    """How `train.lr` falls towards 0 over each round's steps."""
 
 
 @dataclass(frozen=True)
 class ServerConfig(Section):
     lr: NonNegative = 0.3
+    """The step on the averaged update: v = momentum·v + mean, then w += lr·v."""
     momentum: Fraction = 0.7
+    """`server.lr=1 server.momentum=0` is plain FedAvg."""
     optimizer: Optimizer = "sgd"
+    """Adam takes `server.momentum` as β₁ and 0.99 as β₂, and needs a far smaller `server.lr`, such
+    as 0.01."""
     schedule: Schedule = "constant"
+    """How `server.lr` falls towards 0 over the rounds."""
     averaging: Fraction = 0.0
+    """The decay of a running average of the global models. If set, that average is evaluated and
+    saved. It costs no privacy."""
 
 
 @dataclass(frozen=True)
 class AdaptiveConfig(Section):
     enabled: bool = False
+    """Move the clipping norm towards a quantile of the updates' norms."""
     quantile: Probability = 0.5
+    """That quantile."""
     lr: Annotated[float, Field(gt=0, le=10)] = 0.2
+    """How fast the logarithm of the clipping norm moves."""
     count_std: Positive | None = None
+    """The noise on the count of unclipped updates. By default a twentieth of the cohort, and at
+    least the noise multiplier."""
 
 
 @dataclass(frozen=True)
 class DpConfig(Section):
     mechanism: Mechanism = "update_gaussian"
+    """What is clipped, and which noise is added."""
     trust: Trust = "local"
+    """Who adds the noise: each client, each client a share, or the server."""
     clipping_norm: Positive = 1.0
+    """The bound C on one contribution, from 1e-9 to 1e30."""
     clip_scope: ClipScope = "global"
-    # With no target either, that for ε=8.
+    """Whether C bounds all tensors together, or each on its own."""
     noise_multiplier: NonNegative | None = None
+    """The Gaussian standard deviation, in units of C. With no target either, the noise is that for
+    ε = 8."""
     laplace_scale: NonNegative | None = None
-    # By default 1e-5, or less for many units.
+    """The Laplace scale, in units of C. Laplace mechanisms need it, or a target."""
     delta: Probability | None = None
+    """By default 1e-5, or the next power of ten below one over the number of units, if that is
+    smaller."""
     target_epsilon: Positive | None = None
+    """Chooses the noise that keeps the whole run within this ε, in place of any that is set."""
     target_adversary: Adversary | None = None
+    """Whom the target is against. By default the server, but the public under central trust."""
     min_replies: Count | None = None
+    """A round with fewer replies is aborted. By default 1, or as many as 99% of rounds will get
+    where the noise counts on other clients. Central trust never aborts."""
     adaptive: AdaptiveConfig = field(default_factory=AdaptiveConfig)
     bands: Count = 1
+    """More than 1 correlates the server's noise across that many rounds."""
     secure_rng: bool = True
+    """Keep noise and samples secret. With false they follow from `seed`, so the run repeats and
+    protects nobody. Always true in deployment."""
     calibrate: Literal["shared", "per_client"] = "shared"
+    """Under `dp_sgd`, whether all clients add the same noise, or each what its own size and target
+    need."""
     client_epsilon: ByClient = None
+    """Targets for single clients, as `{ID:ε,...}`. It implies `dp.calibrate=per_client`."""
     correlation: Literal["sqrt", "optimised", "blt"] = "sqrt"
+    """The strategy matrix of correlated noise."""
 
     @property
     def buffered(self) -> bool:
@@ -275,47 +365,70 @@ class DpConfig(Section):
 @dataclass(frozen=True)
 class BudgetConfig(Section):
     max_epsilon: Positive | None = None
+    """Each client's lifetime cap on ε, at `dp.delta`."""
     max_releases: Count | None = None
+    """Each client's cap on releases in one ledger epoch."""
     period_rounds: Count | None = None
+    """The rounds in a ledger epoch. By default the whole run is one."""
 
 
 @dataclass(frozen=True)
 class ProjectionConfig(Section):
     population: Population | None = None
+    """Simulate with the noise of a deployment that has this many clients."""
     per_round: Population | None = None
+    """That deployment's clients in a round. By default the same share as in the simulation."""
 
 
 @dataclass(frozen=True)
 class FlowerConfig(Section):
-    # HOST:PORT of a running Ray cluster's head. Without one, the run starts its own Ray.
     address: Text | None = None
-    # What each worker reserves. By default, a quarter of a GPU when training on one.
+    """`HOST:PORT` of a running Ray cluster. Without it, the run starts its own Ray."""
     cpus: Count = 1
+    """CPUs for each worker. Raise it to have fewer workers, and use less memory."""
     gpus: Annotated[float, Field(ge=0.01, le=1)] | None = None
+    """The fraction of a GPU for each worker. By default a quarter, when training on one."""
 
 
 @dataclass(frozen=True)
 class Config(Section):
-    # What to call this setting in legends and tables.
     name: Text | None = None
+    """What to call this setting in legends and tables."""
     seed: Annotated[int, Field(ge=0, lt=2**64)] = 0
+    """Fixes the partition, the starting weights, the schedule and, with `dp.secure_rng=false`, the
+    noise."""
     rounds: Annotated[int, Field(ge=0, lt=2**31)] = 40
+    """The number of rounds. 0 gives the initial model."""
     eval_every: Count = 1
+    """Rounds between evaluations. The last round is always evaluated."""
     report: bool = True
+    """Write `report.html`."""
     compare_sites: bool = False
+    """Score each site with the federated model, alone, and with all data pooled."""
     engine: Literal["inprocess", "flower", "batched", "parallel", "auto"] = "inprocess"
+    """What runs a round's clients. `auto` takes the fastest that is exact."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train. `auto` takes a GPU if there is one."""
     precision: Precision = "float32"
+    """The type of the model's arithmetic. Noise is always drawn in float64."""
     resume: Text | None = None
+    """A run folder to continue."""
     data: DataConfig = field(default_factory=DataConfig)
     partition: PartitionConfig = field(default_factory=PartitionConfig)
     # Either {"name": a built-in} or {"_target_": a factory, and its arguments}.
     features: dict[str, Any] = field(default_factory=dict)
+    """A fixed transform of each input, applied before training."""
     model: dict[str, Any] = field(default_factory=dict)
+    """`mlp` has 128 and 64 hidden units. `cnn` is Tramèr and Boneh's, for images of 16×16 or
+    more."""
     # Likewise. Runs of version 0.1 have none of these three, which means the default.
     task: dict[str, Any] = field(default_factory=dict)
+    """The loss and the scores."""
     algorithm: dict[str, Any] = field(default_factory=dict)
+    """Local training, and the rule that combines replies. `trimmed_mean` drops the fraction
+    `algorithm.trim` of them at each end, by default 0.1."""
     noise: dict[str, Any] = field(default_factory=dict)
+    """`auto` is the noise that `dp=` implies."""
     finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
     clients: ClientsConfig = field(default_factory=ClientsConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -325,6 +438,7 @@ class Config(Section):
     flower: FlowerConfig = field(default_factory=FlowerConfig)
     projection: ProjectionConfig = field(default_factory=ProjectionConfig)
     objective: Text | None = None
+    """The score that a job returns to a sweeper, and that `fl-dp tune` goes by."""
 
     @property
     def projects(self) -> bool:
