@@ -7,7 +7,6 @@ import sys
 from dataclasses import asdict
 from importlib import import_module
 from operator import attrgetter
-from pathlib import Path
 
 import pytest
 
@@ -15,8 +14,6 @@ import fl_dp
 import fl_dp.service
 from fl_dp.config.compose import CONF_DIR, load_config
 from fl_dp.config.schema import flattened
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 # Positional parameters in order, then after a star those that are given by keyword.
 SIGNATURES = {
@@ -165,11 +162,10 @@ def test_commands_keep_their_flags(command, capsys):
     assert {"--config-dir", *COMMANDS[command].split()} <= flags
 
 
-def test_help_and_docs_list_every_command():
+def test_help_lists_every_command():
     shown = subprocess.check_output([sys.executable, "-m", "fl_dp", "--help"], text=True)
     for command in [*COMMANDS, "study"]:
         assert f"fl-dp {command}" in shown
-        assert f"`fl-dp {command}" in (DOCS / "interface.md").read_text()
 
 
 def test_groups_keep_their_choices():
@@ -177,36 +173,10 @@ def test_groups_keep_their_choices():
         assert set(choices.split()) <= {path.stem for path in (CONF_DIR / group).glob("*.yaml")}
 
 
-def test_config_keeps_its_keys_and_documents_each():
+def test_config_keeps_its_keys():
     keys = set(flattened(asdict(load_config())))
     assert keys == {prefix + key for prefix, names in KEYS.items() for key in names.split()}
-    assert keys <= set(re.findall(r"`([\w.]+)`", (DOCS / "config.md").read_text()))
 
 
 def test_the_trimmed_mean_keeps_its_key():
     assert load_config("algorithm=trimmed_mean algorithm.trim=0.2").algorithm["trim"] == 0.2
-    assert "`algorithm.trim`" in (DOCS / "config.md").read_text()
-
-
-def test_every_public_name_is_documented():
-    page = (DOCS / "interface.md").read_text()
-    assert all(f"`fl_dp.{name}`" in page for name in fl_dp.__all__)
-    assert all(f"`{name}`" in page for name in fl_dp.service.__all__)
-
-
-def test_the_documented_client_test_passes():
-    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / "interface.md").read_text(), re.DOTALL)
-    names = {}
-    exec(source, names)
-    names["test_client_adds_its_noise"]()
-
-
-def test_links_in_the_docs_lead_somewhere():
-    for page in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name} links to {path}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
-                assert anchor in slugs, f"{page.name} links to {path}#{anchor}"

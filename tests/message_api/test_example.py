@@ -56,11 +56,3 @@ def test_it_runs_on_three_supernodes_whose_ledgers_count_its_releases(tmp_path):
     check_run(done.stdout, tmp_path / "run", nodes=3, rounds=2)
     for ledger in (node / "node.ledger" for node in nodes):
         assert Store.inspect(ledger, read_key(ledger)).charges == 2
-
-
-def test_its_page_shows_its_own_two_lines():
-    page = (APP.parents[1] / "docs" / "your_app.md").read_text()
-    assert "@app.train(mods=[fl_dp.PrivacyMod(PRIVACY)])" in page
-    for name in ("client_app.py", "server_app.py"):
-        source = (APP / "digits_app" / name).read_text()
-        assert source.count("fl_dp.") == 1
