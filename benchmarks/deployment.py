@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from fl_dp.federation.protocol import ClientResult
+
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "OMP_NUM_THREADS": "1"}
 
 from flwr.app import Context, Message, MessageType, RecordDict
@@ -52,7 +54,7 @@ def main():
             reply = answer(message, context)
             answered = time.process_time()
             size = sum(record.count_bytes() for record in reply.content.array_records.values())
-            strategy.receive(client, release_in(reply, strategy.arrays, strategy.layout))
+            current.receive(ClientResult(client, release_in(reply, current.spec)))
             node_seconds += answered - started
             server_seconds += time.process_time() - answered
     subprocess.run([sys.executable, "-c", "import fl_dp.flower.apps"], check=True)

@@ -29,6 +29,13 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """The same for what earlier tests have imported or cached since."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def run(default_run):
     """As `default_run`, but with seeded noise unless a test asks for secret, so that it repeats."""

@@ -4,21 +4,22 @@ import shutil
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from fl_dp.base.errors import InputError, RunError, cause_of, is_out_of_memory
-from fl_dp.base.machine import free_memory, strict_float32, threads
-from fl_dp.base.signals import raise_if_stopped
+from fl_dp.base.machine import free_memory, strict_float32
 from fl_dp.base.terminal import escaping_output
 from fl_dp.experiments.ending import conclude, end_early
 from fl_dp.experiments.preparation import Setup
 from fl_dp.experiments.state import RunState
-from fl_dp.federation.engines.base import Engine, drops_out
+from fl_dp.federation.engines.base import Engine, attending
+from fl_dp.federation.loop import play_rounds
 from fl_dp.federation.recipe import Recipe
-from fl_dp.federation.strategy import Round
+from fl_dp.federation.round import Round
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.results.advice import noise_advice, warnings_for
 from fl_dp.results.folder import CHECKPOINT, RESULT, MetricsFile, Row, empty_row
@@ -58,7 +59,6 @@ def _free_disk(folder: Path) -> int:
 
 
 OnRound = Callable[[Row], object]
-_SMALL_MODEL = 2**20
 
 
 class Run:
@@ -116,38 +116,33 @@ class Run:
         empty = empty_row(*state.rows, dict.fromkeys(state.setup.score_names))
         if len(state.rows) < config.rounds:
             self._get_going()
+
+        def present(current: Round) -> list[int]:
+            state.exposed = current.request.round
+            return attending(config, current)
+
+        numbers = range(len(state.rows) + 1, config.rounds + 1)
+        watching = partial(state.setup.watch.reporting_to, state.warn)
+        rounds = play_rounds(strategy, engine, state.client_states, numbers, present, watching)
         with progress(len(state.rows), config.rounds) as show:
-            for number in range(len(state.rows) + 1, config.rounds + 1):
-                raise_if_stopped()
-                started = time.perf_counter()
-                with self._threads_for_the_server():
-                    current = strategy.begin_round(number)
-                if current is None:
-                    return "budget_exhausted"
-                state.exposed = number
-                present = [c for c in current.cohort if not drops_out(config, c, number)]
-                with state.setup.watch.reporting_to(state.warn):
-                    diagnostics = engine.run_round(strategy, present, state.disks)
-                with self._threads_for_the_server():
-                    row = self._row(strategy.finish_round(), diagnostics)
-                row["seconds"] = time.perf_counter() - started
+            for current, diagnostics in rounds:
+                number = current.request.round
+                with strategy.few_threads():
+                    row = self._row(current, diagnostics)
+                row["seconds"] = time.perf_counter() - current.began
                 self._latest = state.evaluate() if self._evaluates(number) else None
                 scores = self._latest.scores if self._latest else {}
                 empty = empty_row(empty, scores)
                 row = empty | row | scores
                 state.rows.append(row)
-                with self._threads_for_the_server():
+                with strategy.few_threads():
                     state.save(going_on=True)
                 metrics.update(state.rows)
                 self._warn_about(current, diagnostics)
                 show(row, scores)
                 if on_round is not None:
                     on_round(dict(row))
-        return "finished"
-
-    def _threads_for_the_server(self) -> AbstractContextManager[None]:
-        """Idle threads spin for some milliseconds, on cores that workers need."""
-        return threads(1) if len(self._state.strategy.weights) < _SMALL_MODEL else nullcontext()
+        return "finished" if len(state.rows) >= config.rounds else "budget_exhausted"
 
     def _evaluates(self, number: int) -> bool:
         config = self._state.config

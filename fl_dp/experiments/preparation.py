@@ -94,16 +94,13 @@ class Setup:
     warnings: tuple[str, ...] = ()
     score_names: tuple[str, ...] = ()
     pretrained: Pretrained | None = None
-    began_in_0_1: bool = False
     watch: Watch = field(default_factory=Watch)
     # By role, a digest of what the config does not describe.
     identity: dict[str, str] = field(default_factory=dict)
 
     @property
     def clients(self) -> SimulatedClients:
-        return SimulatedClients(
-            self.recipe, self._examples, self.partition, self.data.client_ids, self.began_in_0_1
-        )
+        return SimulatedClients(self.recipe, self._examples, self.partition, self.data.client_ids)
 
     @cached_property
     def _examples(self) -> AnyExamples:
@@ -202,9 +199,7 @@ def prepare(
     if given.task is not None:
         # What the trial changed is a counter or a cache, and no setting.
         names["task"] = described(task, vars(task).keys() - network.task_counters)
-    setup = Setup(
-        recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained, began_in_0_1
-    )
+    setup = Setup(recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained)
     setup = replace(setup, watch=watch + watch_of(network) if private else watch, identity=identity)
     if config.engine != "auto":
         return setup

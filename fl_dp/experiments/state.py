@@ -13,8 +13,10 @@ from fl_dp.base.signals import uninterrupted
 from fl_dp.data.examples import AnyExamples
 from fl_dp.experiments.breakdown import broken_down
 from fl_dp.experiments.preparation import Setup
-from fl_dp.federation.engines.base import Disks
-from fl_dp.federation.strategy import Aggregator, Round
+from fl_dp.federation.engines.base import ClientStates
+from fl_dp.federation.protocol import ClientResult
+from fl_dp.federation.round import Round
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.mechanism import Curator
 from fl_dp.results import resume as frozen
 from fl_dp.results.advice import preset_advice
@@ -36,7 +38,7 @@ class RunState:
         self.setup, self.folder = setup, folder
         self.config, self.plan = setup.recipe.config, setup.recipe.plan
         network = setup.recipe.network
-        self.strategy = Aggregator(
+        self.strategy = PrivateFedAvg(
             self.plan,
             self.config.server,
             network.layout,
@@ -44,7 +46,7 @@ class RunState:
             setup.recipe.algorithm,
             device=network.device,
         )
-        self.disks = Disks()
+        self.client_states = ClientStates()
         self.rows: list[Row] = []
         self.warnings: list[Note] = []
         # In a deployment, an entry for each round.
@@ -164,12 +166,12 @@ class RunState:
             asdict(replace(self.config, resume=None)),
             self._fingerprint,
             self.strategy.state(),
-            self.disks.ledgers,
+            self.client_states.ledgers,
             self.rows,
             self.warnings,
             self.exposed > completed or (going_on and completed < self.config.rounds),
             self.first_format,
-            self.disks.states,
+            self.client_states.algorithm,
             self._frozen,
             self.initial_loss,
             self.attendance,
@@ -196,7 +198,10 @@ class RunState:
                 f"what {self.folder} was trained with. Give it the same ones, or start a new run."
             )
         self.strategy.restore(checkpoint.strategy)
-        self.disks, self.rows = Disks(checkpoint.ledgers, checkpoint.client_states), checkpoint.rows
+        self.client_states, self.rows = (
+            ClientStates(checkpoint.ledgers, checkpoint.client_states),
+            checkpoint.rows,
+        )
         self.attendance = checkpoint.attendance
         return checkpoint
 
@@ -220,10 +225,7 @@ class RunState:
             return None
         if lost := strategy.begin_round(number):
             for client in lost.cohort:
-                refusal = self.setup.clients.charge(
-                    client, strategy.arrays, lost.request, self.disks
-                )
-                if refusal is not None:
-                    strategy.receive(client, refusal)
+                if refusal := self.setup.clients.charge(client, lost.spec, self.client_states):
+                    lost.receive(ClientResult(client, refusal))
             strategy.forfeit_round()
         return lost

@@ -3,18 +3,19 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import BudgetConfig, Config
 from fl_dp.base.errors import InputError, Overflowed, RunError
-from fl_dp.base.signals import raise_if_stopped
 from fl_dp.experiments.preparation import Setup, prepare
-from fl_dp.federation.engines.base import Disks, drops_out
+from fl_dp.federation.engines.base import ClientStates, attending
 from fl_dp.federation.engines.choice import open_engine
+from fl_dp.federation.loop import play_rounds
 from fl_dp.federation.recipe import Recipe
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.selection import Search
 from fl_dp.results.scores import DIRECTIONS, first_known
@@ -123,19 +124,13 @@ def _recipe(recipe: Recipe, settings: Settings, seed: int) -> Recipe:
 def _score(setup: Setup, recipe: Recipe, objective: str) -> float | None:
     """None for a trial that diverged. A client's failure has no noise, and so ends the search."""
     config, network = recipe.config, recipe.network
-    strategy = Aggregator(
+    strategy = PrivateFedAvg(
         recipe.plan, config.server, network.layout, network.initial, recipe.algorithm
     )
-    disks = Disks()
+    numbers, present = range(1, config.rounds + 1), partial(attending, config)
     with open_engine(replace(setup, recipe=recipe).clients) as engine, suppress(Overflowed):
-        for number in range(1, config.rounds + 1):
-            raise_if_stopped()
-            if (current := strategy.begin_round(number)) is None:
-                break
-            engine.run_round(
-                strategy, [c for c in current.cohort if not drops_out(config, c, number)], disks
-            )
-            strategy.finish_round()
+        for _ in play_rounds(strategy, engine, ClientStates(), numbers, present):
+            pass
         # No client may have written to what all share.
         network.resident.verify()
         held_out, size = setup.data.held_out, config.train.batch_size

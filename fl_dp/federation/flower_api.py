@@ -1,6 +1,6 @@
 """All that fl-dp takes from Flower outside `flwr.app`, `flwr.clientapp` and `flwr.serverapp`.
 
-Flower may change any of it in any release. `tests/flower/test_unstable.py` names what changed.
+Flower may change any of it in any release. `test_flower_api.py` names what changed.
 """
 
 import inspect

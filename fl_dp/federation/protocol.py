@@ -3,8 +3,10 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.training.layout import Arrays
@@ -34,6 +36,28 @@ def declined(reason: str) -> Reply:
     return Reply([], 0, {DECLINED: reason})
 
 
+class ClientResult(NamedTuple):
+    """One client's reply, or None for a release that was lost, which the server may yet see."""
+
+    client: int
+    reply: Reply | None
+
+
+class SummedResult(NamedTuple):
+    """The weighted sum of several clients' releases, of which the server sees no single one."""
+
+    clients: list[int]
+    total: Tensor
+    weight: float
+    # How many were within the clipping bound, under adaptive clipping.
+    within_bound: float = 0
+    # For a sum that is of no use to the round, but that the server could have opened.
+    exposed: bool = False
+
+
+Result = ClientResult | SummedResult
+
+
 @dataclass(frozen=True)
 class Request:
     """The config of one call to `fit`."""
@@ -46,6 +70,8 @@ class Request:
     clipping_norm: float | None = None
     # The server's part of the algorithm's state.
     state: bytes = b""
+    # Which of the plan's queries is asked, in place of an update of the model.
+    query: int | None = None
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Request":
@@ -58,7 +84,10 @@ class Request:
         if bound is not None and not (isinstance(bound, float) and 0 < bound < math.inf):
             raise ValueError(f"clipping_norm={bound!r} in fit's config is not a positive float.")
         run, plan, state = config.get("run", ""), config.get("plan", ""), config.get("state")
-        return cls(number, str(run), str(plan), bound, state if isinstance(state, bytes) else b"")
+        if (query := config.get("query")) is not None and type(query) is not int:
+            raise ValueError(f"query={query!r} in fit's config is not a whole number.")
+        state = state if isinstance(state, bytes) else b""
+        return cls(number, str(run), str(plan), bound, state, query)
 
     def for_client(self, plan: PrivacyPlan, client: int) -> "Request":
         """A round's request under the whole `plan`, as it goes to one client."""
@@ -67,7 +96,7 @@ class Request:
         return replace(self, plan=plan.for_client(client).digest)
 
     def as_config(self) -> dict[str, Scalar]:
-        return {key: value for key, value in asdict(self).items() if value not in (None, b"")}
+        return {key: value for key, value in vars(self).items() if value not in (None, b"")}
 
     def digest(self, plan_digest: str, arrays: Arrays) -> str:
         """Names this request in a ledger, by public facts only."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fl_dp.base.config.schema import Config
+from fl_dp.federation.protocol import Request
+from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.copying.surroundings import Surroundings
 from fl_dp.privacy.copying.template import Template
 from fl_dp.privacy.plan import PrivacyPlan
@@ -16,7 +18,7 @@ from fl_dp.training.algorithms.builtin import reply_layout
 from fl_dp.training.checks.state import are_close, refuse
 from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps
-from fl_dp.training.network import Network, weight_type
+from fl_dp.training.network import Network
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,22 @@ class Recipe:
     def reply_layout(self) -> Layout:
         return reply_layout(self.algorithm, self.network.layout)
 
-    def unchanged_reply(self, arrays: Arrays) -> Arrays:
-        """The arrays of a reply that adds nothing to the model `arrays`."""
-        if not self.extra_size:
-            return arrays
-        return [*arrays, np.zeros(self.extra_size, weight_type(self.config.precision))]
+    def spec(self, request: Request, model: Arrays) -> ReleaseSpec:
+        """What `request` asks of a client that follows this recipe."""
+        return release_spec(self.plan, request, model, self.network.layout, self.reply_layout)
+
+
+def release_spec(
+    plan: PrivacyPlan, request: Request, model: Arrays, layout: Layout, reply_layout: Layout
+) -> ReleaseSpec:
+    """For an update of `model`, with any extra values of the algorithm, or for a query."""
+    if request.query is not None:
+        plan = plan.for_query(request.query)
+        zeros = [np.zeros(plan.clipper.sizes)]
+        return ReleaseSpec(plan, request, model, Layout.of_arrays(["query"], zeros), zeros)
+    dtype = model[layout.slots[0].entries[0]].dtype
+    extras = [np.zeros(shape, dtype) for shape in reply_layout.shapes[len(model) :]]
+    return ReleaseSpec(plan, request, model, reply_layout, [*model, *extras])
 
 
 _STEPS, _TOLERANCE = 2, 1e-6

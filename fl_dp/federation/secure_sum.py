@@ -39,11 +39,11 @@ from fl_dp.federation.flower_api import (
     parameters_to_ndarrays,
     secaggplus_mod,
 )
-from fl_dp.federation.protocol import DECLINED, Reply, declined
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.protocol import DECLINED, ClientResult, Reply, Result, SummedResult, declined
+from fl_dp.federation.release import ReleaseSpec
+from fl_dp.federation.round import Round
 from fl_dp.privacy.mechanism import check_precision, check_quantisation
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.training.layout import Arrays, Layout
 
 _log = logging.getLogger(__name__)
 
@@ -79,15 +79,16 @@ def check_secure_sum(plan: PrivacyPlan) -> None:
             "aggregation needs at least 2. Set dp.min_replies to 2 or more."
         )
     check_quantisation(plan, plan.share_range, _levels(plan.sampler.per_round))
+    for index in range(len(plan.queries)):
+        check_secure_sum(plan.for_query(index))
 
 
-def share_records(plan: PrivacyPlan, layout: Layout, start: Arrays, reply: Reply) -> RecordDict:
+def share_records(spec: ReleaseSpec, reply: Reply) -> RecordDict:
     """A reply as SecAgg+ should mask it: the noised update alone, whose range the plan knows."""
     if DECLINED in reply.metrics:
         raise NoShare(DECLINES, str(reply.metrics[DECLINED]))
-    released, before = layout.flatten(reply.arrays), layout.flatten(start)
-    share = released.double() - before
-    if not share.abs().max() <= plan.share_range:
+    share = spec.layout.flatten(reply.arrays).double() - spec.flat_start()
+    if not share.abs().max() <= spec.plan.share_range:
         raise RunError(
             "A share lies outside the range of SecAgg+, which would clip it silently. The weights "
             "are too large beside dp.clipping_norm for their precision: set precision=float64."
@@ -102,28 +103,28 @@ def as_share(values: NDArray[np.float64]) -> RecordDict:
 
 def secure_round(
     grid: Grid,
-    strategy: Aggregator,
+    current: Round,
     configs: dict[int, dict[str, Any]],
     clients_by_node: dict[int, int],
     timeout: float | None = None,
-) -> list[Message]:
-    """Run the protocol with each node's `configs`, and return all replies, masked or refused.
+) -> tuple[list[Result], list[Message]]:
+    """Run the protocol with each node's `configs`. Returns its results, and all nodes' replies.
 
     The strategy gets the sum alone. With too few survivors nothing is unmasked, and the round
     aborts. So it does when unmasking fails, but then the sum is charged as if it had been seen.
     """
-    plan, watched, taker = strategy.plan, _WatchedGrid(grid), _SumTaker(configs)
+    plan, watched, taker = current.plan, _WatchedGrid(grid), _SumTaker(configs)
     if len(configs) < max(plan.min_replies, 2):
-        return []
+        return [], []
     try:
-        check_precision(plan, strategy.layout.flatten(strategy.arrays).numpy())
+        check_precision(plan, current.spec.flat_start().numpy())
     except InputError as error:
         # Each node would refuse, and weights can grow to this in any round.
         raise RunError(str(error)) from None
     context = LegacyContext(Context(0, 0, {}, RecordDict(), {}), strategy=taker)
-    number = strategy.open_round.request.round
+    number = current.request.round
     context.state[MAIN_CONFIGS_RECORD] = ConfigRecord({WorkflowKey.CURRENT_ROUND: number})
-    context.state[MAIN_PARAMS_RECORD] = ArrayRecord(strategy.arrays)
+    context.state[MAIN_PARAMS_RECORD] = ArrayRecord(current.spec.model)
     workflow = _Workflow(
         # Every client is every other's neighbour, so the threshold counts all survivors.
         num_shares=1.0,
@@ -141,22 +142,22 @@ def secure_round(
         # Flower checks no reply, and a malformed one must not end the run.
         _log.warning("A malformed reply lost round %d: %s", number, cause_of(error))
     survivors = sorted(clients_by_node[node] for node in workflow.survivors)
-    nothing = torch.zeros_like(strategy.open_round.total)
+    nothing = torch.zeros_like(current.total)
     mean = taker.mean
     if mean is not None and mean.shape == nothing.shape and mean.isfinite().all():
-        strategy.receive_sum(survivors, mean * len(survivors), len(survivors))
+        summed = SummedResult(survivors, mean * len(survivors), len(survivors))
     else:
-        # With no weight the round aborts.
-        strategy.receive_sum(survivors, nothing, 0)
-        if workflow.unmasking_began:
-            # Key shares that came late, or were only said to be lost, still open the sum.
-            strategy.charge_unmasked(survivors)
-    for reply in watched.replies:
-        if reply.has_error() and reply.error.code == DECLINES:
-            strategy.receive(
-                clients_by_node[reply.metadata.src_node_id], declined(reply.error.reason or "")
-            )
-    return watched.replies
+        # With no weight the round aborts. Key shares that came late, or were only said to be lost,
+        # still open the sum.
+        summed = SummedResult(survivors, nothing, 0, exposed=workflow.unmasking_began)
+    refusals = [
+        ClientResult(
+            clients_by_node[reply.metadata.src_node_id], declined(reply.error.reason or "")
+        )
+        for reply in watched.replies
+        if reply.has_error() and reply.error.code == DECLINES
+    ]
+    return [summed, *refusals], watched.replies
 
 
 def _levels(nodes: int) -> int:
@@ -250,15 +251,16 @@ class Masking:
     clipping_range: float
     levels: int
 
-    def check_carries(self, plan: PrivacyPlan, layout: Layout, start: Arrays) -> None:
+    def check_carries(self, spec: ReleaseSpec) -> None:
         """Refuse a sum that would hold less noise than the plan charges for."""
+        plan = spec.plan
         if self.threshold < plan.min_replies:
             raise InputError(
                 f"The share of noise is for a sum of {plan.min_replies}, but SecAgg+ would "
                 f"unmask a sum of {self.threshold}."
             )
         check_quantisation(plan, self.clipping_range, self.levels)
-        check_precision(plan, layout.flatten(start).numpy())
+        check_precision(plan, spec.flat_start().numpy())
 
 
 def check_message_type(message: Message, *accepted: str) -> None:

@@ -1,19 +1,18 @@
-"""The Flower strategy: FedAvg under a privacy plan, with a server optimiser."""
+"""`PrivateFedAvg`, the server of every run: it asks cohorts, averages and keeps the account."""
 
 import copy
-import logging
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fl_dp.base.config.compose import Overrides
 from fl_dp.base.config.schema import ServerConfig
 from fl_dp.base.errors import InputError, Overflowed, RunError
+from fl_dp.base.machine import threads
 from fl_dp.federation.flower_api import (
     ClientManager,
     ClientProxy,
@@ -27,14 +26,15 @@ from fl_dp.federation.flower_api import (
     parameters_to_ndarrays,
 )
 from fl_dp.federation.protocol import (
-    DECLINED,
-    NO_EXAMPLES,
     SPENT_FOR_GOOD,
-    WITHIN_BOUND,
+    ClientResult,
     Reply,
     Request,
+    Result,
     declined,
 )
+from fl_dp.federation.recipe import release_spec
+from fl_dp.federation.round import Round
 from fl_dp.federation.unused_keys import config_of_objects
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.mechanism import Curator
@@ -45,31 +45,27 @@ from fl_dp.training.algorithms.base import Algorithm, sums
 from fl_dp.training.algorithms.builtin import reply_layout, server_side_algorithm
 from fl_dp.training.algorithms.server import ServerSide
 from fl_dp.training.layout import Arrays, Layout
-from fl_dp.training.network import Network
+from fl_dp.training.preparation import network_without_data
 
-_log = logging.getLogger(__name__)
+_SMALL_MODEL = 2**20
 
 
-@dataclass
-class Round:
-    request: Request
-    cohort: list[int]
-    # Those of the cohort that have not answered yet.
-    awaited: set[int]
+class QueryAnswer(NamedTuple):
+    """The noised sum of a query's vectors, and the standard deviation of each value's noise."""
+
     total: Tensor
-    replied: list[int] = field(default_factory=list)
-    weight: float = 0
-    within_bound: float = 0
-    aborted: bool = False
-    forfeited: bool = False
-    # Each update, only for a rule other than a sum.
-    updates: list[Tensor] = field(default_factory=list)
-    # The cohort, with those that have retired.
-    scheduled: list[int] = field(default_factory=list)
+    noise_std: float
 
 
-class Aggregator:
-    """Each round is `begin_round`, any replies, then `finish_round`."""
+class PrivateFedAvg(FedAvg):
+    """A Flower strategy: FedAvg under a privacy plan, with a server optimiser.
+
+    It asks the plan's cohorts, weights private replies equally, adds any central noise, and keeps
+    the account, which `privacy` gives. Build one with `from_overrides`.
+
+    A round opens with `configure_fit` under Flower's servers, or with `begin_round` under fl-dp's
+    engines, and ends with `aggregate_fit`.
+    """
 
     def __init__(
         self,
@@ -81,6 +77,9 @@ class Aggregator:
         *,
         device: torch.device | None = None,
     ) -> None:
+        # Clients are never asked to evaluate: their results would carry no noise.
+        super().__init__(fraction_evaluate=0.0)
+        self._client_ids: dict[str, int] = {}
         self.plan = plan
         self.layout = layout
         self.run = uuid.uuid4().hex
@@ -104,11 +103,52 @@ class Aggregator:
         self.set_model(initial)
         self._average = self.weights.double()
 
+    @classmethod
+    def from_overrides(
+        cls, overrides: Overrides = (), *, model: nn.Module, client_sizes: Sequence[int] = ()
+    ) -> "PrivateFedAvg":
+        """Build the strategy for `PrivateClient`s with the same overrides and model.
+
+        Args:
+            overrides: Those of the `fl-dp` command, as a list or one string. They must set
+                `clients.count`.
+            model: Gives the starting weights. It is copied, and not changed.
+            client_sizes: How many examples each client holds. Only `dp=dp_sgd` needs them.
+
+        Raises:
+            ValueError: A setting is not valid, or its guarantee would not hold here.
+        """
+        config = standalone_config(config_of_objects(overrides))
+        count = config.clients.count
+        if count is None:
+            raise InputError("clients.count is missing. Set it to the number of clients.")
+        if trust_of(config.dp).needs_secure_sum:
+            raise InputError(
+                "dp.trust=distributed holds only under secure aggregation, which a strategy cannot "
+                "ensure by itself. Use fl_dp.run with engine=flower."
+            )
+        needs_sizes = mechanism_of(config.dp).sizes_are_public
+        if needs_sizes and len(client_sizes) != count:
+            raise InputError(
+                f"dp=dp_sgd needs client_sizes, with an entry for all {count} clients."
+            )
+        algorithm = server_side_algorithm(config, "PrivateFedAvg")
+        network = network_without_data(model, config)
+        sizes = client_sizes if needs_sizes else standalone_population(config, 0)
+        plan = make_plan(config, network.layout.sizes, sizes, summed=sums(algorithm))
+        return cls(plan, config.server, network.layout, network.initial, algorithm)
+
+    @property
+    def privacy(self) -> dict[str, dict[str, Any]]:
+        """Both guarantees as spent so far, in the form of `result.json`."""
+        return self.plan.spent(self.log).as_json()
+
+    def __repr__(self) -> str:
+        return f"PrivateFedAvg({self.plan.dp.mechanism}, {self.plan.dp.trust} trust)"
+
     def set_model(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self.weights = self.layout.flatten(arrays).to(self._device)
-        # Arithmetic between two types would convert one of them for each reply.
-        self._wide_weights = self.weights.double()
 
     def final_model(self) -> Arrays:
         """What is evaluated and saved: the global model, or its running average."""
@@ -125,6 +165,8 @@ class Aggregator:
         if self.round is None:
             raise RunError("No round is open: each is aggregated once, after configure_fit.")
         return self.round
+
+    # Rounds
 
     def begin_round(self, number: int) -> Round | None:
         """None when the budgets, or the target, allow no further round."""
@@ -146,59 +188,84 @@ class Aggregator:
             )
         request = Request(number, self.run, plan.digest, self.clipping_norm, self._server.told)
         active = [c for c in cohort if c not in self._retired and plan.covers_release(self.log, c)]
-        total = self.weights.new_zeros(sum(self._reply_layout.sizes), dtype=torch.float64)
-        self.round = Round(request, active, set(active), total, scheduled=cohort)
+        spec = release_spec(plan, request, self.arrays, self.layout, self._reply_layout)
+        with self.few_threads():
+            self.round = Round(spec, self.log, self._algorithm, self.weights, active, cohort)
         return self.round
 
-    def receive(self, client: int, reply: Reply) -> None:
-        """Sums depend on order in their last bits, so give replies in the order of the cohort."""
-        if DECLINED in reply.metrics:
-            self._answered([client])
-            if reply.metrics[DECLINED] in (SPENT_FOR_GOOD, NO_EXAMPLES):
-                self._retired.add(client)
-            return
-        update = self._update_in(reply)
-        if update is None:
-            _log.warning(
-                "Client %d sent wrong shapes or non-finite values. It is left out.", client
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: Iterable[tuple[ClientProxy, FitRes]] | Iterable[Result],
+        failures: Sequence[tuple[ClientProxy, FitRes] | BaseException] = (),
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
+        """Sum the results of the open round, and take the server's step.
+
+        Args:
+            server_round: The number of the open round.
+            results: Flower's list of each client's proxy and result, or an engine's iterator. That
+                is read one result at a time, so memory does not grow with the cohort.
+            failures: Not used. A client that failed adds nothing.
+
+        Returns:
+            The next global model, and no metrics. An engine reads the model from `arrays`, and
+            gets None in its place.
+        """
+        current, is_flowers = self.open_round, not isinstance(results, Iterator)
+        if current.request.query is not None:
+            raise RunError("A query is open, and its sum is no update of the model.")
+        given: Any = results
+        for result in self._in_order(given) if is_flowers else given:
+            current.receive(result)
+        self._close().close()
+        if not current.aborted:
+            with self.few_threads():
+                self._step(current)
+        return ndarrays_to_parameters(self.arrays) if is_flowers else None, {}
+
+    def _step(self, ended: Round) -> None:
+        plan, number, replies = self.plan, ended.request.round, len(ended.replied)
+        if plan.server_adds_noise:
+            mean = self._curator.noised_mean(ended.total, number)
+            self._curator.adapt(ended.within_bound, replies, number)
+        elif ended.updates:
+            mean = self._server.combined(ended.updates)
+        else:
+            mean = ended.total / ended.weight
+        bound = ended.request.clipping_norm or plan.clipper.bound
+        noise = plan.mean_noise_std(replies, bound)
+        share = plan.divisor(replies) / plan.sampler.population
+        weights = self._server.step(self.weights, mean, number, share, bound, noise)
+        if not weights.isfinite().all():
+            raise Overflowed(
+                f"The global model overflowed in round {number}. Lower the noise or server.lr."
             )
-            self._answered([client])
-            self.log.record_releases([client])
-            return
-        if self.plan.server_adds_noise:
-            update, _ = self._curator.clipper.clip(update, spare=True)
-        if not sums(self._algorithm):
-            self.open_round.updates.append(update)
-        # A private reply's weight is the plan's, whatever a client claims.
-        planned = self.plan.reply_weight(client) if self._algorithm.weights_by_size else 1
-        weight = planned if self.plan.private else max(reply.weight, 0)
-        abstains = self.plan.zero_updates_abstain and not update.any()
-        within_bound = 0.5 if abstains else reply.metrics.get(WITHIN_BOUND) is True
-        self.receive_sum([client], update if weight == 1 else update * weight, weight, within_bound)
+        self.set_model(self.layout.with_values(self.arrays, weights))
+        if self._averaging:
+            newest = (1 - self._averaging) / (1 - self._averaging**self.log.aggregates)
+            self._average = self._average.lerp(weights.double(), newest)
 
-    def receive_sum(
-        self, clients: Sequence[int], total: Tensor, weight: float, within_bound: float = 0
-    ) -> None:
-        """The weighted sum of several clients' updates, already clipped as the plan says."""
-        current = self._answered(clients)
-        current.total += total.to(self._device)
-        current.replied += clients
-        current.weight += weight
-        current.within_bound += within_bound
+    def forfeit_round(self) -> None:
+        """End a round whose outcome is lost, as if the server had seen all that it could have."""
+        self._close().forfeit()
 
-    def charge_unanswered(self, client: int) -> None:
-        """For a release that did not arrive, but that the server may have seen or may yet see."""
-        self.log.record_releases([client])
+    def _close(self) -> Round:
+        current, self.round = self.open_round, None
+        self._retired |= current.retired
+        if current.request.query is None:
+            self._last_round = current.request.round
+        return current
 
-    def charge_unmasked(self, clients: Sequence[int]) -> None:
-        """For a sum that is of no use to the round, but that the server could have opened."""
-        self.log.record_aggregate(clients, len(clients))
+    def few_threads(self) -> AbstractContextManager[None]:
+        """Idle threads spin for some milliseconds, on cores that workers need."""
+        return threads(1) if len(self.weights) < _SMALL_MODEL else nullcontext()
 
     def log_with_open_round(self) -> SpendingLog:
         """A copy with the releases of an open round, which the server may have seen already."""
         log = copy.deepcopy(self.log)
         if self.round is not None and not self.plan.server_adds_noise:
-            log.record_releases(self.round.cohort)
+            query = self.round.request.query
+            (log if query is None else log.queries[query]).record_releases(self.round.cohort)
         return log
 
     def start_after(self, rounds: int) -> None:
@@ -209,51 +276,41 @@ class Aggregator:
             # It allows no skipped round. Its state is empty here, so none is.
             self.log.aggregates = rounds
 
-    def finish_round(self) -> Round:
-        current, plan = self._close(), self.plan
-        number, replies = current.request.round, len(current.replied)
-        self.log.record_releases(current.replied)
-        if plan.server_adds_noise:
-            mean = self._curator.noised_mean(current.total, number)
-            self._curator.adapt(current.within_bound, replies, number)
-        elif replies >= plan.min_replies and current.weight:
-            mean = (
-                self._server.combined(current.updates)
-                if current.updates
-                else current.total / current.weight
-            )
-        else:
-            current.aborted = True
-            return current
-        self.log.record_aggregate(current.replied, replies)
-        # Under central trust the number of replies is private.
-        counted = plan.sampler.per_round if plan.server_adds_noise else replies
-        bound = current.request.clipping_norm or plan.clipper.bound
-        noise = (
-            0.0 if plan.mechanism.clips_examples else plan.sum_noise_std(replies, bound) / counted
-        )
-        share = counted / plan.sampler.population
-        weights = self._server.step(self.weights, mean, number, share, bound, noise)
-        if not weights.isfinite().all():
-            raise Overflowed(
-                f"The global model overflowed in round {number}. Lower the noise or server.lr."
-            )
-        self.set_model(self.layout.with_values(self.arrays, weights))
-        if self._averaging:
-            newest = (1 - self._averaging) / (1 - self._averaging**self.log.aggregates)
-            self._average = self._average.lerp(weights.double(), newest)
-        return current
+    # Queries
 
-    def forfeit_round(self) -> None:
-        """End a round whose outcome is lost, as if the server had seen all that it could have."""
-        current = self._close()
-        current.forfeited = True
-        if self.plan.server_adds_noise:
-            return
-        exposed = [*current.replied, *current.awaited]
-        self.log.record_releases(exposed)
-        if self.plan.trust.needs_secure_sum and len(exposed) >= self.plan.min_replies:
-            self.log.record_aggregate(exposed, self.plan.min_replies)
+    def begin_query(self, index: int) -> Round | None:
+        """Open one of the plan's queries, between rounds. None if the budget does not allow it."""
+        plan = self.plan.for_query(index)
+        if self.round is not None:
+            raise RunError("A round is open. Aggregate it before a query is asked.")
+        if index in self.log.queries:
+            raise RunError(f"Query {index} was asked already, and is released only once.")
+        if not self.plan.server_can_afford_query(self.log, index):
+            return None
+        request = Request(self._last_round + 1, self.run, plan.digest, query=index)
+        spec = release_spec(self.plan, request, self.arrays, self.layout, self._reply_layout)
+        everyone = list(range(plan.sampler.population))
+        active = [client for client in everyone if client not in self._retired]
+        log = self.log.queries[index] = SpendingLog.empty(len(everyone))
+        self.round = Round(spec, log, Algorithm(), spec.flat_start(), active, everyone)
+        return self.round
+
+    def aggregate_query(self, results: Iterable[Result]) -> QueryAnswer | None:
+        """Sum the results of the open query. None if too few clients replied."""
+        current = self.open_round
+        if current.request.query is None:
+            raise RunError("A round is open, and no query.")
+        for result in results:
+            current.receive(result)
+        self._close().close()
+        plan, total = current.plan, current.total
+        if current.aborted:
+            return None
+        if plan.server_adds_noise:
+            total = Curator(plan).noised_sum(total, current.request.round)
+        return QueryAnswer(total, plan.sum_noise_std(len(current.replied), plan.clipper.bound))
+
+    # Checkpoints
 
     def state(self) -> dict[str, Any]:
         """All that a run needs to go on. It holds secrets: who took part, and past noise."""
@@ -265,9 +322,7 @@ class Aggregator:
             "average": self._average if self._averaging else None,
             **self._server.state(),
             "curator": self._curator.state(),
-            "releases": torch.tensor(self.log.releases),
-            "shares": torch.tensor(self.log.inverse_replies),
-            "aggregates": self.log.aggregates,
+            **_log_state(self.log),
             "retired": sorted(self._retired),
             **({"fitted_strategy": list(fitted)} if fitted else {}),
             **({"client_noises": torch.tensor(own.noises)} if (own := self.plan.by_client) else {}),
@@ -280,89 +335,10 @@ class Aggregator:
             self._average = state["average"].to(self._device)
         self._server.restore(state)
         self._curator.restore(state["curator"])
-        self.log = SpendingLog(
-            state["releases"].numpy(), state["shares"].numpy(), state["aggregates"]
-        )
+        self.log = _log_in(state)
         self._retired, self._stopped = set(state["retired"]), False
 
-    def _update_in(self, reply: Reply) -> Tensor | None:
-        if not self._reply_layout.fits(reply.arrays):
-            return None
-        values = self._reply_layout.flatten(reply.arrays)
-        if not np.isfinite(values.numpy()).all():
-            return None
-        update = values.to(self._device).double()
-        update[: len(self.weights)].sub_(self._wide_weights)
-        return update
-
-    def _answered(self, clients: Sequence[int]) -> Round:
-        current = self.open_round
-        if not current.awaited.issuperset(clients):
-            raise RunError(f"Clients {list(clients)} were not asked, or have answered already.")
-        current.awaited.difference_update(clients)
-        return current
-
-    def _close(self) -> Round:
-        current, self.round = self.open_round, None
-        self._last_round = current.request.round
-        return current
-
-
-class PrivateFedAvg(Aggregator, FedAvg):
-    """Asks the plan's cohorts, weights private replies equally, and keeps the account.
-
-    Engines feed it reply by reply, as an `Aggregator`. Flower's own servers call the methods
-    here, which do the same. Build one with `from_overrides`.
-    """
-
-    def __init__(
-        self,
-        plan: PrivacyPlan,
-        settings: ServerConfig,
-        layout: Layout,
-        initial: Arrays,
-        algorithm: Algorithm | None = None,
-    ) -> None:
-        # Clients are never asked to evaluate: their results would carry no noise.
-        FedAvg.__init__(self, fraction_evaluate=0.0)
-        Aggregator.__init__(self, plan, settings, layout, initial, algorithm)
-        self._client_ids: dict[str, int] = {}
-
-    @classmethod
-    def from_overrides(
-        cls, overrides: Overrides = (), *, model: nn.Module, client_sizes: Sequence[int] = ()
-    ) -> "PrivateFedAvg":
-        """A strategy for clients built from the same overrides, which must set `clients.count`.
-
-        `dp_sgd` also needs `client_sizes`: how many examples each client holds.
-        """
-        config = standalone_config(config_of_objects(overrides))
-        count = config.clients.count
-        if count is None:
-            raise InputError("clients.count is missing. Set it to the number of clients.")
-        if trust_of(config.dp).needs_secure_sum:
-            raise InputError(
-                "dp.trust=distributed holds only under secure aggregation, which a strategy cannot "
-                "ensure by itself. Use fl_dp.run with engine=flower."
-            )
-        needs_sizes = mechanism_of(config.dp).sizes_are_public
-        if needs_sizes and len(client_sizes) != count:
-            raise InputError(
-                f"dp=dp_sgd needs client_sizes, with an entry for all {count} clients."
-            )
-        algorithm = server_side_algorithm(config, "PrivateFedAvg")
-        network = Network(model, config)
-        sizes = client_sizes if needs_sizes else standalone_population(config, 0)
-        plan = make_plan(config, network.layout.sizes, sizes, summed=sums(algorithm))
-        return cls(plan, config.server, network.layout, network.initial, algorithm)
-
-    @property
-    def privacy(self) -> dict[str, dict[str, Any]]:
-        """Both guarantees as spent so far, in the form of `result.json`."""
-        return self.plan.spent(self.log).as_json()
-
-    def __repr__(self) -> str:
-        return f"PrivateFedAvg({self.plan.dp.mechanism}, {self.plan.dp.trust} trust)"
+    # Under Flower's own servers
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         return ndarrays_to_parameters(self.arrays)
@@ -380,7 +356,7 @@ class PrivateFedAvg(Aggregator, FedAvg):
         # Flower may rebuild a client for each message, and with it an empty in-memory ledger.
         for client in current.cohort:
             if not self.plan.client_can_afford(self.log, client):
-                self.receive(client, declined(SPENT_FOR_GOOD))
+                current.receive(ClientResult(client, declined(SPENT_FOR_GOOD)))
         asked = [client for client in sorted(current.awaited) if client in proxies]
         if not asked and self.plan.server_adds_noise:
             # Flower skips a round with nobody to ask, but an empty one must still add its noise.
@@ -388,20 +364,12 @@ class PrivateFedAvg(Aggregator, FedAvg):
         requests = {client: current.request.for_client(self.plan, client) for client in asked}
         return [(proxies[c], FitIns(parameters, requests[c].as_config())) for c in asked]
 
-    def aggregate_fit(
-        self,
-        server_round: int,
-        results: list[tuple[ClientProxy, FitRes]],
-        failures: list[tuple[ClientProxy, FitRes] | BaseException],
-    ) -> tuple[Parameters, dict[str, Scalar]]:
-        replies = {self._client_ids[proxy.cid]: result for proxy, result in results}
+    def _in_order(self, results: Iterable[tuple[ClientProxy, FitRes]]) -> Iterator[ClientResult]:
+        by_client = {self._client_ids[proxy.cid]: result for proxy, result in results}
         for client in self.open_round.cohort:
-            if client in replies:
-                result = replies[client]
+            if (result := by_client.get(client)) is not None:
                 arrays = parameters_to_ndarrays(result.parameters)
-                self.receive(client, Reply(arrays, result.num_examples, result.metrics))
-        self.finish_round()
-        return ndarrays_to_parameters(self.arrays), {}
+                yield ClientResult(client, Reply(arrays, result.num_examples, result.metrics))
 
     def _proxies(self, client_manager: ClientManager) -> dict[int, ClientProxy]:
         """The connected clients by id. Flower's own ids are random, so each is asked for its."""
@@ -424,3 +392,19 @@ class PrivateFedAvg(Aggregator, FedAvg):
         if self.plan.mechanism.sizes_are_public and stated.get("examples") != sizes[client]:
             raise RunError(f"Client {client} does not hold the examples that client_sizes says.")
         return client
+
+
+def _log_state(log: SpendingLog) -> dict[str, Any]:
+    queries = {index: _log_state(own) for index, own in log.queries.items()}
+    return {
+        "releases": torch.tensor(log.releases),
+        "shares": torch.tensor(log.inverse_replies),
+        "aggregates": log.aggregates,
+        **({"queries": queries} if queries else {}),
+    }
+
+
+def _log_in(state: dict[str, Any]) -> SpendingLog:
+    queries = {index: _log_in(own) for index, own in state.get("queries", {}).items()}
+    releases, shares = state["releases"].numpy(), state["shares"].numpy()
+    return SpendingLog(releases, shares, state["aggregates"], queries)

@@ -187,6 +187,17 @@ class UnlikeClients:
         return max(self.losses, key=measure, default=PrivacyLoss())
 
 
+@dataclass(frozen=True)
+class ComposedClients:
+    """`clients`, each of whom has lost `extra` as well."""
+
+    clients: "SampledClients | UnlikeClients | ComposedClients"
+    extra: PrivacyLoss
+
+    def worst(self, measure: Callable[[PrivacyLoss], float]) -> PrivacyLoss:
+        return self.clients.worst(lambda loss: measure(loss + self.extra)) + self.extra
+
+
 def _rdp_accountant(event: Any, orders: list[float] | None) -> Any:
     from dp_accounting import rdp
 

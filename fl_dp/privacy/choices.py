@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from fl_dp.base.config.schema import DpConfig
 from fl_dp.base.errors import InputError
@@ -64,6 +64,12 @@ TRUSTS: dict[str, Trust] = {"local": Local(), "distributed": Distributed(), "cen
 
 def mechanism_of(dp: DpConfig) -> Mechanism:
     return _entry(MECHANISMS, "dp.mechanism", dp.mechanism)
+
+
+def query_mechanism(dp: DpConfig) -> Any:
+    """The name of the Gaussian mechanism that protects the same unit as `dp`, or of none."""
+    mechanism = mechanism_of(dp)
+    return dp.mechanism if mechanism.clips_examples or not mechanism.private else "update_gaussian"
 
 
 def trust_of(dp: DpConfig) -> Trust:

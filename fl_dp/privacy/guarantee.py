@@ -7,7 +7,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from fl_dp.privacy.accounting import PrivacyLoss, SampledClients, UnlikeClients
+    from fl_dp.privacy.accounting import ComposedClients, PrivacyLoss, SampledClients, UnlikeClients
 
 Unit = Literal["client", "example"]
 Relation = Literal["replace_one", "zero_out"]
@@ -27,7 +27,7 @@ class Guarantee:
     relation: Relation
     reason: str = "the noise is too small to bound the loss"
     # All who may be worst off, where that differs from one figure to the next.
-    clients: "SampledClients | UnlikeClients | None" = None
+    clients: "SampledClients | UnlikeClients | ComposedClients | None" = None
     # The user's own noise, if the loss is what that states.
     claimed_by: str | None = None
 

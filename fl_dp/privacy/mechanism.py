@@ -316,13 +316,15 @@ class Curator:
 
     def noised_mean(self, total: Tensor, round_number: int) -> Tensor:
         """`total` is the sum of clipped updates. The divisor is fixed, so it reveals no count."""
+        return self.noised_sum(total, round_number) / self._plan.sampler.per_round
+
+    def noised_sum(self, total: Tensor, round_number: int) -> Tensor:
         plan = self._plan
         scale = plan.server_noise(self.clipper.bound)
         stream = plan.stream("server noise", 0, round_number)
         # A checkpoint's is on the CPU.
         self._noise_state = [vector.to(total.device) for vector in self._noise_state]
-        total = NoisySum(plan, total=total).release(scale, [stream], self._noise_state)
-        return total / self._plan.sampler.per_round
+        return NoisySum(plan, total=total).release(scale, [stream], self._noise_state)
 
     def adapt(self, within_bound: float, replies: int, round_number: int) -> None:
         """Move the bound towards the target quantile of norms, after the round's noise is drawn.

@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fl_dp.base.config.schema import Adversary, BudgetConfig, DpConfig
+from fl_dp.base.config.schema import AdaptiveConfig, Adversary, BudgetConfig, DpConfig
 from fl_dp.base.errors import InputError
-from fl_dp.privacy.accounting import PrivacyLoss, SampledClients, UnlikeClients
-from fl_dp.privacy.choices import Mechanism
+from fl_dp.privacy.accounting import ComposedClients, PrivacyLoss, SampledClients, UnlikeClients
+from fl_dp.privacy.choices import MECHANISMS, Mechanism, query_mechanism
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.guarantee import Guarantee, Guarantees, Relation, Unit
-from fl_dp.privacy.noise import Noise, Participation, Sensitivity
+from fl_dp.privacy.noise import Gaussian, Noise, Participation, Sensitivity
 from fl_dp.privacy.own_noise import OwnNoise
+from fl_dp.privacy.query import STATISTICS, Query
 from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
 from fl_dp.privacy.sampler import Sampler
 from fl_dp.privacy.spending import SpendingLog, planned_log
@@ -102,6 +103,52 @@ class PrivacyPlan:
     calibrated_against: Adversary | None = None
     # The deployment whose noise this plan simulates. Its guarantee is not this plan's.
     projected: "PrivacyPlan | None" = field(default=None, repr=False)
+    # What the clients are asked beside their updates, each once. The guarantees include them.
+    queries: tuple[Query, ...] = ()
+    # In a plan from `for_query`: which one it is.
+    query: tuple[int, Query] | None = None
+
+    def with_queries(self, queries: Sequence[Query]) -> "PrivacyPlan":
+        """The plan for a run that also asks `queries`. They cost on top of its training."""
+        if not queries:
+            return self
+        if self.dp.has_target:
+            raise InputError("dp.target_epsilon is all spent on training, and leaves no query any.")
+        if self.own_noise or self.pure or self.projected:
+            raise InputError(
+                "A query has Gaussian noise, so it cannot go with Laplace noise, noise=custom or "
+                "a projection."
+            )
+        for name in sorted({query.statistic for query in queries} - STATISTICS.keys()):
+            raise InputError(f"{name!r} is no statistic. Choose one of {', '.join(STATISTICS)}.")
+        return replace(self, queries=tuple(queries))
+
+    def for_query(self, index: int) -> "PrivacyPlan":
+        """The plan of one query: a single round of all clients, with this plan's unit and trust."""
+        if index not in range(len(self.queries)):
+            raise InputError(f"The plan has no query {index}.")
+        query, sampler = self.queries[index], self.sampler
+        name = query_mechanism(self.dp)
+        dp = replace(self.dp, mechanism=name, clip_scope="global", bands=1, correlation="sqrt")
+        seed = sampler.seed if self.noise_seed is None else self.noise_seed
+        return replace(
+            self,
+            dp=replace(dp, clipping_norm=query.bound, adaptive=AdaptiveConfig()),
+            mechanism=MECHANISMS[name],
+            distribution=Gaussian(),
+            noise=query.noise if self.noise else 0.0,
+            clipper=Clipper(query.bound if self.private else math.inf, 2, "global", (query.size,)),
+            sampler=replace(sampler, per_round=sampler.population, poisson=False),
+            rounds=1,
+            # One step, which takes every example.
+            batch_size=2**62,
+            epochs=1,
+            summed=True,
+            by_client=None,
+            noise_seed=int(seeded_generator(seed, "query", index).integers(2**63)),
+            queries=(),
+            query=(index, query),
+        )
 
     def for_client(self, client: int) -> "PrivacyPlan":
         """The plan that one client follows, with the digest that it would compute alone.
@@ -174,6 +221,8 @@ class PrivacyPlan:
             terms.append("overlapping")
         if self.by_client:
             terms.append(self.by_client.noises.tolist())
+        if self.query:
+            terms += [self.query[0], self.query[1].statistic]
         return hashlib.sha256(repr(terms).encode()).hexdigest()
 
     def stream(self, purpose: str, client: int, round_number: int) -> Stream:
@@ -219,6 +268,16 @@ class PrivacyPlan:
         """The std of each value in a round's sum; with bands, before rounds are correlated."""
         on_server = self.server_noise(bound) * self.distribution.std
         return math.hypot(self.summed_client_noise(replies), on_server)
+
+    def mean_noise_std(self, replies: int, bound: float) -> float:
+        """The std of each value in a round's mean update. DP-SGD's follows from training: 0."""
+        if self.mechanism.clips_examples:
+            return 0.0
+        return self.sum_noise_std(replies, bound) / self.divisor(replies)
+
+    def divisor(self, replies: int) -> int:
+        """The divisor of a round's sum. Under central trust the number of replies is private."""
+        return self.sampler.per_round if self.server_adds_noise else replies
 
     def round_noise_std(self, replied: Sequence[int], steps: int, bound: float) -> float:
         """As `sum_noise_std`, for these replies. Under `dp_sgd` they took `steps` in all."""
@@ -314,7 +373,12 @@ class PrivacyPlan:
         return replace(one, clipper=larger).ledger_loss(1) != one.ledger_loss(1)
 
     def loss_of(self, client: int, releases: int) -> PrivacyLoss:
-        """What so many of its releases cost one of this run's clients."""
+        """What so many of its updates, and all queries, cost one of this run's clients."""
+        examples = int(self.client_sizes[client])
+        queries = (self.for_query(i).client_loss(examples) for i in range(len(self.queries)))
+        return sum(queries, self._training_loss(client, releases))
+
+    def _training_loss(self, client: int, releases: int) -> PrivacyLoss:
         return self.for_client(client).client_loss(int(self.client_sizes[client]), releases)
 
     def spent(self, log: SpendingLog) -> Guarantees:
@@ -323,7 +387,25 @@ class PrivacyPlan:
             reason = "no noise was added" if self.private else "dp=none adds no protection"
             nothing = Guarantee(None, self.delta, self.unit, "replace_one", reason)
             return Guarantees(nothing, nothing)
-        return self.trust.guarantees(self, log)
+        spent = self.trust.guarantees(self, log)
+        return Guarantees(*(self._with_queries_in(log, each) for each in vars(spent).values()))
+
+    def _with_queries_in(self, log: SpendingLog, training: Guarantee) -> Guarantee:
+        """Add the worst client's loss in each query, which bounds any client's sum of them."""
+        if not log.queries or training.loss is None:
+            return training
+        extra = PrivacyLoss()
+        for index, own_log in log.queries.items():
+            spent = self.for_query(index).spent(own_log)
+            # A bound for replacing a client's data holds for zeroing it too, but not the reverse.
+            loss = (spent.server if training.relation == "replace_one" else spent.public).loss
+            assert loss is not None
+            extra += loss
+        if training.clients is None:
+            return replace(training, loss=training.loss + extra)
+        clients = ComposedClients(training.clients, extra)
+        worst = clients.worst(lambda loss: loss.epsilon(self.delta))
+        return replace(training, loss=worst, clients=clients)
 
     def spent_roughly(self, log: SpendingLog) -> Guarantees:
         """As `spent` or under 1% more, at a cost that does not grow as a run goes on.
@@ -335,7 +417,7 @@ class PrivacyPlan:
         planned = self.planned_log
         releases = _rounded_up(log.releases, planned.releases)
         aggregates = int(_rounded_up(np.array(log.aggregates), np.array(planned.aggregates)))
-        return self.spent(SpendingLog(releases, log.inverse_replies, aggregates))
+        return self.spent(replace(log, releases=releases, aggregates=aggregates))
 
     def planned(self) -> Guarantees:
         """The guarantees if every round runs with `planned_replies`, as far as budgets allow."""
@@ -356,14 +438,25 @@ class PrivacyPlan:
         """Under central trust, whether a round with `cohort` keeps within `budget.max_epsilon`."""
         if not self.server_adds_noise or self.budget.max_epsilon is None:
             return True
-        if self.sampler.poisson and log.aggregates < self.planned_log.aggregates:
+        if (
+            self.sampler.poisson
+            and not log.queries
+            and log.aggregates < self.planned_log.aggregates
+        ):
             return True
         releases = int(log.releases[cohort].max(initial=0)) + 1
         if self.distribution.stateful:
             # A later round can tell more about a client that is not in it.
             releases = max(releases, int(log.releases.max()))
         after = self.central_guarantee(log.aggregates + 1, releases)
-        return after.epsilon <= self.budget.max_epsilon
+        return self._with_queries_in(log, after).epsilon <= self.budget.max_epsilon
+
+    def server_can_afford_query(self, log: SpendingLog, index: int) -> bool:
+        """The same, for one more query."""
+        if not self.server_adds_noise or self.budget.max_epsilon is None:
+            return True
+        after = replace(log, queries=log.queries | {index: self.planned_log.queries[index]})
+        return self.spent(after).public.epsilon <= self.budget.max_epsilon
 
     def client_can_afford(self, log: SpendingLog, client: int) -> bool:
         """Whether one more release keeps `client` within `budget.max_epsilon`, by the log."""
@@ -450,7 +543,8 @@ class PrivacyPlan:
 
     def _sampled_clients(self, releases: NDArray[np.int64]) -> SampledClients | UnlikeClients:
         if self.by_client:
-            losses = (self.loss_of(c, int(releases[c])) for c in self.kinds_of_client(releases)[0])
+            firsts = self.kinds_of_client(releases)[0]
+            losses = (self._training_loss(client, int(releases[client])) for client in firsts)
             return UnlikeClients(tuple(dict.fromkeys(losses)))
         holding = self.client_sizes > 0
         kinds = np.unique(np.stack([self.client_sizes, releases])[:, holding], axis=1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +22,8 @@ class SpendingLog:
     inverse_replies: NDArray[np.float64]
     # How many aggregates were published.
     aggregates: int = 0
+    # By its index in the plan, the log of each query that was asked.
+    queries: dict[int, "SpendingLog"] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, population: int) -> "SpendingLog":
@@ -49,7 +51,11 @@ def planned_log(plan: "PrivacyPlan") -> SpendingLog:
     elif budget.max_epsilon:
         firsts, kinds = plan.kinds_of_client(np.zeros_like(turns))
         turns = np.minimum(turns, np.array([_within_own_cap(plan, c) for c in firsts])[kinds])
-    return SpendingLog(turns, turns / plan.planned_replies, rounds)
+    once = np.ones_like(turns)
+    queries = dict.fromkeys(
+        range(len(plan.queries)), SpendingLog(once, once / plan.planned_replies, 1)
+    )
+    return SpendingLog(turns, turns / plan.planned_replies, rounds, queries)
 
 
 def _within_servers_cap(plan: "PrivacyPlan", turns: int) -> tuple[int, int]:

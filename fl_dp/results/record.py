@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 from typing import Any
 
-from fl_dp.federation.strategy import Round
+from fl_dp.federation.round import Round
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -21,18 +22,24 @@ from fl_dp.data.datasets import stacked
 from fl_dp.data.examples import Examples
 from fl_dp.data.limits import check_archive
 from fl_dp.federation.protocol import Request
-from fl_dp.federation.release import client_budget, contained, release_or
+from fl_dp.federation.release import (
+    Account,
+    ReleaseSpec,
+    Update,
+    client_budget,
+    contained,
+    release,
+)
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.ledger.releases import Charge, ReleaseLedger
+from fl_dp.privacy.ledger.releases import ReleaseLedger
 from fl_dp.privacy.ledger.store import key_file
-from fl_dp.privacy.mechanism import privatise
 from fl_dp.privacy.planning import make_plan
 from fl_dp.service.manifest import Runtime, known_keys, manifest_settings, stated_block
 from fl_dp.training import local as training
-from fl_dp.training.algorithms.buffers import weights_first
 from fl_dp.training.layout import Arrays, arrays_of
 from fl_dp.training.models import mlp
 from fl_dp.training.network import Network
+from fl_dp.training.preparation import network_without_data
 
 ModelFactory = Callable[[], nn.Module]
 
@@ -161,37 +168,29 @@ def train_client_model(
     model, source, weights = files.model(model_factory, gi - 1 if initial_model_ipfs_hash else None)
     if any(tensor.dtype == torch.float64 for tensor in weights.values()):
         config = replace(config, precision="float64")
-    network = Network(model, config)
+    network = network_without_data(model, config)
     start = _starting_arrays(network, weights, source)
-    flat_start = network.layout.flatten(start)
     examples = files.examples()
     plan = make_plan(config, network.layout.sizes, [len(examples)])
+    request = Request(int(gi), f"{effective_network}/{genesis_model_ipfs_hash}")
+    spec = ReleaseSpec(plan, request, start, network.layout, start)
     raw = files.result(f"lm_{gi}.pth")
     raw.parent.mkdir(parents=True, exist_ok=True)
 
-    def serialised(values: Tensor) -> bytes:
-        # Integer and frozen tensors keep their starting values.
-        state = network.layout.state_dict(network.layout.with_values(start, values))
+    def serialised(arrays: Arrays) -> bytes:
+        state = network.layout.state_dict(arrays)
         stored = io.BytesIO()
         torch.save({name: state[name].to(weights.get(name, state[name])) for name in state}, stored)
         return stored.getvalue()
 
-    def train_and_keep() -> Tensor:
+    def train_and_keep() -> Update:
         trained = training.train(network, start, examples, config.train, np.random.default_rng())
         with (
             contained(f"{raw} was not written.") if plan.private else nullcontext(),
             replacing(raw) as file,
         ):
-            file.write(serialised(trained))
-        return trained.cpu()
-
-    def noised(trained: Tensor) -> bytes:
-        stream = plan.stream("noise", 0, gi)
-        trained = weights_first(plan, network.layout, flat_start, trained.to(flat_start))
-        return serialised(privatise(plan, flat_start, trained, stream).weights)
-
-    def release() -> bytes:
-        return release_or(noised(flat_start), lambda: noised(train_and_keep()))
+            file.write(serialised(network.layout.with_values(start, trained)))
+        return Update(trained.to(spec.flat_start()))
 
     if not plan.private:
         try:
@@ -200,14 +199,15 @@ def train_client_model(
             raise RunError(f"Training failed: {cause_of(error)}") from error
         return _unprotected(raw, "The manifest turns DP off")
     caps = client_budget(plan)
-    if caps is None:
-        released = release()
-    else:
-        request = Request(int(gi), f"{effective_network}/{genesis_model_ipfs_hash}")
-        epoch = plan.ledger_epoch(int(gi))
-        charge = Charge(request.digest(plan.digest, start), plan.ledger_loss(0), plan.unit, epoch)
-        with ReleaseLedger.open(files.ledger, caps) as ledger:
-            released = ledger.release(charge, release)
+    with ReleaseLedger.open(files.ledger, caps) if caps else nullcontext() as ledger:
+        released = release(
+            spec,
+            train_and_keep,
+            partial(plan.stream, "noise", 0, gi),
+            pack=lambda reply: serialised(reply.arrays),
+            account=None if ledger is None else Account(ledger, raw=True),
+            standby=lambda: Update(spec.flat_start()),
+        )
     private = files.result(f"lm_{gi}_{config.dp.mechanism}.pth")
     with replacing(private, secret=not plan.noise) as file:
         file.write(released)

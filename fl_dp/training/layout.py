@@ -112,6 +112,11 @@ class Layout:
             )
         return cls(tuple(names), tuple(array.shape for array in arrays), tuple(slots))
 
+    def renamed(self, names: Sequence[str]) -> "Layout":
+        new = dict(zip(self.names, names, strict=True))
+        slots = tuple(replace(slot, name=new[slot.name]) for slot in self.slots)
+        return Layout(tuple(names), self.shapes, slots, tuple((new[n], r) for n, r in self.padding))
+
     def without_buffers(self) -> "Layout":
         return replace(self, slots=tuple(slot for slot in self.slots if not slot.is_buffer))
 

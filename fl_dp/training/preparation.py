@@ -1,8 +1,9 @@
 """From a model, a task and some examples to a `Network` that has passed its checks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -22,6 +23,7 @@ from fl_dp.training.checks.gradients import (
     check_gradients,
     constant_buffers,
     padding_rows,
+    probed,
     trial_loss,
 )
 from fl_dp.training.checks.per_example import check_layers, fit_for_single_examples
@@ -100,6 +102,101 @@ class Findings:
     is_confirmed: bool = field(default=True, compare=False)
 
 
+def prepare_network(
+    model: nn.Module,
+    config: Config,
+    task: Task | None,
+    trial: Callable[[Network], Findings],
+    *,
+    whole: bool = True,
+    freezes: bool = True,
+) -> tuple[Network, Findings]:
+    """Make the network that every door trains: constants frozen, and padding kept from noise.
+
+    `trial` is `check_model` on examples that no one unit decides, or `probe` where there are none.
+    With `whole`, the network exchanges the whole state dict, and not only the released tensors.
+    """
+    constants, is_confirmed = set[str](), True
+    # What a trial finds changes the network, which is then tried again.
+    while True:
+        network = Network(model, config, task, whole=whole, constants=constants)
+        found = trial(network)
+        is_confirmed &= found.is_confirmed
+        if not freezes or not found.constants:
+            break
+        constants.update(found.constants)
+    network.keep_padding(found.padding)
+    warnings = list(found.warnings)
+    if buffers := sorted(constants or found.constants):
+        treated = "get noise, as they did when this run began" if found.constants else "are frozen"
+        warnings.append(
+            f"The buffers {listed(buffers)} did not change in a trial of training, and {treated}. "
+            "If they are constants, name them in finetune.freeze for new runs; if not, write to "
+            "them at every step."
+        )
+    frozen = tuple(sorted(constants))
+    return network, replace(found, constants=frozen, warnings=warnings, is_confirmed=is_confirmed)
+
+
+def network_without_data(model: nn.Module, config: Config) -> Network:
+    """For a strategy, a mod or the service, which must agree with others by the model alone."""
+    return prepare_network(model, config, None, probe)[0]
+
+
+def network_for_client(
+    model: nn.Module, config: Config, task: Task | None, examples: AnyExamples, *, fits_task: bool
+) -> tuple[Network, list[str]]:
+    """The same network, and what to warn of. The client's own examples can only refuse it.
+
+    Which tensors get noise shows in a reply, so private examples must not decide that.
+    """
+    network, found = prepare_network(model, config, task, probe)
+    mechanism, sample = mechanism_of(config.dp), examples[:_SIZE]
+    if not len(examples):
+        return network, found.warnings
+    if mechanism.clips_examples:
+        given, checked = network.given_task, check_model(network, Samples(sample), config, model)
+        # In halves too, so that one example that fails is not taken for a disagreement.
+        others = examples[_SIZE : 2 * _SIZE]
+        witnesses = [each for each in (others, others[:2], others[2:]) if len(each) > 1]
+        if witnesses and not any(_confirms(network, given, each, checked) for each in witnesses):
+            raise InputError(
+                "The first examples disagree on how the model's outputs meet their labels, so one "
+                "of them would decide how all are trained. Check the labels, or give a task."
+            )
+        return network, found.warnings + checked.warnings
+    before = surroundings_of(network)
+    # Its data may be anything, and whatever is wrong with it shows in `fit`.
+    with suppress(Exception):
+        if fits_task:
+            fit_task(network, sample)
+    check_copies(network, sample, before)
+    if mechanism.private:
+        check_passes(network, sample, before)
+        if not network.has_stock_layers:
+            unfrozen = Network(model, config, network.given_task) if found.constants else network
+            _check_same_constants(unfrozen, sample, found.constants)
+    return network, found.warnings
+
+
+def _check_same_constants(network: Network, sample: AnyExamples, frozen: Sequence[str]) -> None:
+    try:
+        constants = constant_buffers(network, sample)
+    except Exception:
+        return
+    if missed := sorted(set(constants) - set(frozen)):
+        raise InputError(
+            f"Training leaves the buffers {listed(missed)} unchanged, and noise would spoil them. "
+            f"Add finetune.freeze=[{','.join(missed)}] to the overrides of the clients and the "
+            "strategy."
+        )
+    if changing := sorted(set(frozen) - set(constants)):
+        raise InputError(
+            f"Training changes the buffers {listed(changing)}, but a plain call of the model does "
+            "not, so the strategy takes them for constants. Write to them in the model's forward."
+        )
+
+
 def check_model(
     network: Network, samples: Samples, config: Config, original: nn.Module | None = None
 ) -> Findings:
@@ -124,6 +221,11 @@ def check_model(
             network.bucketed = trains_in_buckets(network)
             doubts += [_NO_BUCKETS] * (network.fed_task is not None and not network.bucketed)
     return replace(found, warnings=doubts, is_confirmed=is_confirmed)
+
+
+def probe(network: Network) -> Findings:
+    """What `check_model` would find of constants and padding, from the model alone."""
+    return Findings(*probed(network))
 
 
 def _findings(network: Network, sample: AnyExamples) -> Findings:
@@ -244,24 +346,15 @@ def ready_network(
     Only a run that began in version 0.1 `noises_constants`, as it must go on as it began.
     """
     samples = Samples.of(data, config)
-    sample, constants, is_confirmed = samples.first, set[str](), True
-    # What a trial finds changes the network, which is then tried again.
-    while True:
-        network = Network(model, config, task, whole=False, constants=constants)
-        found = check_model(network, samples, config, model)
-        is_confirmed &= found.is_confirmed
-        if noises_constants or not found.constants:
-            break
-        constants.update(found.constants)
-    network.keep_padding(found.padding)
-    warnings = found.warnings
-    if buffers := sorted(constants or found.constants):
-        treated = "get noise, as they did when this run began" if found.constants else "are frozen"
-        warnings.append(
-            f"The buffers {listed(buffers)} did not change in a trial of training, and {treated}. "
-            "If they are constants, name them in finetune.freeze for new runs; if not, write to "
-            "them at every step."
-        )
+    network, found = prepare_network(
+        model,
+        config,
+        task,
+        partial(check_model, samples=samples, config=config, original=model),
+        whole=False,
+        freezes=not noises_constants,
+    )
+    sample, warnings, is_confirmed = samples.first, found.warnings, found.is_confirmed
     size = config.train.batch_size
     if size == 1 or (examples_used(client_sizes, config.train) % size == 1).any():
         check_single_example(network, sample, "some client's last batch is one")

@@ -1,7 +1,6 @@
-"""Quicker ways through common layers, for one thread of a CPU.
+"""Convolutions in channels-last order, and quicker dropout, for the fast engine on a CPU.
 
-They change the rounding, and which values dropout takes, so engines that were released without
-them do not use them.
+They change the rounding, and which values dropout takes.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,52 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fl_dp.base.errors import is_out_of_memory
-from fl_dp.training.kernels import Forward, Forwards, is_compiled, quick_linear, suits_onednn
+from fl_dp.training.kernels import Forward, Forwards, is_compiled
 from fl_dp.training.network import Network
-
-# Fewer do not fill a vector register.
-_LEAST_CHANNELS = 8
-
-
-def quick_pooling(network: Network) -> AbstractContextManager[None]:
-    if network.device.type != "cpu" or network.by_example or is_compiled(network.module):
-        return nullcontext()
-    if not Forwards(network.module, _pooling_replacement):
-        return nullcontext()
-    return network.patched(lambda model: Forwards(model, _pooling_replacement).in_use())
-
-
-def _pooling_replacement(layer: Any) -> Forward | None:
-    return _pooled if type(layer) is nn.MaxPool2d and not layer.return_indices else None
-
-
-def _pooled(layer: nn.MaxPool2d, images: Tensor) -> Tensor:
-    """torch vectorises the search only where channels come last, so that alone is done there."""
-    is_plain = type(images) is Tensor and not torch._C._are_functorch_transforms_active()
-    suits = is_plain and images.dim() == 4 and images.shape[1] >= _LEAST_CHANNELS
-    # A single pixel is in both orders at once, and gets other strides from torch.
-    suits = suits and images.is_contiguous() and images.shape[2:] != (1, 1)
-    if not (suits and images.dtype in (torch.float32, torch.float64)):
-        return nn.MaxPool2d.forward(layer, images)
-    window = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
-    return _MaxPool.apply(images, window)
-
-
-class _MaxPool(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, images: Tensor, window: tuple[Any, ...]) -> Tensor:
-        reordered = images.contiguous(memory_format=torch.channels_last)
-        largest, places = torch.ops.aten.max_pool2d_with_indices(reordered, *window)
-        context.save_for_backward(images, places.contiguous())
-        context.window = window
-        return largest.clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        images, places = context.saved_tensors
-        backward = torch.ops.aten.max_pool2d_with_indices_backward
-        return backward(gradients[0], images, *context.window, places), None
-
 
 _CANNOT_VIEW, _WRITES = "view size is not compatible", "The model writes through a view."
 _VIEWS_OR_COPIES = {
@@ -132,8 +87,8 @@ def _has_an_order(tensor: Tensor) -> bool:
 
 T = TypeVar("T")
 
-# Below these, setting up costs more than it saves.
-_LEAST_PRODUCT, _LEAST_DROPPED = 2**22, 2**12
+# Below this, setting up costs more than it saves.
+_LEAST_DROPPED = 2**12
 
 
 class QuickLayers:
@@ -193,21 +148,13 @@ def _recurs(error: Exception, attempt: Callable[[], object]) -> bool:
 def _replacement(layer: Any, reorders: bool) -> Forward | None:
     if type(layer) is nn.Conv2d and reorders:
         return _channels_last
-    if type(layer) is nn.Dropout and not layer.inplace:
-        return _dropout
-    return _linear if type(layer) is nn.Linear and suits_onednn(layer.weight) else None
+    return _dropout if type(layer) is nn.Dropout and not layer.inplace else None
 
 
 def _channels_last(layer: nn.Conv2d, images: Tensor) -> Tensor:
     """oneDNN then need not reorder them, and pooling is several times faster."""
     order = torch.channels_last if images.dim() == 4 else torch.preserve_format
     return nn.Conv2d.forward(layer, images.to(memory_format=order))
-
-
-def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    if inputs.numel() * layer.out_features < _LEAST_PRODUCT:
-        return nn.Linear.forward(layer, inputs)
-    return quick_linear(layer, True, inputs)
 
 
 def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:

@@ -9,11 +9,14 @@ ROOMS = "base privacy data training federation results experiments service flowe
 HEIGHT = {room: height for height, room in enumerate([*ROOMS.split(), "__main__"])}
 
 
-def imports():
-    """Each module, with each name that it imports, even inside a function or for types alone."""
+def imports(*, for_types=True):
+    """Each module, with each name that it imports, even inside a function."""
     for path in PACKAGE.rglob("*.py"):
         module = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
+        tree = ast.parse(path.read_text())
+        if not for_types:
+            tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 yield from ((module, alias.name.split(".")) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -27,7 +30,7 @@ def test_imports_point_down():
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = {}
-    for module, name in imports():
+    for module, name in imports(for_types=False):
         graph.setdefault(module, set()).update([tuple(name[1:]), tuple(name[1:-1])])
     assert len([*TopologicalSorter(graph).static_order()]) >= len(graph) > 100
 

@@ -42,7 +42,7 @@ def test_asking_an_object_is_not_a_name_test(source):
     assert lines_in(source) == []
 
 
-def test_only_the_aggregator_writes_the_spending_log():
+def test_only_the_strategy_and_its_round_write_the_spending_log():
     writes = re.compile(r"\.record_(releases|aggregate)\(|\blog\.\w+(\[.*\])? [-+]?= ")
     writers = {path.name for path in PACKAGE.rglob("*.py") if writes.search(path.read_text())}
-    assert writers == {"aggregator.py"}
+    assert writers == {"round.py", "strategy.py"}

@@ -16,4 +16,4 @@ def test_a_seeded_run_gives_its_recorded_weights_and_epsilon(model, overrides, t
     with np.load(STORED) as stored:
         np.testing.assert_allclose(weights, stored[f"{model} {overrides}"], rtol=0, atol=1e-5)
         recorded = json.loads(str(stored[f"{model} {overrides} epsilon"]))
-    assert epsilons == pytest.approx(recorded, rel=1e-9)
+    assert epsilons == [each and pytest.approx(each, rel=1e-9) for each in recorded]

@@ -12,6 +12,9 @@ from torch import nn
 from fl_dp import PrivateClient, PrivateFedAvg
 from fl_dp.base.config.compose import load_config
 from fl_dp.data.datasets import stacked
+from fl_dp.federation.engines.base import ClientStates
+from fl_dp.federation.loop import play_rounds
+from fl_dp.federation.protocol import ClientResult
 from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.planning import make_plan
 from fl_dp.training.network import Network
@@ -73,6 +76,20 @@ def update_of(client, number=1):
     return flat(fit(client, number)[0]) - flat(client.get_parameters({}))
 
 
+def aggregate(strategy, replies):
+    """End the open round with `replies`, by client."""
+    strategy.aggregate_fit(
+        strategy.open_round.request.round, map(ClientResult._make, replies.items())
+    )
+
+
+def play(strategy, engine, number=1, states=None):
+    """One round of its whole cohort. Returns it, and its diagnostics."""
+    states = ClientStates() if states is None else states
+    (ended,) = play_rounds(strategy, engine, states, [number], lambda current: current.cohort)
+    return ended
+
+
 class Federation:
     """A client for each of `datasets`, rebuilt for every request as Flower does."""
 
@@ -100,9 +117,7 @@ class Federation:
             )
             for number in current.cohort[:answering]
         }
-        for number, reply in self.replies.items():
-            strategy.receive(number, reply)
-        strategy.finish_round()
+        aggregate(strategy, self.replies)
         return flat(strategy.arrays) - before
 
 

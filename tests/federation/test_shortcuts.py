@@ -1,8 +1,6 @@
 """What makes `inprocess` quick changes no bit of what a client computes."""
 
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,12 +12,9 @@ from training.stacked.test_batched import UNEQUAL, change, prepared
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.machine import threads
 from fl_dp.data.examples import Examples
-from fl_dp.experiments.preparation import prepare
 from fl_dp.federation.engines.inprocess import InProcessEngine
-from fl_dp.results.resume import resumed_config
 from fl_dp.training.chain import DenseChain
 from fl_dp.training.network import Network
-from fl_dp.training.quick_layers import quick_pooling
 
 
 def network_of(*layers, settings=""):
@@ -73,40 +68,6 @@ def test_any_other_model_is_left_to_autograd():
     assert not DenseChain.of(plain, replace(examples, targets=torch.eye(3)[:2]))
 
 
-@pytest.mark.parametrize(
-    "pool",
-    [
-        nn.MaxPool2d(2),
-        nn.MaxPool2d(2, stride=1),
-        nn.MaxPool2d((3, 2), (2, 1), padding=1, dilation=(1, 2), ceil_mode=True),
-        nn.MaxPool2d(9),
-    ],
-    ids=str,
-)
-def test_quick_pooling_gives_torchs_values_slopes_and_layout(pool):
-    torch.manual_seed(0)
-    network = network_of(pool, nn.Conv2d(19, 2, 1))
-    # Few levels, so that most windows have ties.
-    images = torch.randint(3, (3, 19, 9, 9)).float()
-    images[0, 0], images[1, 2, 4:6, 4] = -torch.inf, torch.nan
-    images.requires_grad_()
-
-    def passes():
-        pooled = network.module[0](images)
-        weights = torch.linspace(-1, 1, pooled.numel()).view_as(pooled)
-        (slopes,) = torch.autograd.grad(pooled, images, weights)
-        return pooled, slopes, torch.tensor([pooled.stride(), slopes.stride()])
-
-    plain = passes()
-    with quick_pooling(network):
-        quick = passes()
-        mapped = torch.vmap(network.module[0])(images[None])
-        by_keyword = network.module[0](input=images)
-    assert type(quick[0].grad_fn) is not type(plain[0].grad_fn)
-    same_bits([*quick, mapped[0], by_keyword], [*plain, plain[0], plain[0]])
-    assert "forward" not in vars(network.module[0])
-
-
 def test_noise_that_is_drawn_ahead_is_each_clients_own():
     def after_a_round(cores):
         with threads(cores):
@@ -115,18 +76,9 @@ def test_noise_that_is_drawn_ahead_is_each_clients_own():
     same_bits([after_a_round(2)], [after_a_round(1)])
 
 
-def test_a_run_from_version_0_1_keeps_one_thread_for_its_convolutions(tmp_path, monkeypatch):
-    def convolutions():
-        return nn.Sequential(nn.Conv2d(1, 64, 28), nn.Flatten(), nn.Linear(64, 10))
-
+def test_convolutions_count_as_more_than_their_weights_when_threads_are_chosen():
+    model = nn.Sequential(nn.Conv2d(1, 64, 28), nn.Flatten(), nn.Linear(64, 10))
     clients = prepared(
-        "clients.count=2 clients.per_round=2 train.batch_size=20", model=convolutions()
+        "clients.count=2 clients.per_round=2 train.batch_size=20", model=model
     ).clients
     assert not InProcessEngine(clients)._steps_are_tiny(0)
-    assert InProcessEngine(replace(clients, began_in_0_1=True))._steps_are_tiny(0)
-
-    shutil.copytree(Path(__file__).parents[1] / "fixtures/run_v1", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    config = load_config("resume=run")
-    assert prepare(resumed_config(config, ["resume=run"])).clients.began_in_0_1
-    assert not clients.began_in_0_1

@@ -8,6 +8,7 @@ from federation.parts import (
     PLAIN_FEDAVG,
     Federation,
     Steered,
+    aggregate,
     classifier,
     client_for,
     connected,
@@ -26,7 +27,7 @@ from fl_dp import PrivateFedAvg
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.experiments.preparation import Given, prepare
-from fl_dp.federation.protocol import Reply
+from fl_dp.federation.protocol import ClientResult, Reply
 
 
 def builders(overrides, datasets, *, rebuilt=False):
@@ -145,9 +146,7 @@ def averaged(overrides, *replies):
     """The model after one round from zero, with replies of (values, claimed weight)."""
     strategy = idle(f"dp.noise_multiplier=0 {overrides}", len(replies), size=2).strategy
     strategy.begin_round(1)
-    for client, (values, weight) in enumerate(replies):
-        strategy.receive(client, Reply([np.float32(values)], weight, {}))
-    strategy.finish_round()
+    aggregate(strategy, {c: Reply([np.float32(v)], w, {}) for c, (v, w) in enumerate(replies)})
     return strategy.arrays[0].tolist()
 
 
@@ -167,9 +166,9 @@ def test_a_round_is_aggregated_once_and_a_client_heard_once():
     with pytest.raises(RunError, match="released only once"):
         federation.strategy.begin_round(1)
     federation.strategy.begin_round(2)
-    federation.strategy.receive(0, federation.replies[0])
+    federation.strategy.open_round.receive(ClientResult(0, federation.replies[0]))
     with pytest.raises(RunError, match="answered already"):
-        federation.strategy.receive(0, federation.replies[0])
+        federation.strategy.open_round.receive(ClientResult(0, federation.replies[0]))
 
 
 SCHEDULES = torch.optim.lr_scheduler

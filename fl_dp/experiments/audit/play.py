@@ -1,7 +1,7 @@
 """Run the canaries through the real engine and strategy, and note what the adversary sees."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,14 @@ from torch import Tensor
 from fl_dp.base.config.schema import ServerConfig
 from fl_dp.base.errors import RunError
 from fl_dp.experiments.audit.game import Game, broadcast
-from fl_dp.federation.engines.base import Disks, Engine, SimulatedClients
+from fl_dp.federation.engines.base import ClientStates, Engine, Results, SimulatedClients
 from fl_dp.federation.engines.choice import open_engine
+from fl_dp.federation.loop import play_rounds
+from fl_dp.federation.protocol import ClientResult, Result
 from fl_dp.federation.recipe import Recipe
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.round import Round
+from fl_dp.federation.strategy import PrivateFedAvg
+from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.randomness import Floats
 
 # An optimiser only post-processes the round's mean, so an attacker can undo it.
@@ -31,35 +35,45 @@ class Sightings:
     values: Floats
 
 
-class _CuriousServer(Aggregator):
-    """The real strategy, which also looks at each client's release as it arrives."""
+class _CuriousServer:
+    """It stands between the real engine and the real strategy, and looks at each release."""
 
-    def __init__(self, recipe: Recipe, game: Game, earlier_rounds: int) -> None:
-        network = recipe.network
-        super().__init__(recipe.plan, _PLAIN_AVERAGING, network.layout, network.initial)
-        self.start_after(earlier_rounds)
-        self._game = game
+    def __init__(self, engine: Engine, recipe: Recipe, game: Game) -> None:
+        self.masks_shares = engine.masks_shares
+        self._engine, self._game, self.plan = engine, game, recipe.plan
+        # Asked together, such an engine's clients would arrive as one sum.
+        self._singly = game.sees_releases and recipe.config.engine_may_sum
         self._releases = np.zeros((game.tensors, game.width))
 
-    def receive_sum(
-        self, clients: Sequence[int], total: Tensor, weight: float, within_bound: float = 0
-    ) -> None:
-        game = self._game
-        if game.sees_releases and len(clients) > 1:
-            raise RunError("The engine summed the releases that the audit must see one by one.")
-        if game.sees_releases and clients:
-            own = game.holders == clients[0]
-            self._releases[:, own] = self._by_place(total / weight)[:, own] * self._batch(
-                clients[0]
-            )
-        super().receive_sum(clients, total, weight, within_bound)
+    def results(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        for group in [[client] for client in present] if self._singly else [present]:
+            for result in self._engine.results(current, group, client_states, diagnostics):
+                if self._game.sees_releases:
+                    self._look_at(result, current)
+                yield result
 
-    def seen(self, replies: int) -> Floats:
+    def seen(self, strategy: PrivateFedAvg, replies: int) -> Floats:
         """The last round's noised sums, by tensor and canary."""
         if self._game.sees_releases:
             return self._releases
-        divisor = self.plan.sampler.per_round if self.plan.server_adds_noise else replies
-        return self._by_place(self.layout.flatten(self.arrays)) * divisor
+        return self._by_place(strategy.weights) * self.plan.divisor(replies)
+
+    def _look_at(self, result: Result, current: Round) -> None:
+        if isinstance(result, ClientResult):
+            client, update = result.client, result.reply and current.update_in(result.reply)
+        elif len(result.clients) == 1:
+            client, update = result.clients[0], result.total / result.weight
+        else:
+            raise RunError("The engine summed the releases that the audit must see one by one.")
+        if update is not None:
+            own = self._game.holders == client
+            self._releases[:, own] = self._by_place(update)[:, own] * self._batch(client)
 
     def _by_place(self, vector: Tensor) -> Floats:
         return vector.double().cpu().numpy().reshape(-1, self._game.width)[: self._game.tensors]
@@ -82,28 +96,31 @@ def _one_run(
     game: Game, recipe: Recipe, engine: Engine, run: int, flipping: NDArray[np.bool_]
 ) -> Sightings:
     plan, earlier_rounds = game.plan, run * _stride(game)
-    server = _CuriousServer(recipe, game, earlier_rounds)
-    disks = Disks()
+    network, server = recipe.network, _CuriousServer(engine, recipe, game)
+    strategy = PrivateFedAvg(recipe.plan, _PLAIN_AVERAGING, network.layout, network.initial)
+    strategy.start_after(earlier_rounds)
     holders = set(game.holders.tolist())
     signs = np.ones(game.width, np.int64)
     shape = (plan.rounds, game.width)
     seen = Sightings(np.zeros(shape), np.zeros((*shape, game.tensors if plan.pure else 1)))
-    for index in range(plan.rounds):
-        server.set_model(broadcast(recipe.network, run, signs))
-        current = server.begin_round(earlier_rounds + index + 1)
-        if current is None:
-            break
-        present = _present(game, holders, current.cohort)
-        # Asked together, such an engine's clients would arrive as one sum.
-        singly = game.sees_releases and recipe.config.engine_may_sum
-        for group in [[client] for client in present] if singly else [present]:
-            engine.run_round(server, group, disks)
-        server.finish_round()
+
+    def numbers() -> Iterator[int]:
+        """Before each round, the model tells the canaries their signs."""
+        for number in range(earlier_rounds + 1, earlier_rounds + plan.rounds + 1):
+            strategy.set_model(broadcast(network, run, signs))
+            yield number
+
+    rounds = play_rounds(
+        strategy, server, ClientStates(), numbers(), lambda r: _present(game, holders, r.cohort)
+    )
+    for index, (current, _) in enumerate(rounds):
         if current.aborted and not game.sees_releases:
             continue
         # A cyclic cohort is public, and a Poisson one is not.
         took_part = np.isin(game.holders, current.replied) | plan.sampler.poisson
-        values = server.seen(len(current.replied)).T / (current.request.clipping_norm or 1)
+        values = server.seen(strategy, len(current.replied)).T / (
+            current.request.clipping_norm or 1
+        )
         if not plan.pure:
             values = values.sum(axis=1, keepdims=True) / math.sqrt(game.tensors)
         seen.signs[index], seen.values[index] = signs * took_part, values

@@ -1,18 +1,18 @@
 """What every engine does, and the simulated clients that share one copy of the model and data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import RunError, cause_of
 from fl_dp.data.examples import AnyExamples, Partition
-from fl_dp.federation.client import Client, Shortcuts
-from fl_dp.federation.protocol import Reply, Request
+from fl_dp.federation.client import PrivateClient, RoundCache
+from fl_dp.federation.protocol import Reply, Request, Result, declined
 from fl_dp.federation.recipe import Recipe
-from fl_dp.federation.release import Account, client_budget
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.release import Account, Declined, ReleaseSpec, client_budget
+from fl_dp.federation.round import Round
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.ledger.releases import ReleaseLedger
 from fl_dp.privacy.plan import PrivacyPlan
@@ -21,21 +21,20 @@ from fl_dp.training.layout import Arrays
 
 
 @dataclass
-class Disks:
+class ClientStates:
     """What each client keeps between requests: the simulation's stand-in for devices' disks."""
 
     ledgers: dict[int, bytes] = field(default_factory=dict)
-    # The algorithm's.
-    states: dict[int, bytes] = field(default_factory=dict)
+    algorithm: dict[int, bytes] = field(default_factory=dict)
 
-    def of(self, clients: Iterable[int]) -> "Disks":
+    def of(self, clients: Iterable[int]) -> "ClientStates":
         wanted = list(clients)
-        shelves = (self.ledgers, self.states)
-        return Disks(*({c: shelf[c] for c in wanted if c in shelf} for shelf in shelves))
+        shelves = (self.ledgers, self.algorithm)
+        return ClientStates(*({c: shelf[c] for c in wanted if c in shelf} for shelf in shelves))
 
-    def update(self, other: "Disks") -> None:
+    def update(self, other: "ClientStates") -> None:
         self.ledgers.update(other.ledgers)
-        self.states.update(other.states)
+        self.algorithm.update(other.algorithm)
 
 
 @dataclass(frozen=True)
@@ -45,34 +44,32 @@ class SimulatedClients:
     partition: Partition
     # What the user calls each client, where that is not its number.
     ids: tuple[str, ...] = ()
-    began_in_0_1: bool = False
 
     def fit(
         self,
         client: int,
         arrays: Arrays,
         request: Request,
-        disks: Disks,
+        client_states: ClientStates,
         diagnostics: Diagnostics,
-        shortcuts: Shortcuts | None = None,
+        cache: RoundCache | None = None,
     ) -> Reply:
-        """Build the client, as Flower does for each message, and have it answer."""
-        examples, state = self.examples[self.partition[client]], disks.states.get(client, b"")
-        recipe = self.recipe.for_client(client)
-        with _account(recipe.plan, disks, client) as account:
-            device = Client(
-                recipe,
-                examples,
+        """Build the client, as Flower does for each message, and call its `fit`."""
+        config = request.for_client(self.recipe.plan, client).as_config()
+        with _account(self.recipe.plan, client_states, client) as account:
+            device = PrivateClient(
+                self.recipe,
+                self.examples[self.partition[client]],
                 client,
                 account=account,
+                state=client_states.algorithm.get(client, b""),
                 diagnostics=diagnostics,
-                state=state,
-                shortcuts=shortcuts,
+                cache=cache,
             )
             with self.blaming(client, request.round):
-                reply = device.answer(arrays, request.for_client(self.recipe.plan, client))
+                reply = device.fit(arrays, config)
         if device.state:
-            disks.states[client] = device.state
+            client_states.algorithm[client] = device.state
         return reply
 
     @contextmanager
@@ -85,15 +82,21 @@ class SimulatedClients:
                 f"Client {name} failed in round {round_number}: {cause_of(error)}"
             ) from error
 
-    def charge(self, client: int, arrays: Arrays, request: Request, disks: Disks) -> Reply | None:
+    def charge(self, client: int, spec: ReleaseSpec, client_states: ClientStates) -> Reply | None:
         """Charge for a release that is made elsewhere, or return the client's refusal."""
-        granted, plan = Reply([], 1, {}), self.recipe.plan.for_client(client)
-        with _account(plan, disks, client) as account:
-            if account is None:
-                return None
-            examples = len(self.partition[client])
-            reply = account.pay_for(lambda: granted, plan, request, arrays, examples)
-        return None if reply is granted else reply
+        own = replace(spec, plan=spec.plan.for_client(client))
+        with _account(own.plan, client_states, client) as account:
+            try:
+                if account is not None:
+                    account.charge(own, len(self.partition[client]))
+            except Declined as refusal:
+                return declined(refusal.reason)
+        return None
+
+
+def attending(config: Config, current: Round) -> list[int]:
+    """Those of a round's cohort that do not drop out."""
+    return [c for c in current.cohort if not drops_out(config, c, current.request.round)]
 
 
 def drops_out(config: Config, client: int, round_number: int) -> bool:
@@ -106,20 +109,31 @@ def drops_out(config: Config, client: int, round_number: int) -> bool:
 
 
 @contextmanager
-def _account(plan: PrivacyPlan, disks: Disks, client: int) -> Iterator[Account | None]:
+def _account(
+    plan: PrivacyPlan, client_states: ClientStates, client: int
+) -> Iterator[Account | None]:
     budget = client_budget(plan)
     if budget is None:
         yield None
         return
-    with ReleaseLedger.in_memory(budget, disks.ledgers.get(client)) as ledger:
+    with ReleaseLedger.in_memory(budget, client_states.ledgers.get(client)) as ledger:
         yield Account(ledger, remembers=False)
-        disks.ledgers[client] = ledger.snapshot()
+        client_states.ledgers[client] = ledger.snapshot()
+
+
+Results = Generator[Result, None, None]
 
 
 class Engine(Protocol):
     # Whether distributed trust runs under real secure aggregation.
     masks_shares: bool
 
-    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
-        """Give `strategy` the replies to its open round, from those of the cohort `present`."""
+    def results(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        """Ask the clients `present` what `current` asks, and yield their results as they come."""
         ...

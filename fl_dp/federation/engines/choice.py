@@ -10,7 +10,10 @@ from fl_dp.base.errors import InputError
 from fl_dp.base.machine import cores
 from fl_dp.data.examples import Examples
 from fl_dp.federation.engines.base import Engine, SimulatedClients
-from fl_dp.federation.engines.fast import Chunks, SummingEngine, in_turn, parallel_engine
+from fl_dp.federation.engines.fast import (
+    batched_engine,
+    parallel_engine,
+)
 from fl_dp.federation.engines.inprocess import InProcessEngine
 from fl_dp.federation.recipe import check_algorithm
 from fl_dp.training.algorithms.base import sums, trains_plainly
@@ -38,8 +41,7 @@ def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
     # DP-SGD is vectorised already, over the examples of each client.
     if name == "inprocess" or recipe.plan.mechanism.clips_examples:
         return nullcontext(InProcessEngine(clients))
-    chunks = Chunks(clients, _trainer(clients))
-    return nullcontext(SummingEngine(clients, chunks, in_turn(chunks)))
+    return nullcontext(batched_engine(clients, _trainer(clients)))
 
 
 def fastest_engine(clients: SimulatedClients) -> str:

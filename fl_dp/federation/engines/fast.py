@@ -1,12 +1,16 @@
-"""The fast engine, behind `engine=batched` and `engine=parallel`."""
+"""The fast engine, behind `engine=batched` and `engine=parallel`.
+
+It trains and clips a cohort part by part, and forms only the noised sum. Where the plan or the
+algorithm needs each client's own reply, its processes call `PrivateClient.fit`.
+"""
 
 import resource
 import secrets
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,20 +21,21 @@ from xxhash import xxh3_128
 from fl_dp.base.errors import InputError, RunError, cause_of
 from fl_dp.base.machine import cores, free_memory, strict_float32, threads
 from fl_dp.data.examples import Examples
-from fl_dp.federation.client import Client
-from fl_dp.federation.engines.base import Disks, Engine, SimulatedClients
+from fl_dp.federation.client import PrivateClient, flat_start
+from fl_dp.federation.engines.base import ClientStates, Results, SimulatedClients
+from fl_dp.federation.engines.inprocess import InProcessEngine
 from fl_dp.federation.engines.workers import Pool
-from fl_dp.federation.protocol import Reply, Request
-from fl_dp.federation.release import client_budget
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.protocol import ClientResult, Reply, Request, SummedResult
+from fl_dp.federation.release import client_budget, clipped
+from fl_dp.federation.round import Round
+from fl_dp.federation.updates import LocalRound
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.privacy.mechanism import ClippedSum, CohortMechanism, clip_one, clip_stack, forms_updates
+from fl_dp.privacy.mechanism import ClippedSum, CohortMechanism, clip_stack, forms_updates
 from fl_dp.privacy.randomness import dropout_key, training_generator
 from fl_dp.training.algorithms.base import sums, trains_plainly
-from fl_dp.training.algorithms.buffers import weights_first
 from fl_dp.training.layout import Arrays
-from fl_dp.training.local import epoch_orders, examples_used, train
+from fl_dp.training.local import epoch_orders, examples_used
 from fl_dp.training.quick_layers import QuickLayers
 from fl_dp.training.stacked.choice import Trainer, chain_trainer, choose_trainer
 from fl_dp.training.stacked.vectorised import VectorisedTrainer
@@ -40,46 +45,90 @@ Asked = tuple[Arrays, Request]
 Spread = Callable[[Asked, Sequence[Any]], Iterable[Any]]
 
 
-class Parts(Protocol):
-    """A way to train a cohort. No part may depend on another, or on the order of the parts."""
-
-    def divided(self, present: list[int]) -> Sequence[Any]: ...
-
-    def __call__(self, asked: Asked, part: Any, /) -> ClippedSum: ...
-
-
-def in_turn(parts: Parts) -> Spread:
-    return lambda asked, jobs: (parts(asked, job) for job in jobs)
-
-
 @dataclass
-class SummingEngine:
+class FastEngine:
+    """`job` says how clients train, and `spread` in which processes."""
+
     clients: SimulatedClients
-    parts: Parts
+    job: "Chunks | Updates | Replies"
     spread: Spread
+    # So that a job is rounded alike in every process, on any number of cores.
+    one_thread: bool = False
     masks_shares: bool = False
 
-    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
-        plan, network = self.clients.recipe.plan, self.clients.recipe.network
-        request = strategy.open_round.request
-        if client_budget(plan):
-            present = [client for client in present if self._pays(client, strategy, disks)]
-        if not present:
-            return Diagnostics()
-        mechanism = CohortMechanism(plan, request.clipping_norm, network.device)
-        with strict_float32(network.device):
-            for part in self.spread((strategy.arrays, request), self.parts.divided(present)):
+    def results(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        asked = current, present, client_states, diagnostics
+        with threads(1) if self.one_thread else nullcontext():
+            if current.request.query is not None:
+                yield from InProcessEngine(self.clients).results(*asked)
+            elif isinstance(self.job, Replies):
+                yield from self._replies(*asked)
+            else:
+                yield from self._summed(self.job, *asked)
+
+    def _replies(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        jobs = [(client, client_states.of([client])) for client in present]
+        results = self.spread((current.spec.model, current.request), jobs)
+        for client, (reply, kept, noted) in zip(present, results, strict=True):
+            client_states.update(kept)
+            diagnostics.merge(noted)
+            yield ClientResult(client, reply)
+
+    def _summed(
+        self,
+        job: "Chunks | Updates",
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        plan, request, device = current.plan, current.request, self.clients.recipe.network.device
+        refusals = {}
+        for client in present if client_budget(plan) else ():
+            if (refusal := self.clients.charge(client, current.spec, client_states)) is not None:
+                refusals[client] = refusal
+        yield from map(ClientResult._make, refusals.items())
+        if not (paid := [client for client in present if client not in refusals]):
+            return
+        mechanism = CohortMechanism(plan, request.clipping_norm, device)
+        with strict_float32(device):
+            for part in self.spread((current.spec.model, request), job.divided(paid)):
                 mechanism.add(part)
-        total = mechanism.release(present, request.round, strategy.weights)
-        strategy.receive_sum(present, total, mechanism.weight, mechanism.within_bound)
-        return mechanism.diagnostics
+        total = mechanism.release(paid, request.round, current.start)
+        diagnostics.merge(mechanism.diagnostics)
+        yield SummedResult(paid, total, mechanism.weight, mechanism.within_bound)
 
-    def _pays(self, client: int, strategy: Aggregator, disks: Disks) -> bool:
-        refusal = self.clients.charge(client, strategy.arrays, strategy.open_round.request, disks)
-        if refusal is not None:
-            strategy.receive(client, refusal)
-        return refusal is None
 
+def batched_engine(clients: SimulatedClients, trainer: Trainer) -> FastEngine:
+    """Stacks of clients, in this process."""
+    chunks = Chunks(clients, trainer)
+    return FastEngine(clients, chunks, lambda asked, jobs: (chunks(asked, job) for job in jobs))
+
+
+@contextmanager
+def parallel_engine(clients: SimulatedClients) -> Iterator[FastEngine]:
+    """The fastest way to train for this model, with a process for each core."""
+    available = cores()
+    with threads(1):
+        job = fastest_job(clients)
+        pool = Pool(ClientWork(clients, job), lambda: _worker_count(clients, available))
+    with closing(pool):
+        yield FastEngine(clients, job, pool.results, one_thread=True)
+
+
+# The three kinds of job
 
 # Memory stays bounded whatever the cohort. On a CPU, a chunk should also fit the cache.
 _CHUNK_VALUES = {"cpu": 12 * 2**20, "cuda": 2**28}
@@ -176,21 +225,12 @@ class Updates:
 
     def __call__(self, asked: Asked, client: int) -> ClippedSum:
         (arrays, request), recipe = asked, self.clients.recipe
-        config, network, rows = recipe.config, recipe.network, self.clients.partition[client]
-
-        network.in_round(request.round)
-
-        def trained() -> torch.Tensor:
-            generator = training_generator(config.seed, client, request.round)
-            examples, secret = self.clients.examples[rows], recipe.draws_in_secret
-            return train(network, arrays, examples, config.train, generator, secret=secret)
-
+        spec, rows = recipe.spec(request, arrays), self.clients.partition[client]
+        start = flat_start(recipe, spec)
+        local = LocalRound(recipe, spec, start, client)
         with self.clients.blaming(client, request.round):
-            weights = self.quick.run(trained)
-        size = examples_used(len(rows), config.train) if recipe.algorithm.weights_by_size else 1
-        start = network.layout.flatten(arrays)
-        weights = weights_first(recipe.plan, network.layout, start, weights, request.clipping_norm)
-        return clip_one(recipe.plan, start, weights, int(size), request.clipping_norm)
+            update = self.quick.run(lambda: local.train(self.clients.examples[rows]))
+        return clipped(spec, start, update)
 
 
 @dataclass(frozen=True)
@@ -200,13 +240,19 @@ class Replies:
     clients: SimulatedClients
     quick: QuickLayers
 
-    def __call__(self, asked: Asked, job: tuple[int, Disks]) -> tuple[Reply, Disks, Diagnostics]:
+    def __call__(
+        self, asked: Asked, job: tuple[int, ClientStates]
+    ) -> tuple[Reply, ClientStates, Diagnostics]:
         client, before = job
 
-        def answered() -> tuple[Reply, Disks, Diagnostics]:
+        def answered() -> tuple[Reply, ClientStates, Diagnostics]:
             # A copy, so that a job which is done again finds the ledger as it was.
-            disks, diagnostics = before.of([client]), Diagnostics()
-            return self.clients.fit(client, *asked, disks, diagnostics), disks, diagnostics
+            client_states, diagnostics = before.of([client]), Diagnostics()
+            return (
+                self.clients.fit(client, *asked, client_states, diagnostics),
+                client_states,
+                diagnostics,
+            )
 
         return self.quick.run(answered)
 
@@ -240,9 +286,11 @@ class ClientWork:
         seeded = replace(recipe.plan, dp=replace(recipe.plan.dp, secure_rng=False))
         diagnostics = Diagnostics()
         recipe.network.in_round(None)
-        device = Client(replace(recipe, plan=seeded), examples, client, diagnostics=diagnostics)
+        device = PrivateClient(
+            replace(recipe, plan=seeded), examples, client, diagnostics=diagnostics
+        )
         try:
-            reply = device.answer(recipe.network.initial, Request(1))
+            reply = device.fit(recipe.network.initial, {"round": 1})
         except Exception as error:
             return type(error).__name__
         checksum = xxh3_128(repr(diagnostics.norms).encode())
@@ -259,59 +307,17 @@ _SLOW_UNDER_VMAP = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
 _MOST_PROCESSES = 64
 
 
-@contextmanager
-def parallel_engine(clients: SimulatedClients) -> Iterator[Engine]:
-    available = cores()
-    with threads(1):
-        parts = _parts(clients)
-        job = parts or Replies(clients, QuickLayers(clients.recipe.network))
-        pool = Pool(ClientWork(clients, job), lambda: _workers(clients, available))
-    with closing(pool):
-        if parts is None:
-            yield _OneThread(_ReplyingEngine(pool.results))
-        else:
-            yield _OneThread(SummingEngine(clients, parts, pool.results))
-
-
-@dataclass
-class _OneThread:
-    """So a job is rounded alike in every process, on any number of cores."""
-
-    engine: Engine
-    masks_shares: bool = False
-
-    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
-        with threads(1):
-            return self.engine.run_round(strategy, present, disks)
-
-
-@dataclass
-class _ReplyingEngine:
-    spread: Spread
-    masks_shares: bool = False
-
-    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
-        diagnostics, jobs = Diagnostics(), [(client, disks.of([client])) for client in present]
-        results = self.spread((strategy.arrays, strategy.open_round.request), jobs)
-        for client, (reply, kept, noted) in zip(present, results, strict=True):
-            disks.update(kept)
-            diagnostics.merge(noted)
-            strategy.receive(client, reply)
-        return diagnostics
-
-
-def _parts(clients: SimulatedClients) -> Parts | None:
-    """None where each client must make its own reply."""
+def fastest_job(clients: SimulatedClients) -> Chunks | Updates | Replies:
     recipe, plan = clients.recipe, clients.recipe.plan
     is_plain = trains_plainly(recipe.algorithm) and sums(recipe.algorithm)
     if plan.mechanism.clips_examples or not is_plain:
-        return None
+        return Replies(clients, QuickLayers(recipe.network))
     if trainer := stacking_trainer(clients):
         return Chunks(clients, trainer, _CHUNK_VALUES_FOR_A_CORE)
     # Any other noise costs about as much as training, so it is best drawn on all cores too.
     if plan.noise_adds_up or not plan.client_noise:
         return Updates(clients, QuickLayers(recipe.network))
-    return None
+    return Replies(clients, QuickLayers(recipe.network))
 
 
 def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
@@ -328,7 +334,7 @@ def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
     return None
 
 
-def _workers(clients: SimulatedClients, available: int) -> int:
+def _worker_count(clients: SimulatedClients, available: int) -> int:
     """One for each further core, as far as the memory allows each to grow like this process."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024

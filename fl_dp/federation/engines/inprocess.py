@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from fl_dp.base.machine import threads
-from fl_dp.federation.client import Shortcuts
-from fl_dp.federation.engines.base import Disks, SimulatedClients
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.client import RoundCache
+from fl_dp.federation.engines.base import ClientStates, Results, SimulatedClients
+from fl_dp.federation.protocol import ClientResult
+from fl_dp.federation.round import Round
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.randomness import NormalsAhead, Stream
-from fl_dp.training.quick_layers import quick_pooling
 
 # Examples times weights.
 _TINY_STEP = 2**22
@@ -28,11 +28,21 @@ class InProcessEngine:
     clients: SimulatedClients
     masks_shares: bool = False
 
-    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
-        diagnostics, request = Diagnostics(), strategy.open_round.request
-        recipe, arrays, available = self.clients.recipe, strategy.arrays, torch.get_num_threads()
-        with threads(1), ThreadPoolExecutor(1) as helper, quick_pooling(recipe.network):
-            shared = Shortcuts.of(recipe, arrays)
+    def results(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        request, arrays, available = current.request, current.spec.model, torch.get_num_threads()
+        if request.query is not None:
+            for client in present:
+                reply = self.clients.fit(client, arrays, request, client_states, diagnostics)
+                yield ClientResult(client, reply)
+            return
+        with threads(1), ThreadPoolExecutor(1) as helper:
+            shared = RoundCache.of(self.clients.recipe, current.spec)
             noises = (
                 self._drawn_ahead(client, request.round, helper) if available > 1 else None
                 for client in present
@@ -42,10 +52,9 @@ class InProcessEngine:
                 count = 1 if self._steps_are_tiny(client) else available
                 if count != torch.get_num_threads():
                     torch.set_num_threads(count)
-                shortcuts = replace(shared, noise=noise)
-                reply = self.clients.fit(client, arrays, request, disks, diagnostics, shortcuts)
-                strategy.receive(client, reply)
-        return diagnostics
+                cache = replace(shared, noise=noise)
+                reply = self.clients.fit(client, arrays, request, client_states, diagnostics, cache)
+                yield ClientResult(client, reply)
 
     def _drawn_ahead(self, client: int, round_number: int, helper: Executor) -> Stream | None:
         """A small model's noise takes longer than its training, which leaves a core idle."""
@@ -63,12 +72,11 @@ class InProcessEngine:
 
         Threads change the rounding, so the answer follows from this client's size alone.
         """
-        clients = self.clients
-        size: float = len(clients.partition[client])
-        # But a run of 0.1 keeps its threads, so that a lost round replays to the bit.
-        if clients.began_in_0_1:
-            size = len(clients.examples) / len(clients.partition)
-        return min(clients.recipe.config.train.batch_size, size) * self._weights < _TINY_STEP
+        size, batch = (
+            len(self.clients.partition[client]),
+            self.clients.recipe.config.train.batch_size,
+        )
+        return min(batch, size) * self._weights < _TINY_STEP
 
     @cached_property
     def _weights(self) -> int:
@@ -76,4 +84,4 @@ class InProcessEngine:
         count = sum(map(math.prod, network.whole_layout.shapes))
         reusing = (m for m in network.module.modules() if isinstance(m, _REUSING_LAYERS))
         reused = sum(weight.numel() for layer in reusing for weight in layer.parameters())
-        return count if self.clients.began_in_0_1 else count + _REUSES * reused
+        return count + _REUSES * reused

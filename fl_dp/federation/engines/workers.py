@@ -94,8 +94,8 @@ def _places(index: Any) -> list[slice]:
     return places
 
 
-class OwnCode:
-    """Saves `value`, and keeps what of the user's it meets there, beside what is `given`."""
+class UserCode:
+    """Pickle `value`, and record the user's objects in it, beside those that are `given`."""
 
     def __init__(self, value: Any, file: BinaryIO, given: Iterable[Any]) -> None:
         met, own_modules = list(given), _own_modules()
@@ -182,7 +182,7 @@ class Work(Protocol):
 
 
 @dataclass(frozen=True)
-class Desk:
+class SharedBuffers:
     """What all processes share. A job's result takes its place in its slot."""
 
     # A pipe with the number of each job that waits. Whoever reads one does that job.
@@ -192,7 +192,7 @@ class Desk:
     slots: list[Mailbox]
 
     @classmethod
-    def of(cls, descriptors: list[int]) -> "Desk":
+    def of(cls, descriptors: list[int]) -> "SharedBuffers":
         tickets, board, *slots = descriptors
         return cls(tickets, Mailbox(board), [Mailbox(slot) for slot in slots])
 
@@ -214,7 +214,7 @@ def check_not_in_worker() -> None:
         )
 
 
-def _serve(reports: Connection, work: Work, sample: str, desk: Desk) -> None:
+def _serve(reports: Connection, work: Work, sample: str, buffers: SharedBuffers) -> None:
     if work.sample() != sample:
         raise RunError(
             "a trial gave another result in a worker, which imports libraries afresh, and so "
@@ -222,11 +222,11 @@ def _serve(reports: Connection, work: Work, sample: str, desk: Desk) -> None:
         )
     reports.send(READY)
     waiting = select.poll()
-    waiting.register(desk.tickets, select.POLLIN)
+    waiting.register(buffers.tickets, select.POLLIN)
     while waiting.poll():
-        if (number := desk.take()) is not None:
-            slot = desk.slot(number)
-            slot.put(work(desk.board.get(), slot.get()))
+        if (number := buffers.take()) is not None:
+            slot = buffers.slot(number)
+            slot.put(work(buffers.board.get(), slot.get()))
             reports.send(number)
 
 
@@ -253,7 +253,7 @@ def main() -> None:
     try:
         work, sample = _loaded(brief)
         with strict_float32(torch.device("cpu")):
-            _serve(reports, work, sample, Desk.of(shared))
+            _serve(reports, work, sample, SharedBuffers.of(shared))
     except BaseException as error:
         reports.send(cause_of(error))
     finally:
@@ -268,7 +268,7 @@ _KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_
 _PROGRAM = "from fl_dp.federation.engines.workers import main; main()"
 
 
-class Crew:
+class Workers:
     """They are new interpreters, since forks would share open files and their positions.
 
     None imports the caller's script or modules, whose classes and lambdas go to them by value.
@@ -283,16 +283,16 @@ class Crew:
         os.set_blocking(tickets, False)
         boxes = 1 + _SLOTS_PER_PROCESS * (size + 1)
         shared = [tickets, *(self._owned(nameless_file()) for _ in range(boxes))]
-        self.desk = Desk.of(shared)
+        self.buffers = SharedBuffers.of(shared)
         lifeline, _ = map(self._owned, os.pipe())
         with open(nameless_file(), "wb") as brief:
-            self.own_code = OwnCode((work, sample), brief, work.given)
+            self.user_code = UserCode((work, sample), brief, work.given)
             brief.flush()
             for _ in range(size):
                 self._start(lifeline, brief.fileno(), shared)
 
     def issue(self, number: int, job: Any) -> None:
-        self.desk.slot(number).put(job)
+        self.buffers.slot(number).put(job)
         os.write(self._issuing, number.to_bytes(TICKET_BYTES))
 
     def finished(self, *, waiting: bool = False) -> set[int]:
@@ -345,25 +345,25 @@ class Pool:
         """`size` gives the number of workers, and is asked once some jobs have been done."""
         self._work, self._size = work, size
         self._ending = ExitStack()
-        self._crew: Crew | None = None
-        self._may_hire, self._seconds_alone = True, 0.0
+        self._workers: Workers | None = None
+        self._may_start, self._seconds_alone = True, 0.0
         self._trouble = self._code = ""
         # Now, since a trial at a moment that the clock chose could change a seeded run.
         self._sample = work.sample()
         self._repeats = work.sample() == self._sample
 
     def close(self) -> None:
-        self._crew, self._may_hire = None, False
+        self._workers, self._may_start = None, False
         self._ending.close()
 
     def results(self, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:
         """In the order of `jobs`. Each lasts only until the next is asked for."""
         done = 0
-        if self._crew and not self._work.is_built_in and self._has_changed():
-            self._dismiss("your code has changed how it trains, which workers would not see")
+        if self._workers and not self._work.is_built_in and self._has_changed():
+            self._stop_workers("your code has changed how it trains, which workers would not see")
         while done < len(jobs):
-            if len(jobs) - done > 1 and (crew := self._ready_crew()):
-                for result in self._shared(crew, asked, jobs[done:]):
+            if len(jobs) - done > 1 and (workers := self._ready_workers()):
+                for result in self._shared(workers, asked, jobs[done:]):
                     done += 1
                     yield result
                 continue
@@ -385,53 +385,57 @@ class Pool:
 
     def _code_digest(self) -> str:
         try:
-            return self._crew.own_code.digest() if self._crew and not self._work.is_built_in else ""
+            return (
+                self._workers.user_code.digest()
+                if self._workers and not self._work.is_built_in
+                else ""
+            )
         except Exception as error:
-            self._dismiss(f"your code can no longer be copied ({cause_of(error).rstrip('.')})")
+            self._stop_workers(f"your code can no longer be copied ({cause_of(error).rstrip('.')})")
             return ""
 
-    def _ready_crew(self) -> Crew | None:
+    def _ready_workers(self) -> Workers | None:
         try:
-            if self._may_hire and self._seconds_alone >= _SECONDS_ALONE:
-                self._hire()
-            if self._crew is not None:
-                self._crew.finished()
+            if self._may_start and self._seconds_alone >= _SECONDS_ALONE:
+                self._start_workers()
+            if self._workers is not None:
+                self._workers.finished()
         except Exception as error:
-            self._dismiss(f"its workers could not start ({cause_of(error).rstrip('.')})")
-        return self._crew if self._crew and self._crew.any_ready else None
+            self._stop_workers(f"its workers could not start ({cause_of(error).rstrip('.')})")
+        return self._workers if self._workers and self._workers.any_ready else None
 
-    def _hire(self) -> None:
-        self._may_hire, size = False, self._size()
+    def _start_workers(self) -> None:
+        self._may_start, size = False, self._size()
         if size and self._repeats:
-            self._crew = Crew(self._work, self._sample, size, self._ending)
+            self._workers = Workers(self._work, self._sample, size, self._ending)
         elif size:
-            self._dismiss(
+            self._stop_workers(
                 "training the same client twice gave two results, so the model, the task or the "
                 "data keeps a counter or a generator in a global variable"
             )
 
-    def _shared(self, crew: Crew, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:
+    def _shared(self, workers: Workers, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:
         """At any fault it stops early, and leaves the rest to be done in order."""
-        desk, issued, finished, own = crew.desk, 0, set[int](), dict[int, Any]()
+        buffers, issued, finished, own = workers.buffers, 0, set[int](), dict[int, Any]()
         try:
-            desk.board.put(asked)
+            buffers.board.put(asked)
             for number in range(len(jobs)):
-                while issued < min(len(jobs), number + len(desk.slots)):
-                    crew.issue(issued, jobs[issued])
+                while issued < min(len(jobs), number + len(buffers.slots)):
+                    workers.issue(issued, jobs[issued])
                     issued += 1
-                finished |= crew.finished()
+                finished |= workers.finished()
                 while number not in own and number not in finished:
-                    if (taken := desk.take()) is not None:
+                    if (taken := buffers.take()) is not None:
                         own[taken] = self._work(asked, jobs[taken])
-                    finished |= crew.finished(waiting=taken is None)
-                yield own.pop(number) if number in own else desk.slot(number).get()
+                    finished |= workers.finished(waiting=taken is None)
+                yield own.pop(number) if number in own else buffers.slot(number).get()
         except GeneratorExit:
             # Jobs of this round would otherwise be taken for the next one's.
             self.close()
             raise
         except Exception as error:
-            self._dismiss(cause_of(error).rstrip("."))
+            self._stop_workers(cause_of(error).rstrip("."))
 
-    def _dismiss(self, reason: str) -> None:
+    def _stop_workers(self, reason: str) -> None:
         self.close()
         self._trouble = reason

@@ -42,7 +42,14 @@ class Form:
     dtypes: tuple[np.dtype, ...]
 
     @classmethod
-    def of(cls, names: Sequence[str], arrays: Arrays, freeze: Sequence[str]) -> "Form":
+    def of(
+        cls,
+        names: Sequence[str],
+        arrays: Arrays,
+        freeze: Sequence[str],
+        of_model: Layout | None = None,
+    ) -> "Form":
+        """Arrays alone do not show what is frozen, tied or padding. `of_model` does."""
         for name, array in zip(names, arrays, strict=True):
             # Flower turns bfloat16 into raw bytes, which would pass for a constant.
             if array.dtype.kind not in "biufc" or not array.dtype.isnative:
@@ -50,7 +57,15 @@ class Form:
                     f"The array {name!r} holds {array.dtype}. Send only NumPy's own kinds of "
                     "number, such as float32, in the machine's byte order."
                 )
-        return cls(Layout.of_arrays(names, arrays, freeze), tuple(a.dtype for a in arrays))
+        dtypes = tuple(array.dtype for array in arrays)
+        if of_model is None:
+            return cls(Layout.of_arrays(names, arrays, freeze), dtypes)
+        is_list = list(names) == [str(place) for place in range(len(names))]
+        if not (of_model.fits(arrays) and (is_list or tuple(names) == of_model.names)):
+            raise InputError("The server's arrays are not the state_dict of model=, in its order.")
+        if not of_model.flatten(arrays).isfinite().all():
+            raise InputError("The server's arrays are not finite.")
+        return cls(of_model.renamed(names), dtypes)
 
     def typed(self, arrays: Arrays) -> Arrays:
         with np.errstate(over="ignore"):
@@ -118,7 +133,7 @@ class Form:
             names = _some([slot.name for slot in self.layout.slots])
             raise InputError(f"The handler's reply has none of the model's arrays: {names}.")
         for slot in slots:
-            (entry,), array = slot.entries, returned[slot.name]
+            entry, array = slot.entries[0], returned[slot.name]
             if array.shape != slot.shape or array.dtype.kind not in "biuf":
                 raise InputError(
                     f"The handler's array {slot.name!r} holds {array.dtype} of shape "

@@ -1,8 +1,4 @@
-"""`PrivacyMod`: it pays, lets the user's handler train, and sends only the release.
-
-The server hears of a refusal, so these checks read the app's code and run none of it. Even
-`client_fn` sees data, and which client it builds, or whether it fails, may tell of that.
-"""
+"""`PrivacyMod`: it pays, lets the user's handler train, and sends only the release."""
 
 import copy
 import inspect
@@ -13,9 +9,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+from torch import nn
 
 from fl_dp.base.config.compose import Overrides
 from fl_dp.base.errors import InputError
@@ -29,22 +27,37 @@ from fl_dp.federation.flower_api import (
     mods_and_handler,
     recorddict_to_proto,
 )
-from fl_dp.federation.protocol import DECLINED, SPENT_FOR_GOOD, WITHIN_BOUND, Reply, Request, Scalar
-from fl_dp.federation.release import Account, contained, release_or, standalone_budget
+from fl_dp.federation.protocol import Reply, Request
+from fl_dp.federation.release import (
+    Account,
+    Declined,
+    Packed,
+    ReleaseSpec,
+    Update,
+    contained,
+    release,
+    standalone_budget,
+)
 from fl_dp.federation.secure_sum import DECLINES, NoShare
 from fl_dp.flower.app import messages
 from fl_dp.flower.app.messages import OWN, Form
-from fl_dp.flower.app.terms import app_config, disagreement, lone_plan, seal, securely, terms_of
+from fl_dp.flower.app.terms import (
+    app_config,
+    disagreement,
+    layout_of,
+    lone_plan,
+    seal,
+    securely,
+    terms_of,
+)
 from fl_dp.flower.nodes.messages import EXPIRED, has_expired
 from fl_dp.flower.nodes.node import guarded, ledger_of, policy_of, public_checks
 from fl_dp.flower.nodes.policy import Policy
 from fl_dp.flower.nodes.terms import check_plan
 from fl_dp.privacy.choices import experimental_warning
 from fl_dp.privacy.ledger.releases import ReleaseLedger
-from fl_dp.privacy.mechanism import privatise
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.randomness import Stream
-from fl_dp.training.algorithms.buffers import weights_first, with_positive_variances
+from fl_dp.training.algorithms.buffers import with_positive_variances
 from fl_dp.training.layout import Arrays
 
 
@@ -56,30 +69,31 @@ class Spent:
     latest_round: int = 0
     ledger: bytes = b""
 
-    def pay(
-        self, plan: PrivacyPlan, policy: Policy | None, request: Request, start: Arrays
-    ) -> None:
-        """Charge for one release, or refuse it and charge nothing.
 
-        A handler need not give the same update twice, so no request is ever answered for free.
-        """
-        if not plan.covers_round(request.round):
-            raise NoShare(DECLINES, SPENT_FOR_GOOD)
+@dataclass(frozen=True)
+class NodeAccount:
+    """A release must fit both the budget of this Flower run and that of the node's policy."""
+
+    spent: Spent
+    policy: Policy | None
+
+    def pay_for(self, produce: Callable[[], Packed], spec: ReleaseSpec, examples: int) -> Packed:
+        """A handler need not give the same update twice, so no request is answered for free."""
+        spent, policy = self.spent, self.policy
         with ExitStack() as opened:
             accounts = []
-            if budget := standalone_budget(plan):
-                ledger = opened.enter_context(ReleaseLedger.in_memory(budget, self.ledger or None))
-                accounts.append(Account(ledger, remembers=False, recomputes=False))
+            if budget := standalone_budget(spec.plan):
+                ledger = opened.enter_context(ReleaseLedger.in_memory(budget, spent.ledger or None))
+                accounts.append(Account(ledger, recomputes=False))
             if policy is not None:
                 durable, epoch = opened.enter_context(ledger_of(policy)), policy.epoch(time.time())
-                accounts.append(Account(durable, remembers=False, recomputes=False, epoch=epoch))
+                accounts.append(Account(durable, recomputes=False, epoch=epoch))
             for account in accounts:
-                reply = account.pay_for(lambda: Reply([], 1, {}), plan, request, start, 0)
-                if DECLINED in reply.metrics:
-                    raise NoShare(DECLINES, str(reply.metrics[DECLINED]))
-            self.ledger = ledger.snapshot() if budget else b""
-        self.releases += 1
-        self.latest_round = max(self.latest_round, request.round)
+                account.charge(spec, examples)
+            spent.ledger = ledger.snapshot() if budget else b""
+        spent.releases += 1
+        spent.latest_round = max(spent.latest_round, spec.request.round)
+        return produce()
 
 
 @contextmanager
@@ -91,6 +105,10 @@ def spent_in(context: Context) -> Iterator[Spent]:
         yield spent
     finally:
         context.state[OWN] = ConfigRecord(asdict(spent))
+
+
+# The server hears of a refusal, so these checks read the app's code and run none of it. Even
+# `client_fn` sees data, and which client it builds, or whether it fails, may tell of that.
 
 
 def check_trains(kind: str) -> None:
@@ -172,16 +190,22 @@ class PrivacyMod:
     back (McMahan, Ramage, Talwar and Zhang 2018). The reply is built anew and holds only that.
     Whatever goes wrong in the handler counts as a zero update, and is told to the node's log.
 
-    `overrides` are those of `fl-dp`, and the same as `PrivateStrategy`'s. The noise is secure
-    unless they set `dp.secure_rng=false`. With `policy` in the node's config, that policy's
-    limits hold too, and its ledger outlasts the run.
+    With `policy` in the node's config, that policy's limits hold too, and its ledger outlasts the
+    run.
 
     It guards the messages that pass through it, and no others. Put it first among the mods, and
     on the `ClientApp` itself to have it refuse all but `train` messages.
+
+    Args:
+        overrides: Those of the `fl-dp` command, and the same as `PrivateStrategy`'s.
+        model: One like the handler's, before it has seen any data. Its frozen tensors, constant
+            buffers and rows for padding then get no noise, and tied tensors count once. Without
+            it, every array of floats is released unless `finetune.freeze` names it.
     """
 
-    def __init__(self, overrides: Overrides = ()) -> None:
+    def __init__(self, overrides: Overrides = (), *, model: nn.Module | None = None) -> None:
         self._config = app_config(overrides)
+        self._layout = layout_of(model, self._config)
         self._latest_plan: tuple[object, PrivacyPlan] | None = None
         if experimental := experimental_warning(self._config.dp):
             warnings.warn(experimental, stacklevel=2)
@@ -218,7 +242,7 @@ class PrivacyMod:
             key = FIT_INS if older_server else messages.model_key(message.content)
             received = message.content.array_records[key]
             start = messages.sent(message.content) if older_server else received.to_numpy_ndarrays()
-            form = Form.of(list(received), start, self._config.finetune.freeze)
+            form = Form.of(list(received), start, self._config.finetune.freeze, self._layout)
             plan = self._agreed_plan(form.layout.sizes, told, policy)
             asked = messages.request_in(message) if older_server else _request(message, told, plan)
             inner = messages.handlers_copy(message)
@@ -229,25 +253,28 @@ class PrivacyMod:
             request = asked or Request(spent.latest_round + 1)
             # A round's seeded noise on a second update could be subtracted.
             again = f"/{spent.releases}" if request.round <= spent.latest_round else ""
-            spent.pay(plan, policy, request, start)
+            spec = ReleaseSpec(plan, request, start, form.layout, start)
 
-            def records(trained: Arrays, examples: int) -> RecordDict:
-                stream = plan.stream(f"noise{again}", client, request.round)
-                reply = _release(plan, request, form, start, trained, stream)
+            def records(reply: Reply) -> RecordDict:
                 if plan.client_noise and not told:
-                    reply = reply._replace(
-                        arrays=with_positive_variances(form.layout, reply.arrays)
-                    )
-                reply = reply if plan.private else reply._replace(weight=examples)
+                    arrays = with_positive_variances(form.layout, reply.arrays)
+                    reply = reply._replace(arrays=arrays)
                 if older_server:
                     return messages.fit_result(form.record(reply.arrays), reply.weight)
                 sealed = seal(plan, request.run, request.round)
                 return messages.release_records(reply, form, key, sealed)
 
-            return release_or(
-                records(start, 0),
-                lambda: records(*_trained(self._call(handler, inner, context), key, form, start)),
-            )
+            try:
+                return release(
+                    spec,
+                    lambda: _update_in(self._call(handler, inner, context), key, form, start),
+                    partial(plan.stream, f"noise{again}", client, request.round),
+                    pack=records,
+                    account=NodeAccount(spent, policy),
+                    standby=lambda: Update(spec.flat_start(), 0),
+                )
+            except Declined as refusal:
+                raise NoShare(DECLINES, refusal.reason) from None
 
     def _call(self, handler: Handler, message: Message, context: Context) -> Message:
         """Only the state is kept. After other changes Flower would withhold the reply."""
@@ -317,37 +344,24 @@ def _request(message: Message, told: dict[str, Any], plan: PrivacyPlan) -> Reque
     if not told:
         return Request(messages.stated_round(message.content))
     request = Request.from_config(told)
-    if request.plan != plan.digest:
+    if request.plan != plan.digest or request.query is not None:
         raise InputError("The server planned another release than its terms describe.")
     return request
 
 
-def _trained(reply: Message, key: str, form: Form, start: Arrays) -> tuple[Arrays, int]:
+def _update_in(reply: Message, key: str, form: Form, start: Arrays) -> Update:
     """The handler's weights, and the number of examples that it states."""
     if reply.has_error():
         raise InputError(f"The handler replied with an error: {reply.error.reason}")
     content = reply.content
     if FIT_RES in content:
         arrays, examples = messages.fitted(content)
-        return form.trained(form.placed(arrays), start), examples
-    trained = form.trained(
-        form.named(content.array_records[messages.model_key(content, key)]), start
-    )
-    counts = (record.get(messages.EXAMPLES) for record in content.metric_records.values())
-    return trained, next((count for count in counts if type(count) is int), 1)
-
-
-def _release(
-    plan: PrivacyPlan, request: Request, form: Form, start: Arrays, trained: Arrays, stream: Stream
-) -> Reply:
-    layout, adaptive = form.layout, plan.dp.adaptive.enabled
-    bound = request.clipping_norm if adaptive else None
-    before = layout.flatten(start)
-    after = weights_first(plan, layout, before, layout.flatten(trained), bound)
-    release = privatise(plan, before, after, stream, bound)
-    if not release.clipped.finite:
+        returned = form.placed(arrays)
+    else:
+        returned = form.named(content.array_records[messages.model_key(content, key)])
+        counts = (record.get(messages.EXAMPLES) for record in content.metric_records.values())
+        examples = next((count for count in counts if type(count) is int), 1)
+    values = form.layout.flatten(form.trained(returned, start))
+    if not values.isfinite().all():
         _log.error("The handler's update is not finite, so this round's update is zero.")
-    metrics: dict[str, Scalar] = {}
-    if adaptive:
-        metrics[WITHIN_BOUND] = bool(release.clipped.within_bound)
-    return Reply(layout.with_values(start, release.weights), 1, metrics)
+    return Update(values, examples)

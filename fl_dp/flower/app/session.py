@@ -14,12 +14,13 @@ from flwr.serverapp import Grid
 
 from fl_dp.base.atomic import replacing
 from fl_dp.base.config.schema import Config
-from fl_dp.base.errors import InputError, RunError, cause_of, warn
+from fl_dp.base.errors import InputError, RunError, warn
 from fl_dp.base.notes import Note, notes_record
 from fl_dp.base.signals import uninterrupted
 from fl_dp.federation.engines.base import drops_out
-from fl_dp.federation.protocol import Reply, declined
-from fl_dp.federation.strategy import Aggregator, Round
+from fl_dp.federation.protocol import ClientResult
+from fl_dp.federation.round import Round
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.flower.app import messages
 from fl_dp.flower.app.messages import Form
 from fl_dp.flower.app.terms import agreed_noise, app_plan, seal, terms_of
@@ -46,6 +47,7 @@ from fl_dp.results.scores import STANDING_SCORES, score_names
 from fl_dp.results.written import write_report
 from fl_dp.training.algorithms.builtin import requested_algorithm
 from fl_dp.training.evaluation import Evaluation, Scores
+from fl_dp.training.layout import Layout
 
 # A simulation's nodes register one by one, within milliseconds of each other.
 _SETTLING_SECONDS = 1.0
@@ -113,11 +115,17 @@ class Session:
     """Each round is `open`, then `close` with the replies."""
 
     def __init__(
-        self, config: Config, rounds: int, grid: Grid, initial: ArrayRecord, timeout: float
+        self,
+        config: Config,
+        rounds: int,
+        grid: Grid,
+        initial: ArrayRecord,
+        timeout: float,
+        layout: Layout | None = None,
     ) -> None:
         """`config` is that of the mods, which do not know how many `rounds` are planned."""
         arrays = initial.to_numpy_ndarrays()
-        self.form = Form.of(list(initial), arrays, config.finetune.freeze)
+        self.form = Form.of(list(initial), arrays, config.finetune.freeze, layout)
         layout, self.warnings = self.form.layout, []
         if (count := config.clients.count) is None:
             count = connected_count(grid, timeout)
@@ -129,14 +137,13 @@ class Session:
         algorithm, noise = requested_algorithm(config), agreed_noise(config, layout.sizes)
         self.plan = plan = app_plan(self.config, layout.sizes, count, noise)
         self.warnings += warnings_for(plan) + noise_advice(self.config, plan, can_mask=False)
-        self.aggregator = Aggregator(plan, config.server, layout, arrays, algorithm)
+        self.aggregator = PrivateFedAvg(plan, config.server, layout, arrays, algorithm)
         self.roster = Roster(grid, timeout)
         self.rows: list[Row] = []
         self.attendance: list[Attendance] = []
         # Whether the budgets, or the target, ended the run.
         self.exhausted = False
         self._terms = terms_of(self.config, plan)
-        self._opened_at = 0.0
 
     def enrol(self) -> None:
         self.roster.enrol(self.plan.sampler.population)
@@ -145,7 +152,7 @@ class Session:
     def open(self, number: int, model: ArrayRecord) -> tuple[list[int], ConfigRecord]:
         """The nodes to ask, and what to tell their mods."""
         self.forfeit_open_round()
-        self._opened_at, roster = time.perf_counter(), self.roster
+        roster = self.roster
         try:
             self.aggregator.set_model(self.form.exactly(model))
         except InputError as error:
@@ -182,16 +189,13 @@ class Session:
             # A message that was sent again has had another release, with new noise.
             again = replies.get(node, other) is not other and other.has_content()
             if again and messages.own_record(other.content).get(messages.SEAL) == sealed:
-                aggregator.charge_unanswered(clients[node])
-        for node, reply in replies.items():
-            if (reason := refusal_in(reply)) is not None:
-                aggregator.receive(clients[node], declined(reason))
-            elif (release := self._release(node, reply, key, sealed)) is not None:
-                aggregator.receive(clients[node], release)
-            else:
-                # Its release may have reached the SuperLink, or may yet.
-                aggregator.charge_unanswered(clients[node])
-        aggregator.finish_round()
+                current.receive(ClientResult(clients[node], None))
+        results = roster.results(
+            current,
+            replies,
+            lambda reply: messages.release_in(reply.content, self.form, key, sealed),
+        )
+        aggregator.aggregate_fit(current.request.round, results, [])
         # The next update is measured from what the nodes are really sent.
         typed = self.form.typed(aggregator.arrays)
         if not self.form.layout.flatten(typed).isfinite().all():
@@ -233,22 +237,10 @@ class Session:
                 self.warnings.append(f"The public's ε is no smaller than the server's. {cause}")
                 warn(self.warnings[-1])
 
-    def _release(self, node: int, reply: Message | None, key: str, sealed: str) -> Reply | None:
-        if reply is None or reply.has_error():
-            return None
-        try:
-            release = messages.release_in(reply.content, self.form, key, sealed)
-            if not self.form.layout.flatten(release.arrays).isfinite().all():
-                raise InputError("its values are not finite.")
-        except Exception as error:
-            self.roster.note(node, f"sent a reply that is left out: {cause_of(error)}")
-            return None
-        return release
-
     def _note(self, ended: Round) -> None:
         self.attendance.append(self.roster.roll_call(ended))
         row = round_row(self.plan, self.aggregator.log, ended, Diagnostics())
-        self.rows.append(row | {"seconds": time.perf_counter() - self._opened_at})
+        self.rows.append(row | {"seconds": time.perf_counter() - ended.began})
 
 
 _OWN = "your Flower app's"

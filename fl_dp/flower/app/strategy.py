@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from torch import nn
 
 from fl_dp.base.atomic import expanded
 from fl_dp.base.config.compose import Overrides
@@ -17,7 +18,7 @@ from fl_dp.base.errors import InputError, RunError, cause_of, warn
 from fl_dp.base.terminal import printable
 from fl_dp.flower.app import messages
 from fl_dp.flower.app.session import Session, result_record, scores_in, write_run
-from fl_dp.flower.app.terms import app_config, lone_plan
+from fl_dp.flower.app.terms import app_config, layout_of, lone_plan
 from fl_dp.flower.nodes.messages import expire_after
 from fl_dp.privacy.combinations import takes_default_noise
 from fl_dp.privacy.planning import DEFAULT_EPSILON
@@ -40,9 +41,12 @@ class PrivateStrategy(Strategy):
     server's step and keeps the account, all as `fl_dp.run` does. It uses no reply that did not
     pass through a matching mod, and never asks a node to evaluate.
 
-    `overrides` are those of `fl-dp`, and the same as the mod's. The noise is secure unless they
-    set `dp.secure_rng=false`. With a `folder`, `start` writes a run there that `fl-dp report`
-    reads. The two keys name the records of a message, as in Flower's `FedAvg`.
+    Args:
+        overrides: Those of the `fl-dp` command, and the same as the mod's.
+        folder: Where `start` writes a run that `fl-dp report` reads.
+        model: As for `PrivacyMod`. Give it to both, or to neither.
+        arrayrecord_key: The name of a message's model, as in Flower's `FedAvg`.
+        configrecord_key: The name of a message's config.
     """
 
     def __init__(
@@ -50,10 +54,12 @@ class PrivateStrategy(Strategy):
         overrides: Overrides = (),
         folder: str | os.PathLike[str] | None = None,
         *,
+        model: nn.Module | None = None,
         arrayrecord_key: str = messages.ARRAYS,
         configrecord_key: str = "config",
     ) -> None:
         self._config = app_config(overrides)
+        self._layout = layout_of(model, self._config)
         if len({arrayrecord_key, configrecord_key, messages.OWN}) < 3 or (
             arrayrecord_key == messages.METRICS
         ):
@@ -173,7 +179,7 @@ class PrivateStrategy(Strategy):
                 f"The initial arrays are a {type(initial).__name__}. Give ArrayRecord(arrays), of "
                 "a state_dict or of a list of NumPy arrays."
             )
-        session = Session(self._config, config.rounds, grid, initial, timeout)
+        session = Session(self._config, config.rounds, grid, initial, timeout, self._layout)
         for warning in session.warnings:
             warn(warning)
         print(f"Waiting for {session.plan.sampler.population:,} nodes.", flush=True)

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from fl_dp.base.config.compose import Overrides, load_config, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config
@@ -25,6 +27,8 @@ from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import check_can_run, make_plan, target_adversary
 from fl_dp.training.algorithms.base import sums
 from fl_dp.training.algorithms.builtin import requested_algorithm, server_side_algorithm
+from fl_dp.training.layout import Layout
+from fl_dp.training.preparation import network_without_data
 
 _REFUSALS = (
     Refusal(
@@ -62,6 +66,13 @@ def app_config(overrides: Overrides) -> Config:
     check_can_run(config)
     check_combination(config, summed=sums(server_side_algorithm(config, "Your own Flower app")))
     return config
+
+
+def layout_of(model: nn.Module | None, config: Config) -> Layout | None:
+    """The tensors that a run of fl-dp's own would release of `model`."""
+    if model is None:
+        return None
+    return network_without_data(model, replace(config, device="cpu")).layout
 
 
 def lone_plan(config: Config, sizes: Sequence[int]) -> PrivacyPlan:

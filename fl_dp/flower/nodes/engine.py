@@ -1,7 +1,9 @@
 """Rounds on real SuperNodes, one client to a node."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -9,7 +11,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fl_dp.federation.engines.base import Disks
+from fl_dp.federation.engines.base import ClientStates, Results
 from fl_dp.federation.flower_api import (
     RECORD_KEY_CONFIGS,
     FitIns,
@@ -20,65 +22,65 @@ from fl_dp.federation.flower_api import (
     ndarrays_to_parameters,
     recorddict_to_fitres,
 )
-from fl_dp.federation.protocol import declined
-from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.protocol import Result
+from fl_dp.federation.round import Round
 from fl_dp.federation.secure_sum import secure_round, uses_secure_sum
-from fl_dp.federation.strategy import Aggregator
 from fl_dp.flower.nodes.examples import DeployedRecipe
 from fl_dp.flower.nodes.messages import (
     FROZEN,
     exchange,
     for_nodes,
     frozen_digest,
-    refusal_in,
     release_in,
 )
 from fl_dp.flower.nodes.roster import Roster
 from fl_dp.flower.nodes.terms import EXAMPLES, TERMS, stated_terms
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.training.algorithms.base import trains_plainly
+from fl_dp.training.layout import Arrays
 
 
 class Requests:
     def __init__(self, roster: Roster, recipe: DeployedRecipe) -> None:
         self._roster, self._recipe = roster, recipe
         # By noise, which is all that may differ between nodes.
-        self._terms: dict[float, dict[str, str]] = {}
+        self._terms: dict[float, str] = {}
         self._digest = ""
         # By node, whether it builds the model's frozen part itself.
         self._builds: dict[int, bool] = {}
 
-    def of_round(self, strategy: Aggregator, clients: dict[int, int]) -> dict[int, FitIns]:
+    def of_round(self, current: Round, clients: dict[int, int]) -> dict[int, FitIns]:
         """`clients` and the result are by node."""
-        request, layout = strategy.open_round.request, strategy.layout
+        request, model, layout = current.request, current.spec.model, self._recipe.network.layout
         config: dict[str, Any] = request.as_config()
         if request.state and not trains_plainly(self._recipe.algorithm):
             config["state"] = for_nodes(request.state)
         sizes = self._recipe.plan.client_sizes
-        configs = {
-            node: config | self._terms_for(client) | {EXAMPLES: int(sizes[client])}
+        configs: dict[int, dict[str, Any]] = {
+            node: config
+            | {"plan": request.for_client(current.plan, client).plan}
+            | {TERMS: self._terms_for(client), EXAMPLES: int(sizes[client])}
             for node, client in clients.items()
         }
-        lean = self._builders(strategy, configs) if len(layout.slots) < len(layout.names) else set()
+        lean = self._builders(model, configs) if len(layout.slots) < len(layout.names) else set()
         asked: dict[int, FitIns] = {}
         if lean:
-            released = ndarrays_to_parameters(layout.released_of(strategy.arrays))
+            released = ndarrays_to_parameters(layout.released_of(model))
             asked |= {n: FitIns(released, configs[n] | {FROZEN: self._digest}) for n in lean}
         if others := configs.keys() - lean:
-            whole = ndarrays_to_parameters(strategy.arrays)
+            whole = ndarrays_to_parameters(model)
             asked |= {n: FitIns(whole, configs[n]) for n in others}
         return {node: asked[node] for node in clients}
 
-    def _terms_for(self, client: int) -> dict[str, str]:
+    def _terms_for(self, client: int) -> str:
         own = self._recipe.for_client(client)
         if own.plan.noise not in self._terms:
-            terms = stated_terms(own, self._recipe.form.table_digest)
-            self._terms[own.plan.noise] = {TERMS: terms, "plan": own.plan.digest}
+            self._terms[own.plan.noise] = stated_terms(own, self._recipe.form.table_digest)
         return self._terms[own.plan.noise]
 
-    def _builders(self, strategy: Aggregator, configs: dict[int, dict[str, Any]]) -> set[int]:
-        """Each is asked once. A refusal counts for nothing: older nodes do not know the query."""
-        self._digest = self._digest or frozen_digest(strategy.layout, strategy.arrays)
+    def _builders(self, model: Arrays, configs: dict[int, dict[str, Any]]) -> set[int]:
+        """The nodes that build the frozen tensors themselves. Each is asked once."""
+        self._digest = self._digest or frozen_digest(self._recipe.network.layout, model)
         queries = (
             Message(
                 RecordDict({FROZEN: ConfigRecord({FROZEN: self._digest, TERMS: config[TERMS]})}),
@@ -144,15 +146,12 @@ def _one_for_each(nodes: set[int], named: list[int], parts: list[bytes]) -> bool
 
 
 def masked_round(
-    roster: Roster,
-    strategy: Aggregator,
-    asked: dict[int, FitIns],
-    clients: dict[int, int],
-) -> None:
+    roster: Roster, current: Round, asked: dict[int, FitIns], clients: dict[int, int]
+) -> list[Result]:
     """`asked` and `clients` are by node."""
-    grid = _ScreenedGrid(roster, asked, len(strategy.open_round.total))
+    grid = _ScreenedGrid(roster, asked, len(current.total))
     configs = {node: request.config for node, request in asked.items()}
-    secure_round(cast(Grid, grid), strategy, configs, clients, roster.timeout)
+    return secure_round(cast(Grid, grid), current, configs, clients, roster.timeout)[0]
 
 
 @dataclass(frozen=True)
@@ -200,28 +199,33 @@ class DeployedEngine:
         self._unpaid = 0
         self._learnt = False
 
-    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
+    def results(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
         """The ledgers and the diagnostics stay on the nodes."""
-        roster, current, plan = self._roster, strategy.open_round, self._plan
-        number = current.request.round
-        scheduled = plan.sampler.cohort(number, plan.stream("cohort", 0, number))
-        cohort = {roster.nodes[client] for client in scheduled}
+        roster = self._roster
+        cohort = {roster.nodes[client] for client in current.scheduled}
         clients = {roster.nodes[client]: client for client in present}
         # The strategy leaves out whoever it knows to be spent, from before a resume too.
         roster.spent |= cohort - clients.keys()
         nodes = roster.online(clients.keys() - roster.unwilling, self.quorum)
         # Too few would spend their budgets on a round that must be aborted.
         if len(nodes) >= self.quorum:
-            asked = self._requests.of_round(strategy, {node: clients[node] for node in nodes})
-            if uses_secure_sum(plan):
-                masked_round(roster, strategy, asked, clients)
+            asked = self._requests.of_round(current, {node: clients[node] for node in nodes})
+            if uses_secure_sum(current.plan):
+                yield from masked_round(roster, current, asked, clients)
             else:
-                _plain_round(roster, strategy, asked, clients, self._recipe)
-            self._learnt |= current.weight > 0 and len(current.replied) >= self.quorum
+                yield from _plain_round(roster, current, asked)
+        if current.request.query is not None:
+            return
+        self._learnt |= current.weight > 0 and len(current.replied) >= self.quorum
         self._rounds += 1
         unpaid = self._lacks_budget(set(nodes), cohort & (roster.spent | roster.paused))
         self._unpaid = self._unpaid + 1 if unpaid else 0
-        return Diagnostics()
 
     def check_can_go_on(self, rounds_done: int) -> None:
         """After each round: end a run that no later round could advance."""
@@ -253,13 +257,7 @@ class DeployedEngine:
         return len(able) < self.quorum <= len(able | without_budget)
 
 
-def _plain_round(
-    roster: Roster,
-    strategy: Aggregator,
-    asked: dict[int, FitIns],
-    clients: dict[int, int],
-    recipe: Recipe,
-) -> None:
+def _plain_round(roster: Roster, current: Round, asked: dict[int, FitIns]) -> Iterator[Result]:
     replies = roster.ask(
         Message(
             fitins_to_recorddict(request, keep_input=True),
@@ -269,14 +267,4 @@ def _plain_round(
         )
         for node, request in asked.items()
     )
-    unchanged = recipe.unchanged_reply(strategy.arrays)
-    for node, reply in replies.items():
-        if (reason := refusal_in(reply)) is not None:
-            strategy.receive(clients[node], declined(reason))
-        elif reply is None or reply.has_error():
-            # Its release may have reached the SuperLink, or may yet.
-            strategy.charge_unanswered(clients[node])
-        else:
-            strategy.receive(clients[node], release_in(reply, unchanged, recipe.reply_layout))
-            if clients[node] not in strategy.open_round.replied:
-                roster.note(node, "sent a malformed release.")
+    return roster.results(current, replies, partial(release_in, spec=current.spec))

@@ -4,6 +4,7 @@ import logging
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from fl_dp.federation.recipe import Recipe
 from fl_dp.flower.nodes.policy import Policy
 from fl_dp.training.models import build_model
 from fl_dp.training.network import Network
-from fl_dp.training.preparation import Samples, check_model, check_single_example
+from fl_dp.training.preparation import Samples, check_model, check_single_example, prepare_network
 from fl_dp.training.tasks.base import Task
 from fl_dp.training.tasks.choice import builtin_task
 
@@ -99,19 +100,10 @@ def tried_network(config: Config, form: Form, task: Task | str) -> tuple[Network
         task = builtin_task(form.labels_as, sample.targets, None, form.classes, deviations)
     outputs = len(form.classes) or form.targets
     model = build_model(config.model, form.input_shape, outputs, config.seed)
-    network = Network(model, config, task)
-    found = check_model(network, Samples(sample), config, model)
-    warnings = found.warnings
-    if found.constants:
-        network = Network(model, config, task, constants=found.constants)
-        check_model(network, Samples(sample), config, model)
-        warnings.append(
-            f"The buffers {', '.join(found.constants)} did not change in a trial of training, and "
-            "are frozen. If they are not constants, write to them at every step."
-        )
-    network.keep_padding(found.padding)
+    trial = partial(check_model, samples=Samples(sample), config=config, original=model)
+    network, found = prepare_network(model, config, task, trial)
     check_single_example(network, sample, "a node's last batch may be one")
-    return network, warnings
+    return network, found.warnings
 
 
 _LABELS = {

@@ -24,6 +24,7 @@ from fl_dp.federation.protocol import (
     WITHIN_BOUND,
     Reply,
 )
+from fl_dp.federation.release import ReleaseSpec
 from fl_dp.federation.secure_sum import DECLINES
 from fl_dp.flower.nodes.terms import EXAMPLES
 from fl_dp.training.algorithms.base import packed, unpacked
@@ -177,19 +178,15 @@ def refusal_in(reply: Message | None) -> str | None:
     return None
 
 
-def release_in(reply: Message, sent: Arrays, layout: Layout) -> Reply:
-    """A malformed release has no arrays, which the strategy counts and leaves out."""
-    try:
-        result = recorddict_to_fitres(reply.content, keep_input=False)
-        arrays = parameters_to_ndarrays(result.parameters)
-        # A node sends only the released tensors; one of version 0.1 sends all.
-        if len(arrays) < len(sent) and layout.released().fits(arrays):
-            arrays = layout.with_values(sent, layout.released().flatten(arrays))
-        if [array.dtype for array in arrays] == [array.dtype for array in sent]:
-            return Reply(arrays, 1, {WITHIN_BOUND: result.metrics.get(WITHIN_BOUND) is True})
-    except Exception:
-        pass
-    return Reply([], 1, {})
+def release_in(reply: Message, spec: ReleaseSpec) -> Reply:
+    """A node's release, with the frozen tensors that it leaves out. A malformed one raises."""
+    result = recorddict_to_fitres(reply.content, keep_input=False)
+    sent, layout = parameters_to_ndarrays(result.parameters), spec.layout
+    forms = [(array.shape, array.dtype) for array in layout.released_of(spec.unchanged)]
+    if [(array.shape, array.dtype) for array in sent] != forms:
+        raise InputError("its arrays have other shapes or types than the model's.")
+    arrays = layout.with_values(spec.unchanged, layout.released().flatten(sent))
+    return Reply(arrays, 1, {WITHIN_BOUND: result.metrics.get(WITHIN_BOUND) is True})
 
 
 def size_in(reply: Message) -> int | None:

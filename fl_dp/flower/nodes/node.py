@@ -18,8 +18,10 @@ import numpy as np
 from flwr.app import ConfigRecord, Context, Error, Message, MessageType, RecordDict
 
 from fl_dp.base.atomic import expanded, remove_drafts, replacing
-from fl_dp.base.errors import InputError, cause_of
+from fl_dp.base.errors import InputError, RunError, cause_of
+from fl_dp.base.signals import raise_if_stopped
 from fl_dp.data.examples import Examples
+from fl_dp.federation.client import PrivateClient
 from fl_dp.federation.flower_api import (
     RECORD_KEY_CONFIGS,
     Code,
@@ -31,7 +33,7 @@ from fl_dp.federation.flower_api import (
     recorddict_to_fitins,
 )
 from fl_dp.federation.protocol import DECLINED, Reply, Request
-from fl_dp.federation.release import Account, contained
+from fl_dp.federation.release import Account, ReleaseSpec, contained
 from fl_dp.federation.secure_sum import (
     DECLINES,
     FAILED,
@@ -41,7 +43,6 @@ from fl_dp.federation.secure_sum import (
     masked_reply,
     share_records,
 )
-from fl_dp.flower.nodes.client import NodeClient
 from fl_dp.flower.nodes.examples import DeployedRecipe, private_examples
 from fl_dp.flower.nodes.installed import form_for
 from fl_dp.flower.nodes.messages import (
@@ -64,10 +65,10 @@ from fl_dp.flower.nodes.terms import (
     check_allows_public_size,
     check_stays_in_range,
 )
+from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.ledger.releases import Budget, ReleaseLedger
 from fl_dp.privacy.ledger.store import key_file
 from fl_dp.training.algorithms.base import trains_plainly
-from fl_dp.training.layout import Arrays
 
 _log = logging.getLogger(__name__)
 
@@ -183,9 +184,7 @@ class _Asked:
     """A request that has passed every check which needs no data."""
 
     recipe: DeployedRecipe
-    # The whole model.
-    arrays: Arrays
-    request: Request
+    spec: ReleaseSpec
     terms: str
     # The number of examples that the server accounts by.
     examples: object
@@ -219,14 +218,13 @@ def _train(
     """`masking` is that of the SecAgg+ round that will mask the reply, if one will."""
     with public_checks():
         asked = _accepted(message, policy, masking)
-    recipe = asked.recipe
     reply = _paid_reply(asked, _examples(asked, policy), context.node_id, policy)
     if DECLINED in reply.metrics:
         raise NoShare(DECLINES, str(reply.metrics[DECLINED]))
     if masking is not None:
-        start = recipe.reply_layout.released_of(recipe.unchanged_reply(asked.arrays))
-        return share_records(recipe.plan, recipe.reply_layout.released(), start, reply)
-    parameters = ndarrays_to_parameters(reply.arrays)
+        return share_records(asked.spec, reply)
+    # Nothing frozen is sent.
+    parameters = ndarrays_to_parameters(asked.spec.layout.released_of(reply.arrays))
     result = FitRes(Status(Code.OK, ""), parameters, reply.weight, reply.metrics)
     return fitres_to_recorddict(result, keep_input=False)
 
@@ -243,22 +241,46 @@ def _examples(asked: _Asked, policy: Policy) -> _ExamplesOrReader:
 
 def _paid_reply(asked: _Asked, examples: _ExamplesOrReader, node: int, policy: Policy) -> Reply:
     path, ledger = Path(policy.ledger), ledger_of(policy)
-    kept = KeptState.of(path, asked.request.run, asked.terms)
+    kept = KeptState.of(path, asked.spec.request.run, asked.terms)
     with ledger, one_release_at_a_time(path):
         account, before = Account(ledger, epoch=policy.epoch(time())), kept.read()
-        client = NodeClient(asked.recipe, examples, node, account, before)
-        reply = client.answer(asked.arrays, asked.request)
+        asked.recipe.network.containing_faults, seen = _as_exception, Diagnostics()
+        client = PrivateClient(
+            asked.recipe,
+            examples,
+            node,
+            account=account,
+            state=before,
+            deployed=True,
+            diagnostics=seen,
+        )
+        reply = client.fit(asked.spec.model, asked.spec.request.as_config())
+        if seen.example_error:
+            with contained("An example's gradient counted as zero."):
+                _log.warning("An example's gradient counted as zero: %s", seen.example_error)
         # Only once it is paid for: under dp_sgd it holds noised gradients.
         if client.state != before and DECLINED not in reply.metrics:
             kept.write(client.state)
     return reply
 
 
+@contextmanager
+def _as_exception() -> Iterator[None]:
+    """Around one example, so that an exit or a Rust library's panic costs only its gradient."""
+    try:
+        yield
+    except Exception:
+        raise
+    except BaseException as error:
+        raise_if_stopped()
+        raise RunError(f"The code raised {error!r}.") from error
+
+
 def _accepted(message: Message, policy: Policy, masking: Masking | None) -> _Asked:
     asked = recorddict_to_fitins(message.content, keep_input=True)
     config, arrays = dict(asked.config), parameters_to_ndarrays(asked.parameters)
     recipe = accepted_recipe(config.get(TERMS), policy)
-    plan, network, layout = recipe.plan, recipe.network, recipe.network.layout
+    network, layout = recipe.network, recipe.network.layout
     wanted = layout.released_of(network.initial) if FROZEN in config else network.initial
     if [(a.shape, a.dtype) for a in arrays] != [(a.shape, a.dtype) for a in wanted]:
         model, form = recipe.config.model, recipe.form
@@ -274,16 +296,18 @@ def _accepted(message: Message, policy: Policy, masking: Masking | None) -> _Ask
     if not all(np.isfinite(array).all() for array in layout.released_of(arrays)):
         raise InputError("The weights are not finite.")
     request = Request.from_config(config)
-    if request.plan != plan.digest:
-        raise InputError("The server planned another release than its terms describe.")
     if request.state and not trains_plainly(recipe.algorithm):
         request = replace(request, state=from_server(request.state))
+    spec = recipe.spec(request, arrays)
+    plan = spec.plan
+    if request.plan != plan.digest:
+        raise InputError("The server planned another release than its terms describe.")
     if plan.trust.needs_secure_sum != (masking is not None):
         raise InputError("SecAgg+ and dp.trust=distributed go together, and only one was asked.")
     if masking is not None:
-        masking.check_carries(plan, layout, arrays)
-        check_stays_in_range(plan, layout.released_of(arrays))
-    return _Asked(recipe, arrays, request, str(config[TERMS]), config.get(EXAMPLES))
+        masking.check_carries(spec)
+        check_stays_in_range(plan, spec.layout.released_of(spec.unchanged))
+    return _Asked(recipe, spec, str(config[TERMS]), config.get(EXAMPLES))
 
 
 def _size(policy: Policy) -> RecordDict:

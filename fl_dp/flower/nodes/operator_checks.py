@@ -7,8 +7,7 @@ from typing import Any
 
 from fl_dp.base.config.schema import ClientsConfig, Config, DpConfig, TrainConfig
 from fl_dp.base.errors import InputError, cause_of
-from fl_dp.federation.client import Client
-from fl_dp.federation.protocol import Request
+from fl_dp.federation.client import PrivateClient
 from fl_dp.flower.nodes.examples import checked_examples
 from fl_dp.flower.nodes.installed import form_for, settings_of
 from fl_dp.flower.nodes.policy import Entry, OperatorsFault, Policy, name_of
@@ -98,8 +97,8 @@ def _train(
     )
     recipe = node_recipe(config, policy)
     seen = Diagnostics()
-    client = Client(recipe, checked_examples(policy, recipe.form), 0, diagnostics=seen)
-    client.answer(recipe.network.initial, Request(1))
+    client = PrivateClient(recipe, checked_examples(policy, recipe.form), 0, diagnostics=seen)
+    client.fit(recipe.network.initial, {"round": 1})
     if seen.example_error or seen.non_finite:
         raise InputError(
             f"{seen.example_error or 'Training gave NaN or infinity'}. A node would count that as "

@@ -5,7 +5,7 @@ The checkpoint's fingerprint covers the same facts, so a wrong file cannot move 
 
 import json
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -16,11 +16,11 @@ from pydantic import Field
 
 from fl_dp.base.atomic import write_text
 from fl_dp.base.config.schema import Section, validated
-from fl_dp.base.errors import InputError, RunError, warn
+from fl_dp.base.errors import InputError, RunError, cause_of, warn
 from fl_dp.federation.flower_api import ErrorCode
-from fl_dp.federation.protocol import SPENT_FOR_GOOD, SPENT_FOR_NOW
+from fl_dp.federation.protocol import SPENT_FOR_GOOD, SPENT_FOR_NOW, ClientResult, Reply, declined
+from fl_dp.federation.round import Round
 from fl_dp.federation.secure_sum import LEAVES_ROUND
-from fl_dp.federation.strategy import Round
 from fl_dp.flower.nodes.messages import STATES, exchange, explained, refusal_in
 from fl_dp.results.folder import PLACES, Attendance, Outcome, attendance_of
 
@@ -107,6 +107,29 @@ class Roster:
                 self.note(node, f"left the round: {explained(reply.error.reason)}", "declined")
             elif reply.has_error():
                 self.note(node, f"failed: {explained(reply.error.reason)}", "failed")
+
+    def results(
+        self,
+        current: Round,
+        replies: Mapping[int, Message | None],
+        read: Callable[[Message], Reply],
+    ) -> Iterator[ClientResult]:
+        """Each node's reply as its client's result. `read` raises on a malformed release."""
+        clients = {self.nodes[client]: client for client in current.cohort}
+        for node, reply in replies.items():
+            # Without a usable release, one may still have reached the SuperLink, or may yet.
+            found = None
+            if (reason := refusal_in(reply)) is not None:
+                found = declined(reason)
+            elif reply is not None and not reply.has_error():
+                try:
+                    found = read(reply)
+                    if not current.spec.layout.flatten(found.arrays).isfinite().all():
+                        raise InputError("its values are not finite.")
+                except Exception as error:
+                    found = None
+                    self.note(node, f"sent a malformed release: {explained(cause_of(error))}")
+            yield ClientResult(clients[node], found)
 
     def note(self, node: int, trouble: str, outcome: Outcome = "nonsense") -> None:
         if self.troubles.get(node) != trouble:

@@ -26,8 +26,8 @@ from fl_dp.data.tables.files import is_table
 from fl_dp.data.tables.loading import read_tables
 from fl_dp.experiments.loop import Run
 from fl_dp.experiments.preparation import Setup, check_score_names
+from fl_dp.federation.round import Round
 from fl_dp.federation.secure_sum import check_secure_sum, uses_secure_sum
-from fl_dp.federation.strategy import Round
 from fl_dp.federation.unused_keys import heeded
 from fl_dp.flower.nodes.engine import BudgetsSpent, DeployedEngine
 from fl_dp.flower.nodes.examples import (

@@ -17,6 +17,7 @@ from fl_dp.privacy.choices import MECHANISMS, TRUSTS
 from fl_dp.privacy.combinations import is_calibrated, noise_key
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import make_plan, standalone_population
+from fl_dp.privacy.query import Query
 from fl_dp.training.algorithms.base import sums, trains_plainly
 from fl_dp.training.algorithms.builtin import clipped_sizes
 from fl_dp.training.layout import Arrays
@@ -34,14 +35,7 @@ NO_LEDGER = (
 
 _TABLE = "table"
 _SECTIONS = ("seed", "precision", "model", "finetune", "clients", "train", "dp")
-# What a node of any version knows. Another key is stated only where it is not at its default.
-_FIRST_KEYS = {
-    "finetune": "weights freeze",
-    "clients": "count per_round sampling dropout",
-    "train": "epochs batch_size lr momentum optimizer proximal_mu",
-    "dp": "mechanism trust clipping_norm clip_scope noise_multiplier laplace_scale delta "
-    "target_epsilon target_adversary min_replies adaptive bands secure_rng",
-}
+_QUERIES, _MOST_QUERIES = "queries", 1000
 
 
 def stated_terms(recipe: Recipe, table: str | None = None) -> str:
@@ -55,28 +49,28 @@ def stated_terms(recipe: Recipe, table: str | None = None) -> str:
     values = asdict(replace(config, dp=dp, finetune=replace(config.finetune, weights=None)))
     # Only the server uses the strategy, and a node should spend no time on fitting one.
     values["dp"]["correlation"] = "sqrt"
-    terms, defaults = {section: values[section] for section in _SECTIONS}, asdict(Config())
-    for section, first in _FIRST_KEYS.items():
-        for key in defaults[section].keys() - first.split():
-            if terms[section][key] == defaults[section][key]:
-                del terms[section][key]
+    terms = {section: values[section] for section in _SECTIONS}
     if config.task not in ({}, {"name": "auto"}, {"name": "classification"}):
         terms["task"] = config.task
     if not trains_plainly(recipe.algorithm):
         terms["algorithm"] = config.algorithm
     if table is not None:
         terms[_TABLE] = table
+    if plan.queries:
+        terms[_QUERIES] = [asdict(query) for query in plan.queries]
     return json.dumps({"format": FORMAT} | terms)
 
 
 def accepted_recipe(terms: object, policy: Policy) -> DeployedRecipe:
     """The node's own model and plan for `terms`. The server may read any `InputError`."""
-    config, table = _read(terms)
+    config, table, queries = _read(terms)
     _check_choices(config.dp, policy)
     recipe = node_recipe(with_listed_work(config, policy), policy)
     _check_table(table, recipe.form)
-    check_plan(recipe.plan, policy)
-    return recipe
+    plan = recipe.plan.with_queries(queries)
+    for each in (plan, *map(plan.for_query, range(len(queries)))):
+        check_plan(each, policy)
+    return replace(recipe, plan=plan)
 
 
 def node_recipe(config: Config, policy: Policy) -> DeployedRecipe:
@@ -159,15 +153,17 @@ def _check_table(asked: object, form: Form) -> None:
     )
 
 
-def _read(terms: object) -> tuple[Config, object]:
-    """The config, and the digest of the table."""
+def _read(terms: object) -> tuple[Config, object, list[Query]]:
+    """The config, the digest of the table, and the queries."""
     try:
         values = json.loads(terms) if isinstance(terms, str) else None
     except ValueError:
         values = None
     if not isinstance(values, dict) or values.pop("format", None) != FORMAT:
         raise InputError(f"The terms are not JSON of format {FORMAT}. Use one version of fl-dp.")
-    table = values.pop(_TABLE, None)
+    table, queries = values.pop(_TABLE, None), values.pop(_QUERIES, [])
+    if not isinstance(queries, list) or len(queries) > _MOST_QUERIES:
+        raise InputError(f"The terms' queries are not a list of at most {_MOST_QUERIES:,}.")
     for key in sorted(values.keys() - {*_SECTIONS, "task", "algorithm"}):
         raise InputError(f"The terms set {key}, which is not a server's to choose.")
     config = validated(Config, values)
@@ -179,4 +175,4 @@ def _read(terms: object) -> tuple[Config, object]:
         raise InputError(NO_MIXED_PRECISION)
     if is_calibrated(config.dp):
         raise InputError("The terms must state the noise, and not a target for ε.")
-    return config, table
+    return config, table, [validated(Query, query, "query.") for query in queries]

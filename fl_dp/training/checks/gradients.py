@@ -9,22 +9,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fl_dp.base.config.schema import TrainConfig
 from fl_dp.base.errors import InputError
-from fl_dp.data.examples import AnyExamples
+from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.data.keys import listed
+from fl_dp.training.checks.state import surroundings_of
 from fl_dp.training.layout import Arrays, Rows
 from fl_dp.training.local import descend, ordinary_steps
 from fl_dp.training.network import Network, gradients_of
 from fl_dp.training.resident import digest_of
+from fl_dp.training.tasks.base import Task
 from fl_dp.training.tasks.outputs import steps_of, weights_in
 
 # A rare event or a rare branch may need several batches. None is tried once all is clear.
 _TRIES_FOR_A_TENSOR, _USUAL_TRIES, _TRIES_FOR_ANY = 4, 6, 16
 _MANY_WEIGHTS = 2**20
 # Of what a batch's examples do together.
+_LENGTHS, _SIDES = (4, 1, 8, 16, 32, 64, 128), (32, 28, 8, 16, 64, 96, 128, 224)
 _LITTLE, _MOST = 0.1, 0.6
 COMPARING = (
     "A loss that compares examples, such as Cox's or a contrastive one, needs dp=update_gaussian, "
@@ -246,3 +249,48 @@ def _uses_of_weights(network: Network, loss: Tensor) -> Iterator[tuple[str, int]
             if id(weight := getattr(source, "variable", None)) in names:
                 row = getattr(step, "_saved_padding_idx", -1)
                 yield names[id(weight)], row if 0 <= row < len(source.variable) else -1
+
+
+class _Probe(Task):
+    """A loss for any outputs, which needs no label."""
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        outputs = [part for part in tree_leaves(model(batch[0])) if isinstance(part, Tensor)]
+        return torch.stack([part.float().mean() for part in outputs if part.requires_grad]).sum()
+
+
+def probed(network: Network) -> tuple[tuple[str, ...], Rows]:
+    """`constant_buffers` and `padding_rows`, on the first made-up inputs that the model takes."""
+    layout, task = network.layout, network.given_task
+    # Stock layers write to all of their buffers, and declare their padding.
+    if network.has_stock_layers or not (layout.padding or any(s.is_buffer for s in layout.slots)):
+        return (), layout.padding
+    before, network.task = surroundings_of(network), _Probe()
+    try:
+        for inputs in _guessed_inputs(network):
+            sample = Examples(inputs, torch.zeros(len(inputs)))
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                return constant_buffers(network, sample), padding_rows(network, sample)
+        return (), layout.padding
+    finally:
+        before.rewind()
+        network.task = task
+        network.load(network.initial, training=False)
+
+
+def _guessed_inputs(network: Network) -> Iterator[Tensor]:
+    """In the usual shapes for each kind of layer that the model has, with the first one's width."""
+    generator, widths = torch.Generator().manual_seed(0), dict[str, int]()
+    for layer in network.module.modules():
+        for kind in ("num_embeddings", "in_channels", "input_size", "in_features"):
+            if isinstance(width := getattr(layer, kind, None), int):
+                widths.setdefault(kind, width)
+    for kind, width in widths.items():
+        if kind == "num_embeddings":
+            yield from (torch.zeros(2, length, dtype=torch.int64) for length in _LENGTHS)
+            continue
+        if kind == "in_channels":
+            shapes = [(width, *[side] * axes) for axes in (2, 1) for side in _SIDES]
+        else:
+            shapes = [(width,), *((length, width) for length in _LENGTHS)]
+        yield from (torch.randn(2, *shape, generator=generator) for shape in shapes)

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from federation.parts import aggregate
 from scipy.linalg import toeplitz
 
 from fl_dp.base.config.compose import load_config
 from fl_dp.federation.protocol import Reply
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.planning import make_plan
 from fl_dp.training.layout import Layout
 
@@ -25,12 +26,14 @@ def test_one_client_moves_the_whitened_run_by_at_most_the_accounted_sensitivity(
 
     def whitened(unit):
         """Each round's noised sum, times the strategy. Only `unit` sends anything."""
-        strategy, sums = Aggregator(plan, config.server, Layout.of_arrays(["w"], start), start), []
+        strategy, sums = (
+            PrivateFedAvg(plan, config.server, Layout.of_arrays(["w"], start), start),
+            [],
+        )
         for number in range(1, ROUNDS + 1):
             (before,) = strategy.arrays
-            for client in strategy.begin_round(number).cohort:
-                strategy.receive(client, Reply([before + 100.0 * (client == unit)], 1, {}))
-            strategy.finish_round()
+            cohort = strategy.begin_round(number).cohort
+            aggregate(strategy, {c: Reply([before + 100.0 * (c == unit)], 1, {}) for c in cohort})
             sums.append((strategy.arrays[0] - before) * COHORT)
         return np.tril(toeplitz(column)) @ sums, plan.spent(strategy.log).public.loss.mu_squared
 

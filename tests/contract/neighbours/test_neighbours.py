@@ -22,13 +22,13 @@ from contract.neighbours.worlds import (
     Augmented,
     Remembering,
 )
-from federation.parts import built
+from federation.parts import built, play
 from federation.ray.memory_grid import MemoryGrid
 
 from fl_dp.base.config.schema import AdaptiveConfig, ClientsConfig, Config, DpConfig
 from fl_dp.base.errors import InputError
 from fl_dp.data.examples import Examples, Partition, Records
-from fl_dp.federation.engines.base import Disks, SimulatedClients
+from fl_dp.federation.engines.base import SimulatedClients
 from fl_dp.federation.engines.choice import open_engine
 from fl_dp.federation.engines.ray.engine import GridEngine
 from fl_dp.federation.recipe import Recipe
@@ -156,9 +156,7 @@ class Experiment:
         algorithm = self.recipe.algorithm
         strategy = PrivateFedAvg(plan, config.server, network.layout, network.initial, algorithm)
         with opened(self._clients(self.changes[change])) as engine:
-            current = strategy.begin_round(1)
-            engine.run_round(strategy, current.cohort, Disks())
-            strategy.finish_round()
+            current, _ = play(strategy, engine)
         self.guarantees = plan.spent(strategy.log)
         moved = network.layout.flatten(strategy.arrays).double() - self.start
         cohort = plan.sampler.per_round

@@ -27,8 +27,6 @@ from torch.utils.data import Subset, TensorDataset
 import fl_dp
 from fl_dp.data.datasets import Reading, client_examples
 from fl_dp.data.examples import Records
-from fl_dp.federation.protocol import Request
-from fl_dp.flower.nodes.client import NodeClient
 
 BOUND = 0.01
 # The model moves by the mean of the clipped updates or gradients, and by the same noise each time.
@@ -171,8 +169,8 @@ def test_a_node_adds_noise_though_an_example_writes_to_a_frozen_weight():
         # The trial sees only the first few.
         data = TensorDataset(*(part.roll(8, dims=0) for part in rows(outlier).tensors))
         made = fl_dp.PrivateClient.from_overrides(settings, model=Calibrating(), data=data)
-        node = NodeClient(made._recipe, made._examples, 0, None, b"")
-        return flat(node.answer(made.get_parameters({}), Request(1)).arrays)
+        node = fl_dp.PrivateClient(made._recipe, made._examples, 0, deployed=True)
+        return flat(node.fit(made.get_parameters({}), {"round": 1}).arrays)
 
     assert 0 < (reply(False) - reply(True)).norm() * CLIENTS * ROWS <= 2.002 * BOUND
 

@@ -4,14 +4,15 @@ import itertools
 
 import pytest
 import torch
+from federation.parts import play
 from training.language import tiny
 
 from fl_dp.base.config.compose import load_config
 from fl_dp.data.examples import Records
 from fl_dp.experiments.preparation import Given, prepare
-from fl_dp.federation.engines.base import Disks, SimulatedClients
+from fl_dp.federation.engines.base import SimulatedClients
 from fl_dp.federation.engines.choice import open_engine
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.contributions import clip_and_sum
 from fl_dp.training.dp_sgd import example_gradients
 
@@ -92,10 +93,9 @@ def test_one_users_texts_move_a_round_by_at_most_the_bound(name, how):
 
     def noised_sum(tokens):
         examples = Records.of([example(tokens, head)] * 3 + crowd(head, 9))
-        strategy = Aggregator(recipe.plan, recipe.config.server, network.layout, network.initial)
+        strategy = PrivateFedAvg(recipe.plan, recipe.config.server, network.layout, network.initial)
         with open_engine(SimulatedClients(recipe, examples, setup.partition)) as engine:
-            engine.run_round(strategy, strategy.begin_round(1).cohort, Disks())
-            strategy.finish_round()
+            play(strategy, engine)
         assert {array.dtype.name for array in strategy.arrays} == {"float32"}
         return 4 * network.layout.flatten(strategy.arrays).double()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom, binomtest, norm
 
-from fl_dp.experiments.audit.attack import Tally, gaussian_bound, steinke_bound, tally
+from fl_dp.experiments.audit.attack import Tally, count_guesses, gaussian_bound, steinke_bound
 from fl_dp.privacy.accounting import PrivacyLoss
 
 DELTA = 1e-5
@@ -14,7 +14,7 @@ DELTA = 1e-5
 
 def ideal_gaussian(mu, canaries, guesses, generator):
     heads = generator.random(canaries) < 0.5
-    return tally(mu * (heads - 0.5) + generator.normal(size=canaries), heads, guesses)
+    return count_guesses(mu * (heads - 0.5) + generator.normal(size=canaries), heads, guesses)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from experiments.runs.run_cases import assert_same_run, interrupt_after, record_in, resume, start
-from federation.parts import classifier, labelled
+from federation.parts import aggregate, classifier, labelled
 from privacy.noises import Echo, Flagged, Unflagged
 from scipy import stats
 from scipy.special import expit, ndtri
@@ -96,8 +96,7 @@ def test_a_client_and_a_strategy_must_name_the_same_noise():
         fl_dp.PrivateClient.from_overrides(overrides, model=classifier(), data=labelled(4))
         for overrides in (own, plain)
     )
-    strategy.receive(0, same.fit(strategy.arrays, request))
-    strategy.finish_round()
+    aggregate(strategy, {0: same.fit(strategy.arrays, request)})
     assert strategy.privacy["server"]["claimed_by"] == "Unflagged"
     with pytest.raises(ValueError, match="another mechanism, noise"):
         other.fit(strategy.arrays, request)

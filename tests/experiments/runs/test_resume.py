@@ -19,7 +19,8 @@ from torch import nn
 
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.federation.engines.inprocess import InProcessEngine
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.round import Round
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.results.checkpoint import Checkpoint
 
 CENTRAL = "dp.trust=central clients.sampling=cyclic"
@@ -41,7 +42,7 @@ def break_once(monkeypatch, owner, method, call, *, before=False, error=Keyboard
 
 
 def lose_round(monkeypatch, folder, overrides, number=3):
-    break_once(monkeypatch, Aggregator, "finish_round", number)
+    break_once(monkeypatch, PrivateFedAvg, "aggregate_fit", number)
     with pytest.raises(KeyboardInterrupt):
         start(folder, overrides)
 
@@ -69,7 +70,7 @@ def test_a_run_broken_in_and_between_rounds_resumes_exactly(setting, tmp_path, m
     model = nn.Sequential(*tiny_model()[::3]) if "batched" in setting else tiny_model()
     whole = start(tmp_path / "whole", overrides, model=model)
     folder = tmp_path / "broken"
-    break_once(monkeypatch, Aggregator, "finish_round", 2)
+    break_once(monkeypatch, PrivateFedAvg, "aggregate_fit", 2)
     with pytest.raises(KeyboardInterrupt):
         start(folder, overrides, model=model)
     with pytest.raises(KeyboardInterrupt):
@@ -98,9 +99,9 @@ def unbroken(tmp_path_factory):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "before", "seen"),
     [
-        (Aggregator, "begin_round", 2, False, 1),
-        (Aggregator, "receive", 7, False, 2),
-        (Aggregator, "finish_round", 3, False, 3),
+        (PrivateFedAvg, "begin_round", 2, False, 1),
+        (Round, "receive", 7, False, 2),
+        (PrivateFedAvg, "aggregate_fit", 3, False, 3),
         (Checkpoint, "save", 2, False, 0),
         (Checkpoint, "save", 4, True, 2),
         (Checkpoint, "save", 4, False, 2),
@@ -110,13 +111,13 @@ def unbroken(tmp_path_factory):
 def test_an_interrupt_counts_what_the_server_saw_and_publishes_no_round_twice(
     owner, method, call, before, seen, secure, unbroken, tmp_path, monkeypatch
 ):
-    rows, asked, run_round = [], [], InProcessEngine.run_round
+    rows, asked, results = [], [], InProcessEngine.results
 
-    def recording(engine, strategy, *others):
-        asked.append(strategy.open_round.request.round)
-        return run_round(engine, strategy, *others)
+    def recording(engine, current, *others):
+        asked.append(current.request.round)
+        return results(engine, current, *others)
 
-    monkeypatch.setattr(InProcessEngine, "run_round", recording)
+    monkeypatch.setattr(InProcessEngine, "results", recording)
     break_once(monkeypatch, owner, method, call, before=before)
     with pytest.raises(KeyboardInterrupt):
         start(tmp_path, f"{EVERYONE} dp.secure_rng={secure}", on_round=rows.append)
@@ -167,7 +168,7 @@ def test_a_lost_secure_round_counts_against_the_budget(tmp_path, monkeypatch):
 
 def test_a_resumed_run_that_dies_leaves_no_result_with_the_earlier_epsilon(tmp_path, monkeypatch):
     start(tmp_path, "rounds=1")
-    break_once(monkeypatch, Aggregator, "finish_round", 2, error=SystemExit)
+    break_once(monkeypatch, PrivateFedAvg, "aggregate_fit", 2, error=SystemExit)
     with pytest.raises(SystemExit):
         resume(tmp_path, "rounds=9")
     assert not (tmp_path / "result.json").exists()

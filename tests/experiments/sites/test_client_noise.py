@@ -14,7 +14,7 @@ import fl_dp
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.errors import InputError
 from fl_dp.cli import epsilon
-from fl_dp.federation.protocol import Reply
+from fl_dp.federation.protocol import ClientResult, Reply
 from fl_dp.privacy import planning as client_calibration
 from fl_dp.results.report.comparison import compare
 from fl_dp.results.report.reading import read_run
@@ -89,13 +89,13 @@ def test_each_client_really_adds_its_own_noise_and_counts_by_it():
 def test_a_client_cannot_claim_a_weight():
     strategy = idle_sites().strategy
     current = strategy.begin_round(1)
-    strategy.receive(0, Reply(strategy.arrays, 10**6, {}))
+    current.receive(ClientResult(0, Reply(strategy.arrays, 10**6, {})))
     assert current.weight == strategy.plan.reply_weight(0)
 
 
 def test_a_client_is_not_asked_more_often_than_its_noise_allows():
     strategy = idle_sites().strategy
-    strategy.charge_unanswered(0)
+    strategy.log.record_releases([0])
     assert strategy.begin_round(1).cohort == [1]
 
 

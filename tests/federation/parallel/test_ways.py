@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 from training.stacked.test_batched import DIGITS, EXACT, change, prepared
 
 from fl_dp.base.machine import strict_float32
-from fl_dp.federation.engines.fast import Chunks, Updates, _parts
+from fl_dp.federation.engines.fast import Chunks, Replies, Updates, fastest_job
 from fl_dp.training.quick_layers import QuickLayers
 
 
@@ -91,17 +91,17 @@ def with_buffers():
         ("dp=none", WritesThroughFlatten, Updates),
         ("dp=none", WritesToWhatWasACopy, Updates),
         ("dp=none", FrozenEncoder, Updates),
-        ("algorithm=scaffold", WritesThroughFlatten, type(None)),
+        ("algorithm=scaffold", WritesThroughFlatten, Replies),
         ("train.optimizer=adam train.lr=0.001 train.schedule=linear", Recurrent, Updates),
         ("dp.clipping_norm=0.1", with_buffers, Updates),
-        ("dp=update_laplace dp.laplace_scale=0.001 budget.max_releases=1", LeNet, type(None)),
-        ("dp=dp_sgd dp.noise_multiplier=1", LeNet, type(None)),
-        ("algorithm=scaffold", LeNet, type(None)),
+        ("dp=update_laplace dp.laplace_scale=0.001 budget.max_releases=1", LeNet, Replies),
+        ("dp=dp_sgd dp.noise_multiplier=1", LeNet, Replies),
+        ("algorithm=scaffold", LeNet, Replies),
     ],
 )
 def test_every_way_agrees_with_inprocess(settings, model, way):
     settings, given = f"{EXACT} {settings}", {"model": built(model)} if model else {}
-    assert type(_parts(prepared(settings, **given).clients)) is way
+    assert type(fastest_job(prepared(settings, **given).clients)) is way
     alone = change(settings, **given)
     assert alone.abs().max() > 1e-6
     shared = change(f"{settings} engine=parallel", **given)

@@ -20,7 +20,7 @@ from fl_dp.federation.engines import fast as engine
 from fl_dp.federation.engines import workers as pool
 from fl_dp.federation.engines import workers as worker
 from fl_dp.federation.engines.fast import ClientWork
-from fl_dp.federation.engines.workers import OwnCode
+from fl_dp.federation.engines.workers import UserCode
 
 CLIENTS = {c: TensorDataset(*unequal_images(c)) for c in range(8)}
 GIVEN = {"train_data": CLIENTS, "test_data": CLIENTS[3]}
@@ -34,12 +34,12 @@ def hire(monkeypatch):
     """After a call, runs wait for their workers. It gives the jobs that workers have done."""
 
     def with_workers(count=1, *, parent_helps=False):
-        done, ready_crew, finished = [], pool.Pool._ready_crew, pool.Crew.finished
+        done, ready_crew, finished = [], pool.Pool._ready_workers, pool.Workers.finished
 
         def once_ready(self):
-            while not (crew := ready_crew(self)) and self._crew:
+            while not (workers := ready_crew(self)) and self._workers:
                 time.sleep(0.02)
-            return crew
+            return workers
 
         def counted(self, **options):
             done.extend(numbers := finished(self, **options))
@@ -47,10 +47,10 @@ def hire(monkeypatch):
 
         monkeypatch.setattr(engine, "cores", lambda: count + 1)
         monkeypatch.setattr(pool, "_SECONDS_ALONE", 0)
-        monkeypatch.setattr(pool.Pool, "_ready_crew", once_ready)
-        monkeypatch.setattr(pool.Crew, "finished", counted)
+        monkeypatch.setattr(pool.Pool, "_ready_workers", once_ready)
+        monkeypatch.setattr(pool.Workers, "finished", counted)
         if not parent_helps:
-            monkeypatch.setattr(worker.Desk, "take", lambda _: None)
+            monkeypatch.setattr(worker.SharedBuffers, "take", lambda _: None)
         return done
 
     before = set(psutil.Process().children())
@@ -177,7 +177,7 @@ def test_a_change_to_own_code_shows_without_a_look_at_how_any_client_trains(chan
     config = load_config("clients.per_round=2 data.lazy=true")
     given = Given(model=built(Scaled), loss=loss, train_data=data, test_data=CLIENTS[3])
     work = ClientWork(prepare(config, given).clients, print)
-    code = OwnCode(work, io.BytesIO(), work.given)
+    code = UserCode(work, io.BytesIO(), work.given)
     before = code.digest()
     work.sample()
     assert code.digest() == before

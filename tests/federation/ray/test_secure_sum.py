@@ -13,9 +13,10 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.federation.engines.ray.engine import check_grid_run
-from fl_dp.federation.protocol import Reply
+from fl_dp.federation.protocol import Reply, Request
+from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.secure_sum import ABSENT, share_records
-from fl_dp.federation.strategy import Aggregator
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.planning import make_plan
 from fl_dp.training.network import Network
 
@@ -34,13 +35,13 @@ def test_dropouts_match_the_simulated_sum_and_only_masked_shares_arrive(run, tmp
     overrides = f"{DISTRIBUTED} rounds=3 clients.dropout=0.25 dp.min_replies=2"
     expected = run(overrides)
     assert {row["replies"] for row in expected.metrics} & {2, 3}
-    sums, receive_sum = [], Aggregator.receive_sum
+    sums, receive_sum = [], PrivateFedAvg.receive_sum
 
     def noting(strategy, clients, total, weight, *rest):
         sums.append((len(clients), bool(total.any())))
         receive_sum(strategy, clients, total, weight, *rest)
 
-    monkeypatch.setattr(Aggregator, "receive_sum", noting)
+    monkeypatch.setattr(PrivateFedAvg, "receive_sum", noting)
     grid = MemoryGrid(4)
     result = grid.run(overrides, tmp_path / "masked")
 
@@ -86,7 +87,7 @@ def test_a_share_beyond_the_range_is_not_clipped_silently():
     plan = make_plan(config, network.layout.sizes, [4] * 8)
     beyond = Reply([array + 1.01 * plan.share_range for array in network.initial], 1, {})
     with pytest.raises(RunError, match="outside the range"):
-        share_records(plan, network.layout, network.initial, beyond)
+        share_records(Recipe(config, plan, network).spec(Request(1), network.initial), beyond)
 
 
 def retyped(message):

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS
 
 from fl_dp.base.errors import RunError
-from fl_dp.federation.engines.base import Disks
+from fl_dp.federation.engines.base import ClientStates
 from fl_dp.federation.engines.ray.node import Work
 from fl_dp.federation.protocol import Request
 from fl_dp.federation.secure_sum import DECLINES, FAILED
@@ -132,7 +132,7 @@ def test_no_config_turns_a_supernode_into_a_simulated_one(network, tmp_path, pol
     node.context.node_config.update({"partition-id": 0, "num-partitions": 1})
     if not policy:
         del node.context.node_config["policy"]
-    work = Work([0], [], Request(1), Disks()).as_records()
+    work = Work([0], [], Request(1), ClientStates()).as_records()
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(tmp_path)
         error = node.answer(Message(work, node.id, MessageType.TRAIN)).error

@@ -13,6 +13,7 @@ from flwr.compat.common.recorddict_compat import fitins_to_recorddict
 
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.federation import secure_sum as masking
+from fl_dp.federation.protocol import Request
 from fl_dp.federation.secure_sum import FAILED
 from fl_dp.flower.nodes.policy import read_policy
 from fl_dp.flower.nodes.terms import accepted_recipe
@@ -215,7 +216,7 @@ def test_a_share_of_a_vast_sum_is_refused_when_its_noise_would_vanish(network):
     recipe = accepted_recipe(json.dumps(terms), policy)
     finest = masking.Masking(many, recipe.plan.share_range, 2**32 // (many + 1))
     with pytest.raises(InputError, match=r"round away a share's noise of 0\.001"):
-        finest.check_carries(recipe.plan, recipe.network.layout, recipe.network.initial)
+        finest.check_carries(recipe.spec(Request(1), recipe.network.initial))
 
 
 def test_a_policy_caps_the_nodes_that_share_the_noise(network):

@@ -7,6 +7,7 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,9 +18,12 @@ from torch.utils.data import TensorDataset
 import fl_dp
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.cli import policy as command
+from fl_dp.federation import release
 from fl_dp.federation.secure_sum import DECLINES
 from fl_dp.flower.nodes.messages import NOT_READY, for_nodes, from_server
 from fl_dp.flower.nodes.node import RUNS_KEPT, KeptState
+from fl_dp.flower.nodes.policy import read_policy
+from fl_dp.flower.nodes.terms import accepted_recipe
 from fl_dp.training.algorithms.base import packed, unpacked
 
 ROOT = Path(__file__).parents[3]
@@ -336,16 +340,19 @@ def test_an_error_that_the_servers_state_provokes_is_charged_and_not_shown(netwo
     assert net.nodes[0].answer(provoking).has_content() and net.nodes[0].spent()[0] == 1
 
 
-def test_the_terms_of_a_run_that_older_nodes_can_serve_are_as_they_know_them(network):
-    terms = json.loads(request_of(network(), "algorithm=median").content[ASKED]["terms"])
-    assert terms == json.loads((ROOT / "tests" / "fixtures" / "terms_v1.json").read_text())
+def test_a_node_takes_terms_that_leave_keys_at_their_defaults(network):
+    net, stored = network(), (ROOT / "tests" / "fixtures" / "terms_v1.json").read_text()
+    terms = request_of(net, "algorithm=median").content[ASKED]["terms"]
+    policy = read_policy(net.nodes[0].folder / "policy.toml")
+    assert accepted_recipe(stored, policy).config == accepted_recipe(terms, policy).config
 
 
 def test_a_release_that_an_older_ledger_remembers_whole_is_sent_again(network, monkeypatch):
     net = network()
     request, node = request_of(net, "finetune.freeze=1.weight"), net.nodes[0]
     with monkeypatch.context() as older:
-        older.setattr("fl_dp.flower.nodes.client.NodeClient._released", lambda _, reply: reply)
-        _, first = arrays_in(node.answer(request))
+        encoded, whole = release._encoded, SimpleNamespace(layout=SimpleNamespace(released_of=list))
+        older.setattr(release, "_encoded", lambda reply, _: encoded(reply, whole))
+        (first,) = arrays_in(node.answer(request))
     (again,) = arrays_in(node.answer(request))
     assert first.shape == (2,) and np.array_equal(first, again) and node.spent()[0] == 1

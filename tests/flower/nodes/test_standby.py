@@ -1,5 +1,6 @@
 """Whatever fails once a node has touched its data, the reply has its noise and is charged."""
 
+from pkgutil import resolve_name
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,9 +13,7 @@ from torch.utils.data import TensorDataset
 
 import fl_dp
 from fl_dp.base.errors import InputError
-from fl_dp.federation.client import Client
-from fl_dp.federation.protocol import Request
-from fl_dp.flower.nodes.client import NodeClient
+from fl_dp.federation.updates import LocalRound
 from fl_dp.flower.nodes.messages import NOT_READY
 from fl_dp.flower.nodes.policy import read_policy
 from fl_dp.flower.nodes.terms import accepted_recipe
@@ -33,11 +32,20 @@ def test_a_failure_at_any_step_gives_the_form_the_noise_and_the_charge(network, 
     net = network()
     request, node = request_of(net, NOISY), net.nodes[0]
     usual = form(node.answer(request))
-    steps = ["deployment.node.private_examples", "deployment.examples.typed"]
-    steps += ["core.client.descend", "core.client.privatise", "core.client.Reply"]
+    steps = ["flower.nodes.node.private_examples", "flower.nodes.examples.typed"]
+    steps += [
+        "federation.updates.descend",
+        "federation.release.privatise",
+        "federation.release.Reply",
+    ]
     for number, step in enumerate(steps, 2):
         with monkeypatch.context() as patch:
-            patch.setattr(f"fl_dp.{step}", failing := Mock(side_effect=error))
+            # The standby takes the last two steps first.
+            real, failing = resolve_name(f"fl_dp.{step}"), Mock(side_effect=error)
+            calls = iter([real, failing] if ".release." in step else [failing])
+            patch.setattr(
+                f"fl_dp.{step}", lambda *given, calls=calls, **named: next(calls)(*given, **named)
+            )
             reply = node.answer(changed(request, round=number))
         assert failing.called and form(reply) == usual and node.spent()[0] == number
         assert change_in(reply, request).std() == pytest.approx(2, rel=0.06)
@@ -65,7 +73,7 @@ def test_under_dp_sgd_a_failed_round_is_one_whose_gradients_are_zero(
         return [node.answer(changed(request, run=name, round=number)) for number in (1, 2)]
 
     real = two_rounds("real")
-    monkeypatch.setattr(Client, "answer", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(LocalRound, "dp_sgd", Mock(side_effect=MemoryError))
     for failed, usual in zip(two_rounds("failed"), real, strict=True):
         spread = change_in(usual, request).std()
         assert form(failed) == form(usual) and spread > 0.01
@@ -85,7 +93,7 @@ def test_state_that_cannot_be_saved_does_not_cost_the_reply(network, monkeypatch
 def test_without_a_standby_no_data_is_read_and_no_release_is_sent(network, monkeypatch):
     net = network()
     request = request_of(net, NOISY)
-    monkeypatch.setattr("fl_dp.flower.nodes.client.privatise", Mock(side_effect=MemoryError))
+    monkeypatch.setattr("fl_dp.federation.release.privatise", Mock(side_effect=MemoryError))
     monkeypatch.setattr("fl_dp.flower.nodes.node.private_examples", read := Mock())
     assert net.nodes[0].answer(request).has_error() and not read.called
 
@@ -109,8 +117,10 @@ def test_a_node_adds_noise_whatever_one_example_holds():
         "dp=dp_sgd dp.noise_multiplier=4 dp.secure_rng=true", model=Calibrating(), data=data
     )
     start, layout = made.get_parameters({}), made._recipe.network.layout
-    reply = NodeClient(made._recipe, made._examples, 0, None, b"").answer(start, Request(1))
-    assert not np.array_equal(reply.arrays[0], layout.released_of(start)[0])
+    reply = fl_dp.PrivateClient(made._recipe, made._examples, 0, deployed=True).fit(
+        start, {"round": 1}
+    )
+    assert not np.array_equal(layout.released_of(reply.arrays)[0], layout.released_of(start)[0])
 
 
 def test_only_the_policy_can_ask_for_a_gpu(network, monkeypatch):

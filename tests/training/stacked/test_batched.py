@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from federation.parts import play
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -8,7 +9,7 @@ from fl_dp.base.config.compose import load_config
 from fl_dp.data.choice import load_data
 from fl_dp.experiments.preparation import Given, prepare
 from fl_dp.federation.engines import fast as chunks
-from fl_dp.federation.engines.base import Disks
+from fl_dp.federation.engines.base import ClientStates
 from fl_dp.federation.engines.choice import fastest_engine, open_engine
 from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.clipping import Clipper
@@ -33,12 +34,11 @@ def train(overrides, **given):
     """The strategy after all rounds, and the last round's diagnostics."""
     setup = prepared(overrides, **given)
     config, plan, network = setup.recipe.config, setup.recipe.plan, setup.recipe.network
-    algorithm, ledgers = setup.recipe.algorithm, Disks()
+    algorithm, ledgers = setup.recipe.algorithm, ClientStates()
     strategy = PrivateFedAvg(plan, config.server, network.layout, network.initial, algorithm)
     with open_engine(setup.clients) as engine:
         for number in range(1, config.rounds + 1):
-            diagnostics = engine.run_round(strategy, strategy.begin_round(number).cohort, ledgers)
-            strategy.finish_round()
+            _, diagnostics = play(strategy, engine, number, ledgers)
     return strategy, diagnostics, network.layout.flatten(network.initial)
 
 
@@ -178,9 +178,9 @@ def test_one_clients_nan_touches_no_other(settings):
         config, plan, network = setup.recipe.config, setup.recipe.plan, setup.recipe.network
         strategy = PrivateFedAvg(plan, config.server, network.layout, network.initial)
         with open_engine(setup.clients) as opened:
-            diagnostics = opened.run_round(strategy, strategy.begin_round(1).cohort, Disks())
+            ended, diagnostics = play(strategy, opened)
         assert diagnostics.non_finite == 1
-        return strategy.open_round.total
+        return ended.total
 
     others = poisoned_sum("inprocess", torch.nan)
     assert others.abs().max() > 1e-3

@@ -26,7 +26,7 @@ from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from fl_dp.base.errors import MEMORY_REMEDY, InputError, RunError, cause_of, warn
-from fl_dp.federation.engines.base import Disks, SimulatedClients
+from fl_dp.federation.engines.base import ClientStates, Results, SimulatedClients
 from fl_dp.federation.engines.ray.guard import (
     CLUSTER_LOST,
     LOST_RAY,
@@ -35,8 +35,10 @@ from fl_dp.federation.engines.ray.guard import (
     quiet_environment,
     supervised,
 )
-from fl_dp.federation.engines.ray.node import Answer, Work, diagnostics_in, disks_in, disks_record
+from fl_dp.federation.engines.ray.node import Answer, Work, diagnostics_in, states_in, states_record
 from fl_dp.federation.flower_api import TaskIdentity
+from fl_dp.federation.protocol import ClientResult
+from fl_dp.federation.round import Round
 from fl_dp.federation.secure_sum import (
     ABSENT,
     DECLINES,
@@ -44,7 +46,6 @@ from fl_dp.federation.secure_sum import (
     secure_round,
     uses_secure_sum,
 )
-from fl_dp.federation.strategy import Aggregator
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.plan import PrivacyPlan
 
@@ -75,60 +76,71 @@ class GridEngine:
     grid: Grid
     masks_shares: bool = True
 
-    def run_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
-        if uses_secure_sum(strategy.plan):
-            return self._masked_round(strategy, present, disks)
-        return self._plain_round(strategy, present, disks)
+    def results(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        ask = self._masked_round if uses_secure_sum(current.plan) else self._plain_round
+        return ask(current, present, client_states, diagnostics)
 
-    def _masked_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
+    def _masked_round(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
         """Each client has a node. Absent ones agree on keys and then drop out, as real ones do."""
-        plan, current = strategy.plan, strategy.open_round
+        plan = current.plan
         # Retired clients count as absent, so that the rest are asked as on any other engine.
         seats = max(len(current.cohort), plan.min_replies) if present else 0
         nodes = self._nodes(at_least=plan.sampler.per_round)[:seats]
         clients_by_node = dict(zip(nodes, present, strict=False))
         configs: dict[int, dict[str, Any]] = {node: current.request.as_config() for node in nodes}
         for node, client in clients_by_node.items():
-            configs[node] |= {"client": client, **disks_record(disks.of([client]))}
-        diagnostics = Diagnostics()
-        for reply in secure_round(self.grid, strategy, configs, clients_by_node):
+            configs[node] |= {"client": client, **states_record(client_states.of([client]))}
+        results, replies = secure_round(self.grid, current, configs, clients_by_node)
+        for reply in replies:
             if reply.has_error() and reply.error.code not in (ABSENT, DECLINES):
                 raise RunError(plain_reason(reply.error.reason or ""))
-            if reply.has_content() and "disks" in reply.content:
-                disks.update(disks_in(reply.content.config_records["disks"]))
+            if reply.has_content() and "client_states" in reply.content:
+                client_states.update(states_in(reply.content.config_records["client_states"]))
                 diagnostics.merge(diagnostics_in(reply.content))
-        return diagnostics
+        yield from results
 
-    def _plain_round(self, strategy: Aggregator, present: list[int], disks: Disks) -> Diagnostics:
-        diagnostics = Diagnostics()
-
-        def take(message_id: str) -> None:
+    def _plain_round(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        def taken(message_id: str) -> Results:
             answer = self._answer_to(message_id)
-            for client in sorted(answer.replies):
-                strategy.receive(client, answer.replies[client])
-            disks.update(answer.disks)
+            yield from map(ClientResult._make, sorted(answer.replies.items()))
+            client_states.update(answer.client_states)
             diagnostics.merge(answer.diagnostics)
 
         nodes = self._nodes(at_least=1)
-        most = max(
-            1, _MESSAGE_BYTES // (strategy.arrays[0].itemsize * sum(strategy.plan.clipper.sizes))
-        )
+        most = max(1, _MESSAGE_BYTES // sum(array.nbytes for array in current.spec.unchanged))
         waves = math.ceil(len(present) / (most * len(nodes))) or 1
         size = math.ceil(len(present) / (waves * len(nodes))) or 1
         in_flight: deque[str] = deque()
         for turn, start in enumerate(range(0, len(present), size)):
             if len(in_flight) == 2 * len(nodes):
-                take(in_flight.popleft())
+                yield from taken(in_flight.popleft())
             work = Work(
-                present[start : start + size], strategy.arrays, strategy.open_round.request, disks
+                present[start : start + size], current.spec.model, current.request, client_states
             )
             message = Message(work.as_records(), nodes[turn % len(nodes)], MessageType.TRAIN)
             (message_id,) = self.grid.push_messages([message])
             in_flight.append(message_id)
         # In the order sent, whatever the order of arrival, so that the sum is reproducible.
         for message_id in in_flight:
-            take(message_id)
-        return diagnostics
+            yield from taken(message_id)
 
     def _answer_to(self, message_id: str) -> Answer:
         while not (replies := list(self.grid.pull_messages([message_id]))):
@@ -176,10 +188,11 @@ def flower_engine(clients: SimulatedClients) -> AbstractContextManager[GridEngin
         ) from error
     on_gpu = clients.recipe.network.device.type == "cuda"
     gpus = flower.gpus or (_DEFAULT_GPU_SHARE if on_gpu else 0)
+    most_asked = plan.sampler.population if plan.queries else plan.sampler.per_round
     settings = {
         "address": flower.address,
         # Secure aggregation needs a node for each client of a round. Otherwise, one a worker.
-        "nodes": plan.sampler.per_round if uses_secure_sum(plan) else None,
+        "nodes": most_asked if uses_secure_sum(plan) else None,
         # A share must divide one GPU, or Flower would wait for a worker that straddles two.
         "resources": {"num_cpus": flower.cpus, "num_gpus": gpus and 1 / math.floor(1 / gpus)},
     }

@@ -8,6 +8,7 @@ import time
 import traceback
 from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
@@ -115,12 +116,13 @@ def _fetched(reference: Any) -> "SimulatedClients":
 
 if __name__ == "__main__":
     # By its real name, so that workers import this module and keep its cache between messages.
+    itself = import_module("fl_dp.federation.engines.ray.host")
 
     # Ray's processes must not inherit the pipe: its closing tells the parent that we have ended.
     os.set_inheritable(int(sys.argv[1]), False)
     pipe = Connection(int(sys.argv[1]))
     try:
-        host(pipe)
+        itself.host(pipe)
     except Exception as error:
         traceback.print_exc()
         if is_out_of_memory(error):

@@ -1,6 +1,6 @@
 """What a simulated Flower node does with a message.
 
-Beside the releases they carry what only a simulation may: clients' disks and diagnostics.
+Beside the releases they carry what only a simulation may: clients' states and diagnostics.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MessageType, RecordDict
 
 from fl_dp.base.errors import cause_of
-from fl_dp.federation.engines.base import Disks, SimulatedClients
+from fl_dp.federation.engines.base import ClientStates, SimulatedClients
 from fl_dp.federation.flower_api import parameters_to_ndarrays, recorddict_to_fitins
 from fl_dp.federation.protocol import Reply, Request
 from fl_dp.federation.secure_sum import (
@@ -33,7 +33,7 @@ class Work:
     clients: list[int]
     arrays: Arrays
     request: Request
-    disks: Disks
+    client_states: ClientStates
 
     def as_records(self) -> RecordDict:
         return RecordDict(
@@ -41,7 +41,7 @@ class Work:
                 "clients": ConfigRecord({"ids": self.clients}),
                 "model": ArrayRecord(self.arrays),
                 "request": ConfigRecord(dict(self.request.as_config())),
-                "disks": disks_record(self.disks.of(self.clients)),
+                "client_states": states_record(self.client_states.of(self.clients)),
             }
         )
 
@@ -51,14 +51,14 @@ class Work:
             _values(records, "clients")["ids"],
             records.array_records["model"].to_numpy_ndarrays(),
             Request.from_config(_values(records, "request")),
-            disks_in(_values(records, "disks")),
+            states_in(_values(records, "client_states")),
         )
 
 
 @dataclass
 class Answer:
     replies: dict[int, Reply] = field(default_factory=dict)
-    disks: Disks = field(default_factory=Disks)
+    client_states: ClientStates = field(default_factory=ClientStates)
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
 
     def as_records(self) -> RecordDict:
@@ -66,7 +66,7 @@ class Answer:
         records = RecordDict(
             {
                 "weights": ConfigRecord({str(c): r.weight for c, r in self.replies.items()}),
-                "disks": disks_record(self.disks),
+                "client_states": states_record(self.client_states),
                 "diagnostics": diagnostics_record(self.diagnostics),
                 "signal": ArrayRecord([] if signal is None else [signal.cpu().numpy()]),
             }
@@ -89,24 +89,24 @@ class Answer:
         diagnostics = diagnostics_in(records)
         for signal in records.array_records["signal"].to_numpy_ndarrays():
             diagnostics.add_signal(torch.from_numpy(signal))
-        return cls(replies, disks_in(_values(records, "disks")), diagnostics)
+        return cls(replies, states_in(_values(records, "client_states")), diagnostics)
 
 
-def disks_record(disks: Disks) -> ConfigRecord:
-    shelves = vars(disks).items()
+def states_record(client_states: ClientStates) -> ConfigRecord:
+    shelves = vars(client_states).items()
     return ConfigRecord(
         {f"{name}/{c}": kept for name, shelf in shelves for c, kept in shelf.items()}
     )
 
 
-def disks_in(record: Mapping[str, Any]) -> Disks:
-    """From a `disks_record`, which may have other keys beside its own."""
-    disks = Disks()
+def states_in(record: Mapping[str, Any]) -> ClientStates:
+    """From a `states_record`, which may have other keys beside its own."""
+    client_states = ClientStates()
     for key, kept in record.items():
         name, _, client = key.partition("/")
         if client:
-            getattr(disks, name)[int(client)] = kept
-    return disks
+            getattr(client_states, name)[int(client)] = kept
+    return client_states
 
 
 def diagnostics_record(diagnostics: Diagnostics) -> ConfigRecord:
@@ -130,10 +130,10 @@ def answer(message: Message, context: Context, load: Callable[[], SimulatedClien
         if uses_secure_sum(clients.recipe.plan):
             return _answer_masked(message, context, clients)
         work = Work.from_records(message.content)
-        result = Answer(disks=work.disks)
+        result = Answer(client_states=work.client_states)
         for client in work.clients:
             result.replies[client] = clients.fit(
-                client, work.arrays, work.request, result.disks, result.diagnostics
+                client, work.arrays, work.request, result.client_states, result.diagnostics
             )
         return Message(result.as_records(), reply_to=message)
     except Exception as error:
@@ -142,7 +142,6 @@ def answer(message: Message, context: Context, load: Callable[[], SimulatedClien
 
 def _answer_masked(message: Message, context: Context, clients: SimulatedClients) -> Message:
     """One stage of SecAgg+, on a node that plays one client for this round, or an absent one."""
-    recipe, plan = clients.recipe, clients.recipe.plan
 
     def share(masking: Masking) -> RecordDict:
         asked = recorddict_to_fitins(message.content, keep_input=True)
@@ -150,15 +149,16 @@ def _answer_masked(message: Message, context: Context, clients: SimulatedClients
         if "client" not in config:
             raise NoShare(ABSENT, "dropped out")
         client, arrays = config["client"], parameters_to_ndarrays(asked.parameters)
-        masking.check_carries(plan, recipe.network.layout, arrays)
-        disks, diagnostics = disks_in(config), Diagnostics()
-        reply = clients.fit(client, arrays, Request.from_config(config), disks, diagnostics)
-        records = share_records(plan, recipe.reply_layout, recipe.unchanged_reply(arrays), reply)
-        records["disks"] = disks_record(disks)
+        spec = clients.recipe.spec(Request.from_config(config), arrays)
+        masking.check_carries(spec)
+        client_states, diagnostics = states_in(config), Diagnostics()
+        reply = clients.fit(client, arrays, spec.request, client_states, diagnostics)
+        records = share_records(spec, reply)
+        records["client_states"] = states_record(client_states)
         records["diagnostics"] = diagnostics_record(diagnostics)
         return records
 
     try:
-        return masked_reply(message, context, share, beside=("disks", "diagnostics"))
+        return masked_reply(message, context, share, beside=("client_states", "diagnostics"))
     except NoShare as silence:
         return Message(silence.error, reply_to=message)

@@ -12,7 +12,7 @@ from flwr.clientapp import ClientApp
 import fl_dp
 
 PACKAGE = Path(fl_dp.__file__).parent
-UNSTABLE = PACKAGE / "flower" / "unstable.py"
+UNSTABLE = PACKAGE / "federation" / "flower_api.py"
 PUBLIC = ("app", "clientapp", "serverapp")
 
 STAGE = "self grid context state"

@@ -1,0 +1,142 @@
+"""The server's side of one round or one query: it takes results one by one, and keeps their sum."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_dp.base.errors import RunError
+from fl_dp.federation.protocol import (
+    DECLINED,
+    NO_EXAMPLES,
+    SPENT_FOR_GOOD,
+    WITHIN_BOUND,
+    ClientResult,
+    Reply,
+    Result,
+    SummedResult,
+)
+from fl_dp.federation.release import ReleaseSpec
+from fl_dp.privacy.spending import SpendingLog
+from fl_dp.training.algorithms.base import Algorithm, sums
+
+_log = logging.getLogger(__name__)
+
+
+class Round:
+    """It alone records releases in `log`, from which the spent ε follows."""
+
+    def __init__(
+        self,
+        spec: ReleaseSpec,
+        log: SpendingLog,
+        algorithm: Algorithm,
+        start: Tensor,
+        cohort: list[int],
+        scheduled: list[int],
+    ) -> None:
+        """`start` is `spec.flat_start()` on the server's device, less an algorithm's extra values.
+
+        `cohort` is asked, and `scheduled` also has those that have retired.
+        """
+        self.spec, self.plan, self.request = spec, spec.plan, spec.request
+        self.cohort, self.scheduled, self.awaited = cohort, scheduled, set(cohort)
+        self.replied: list[int] = []
+        # Those that have declined for good.
+        self.retired: set[int] = set()
+        # In float64, since arithmetic between two types would convert one for each reply.
+        self.start = start.double()
+        self.total = self.start.new_zeros(sum(spec.layout.sizes))
+        self.weight = self.within_bound = 0.0
+        # Each update, only for a rule other than a sum.
+        self.updates: list[Tensor] = []
+        self.aborted = self.forfeited = False
+        self.began = time.perf_counter()
+        self._log, self._algorithm = log, algorithm
+        self._clipper = replace(self.plan.clipper, bound=spec.bound or self.plan.clipper.bound)
+
+    def receive(self, result: Result) -> None:
+        """Sums depend on order in their last bits, so give results in the order of the cohort."""
+        match result:
+            case SummedResult(clients, total, weight, within_bound):
+                self._add(clients, total, weight, within_bound)
+                if result.exposed:
+                    self._log.record_aggregate(clients, len(clients))
+            case ClientResult(client, None):
+                self._log.record_releases([client])
+            case ClientResult(client, Reply() as reply):
+                self._receive_reply(client, reply)
+            case _:
+                raise TypeError(f"{type(result).__name__} is not the result of a client.")
+
+    def close(self) -> None:
+        """Record what the server has seen. With too few replies the round is `aborted`."""
+        plan, replies = self.plan, len(self.replied)
+        self._log.record_releases(self.replied)
+        has_enough = replies >= plan.min_replies and self.weight
+        self.aborted = not (plan.server_adds_noise or has_enough)
+        if not self.aborted:
+            self._log.record_aggregate(self.replied, replies)
+
+    def forfeit(self) -> None:
+        """Record a round whose outcome is lost, as if the server had seen all it could have."""
+        self.forfeited = True
+        if self.plan.server_adds_noise:
+            return
+        exposed = [*self.replied, *self.awaited]
+        self._log.record_releases(exposed)
+        if self.plan.trust.needs_secure_sum and len(exposed) >= self.plan.min_replies:
+            self._log.record_aggregate(exposed, self.plan.min_replies)
+
+    def _receive_reply(self, client: int, reply: Reply) -> None:
+        plan = self.plan
+        if DECLINED in reply.metrics:
+            self._answered([client])
+            if reply.metrics[DECLINED] in (SPENT_FOR_GOOD, NO_EXAMPLES):
+                self.retired.add(client)
+            return
+        update = self.update_in(reply)
+        if update is None:
+            _log.warning(
+                "Client %d sent wrong shapes or non-finite values. It is left out.", client
+            )
+            self._answered([client])
+            self._log.record_releases([client])
+            return
+        if plan.server_adds_noise:
+            update, _ = self._clipper.clip(update, spare=True)
+        if not sums(self._algorithm):
+            self.updates.append(update)
+        # A private reply's weight is the plan's, whatever a client claims.
+        planned = plan.reply_weight(client) if self._algorithm.weights_by_size else 1
+        weight = planned if plan.private else max(reply.weight, 0)
+        abstains = plan.zero_updates_abstain and not update.any()
+        within_bound = 0.5 if abstains else reply.metrics.get(WITHIN_BOUND) is True
+        self._add([client], update if weight == 1 else update * weight, weight, within_bound)
+
+    def update_in(self, reply: Reply) -> Tensor | None:
+        """What `reply` adds to the start, or None if it has wrong shapes or non-finite values."""
+        if not self.spec.layout.fits(reply.arrays):
+            return None
+        values = self.spec.layout.flatten(reply.arrays)
+        if not np.isfinite(values.numpy()).all():
+            return None
+        update = values.to(self.start.device, torch.float64)
+        update[: len(self.start)].sub_(self.start)
+        return update
+
+    def _add(self, clients: Sequence[int], total: Tensor, weight: float, within: float) -> None:
+        self._answered(clients)
+        self.total += total.to(self.total.device)
+        self.replied += clients
+        self.weight += weight
+        self.within_bound += within
+
+    def _answered(self, clients: Sequence[int]) -> None:
+        if not self.awaited.issuperset(clients):
+            raise RunError(f"Clients {list(clients)} were not asked, or have answered already.")
+        self.awaited.difference_update(clients)

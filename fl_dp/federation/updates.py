@@ -1,0 +1,168 @@
+"""What a client computes for a request, before `release` clips and noises it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_dp.base.errors import RunError
+from fl_dp.data.examples import AnyExamples, Examples
+from fl_dp.data.partition import without_blanks
+from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.release import ReleaseSpec, Update, change_before_noise, contained
+from fl_dp.privacy.contributions import Dense
+from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.mechanism import noisy_gradient_sum
+from fl_dp.privacy.query import STATISTICS
+from fl_dp.privacy.randomness import Stream, training_generator
+from fl_dp.training.algorithms.base import ClientRound, fresh_copy, packed, trains_plainly, unpacked
+from fl_dp.training.dp_sgd import private_steps
+from fl_dp.training.local import Steps, descend, examples_used, ordinary_steps
+from fl_dp.training.optimizer import LocalOptimizer
+
+_QUERY_VALUES_AT_ONCE = 2**22
+
+
+class LocalRound:
+    """One client's training for one request, from the flat weights `start`."""
+
+    def __init__(
+        self, recipe: Recipe, spec: ReleaseSpec, start: Tensor, client: int, state: bytes = b""
+    ) -> None:
+        self._recipe, self._spec, self._start, self._client = recipe, spec, start, client
+        self._state = state
+        # The algorithm's state after the latest update.
+        self.next_state = state
+
+    def train(self, examples: AnyExamples) -> Update:
+        """Take ordinary steps, whose result is clipped afterwards."""
+        recipe = self._recipe
+        steps = ordinary_steps(
+            recipe.network,
+            examples,
+            recipe.config.train,
+            training_generator(recipe.config.seed, self._client, self._spec.request.round),
+            own_algorithm=not trains_plainly(recipe.algorithm),
+            secret=recipe.draws_in_secret,
+        )
+        used = examples_used(len(examples), recipe.config.train)
+        return Update(self._take(steps), int(used) if recipe.algorithm.weights_by_size else 1)
+
+    def dp_sgd(self, examples: AnyExamples, stream: Stream, diagnostics: Diagnostics) -> Update:
+        """Take the steps of DP-SGD, each of which is clipped and noised."""
+        network, own = self._recipe.network, not trains_plainly(self._recipe.algorithm)
+        plan = self._spec.plan
+        steps = private_steps(network, examples, plan, stream, diagnostics, own_algorithm=own)
+        return Update(self._take(steps))
+
+    def dp_sgd_on_noise(self, examples: int, stream: Stream) -> Update:
+        """Take the same steps with every gradient zero. It never runs the model."""
+        recipe, start, request = self._recipe, self._start, self._spec.request
+        network, settings = recipe.network, recipe.config.train
+        size = len(start) - recipe.extra_size
+        if not trains_plainly(recipe.algorithm):
+            with contained(
+                "The algorithm fails on noise alone, so a failed round takes plain steps."
+            ):
+                # It needs only the weights of a network.
+                bare: Any = SimpleNamespace(trainable=network.layout.split(start[:size].clone()))
+                steps, states = self._noise_steps(examples, stream), self._states()
+                view = ClientRound(request.round, bare, steps, settings, states, lambda *both: both)
+                with network.seeded(int(stream.uniform(1)[0] * 2**32)):
+                    returned = fresh_copy(recipe.algorithm).train(view)
+                parts = returned if isinstance(returned, tuple) else (returned,)
+                weights = start + torch.cat(parts).detach().to(start).view_as(start)
+                self._keep_state(view, weights)
+                return Update(weights)
+        weights, steps = start.clone(), self._noise_steps(examples, stream)
+        optimizer = LocalOptimizer(network.layout.split(weights[:size]), settings, steps.total)
+        for gradients in steps.gradients:
+            optimizer.step(gradients)
+        return Update(weights)
+
+    def _noise_steps(self, examples: int, stream: Stream) -> Steps:
+        plan, network = self._spec.plan, self._recipe.network
+        rate, steps = plan.example_sampling(examples)
+
+        def gradients() -> Iterator[Sequence[Tensor]]:
+            for _ in range(steps):
+                total = noisy_gradient_sum(plan, (), stream, network.device, Diagnostics())
+                yield network.layout.gradients_in((total / (rate * examples)).to(network.dtype))
+
+        return Steps(steps, gradients())
+
+    def _take(self, opened: AbstractContextManager[Steps]) -> Tensor:
+        """The flat weights after all steps, followed by any extra values of the algorithm."""
+        recipe, network, number = self._recipe, self._recipe.network, self._spec.request.round
+        settings, self.next_state = recipe.config.train, self._state
+        network.in_round(number)
+        network.load(self._spec.model, training=True)
+        with opened as steps:
+            if trains_plainly(recipe.algorithm):
+                trained = descend(network, steps, settings)
+            else:
+                view = ClientRound(number, network, steps, settings, self._states(), self._clipped)
+                trained = self._with(recipe.fresh_algorithm().train(view))
+                self._keep_state(view, trained)
+        # A layer may have replaced a buffer with one of another precision or size.
+        return trained.to(self._start).view_as(self._start)
+
+    def _states(self) -> tuple[Any, Any]:
+        device = self._start.device
+        return unpacked(self._state, device), unpacked(self._spec.request.state, device)
+
+    def _keep_state(self, view: ClientRound, trained: Tensor) -> None:
+        # State from a round that diverged would spoil all later ones.
+        if trained.isfinite().all():
+            self.next_state = packed(view.state, even_if_empty=bool(self._state))
+
+    def _with(self, returned: Any) -> Tensor:
+        """The start, with an algorithm's update and extra values, and the buffers as they are."""
+        network, extra = self._recipe.network, self._recipe.extra_size
+        places, trained = network.layout.parameter_places, network.vector()
+        before = self._start[: len(trained)][places]
+        parts = returned if isinstance(returned, tuple) else (returned,)
+        wanted = [(len(before),), (extra,)] if extra else [(len(before),)]
+        found = [tuple(p.shape) if torch.is_tensor(p) else type(p).__name__ for p in parts]
+        if found != wanted:
+            raise RunError(
+                f"The algorithm's train returned {found}, and must return tensors of the shapes "
+                f"{wanted}: the update, and as many extra values as its extra_size says."
+            )
+        update, *extras = (part.detach().to(trained) for part in parts)
+        trained[places] = before + update
+        return torch.cat([trained, *extras])
+
+    def _clipped(self, *parts: Any) -> tuple[Tensor, Tensor]:
+        recipe, start = self._recipe, self._start
+        if self._spec.plan.mechanism.clips_examples:
+            return parts[0], parts[1]
+        trained = self._with(parts if recipe.extra_size else parts[0])
+        change = change_before_noise(self._spec, start, trained)
+        model, extra = change.to(start).tensor_split([len(start) - recipe.extra_size])
+        return model[recipe.network.layout.parameter_places], extra
+
+
+def query_update(
+    spec: ReleaseSpec, examples: AnyExamples | None, stream: Callable[[], Stream]
+) -> Update:
+    """The sum of a query's statistic over `examples`. Under `dp_sgd` it is clipped and noised."""
+    rows = () if examples is None else _query_rows(spec, examples)
+    if not spec.plan.mechanism.clips_examples:
+        return Update(sum((chunk.sum(dim=0) for chunk in rows), spec.flat_start()))
+    chunks, cpu = ([Dense(chunk)] for chunk in rows), torch.device("cpu")
+    return Update(noisy_gradient_sum(spec.plan, chunks, stream(), cpu, Diagnostics()))
+
+
+def _query_rows(spec: ReleaseSpec, examples: AnyExamples) -> Iterator[Tensor]:
+    assert spec.plan.query is not None
+    _, query = spec.plan.query
+    if not isinstance(examples, Examples):
+        raise RunError("A query needs (input, label) pairs of one shape, which are not lazy.")
+    kept = without_blanks(examples, torch.arange(len(examples)))
+    for rows in kept.split(max(1, _QUERY_VALUES_AT_ONCE // query.size)) if len(kept) else ():
+        some = examples[rows]
+        yield STATISTICS[query.statistic](some.inputs, some.targets, query.size).cpu().double()
