@@ -20,25 +20,29 @@ from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps
 from fl_dp.training.network import Network
 
+_STEPS, _TOLERANCE = 2, 1e-6
+
 
 @dataclass(frozen=True)
 class Recipe:
+    """The config, the privacy plan, the prepared network and the algorithm."""
+
     config: Config
     plan: PrivacyPlan
     network: Network
     algorithm: Algorithm = field(default_factory=Algorithm)
 
     def for_client(self, client: int) -> "Recipe":
-        """With that client's own noise, where each has one."""
+        """The recipe with that client's own noise, where each has one."""
         return replace(self, plan=self.plan.for_client(client)) if self.plan.by_client else self
 
     @property
     def draws_in_secret(self) -> bool:
-        """Whether dropout and augmentation do, so that it cannot show which engine drew them."""
+        """Whether dropout and augmentation draw from a secret key, and not from the seed."""
         return self.plan.dp.secure_rng and bool(self.plan.noise)
 
     def fresh_algorithm(self) -> Algorithm:
-        """For one client. Its own generators follow from torch's, as it now is."""
+        """Copy the algorithm for one client. Its generators are seeded from torch's."""
         return Template(fresh_copy(self.algorithm), "The algorithm").seeded_copy()
 
     @cached_property
@@ -67,11 +71,11 @@ def release_spec(
     return ReleaseSpec(plan, request, model, reply_layout, [*model, *extras])
 
 
-_STEPS, _TOLERANCE = 2, 1e-6
-
-
 def check_algorithm(recipe: Recipe) -> None:
-    """On made-up gradients. Under `dp_sgd` it sees only noised ones, and may keep them."""
+    """Refuse an algorithm that keeps one client's update where the next client finds it.
+
+    It is tried on made-up gradients. Under `dp_sgd` it sees only noised ones, and may keep them.
+    """
     plan = recipe.plan
     if trains_plainly(recipe.algorithm) or not plan.private or plan.mechanism.clips_examples:
         return

@@ -181,7 +181,7 @@ def contained(consequence: str) -> Iterator[None]:
 
 
 def client_budget(plan: PrivacyPlan) -> Budget | None:
-    """What each client enforces, if anything. Under central trust the server caps ε."""
+    """The budget that each client enforces, if any. Under central trust the server caps ε."""
     max_epsilon = None if plan.server_adds_noise else plan.budget.max_epsilon
     if max_epsilon is None and plan.budget.max_releases is None:
         return None
@@ -189,7 +189,7 @@ def client_budget(plan: PrivacyPlan) -> Budget | None:
 
 
 def standalone_budget(plan: PrivacyPlan) -> Budget | None:
-    """For a client under a server that may not follow the plan, so that it keeps its target too."""
+    """The same and the target, for a client whose server may not follow the plan."""
     budget = client_budget(plan)
     if plan.targeted_releases is None:
         return budget
@@ -247,7 +247,7 @@ class Account:
 
 
 def _encoded(reply: Reply, spec: ReleaseSpec) -> bytes:
-    """Without the frozen tensors, which the request holds."""
+    """Serialise a reply for the ledger, without the frozen tensors, which the request holds."""
     stored = io.BytesIO()
     header = np.array([reply.weight, reply.metrics.get(WITHIN_BOUND, -1)], np.int64)
     np.savez(stored, header, *spec.layout.released_of(reply.arrays))

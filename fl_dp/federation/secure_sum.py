@@ -54,6 +54,13 @@ MODULUS = 2**32
 # Flower quantises to int32.
 MOST_LEVELS = 2**30
 
+_REPLY_KEYS = {
+    Stage.SETUP: {Key.PUBLIC_KEY_1, Key.PUBLIC_KEY_2},
+    Stage.SHARE_KEYS: {Key.DESTINATION_LIST, Key.CIPHERTEXT_LIST},
+    Stage.COLLECT_MASKED_VECTORS: {Key.MASKED_PARAMETERS},
+    Stage.UNMASK: {Key.NODE_ID_LIST, Key.SHARE_LIST},
+}
+
 
 class NoShare(Exception):
     def __init__(self, code: int, reason: str) -> None:
@@ -167,7 +174,7 @@ def _levels(nodes: int) -> int:
 
 @contextmanager
 def _flower_silenced() -> Iterator[None]:
-    """Its log of each stage would bury the progress, and counts each dropout twice."""
+    """Silence Flower's log of each stage, which would bury the progress."""
     flower_log = logging.getLogger("flwr")
     level = flower_log.level
     flower_log.setLevel(logging.CRITICAL)
@@ -203,7 +210,7 @@ class _Workflow(SecAggPlusWorkflow):
 
 
 class _WatchedGrid:
-    """The workflow forgets who refused and why, so keep the replies."""
+    """A grid that keeps all replies, since the workflow forgets who refused and why."""
 
     def __init__(self, grid: Grid) -> None:
         self._grid = grid
@@ -235,17 +242,9 @@ class _SumTaker(FedAvg):
         return None, {}
 
 
-_REPLY_KEYS = {
-    Stage.SETUP: {Key.PUBLIC_KEY_1, Key.PUBLIC_KEY_2},
-    Stage.SHARE_KEYS: {Key.DESTINATION_LIST, Key.CIPHERTEXT_LIST},
-    Stage.COLLECT_MASKED_VECTORS: {Key.MASKED_PARAMETERS},
-    Stage.UNMASK: {Key.NODE_ID_LIST, Key.SHARE_LIST},
-}
-
-
 @dataclass(frozen=True)
 class Masking:
-    """As announced when the keys were made, and not as a later message may claim."""
+    """SecAgg+'s parameters as announced when the keys were made. No later message changes them."""
 
     threshold: int
     clipping_range: float
@@ -264,7 +263,7 @@ class Masking:
 
 
 def check_message_type(message: Message, *accepted: str) -> None:
-    """Flower routes `train.default` to the handler of `train`, but its mod masks only `train`."""
+    """Accept exact types alone: Flower routes `train.default` to `train`, and does not mask it."""
     if (found := message.metadata.message_type) not in accepted:
         raise InputError(f"The message type {found!r} is refused. Send {' or '.join(accepted)}.")
 
@@ -309,7 +308,7 @@ def _through_mod(message: Message, context: Context, share: RecordDict) -> Messa
 
 @contextmanager
 def _server_at_fault() -> Iterator[None]:
-    """Around steps that see no data, so the server may hear why one failed."""
+    """Tell the server why a step failed. Use it only around steps that see no data."""
     try:
         yield
     except Exception as error:
@@ -364,7 +363,7 @@ def _check_setup(asked: Any) -> None:
 def _check_group(
     role: str, group: list[int], known: Collection[int], state: SecAggPlusState
 ) -> None:
-    """Flower counts a list's length, so one node named often would pass for the threshold."""
+    """Refuse too few nodes, or one named twice: Flower counts only the list's length."""
     if len(set(group)) != len(group):
         raise InputError(f"SecAgg+ names a node twice among {role}.")
     if state.nid not in group or not set(group) <= set(known):
@@ -376,7 +375,7 @@ def _check_group(
 def _check_nothing_unmasked(
     content: RecordDict, stage: str, state: SecAggPlusState, beside: Collection[str]
 ) -> None:
-    """The last look at a reply, which does not take the mod's work on trust."""
+    """Check that a reply holds nothing but its stage's keys or its masked share."""
     own: Any = content.config_records.get(RECORD_KEY_CONFIGS, {})
     rest = {n: dict(r) for n, r in content.items() if n != RECORD_KEY_CONFIGS and n not in beside}
     sound = set(own) == _REPLY_KEYS[stage] and not any(content.array_records.values())

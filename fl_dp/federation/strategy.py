@@ -169,7 +169,7 @@ class PrivateFedAvg(FedAvg):
     # Rounds
 
     def begin_round(self, number: int) -> Round | None:
-        """None when the budgets, or the target, allow no further round."""
+        """Choose the cohort and open its round. None if the budgets or the target allow no more."""
         if number <= self._last_round:
             raise RunError(f"Round {number} was aggregated already, and is released only once.")
         plan = self.plan
@@ -261,7 +261,7 @@ class PrivateFedAvg(FedAvg):
         return threads(1) if len(self.weights) < _SMALL_MODEL else nullcontext()
 
     def log_with_open_round(self) -> SpendingLog:
-        """A copy with the releases of an open round, which the server may have seen already."""
+        """Copy the log, and add an open round's releases, which the server may have seen."""
         log = copy.deepcopy(self.log)
         if self.round is not None and not self.plan.server_adds_noise:
             query = self.round.request.query
@@ -346,6 +346,7 @@ class PrivateFedAvg(FedAvg):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
+        """Open a round, and return the request for each client of its cohort that can pay."""
         proxies = self._proxies(client_manager)
         if self.round is not None:
             self.forfeit_round()

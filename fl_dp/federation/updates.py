@@ -165,4 +165,10 @@ def _query_rows(spec: ReleaseSpec, examples: AnyExamples) -> Iterator[Tensor]:
     kept = without_blanks(examples, torch.arange(len(examples)))
     for rows in kept.split(max(1, _QUERY_VALUES_AT_ONCE // query.size)) if len(kept) else ():
         some = examples[rows]
-        yield STATISTICS[query.statistic](some.inputs, some.targets, query.size).cpu().double()
+        found = STATISTICS[query.statistic](some.inputs, some.targets, query.size)
+        # Each row is clipped by itself, so an example with two would count twice.
+        if found.shape != (len(rows), query.size):
+            raise RunError(
+                f"{query.statistic} does not give one row of {query.size} values for each example."
+            )
+        yield found.cpu().double()

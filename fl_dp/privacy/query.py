@@ -18,11 +18,11 @@ MOST_QUERY_VALUES = 2**20
 
 
 def _class_counts(inputs: Tensor, targets: Tensor, size: int) -> Tensor:
-    return targets.view(-1, 1) == torch.arange(size, device=targets.device)
+    return targets.reshape(-1, 1) == torch.arange(size, device=targets.device)
 
 
 def _input_sums(inputs: Tensor, targets: Tensor, size: int) -> Tensor:
-    return inputs.reshape(len(inputs), size)
+    return inputs.reshape(len(inputs), -1)
 
 
 # Each gives a row of `size` values for each example. A row must follow from its own example alone,

@@ -47,6 +47,8 @@ _SAVE_WEIGHTS = "Save it with torch.save(model.state_dict(), PATH)."
 _SAVE_GENESIS = f"{_SAVE_WEIGHTS} Pass a model_factory that builds the model."
 _SAVE_PAIRS = "Save a list of (input, label) tensors, as with torch.save(list(dataset), PATH)."
 
+_TRAINING = asdict(TrainConfig(epochs=10, batch_size=32, lr=0.001, optimizer="adam"))
+
 
 @dataclass(frozen=True)
 class ClientFiles:
@@ -126,9 +128,6 @@ def _mlp_like(weights: Mapping[str, Tensor]) -> nn.Module:
     shapes = [tensor.shape for tensor in weights.values()]
     with torch.random.fork_rng(devices=[]):
         return mlp(shapes[0][1:], math.prod(shapes[-1][:1]))
-
-
-_TRAINING = asdict(TrainConfig(epochs=10, batch_size=32, lr=0.001, optimizer="adam"))
 
 
 def train_client_model(

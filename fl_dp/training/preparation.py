@@ -156,10 +156,10 @@ def network_for_client(
         return network, found.warnings
     if mechanism.clips_examples:
         given, checked = network.given_task, check_model(network, Samples(sample), config, model)
-        # In halves too, so that one example that fails is not taken for a disagreement.
+        # One by one too, so that an example that fails is not taken for a disagreement.
         others = examples[_SIZE : 2 * _SIZE]
-        witnesses = [each for each in (others, others[:2], others[2:]) if len(each) > 1]
-        if witnesses and not any(_confirms(network, given, each, checked) for each in witnesses):
+        witnesses = [others, *(others[row : row + 1] for row in range(len(others)))]
+        if len(others) > 1 and not any(_confirms(network, given, w, checked) for w in witnesses):
             raise InputError(
                 "The first examples disagree on how the model's outputs meet their labels, so one "
                 "of them would decide how all are trained. Check the labels, or give a task."

@@ -110,9 +110,13 @@ class Failing(nn.Linear):
         self.fault = fault
 
     def forward(self, inputs):
-        if isinstance(self.fault, type):
+        # The model is first tried on two made-up rows.
+        if len(inputs) == 2:
+            self.seen += 1
+        elif isinstance(self.fault, type):
             raise self.fault
-        self.seen = self.fault
+        else:
+            self.seen = self.fault
         return super().forward(inputs.flatten(1))
 
 

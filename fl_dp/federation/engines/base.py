@@ -19,6 +19,8 @@ from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import seeded_generator
 from fl_dp.training.layout import Arrays
 
+Results = Generator[Result, None, None]
+
 
 @dataclass
 class ClientStates:
@@ -39,6 +41,8 @@ class ClientStates:
 
 @dataclass(frozen=True)
 class SimulatedClients:
+    """All clients of a simulation. Each is built anew for each request."""
+
     recipe: Recipe
     examples: AnyExamples
     partition: Partition
@@ -100,7 +104,7 @@ def attending(config: Config, current: Round) -> list[int]:
 
 
 def drops_out(config: Config, client: int, round_number: int) -> bool:
-    """By a coin that depends on neither the data nor the rest of the cohort."""
+    """Toss a coin for `clients.dropout`. It depends on neither the data nor the other clients."""
     chance = config.clients.dropout
     return (
         chance > 0
@@ -119,9 +123,6 @@ def _account(
     with ReleaseLedger.in_memory(budget, client_states.ledgers.get(client)) as ledger:
         yield Account(ledger, remembers=False)
         client_states.ledgers[client] = ledger.snapshot()
-
-
-Results = Generator[Result, None, None]
 
 
 class Engine(Protocol):

@@ -25,7 +25,7 @@ _LONG_SECONDS = 5
 
 
 def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
-    """Refuses at once what the engine cannot run. Nothing starts until it is entered."""
+    """Make the configured engine, or refuse what it cannot run. It starts when it is entered."""
     recipe = clients.recipe
     check_algorithm(recipe)
     name = fastest_engine(clients) if recipe.config.engine == "auto" else recipe.config.engine
@@ -45,7 +45,7 @@ def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
 
 
 def fastest_engine(clients: SimulatedClients) -> str:
-    """By the model, the settings and the machine. Only on a GPU has the data's form a say."""
+    """Name the engine for `engine=auto`, by the model, the settings and the machine."""
     network = clients.recipe.network
     # A GPU gains from any stack, and texts need the whole cohort in one.
     if (network.device.type != "cpu" or network.fed_task) and _can_batch(clients):
@@ -54,7 +54,7 @@ def fastest_engine(clients: SimulatedClients) -> str:
 
 
 def advice_on_speed(clients: SimulatedClients) -> Callable[[float, int], None]:
-    """To call with each round's seconds and number. It speaks once, in a long `inprocess` run."""
+    """Make a callback for each round, which suggests `engine=auto` once in a long, slow run."""
     config, spent = clients.recipe.config, 0.0
     # It may run no trial: one at a moment that the clock chose could change a seeded run.
     may_gain = _fills_the_cores(clients) and cores() > 1
@@ -71,14 +71,14 @@ def advice_on_speed(clients: SimulatedClients) -> Callable[[float, int], None]:
 
 
 def _fills_the_cores(clients: SimulatedClients) -> bool:
-    """Fewer clients than that are better off with all of a CPU's threads for each."""
+    """Whether a cohort is large enough to gain from a process for each core."""
     cohort = clients.recipe.plan.sampler.per_round
     is_enough = cohort >= _MOST_GAIN_FROM_THREADS or 2 * cohort > max(cores(), 2)
     return is_enough and clients.recipe.network.device.type == "cpu"
 
 
 def _with_data_on_the_device(clients: SimulatedClients) -> SimulatedClients:
-    """Data that would take much of a GPU's memory goes there batch by batch instead."""
+    """Move the data to the GPU if it fits well. Otherwise it goes there batch by batch."""
     network, examples = clients.recipe.network, clients.examples
     if network.device.type != "cuda" or not isinstance(examples, Examples):
         return clients

@@ -44,6 +44,21 @@ Asked = tuple[Arrays, Request]
 # Gives the result of each job of a round, in order.
 Spread = Callable[[Asked, Sequence[Any]], Iterable[Any]]
 
+# Memory stays bounded whatever the cohort. On a CPU, a chunk should also fit the cache.
+_CHUNK_VALUES = {"cpu": 12 * 2**20, "cuda": 2**28}
+
+# Clients, and the size that they are padded to.
+Chunk = tuple[NDArray[np.int64], int]
+
+_TRIAL_EXAMPLES = 4
+
+_CHUNK_VALUES_FOR_A_CORE = 2**23
+# Beyond these, one client fills a core well enough, and stacking only costs memory traffic.
+_MOST_CHAINED_VALUES, _MOST_VECTORISED_WEIGHTS = 2**20, 2**15
+_SLOW_UNDER_VMAP = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
+# One process adds up all results, and each worker takes a few file descriptors.
+_MOST_PROCESSES = 64
+
 
 @dataclass
 class FastEngine:
@@ -130,14 +145,10 @@ def parallel_engine(clients: SimulatedClients) -> Iterator[FastEngine]:
 
 # The three kinds of job
 
-# Memory stays bounded whatever the cohort. On a CPU, a chunk should also fit the cache.
-_CHUNK_VALUES = {"cpu": 12 * 2**20, "cuda": 2**28}
-
-# Clients, and the size that they are padded to.
-Chunk = tuple[NDArray[np.int64], int]
-
 
 class Chunks:
+    """Trains and clips stacks of clients, each stack in one set of tensor operations."""
+
     def __init__(
         self, clients: SimulatedClients, trainer: Trainer, values_for_a_core: int | None = None
     ) -> None:
@@ -150,7 +161,7 @@ class Chunks:
         self._are_shared_out = values_for_a_core is not None
 
     def divided(self, present: list[int]) -> list[Chunk]:
-        """Clients that are padded to one size, largest first.
+        """Divide the clients into chunks that are each padded to one size, largest first.
 
         Shapes decide how an update is formed, measured and rounded, so a client's must follow
         from its own size, and not from those of its neighbours in a chunk.
@@ -209,12 +220,9 @@ class Chunks:
         return rows[epoch_orders(len(rows), config.train, generator)]
 
 
-_TRIAL_EXAMPLES = 4
-
-
 @dataclass(frozen=True)
 class Updates:
-    """A client trains and is clipped. Its noise is drawn later, with that of the others."""
+    """Trains and clips one client at a time. The noise is drawn later, for the whole cohort."""
 
     clients: SimulatedClients
     quick: QuickLayers
@@ -235,7 +243,7 @@ class Updates:
 
 @dataclass(frozen=True)
 class Replies:
-    """A real client pays, trains, clips and adds its own noise."""
+    """Calls `PrivateClient.fit`, so that each client pays and adds its own noise."""
 
     clients: SimulatedClients
     quick: QuickLayers
@@ -259,6 +267,8 @@ class Replies:
 
 @dataclass(frozen=True)
 class ClientWork:
+    """A job as `Pool` takes it, with what shows whether a worker computes the same."""
+
     clients: SimulatedClients
     job: Callable[[Asked, Any], Any]
 
@@ -279,7 +289,7 @@ class ClientWork:
         return self.job(asked, job)
 
     def sample(self) -> str:
-        """Of a reply on a few examples, which goes nowhere. It decides only who does the jobs."""
+        """Digest a reply on a few examples. It is never sent, and decides only who does jobs."""
         recipe, partition = self.clients.recipe, self.clients.partition
         client = int(np.argmax(partition.sizes()))
         examples = self.clients.examples[partition[client][:_TRIAL_EXAMPLES]]
@@ -299,15 +309,8 @@ class ClientWork:
         return checksum.hexdigest()
 
 
-_CHUNK_VALUES_FOR_A_CORE = 2**23
-# Beyond these, one client fills a core well enough, and stacking only costs memory traffic.
-_MOST_CHAINED_VALUES, _MOST_VECTORISED_WEIGHTS = 2**20, 2**15
-_SLOW_UNDER_VMAP = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
-# One process adds up all results, and each worker takes a few file descriptors.
-_MOST_PROCESSES = 64
-
-
 def fastest_job(clients: SimulatedClients) -> Chunks | Updates | Replies:
+    """Choose by the model and the settings alone, and never by any client's data."""
     recipe, plan = clients.recipe, clients.recipe.plan
     is_plain = trains_plainly(recipe.algorithm) and sums(recipe.algorithm)
     if plan.mechanism.clips_examples or not is_plain:
@@ -321,7 +324,7 @@ def fastest_job(clients: SimulatedClients) -> Chunks | Updates | Replies:
 
 
 def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
-    """For a model so small that a client alone would spend its time in Python."""
+    """A trainer for stacks, if the model is so small that one client would mostly run Python."""
     network, settings = clients.recipe.network, clients.recipe.config.train
     if not isinstance(clients.examples, Examples):
         return None
@@ -335,7 +338,7 @@ def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
 
 
 def _worker_count(clients: SimulatedClients, available: int) -> int:
-    """One for each further core, as far as the memory allows each to grow like this process."""
+    """One worker for each further core, as far as the memory lets each grow like this process."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     data = clients.examples.inputs.nbytes if isinstance(clients.examples, Examples) else 0

@@ -57,7 +57,7 @@ class InProcessEngine:
                 yield ClientResult(client, reply)
 
     def _drawn_ahead(self, client: int, round_number: int, helper: Executor) -> Stream | None:
-        """A small model's noise takes longer than its training, which leaves a core idle."""
+        """Begin to draw a client's noise on an idle core, if that takes longer than training."""
         recipe, plan = self.clients.recipe, self.clients.recipe.plan.for_client(client)
         is_one_draw = plan.own_noise is None and plan.distribution.standard_normal
         if plan.mechanism.clips_examples or not (plan.client_noise and is_one_draw):
@@ -68,7 +68,7 @@ class InProcessEngine:
         return NormalsAhead(stream, sum(recipe.reply_layout.sizes), helper)
 
     def _steps_are_tiny(self, client: int) -> bool:
-        """Then threads cost more than they save, and on a busy machine many times more.
+        """Whether threads would cost a client more than they save.
 
         Threads change the rounding, so the answer follows from this client's size alone.
         """

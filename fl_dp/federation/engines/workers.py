@@ -36,6 +36,23 @@ from fl_dp.training.resident import digest_of
 
 _ALIGNMENT = 64
 
+# Set in a worker's environment.
+IN_WORKER = "FL_DP_WORKER"
+READY = -1
+TICKET_BYTES = 8
+# Linux has it. /dev/fd on macOS only duplicates a descriptor.
+_OWN_FILES = Path("/proc/self/fd")
+
+# Lets the others go on past a slow job, and bounds the results that wait to be added.
+_SLOTS_PER_PROCESS = 3
+_ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+# Otherwise glibc gives each step's memory back, and every page of it faults again in the next.
+_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+_PROGRAM = "from fl_dp.federation.engines.workers import main; main()"
+
+# Workers take a second or two to start, so a run that is over sooner has no use for them.
+_SECONDS_ALONE = 0.3
+
 
 def nameless_file() -> int:
     if hasattr(os, "memfd_create"):
@@ -113,7 +130,7 @@ class UserCode:
         self._parts, self._own_modules = met, own_modules
 
     def digest(self) -> str:
-        """It covers the globals and closures that they read. No client's data can hide a change."""
+        """Digest those objects, with the globals and closures that they read."""
         checksum = xxh3_128()
         sink = cast(BinaryIO, SimpleNamespace(write=checksum.update))
         with _by_value(self._own_modules):
@@ -149,20 +166,12 @@ def _own_modules() -> set[str]:
 
 @contextmanager
 def _by_value(names: set[str]) -> Iterator[None]:
-    """A module that a worker imported afresh would lack what a script has set in it."""
+    """Pickle these modules by value: imported afresh, they would lack what a script has set."""
     with ExitStack() as undo:
         for name in (names & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             undo.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
         yield
-
-
-# Set in a worker's environment.
-IN_WORKER = "FL_DP_WORKER"
-READY = -1
-TICKET_BYTES = 8
-# Linux has it. /dev/fd on macOS only duplicates a descriptor.
-_OWN_FILES = Path("/proc/self/fd")
 
 
 class Work(Protocol):
@@ -188,13 +197,13 @@ class SharedBuffers:
     # A pipe with the number of each job that waits. Whoever reads one does that job.
     tickets: int
     # What all jobs of a round have in common.
-    board: Mailbox
+    common: Mailbox
     slots: list[Mailbox]
 
     @classmethod
     def of(cls, descriptors: list[int]) -> "SharedBuffers":
-        tickets, board, *slots = descriptors
-        return cls(tickets, Mailbox(board), [Mailbox(slot) for slot in slots])
+        tickets, common, *slots = descriptors
+        return cls(tickets, Mailbox(common), [Mailbox(slot) for slot in slots])
 
     def slot(self, number: int) -> Mailbox:
         return self.slots[number % len(self.slots)]
@@ -226,12 +235,12 @@ def _serve(reports: Connection, work: Work, sample: str, buffers: SharedBuffers)
     while waiting.poll():
         if (number := buffers.take()) is not None:
             slot = buffers.slot(number)
-            slot.put(work(buffers.board.get(), slot.get()))
+            slot.put(work(buffers.common.get(), slot.get()))
             reports.send(number)
 
 
 def _loaded(descriptor: int) -> Any:
-    """All workers share the descriptor and its position, so each reads in a way of its own."""
+    """Load the work, without moving the file position that all workers share."""
     if (reopened := _OWN_FILES / str(descriptor)).exists():
         # Mapped, so that they share one copy of the data.
         return torch.load(reopened, mmap=True, weights_only=False)
@@ -245,13 +254,13 @@ def _end_with_parent(lifeline: int) -> None:
 
 
 def main() -> None:
-    lifeline, reporting, brief, *shared = map(int, sys.argv[1:])
+    lifeline, reporting, work_file, *shared = map(int, sys.argv[1:])
     del sys.argv[1:]
     threading.Thread(target=_end_with_parent, args=[lifeline], daemon=True).start()
     torch.set_num_threads(1)
     reports = Connection(reporting, readable=False)
     try:
-        work, sample = _loaded(brief)
+        work, sample = _loaded(work_file)
         with strict_float32(torch.device("cpu")):
             _serve(reports, work, sample, SharedBuffers.of(shared))
     except BaseException as error:
@@ -260,16 +269,8 @@ def main() -> None:
         os._exit(1)
 
 
-# Lets the others go on past a slow job, and bounds the results that wait to be added.
-_SLOTS_PER_PROCESS = 3
-_ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-# Otherwise glibc gives each step's memory back, and every page of it faults again in the next.
-_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
-_PROGRAM = "from fl_dp.federation.engines.workers import main; main()"
-
-
 class Workers:
-    """They are new interpreters, since forks would share open files and their positions.
+    """The worker processes. They are new interpreters, since forks would share open files.
 
     None imports the caller's script or modules, whose classes and lambdas go to them by value.
     """
@@ -285,11 +286,11 @@ class Workers:
         shared = [tickets, *(self._owned(nameless_file()) for _ in range(boxes))]
         self.buffers = SharedBuffers.of(shared)
         lifeline, _ = map(self._owned, os.pipe())
-        with open(nameless_file(), "wb") as brief:
-            self.user_code = UserCode((work, sample), brief, work.given)
-            brief.flush()
+        with open(nameless_file(), "wb") as work_file:
+            self.user_code = UserCode((work, sample), work_file, work.given)
+            work_file.flush()
             for _ in range(size):
-                self._start(lifeline, brief.fileno(), shared)
+                self._start(lifeline, work_file.fileno(), shared)
 
     def issue(self, number: int, job: Any) -> None:
         self.buffers.slot(number).put(job)
@@ -310,10 +311,10 @@ class Workers:
             numbers.add(report)
         return numbers - {READY}
 
-    def _start(self, lifeline: int, brief: int, shared: list[int]) -> None:
+    def _start(self, lifeline: int, work_file: int, shared: list[int]) -> None:
         reading, writing = os.pipe()
         self._reports.append(self._ending.enter_context(Connection(reading, writable=False)))
-        descriptors = [lifeline, writing, brief, *shared]
+        descriptors = [lifeline, writing, work_file, *shared]
         environment = _KEEPING_MEMORY | os.environ | dict.fromkeys((*_ONE_THREAD, IN_WORKER), "1")
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
@@ -336,11 +337,9 @@ class Workers:
         return descriptor
 
 
-# Workers take a second or two to start, so a run that is over sooner has no use for them.
-_SECONDS_ALONE = 0.3
-
-
 class Pool:
+    """Shares a round's jobs among this process and its workers."""
+
     def __init__(self, work: Work, size: Callable[[], int]) -> None:
         """`size` gives the number of workers, and is asked once some jobs have been done."""
         self._work, self._size = work, size
@@ -357,7 +356,7 @@ class Pool:
         self._ending.close()
 
     def results(self, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:
-        """In the order of `jobs`. Each lasts only until the next is asked for."""
+        """Yield the result of each job, in order. Each lasts only until the next is asked for."""
         done = 0
         if self._workers and not self._work.is_built_in and self._has_changed():
             self._stop_workers("your code has changed how it trains, which workers would not see")
@@ -380,7 +379,7 @@ class Pool:
             self._trouble = ""
 
     def _has_changed(self) -> bool:
-        """The trial adds what no digest shows, such as a library's settings."""
+        """Whether the user's code, or a library's settings, changed since workers started."""
         return self._code_digest() != self._code or self._work.sample() != self._sample
 
     def _code_digest(self) -> str:
@@ -415,10 +414,10 @@ class Pool:
             )
 
     def _shared(self, workers: Workers, asked: Any, jobs: Sequence[Any]) -> Iterator[Any]:
-        """At any fault it stops early, and leaves the rest to be done in order."""
+        """Do jobs together with the workers. At any fault it stops, and leaves the rest undone."""
         buffers, issued, finished, own = workers.buffers, 0, set[int](), dict[int, Any]()
         try:
-            buffers.board.put(asked)
+            buffers.common.put(asked)
             for number in range(len(jobs)):
                 while issued < min(len(jobs), number + len(buffers.slots)):
                     workers.issue(issued, jobs[issued])

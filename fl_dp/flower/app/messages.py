@@ -33,6 +33,19 @@ _log = logging.getLogger(__name__)
 
 Shapes = Sequence[tuple[int, ...]]
 
+# The config record that is ours, in a message and in a node's state. A handler sees neither.
+OWN = "fl-dp"
+# In a request: the server's terms, and in a greeting the sizes of the released tensors.
+TERMS, SIZES = "terms", "sizes"
+# In a reply.
+SEAL, CLIENT = "seal", "client"
+# The names that Flower's own strategies use.
+ARRAYS, METRICS, ROUND, EXAMPLES = "arrays", "metrics", "server-round", "num-examples"
+
+_OK = Status(Code.OK, "Success")
+# A longer number is no round, and Flower could not save it in the node's state.
+_ROUND_DIGITS = 9
+
 
 @dataclass(frozen=True)
 class Form:
@@ -161,16 +174,6 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
-# The config record that is ours, in a message and in a node's state. A handler sees neither.
-OWN = "fl-dp"
-# In a request: the server's terms, and in a greeting the sizes of the released tensors.
-TERMS, SIZES = "terms", "sizes"
-# In a reply.
-SEAL, CLIENT = "seal", "client"
-# The names that Flower's own strategies use.
-ARRAYS, METRICS, ROUND, EXAMPLES = "arrays", "metrics", "server-round", "num-examples"
-
-
 def own_record(content: RecordDict) -> dict[str, Any]:
     return dict(content.config_records.get(OWN, {}))
 
@@ -235,11 +238,6 @@ def release_in(content: RecordDict, form: Form, key: str, seal: str) -> Reply:
     ):
         raise InputError("it was changed after PrivacyMod, which must be the first of the mods.")
     return Reply(form.exactly(content.array_records[key]), weight, cast(dict[str, Scalar], own))
-
-
-_OK = Status(Code.OK, "Success")
-# A longer number is no round, and Flower could not save it in the node's state.
-_ROUND_DIGITS = 9
 
 
 # With an older server

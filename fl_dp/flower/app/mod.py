@@ -60,10 +60,17 @@ from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.training.algorithms.buffers import with_positive_variances
 from fl_dp.training.layout import Arrays
 
+_log = logging.getLogger(__name__)
+
+Handler = Callable[[Message, Context], Message]
+# On a handler's context: the config of the mod that guards it.
+_GUARD = "_fl_dp_guard"
+_TWO_MODS = "Two PrivacyMods with different overrides guard it. Remove one."
+
 
 @dataclass
 class Spent:
-    """Flower keeps it in `context.state`, which lasts for one run or one series of runs."""
+    """What a node has spent. Flower keeps it in `context.state`, for a run or a series of runs."""
 
     releases: int = 0
     latest_round: int = 0
@@ -98,7 +105,7 @@ class NodeAccount:
 
 @contextmanager
 def spent_in(context: Context) -> Iterator[Spent]:
-    """It is out of `context` meanwhile, so a handler that clears its state refunds nothing."""
+    """Take it out of `context` for a while, so a handler that clears its state refunds nothing."""
     stored: Any = context.state.pop(OWN, {})
     spent = Spent(**stored)
     try:
@@ -166,21 +173,13 @@ def _can_fit(client: type) -> bool:
 
 
 def _takes(function: Callable[..., Any], arguments: int) -> bool:
-    """Any other callable than a plain function has the benefit of the doubt."""
+    """Whether `function` takes so many arguments. Any other kind of callable is taken to."""
     try:
         if inspect.isfunction(function):
             inspect.signature(function, follow_wrapped=False).bind(*range(arguments))
     except TypeError:
         return False
     return True
-
-
-_log = logging.getLogger(__name__)
-
-Handler = Callable[[Message, Context], Message]
-# On a handler's context: the config of the mod that guards it.
-_GUARD = "_fl_dp_guard"
-_TWO_MODS = "Two PrivacyMods with different overrides guard it. Remove one."
 
 
 class PrivacyMod:
@@ -277,7 +276,7 @@ class PrivacyMod:
                 raise NoShare(DECLINES, refusal.reason) from None
 
     def _call(self, handler: Handler, message: Message, context: Context) -> Message:
-        """Only the state is kept. After other changes Flower would withhold the reply."""
+        """Call the handler on a copy of `context`. Other changes than to its state cost a reply."""
         own = copy.copy(context)
         own.node_config, own.run_config = dict(context.node_config), dict(context.run_config)
         setattr(own, _GUARD, self._config)
@@ -327,7 +326,7 @@ class PrivacyMod:
 
 
 def _drop_unsavable(state: RecordDict) -> None:
-    """Flower sends no reply from a node whose state it cannot save."""
+    """Drop the records that Flower cannot save, since it would then send no reply."""
     for name in list(state):
         record = state.pop(name)
         with contained("Flower cannot save a record of context.state, so it is dropped."):

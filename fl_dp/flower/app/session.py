@@ -52,6 +52,10 @@ from fl_dp.training.layout import Layout
 # A simulation's nodes register one by one, within milliseconds of each other.
 _SETTLING_SECONDS = 1.0
 
+_OWN = "your Flower app's"
+_CAVEATS = (Note("own_app"), Note("one_run"), ATTENDANCE_CAVEAT)
+_SCORES_CAVEAT = Note("own_scores")
+
 
 def connected_count(grid: Grid, timeout: float) -> int:
     """How many nodes there are, once some have connected and no more are coming."""
@@ -221,7 +225,7 @@ class Session:
         return self.form.record(self.aggregator.final_model())
 
     def _check_precision(self) -> None:
-        """Each round, as weights grow: rounding can undo the noise that a node hides in."""
+        """Give up the public's smaller ε once large weights round the noise away."""
         layout, dp = self.form.layout, self.plan.dp
         for slot, array in zip(
             layout.slots, layout.released_of(self.aggregator.arrays), strict=True
@@ -241,11 +245,6 @@ class Session:
         self.attendance.append(self.roster.roll_call(ended))
         row = round_row(self.plan, self.aggregator.log, ended, Diagnostics())
         self.rows.append(row | {"seconds": time.perf_counter() - ended.began})
-
-
-_OWN = "your Flower app's"
-_CAVEATS = (Note("own_app"), Note("one_run"), ATTENDANCE_CAVEAT)
-_SCORES_CAVEAT = Note("own_scores")
 
 
 def scores_in(metrics: Mapping[str, Any]) -> Scores:

@@ -41,6 +41,8 @@ from fl_dp.training.layout import Arrays
 
 
 class Requests:
+    """Builds what the server asks of each node in a round."""
+
     def __init__(self, roster: Roster, recipe: DeployedRecipe) -> None:
         self._roster, self._recipe = roster, recipe
         # By noise, which is all that may differ between nodes.
@@ -97,7 +99,7 @@ class Requests:
 
 
 def is_well_formed(reply: Message, request: Message, values: int) -> bool:
-    """`values` is the length of a share."""
+    """Whether a reply has the form that SecAgg+ takes on trust, for a share of `values` values."""
     asked: Any = request.content.config_records[RECORD_KEY_CONFIGS]
     try:
         given: Any = reply.content.config_records[RECORD_KEY_CONFIGS]
@@ -125,7 +127,7 @@ def is_well_formed(reply: Message, request: Message, values: int) -> bool:
 
 
 def _are_public_keys(*pair: bytes) -> bool:
-    """Its neighbours would fail on a repeated key, or on one of another curve than Flower's."""
+    """Whether the keys differ and are on Flower's curve. Other nodes would fail otherwise."""
     return len(set(pair)) == len(pair) and all(
         isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP384R1)
         for key in map(load_pem_public_key, pair)
@@ -188,6 +190,8 @@ class BudgetsSpent(Exception):
 
 
 class DeployedEngine:
+    """Asks real nodes, and notices when their budgets end the run."""
+
     masks_shares = True
 
     def __init__(self, roster: Roster, recipe: DeployedRecipe) -> None:

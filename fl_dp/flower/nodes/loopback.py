@@ -24,6 +24,12 @@ from fl_dp.base.errors import RunError
 from fl_dp.federation.engines.ray.guard import free_port, quiet_environment, supervised, tethered
 from fl_dp.flower.flwr_run import final_status, wait_for_port
 
+# In a node's folder.
+POLICY, KEY, LOG = "policy.toml", "key", "supernode.log"
+
+_APP = Path(__file__).resolve().parents[3]
+_CERTIFICATE = "superlink.pem"
+
 
 def write_certificate(certificate_file: Path, key_file: Path) -> None:
     """A self-signed certificate for 127.0.0.1, good for a day. It is its own root."""
@@ -56,13 +62,6 @@ def write_node_key(key_file: Path) -> Path:
 def _write_secret(path: Path, key: ec.EllipticCurvePrivateKey, form: PrivateFormat) -> None:
     path.touch(mode=0o600, exist_ok=False)
     path.write_bytes(key.private_bytes(Encoding.PEM, form, NoEncryption()))
-
-
-# In a node's folder.
-POLICY, KEY, LOG = "policy.toml", "key", "supernode.log"
-
-_APP = Path(__file__).resolve().parents[3]
-_CERTIFICATE = "superlink.pem"
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 A node gives no bytes of a server's to `torch.load`, which unzips and unpickles.
 """
 
-import io
 import json
-import math
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+import safetensors.torch
 import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -35,6 +35,24 @@ from fl_dp.training.resident import digest_of
 # How far a node's clock may run ahead of the server's without shortening a message's life.
 CLOCK_SKEW_SECONDS = 30
 
+_CONTAINERS: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
+
+# In a query, their digest, and in its answer whether the node has them. In a request's config, the
+# digest stands for the tensors.
+FROZEN = "frozen"
+
+NOT_READY, EXPIRED = "not_ready", "expired"
+
+# The refusals that are about the node's state. Any other is about the run, and is its own text.
+STATES = {
+    NOT_READY: "Its policy, ledger or code cannot be used. The cause is in the node's log.",
+    EXPIRED: "The message had expired by the node's clock. Check it, or raise reply-timeout.",
+    SPENT_FOR_GOOD: "Its budget is spent.",
+    SPENT_FOR_NOW: "Its budget for this epoch is spent.",
+    NO_EXAMPLES: "It has no examples.",
+}
+_LONGEST_REASON = 300
+
 
 def expire_after(message: Message, seconds: float) -> None:
     message.metadata.created_at = time.time()
@@ -42,77 +60,50 @@ def expire_after(message: Message, seconds: float) -> None:
 
 
 def has_expired(message: Message) -> bool:
-    """The SuperLink holds back what has expired, but a node may stall after it has a message."""
+    """Whether the server has stopped waiting. A node may stall after it has a message."""
     return (
         not time.time() <= message.metadata.created_at + message.metadata.ttl + CLOCK_SKEW_SECONDS
     )
 
 
 def expire_with(reply: Message, request: Message) -> None:
-    """Flower dates a reply by the node's clock, and drops a paid one if that clock is fast."""
+    """Date a reply as its request, or Flower would drop a paid one if the node's clock is fast."""
     reply.metadata.created_at = request.metadata.created_at
     reply.metadata.ttl = request.metadata.ttl
 
 
-_TYPES = {
-    str(dtype): dtype
-    for dtype in (
-        *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
-        *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
-    )
-}
-_SEQUENCES = {"list": list, "tuple": tuple}
-
-
 def for_nodes(state: bytes) -> bytes:
-    """From the bytes of `packed`."""
-    values = io.BytesIO()
+    """An algorithm's `packed` state as it travels: a line of JSON, then its tensors."""
+    tensors: dict[str, Tensor] = {}
 
     def described(part: Any) -> Any:
         if isinstance(part, Tensor):
-            values.write(part.to_dense().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-            return [str(part.dtype), *part.shape]
+            tensors[name := str(len(tensors))] = part.to_dense().contiguous()
+            return ["tensor", name]
         if isinstance(part, dict):
             return ["dict", *map(described, part.items())]
         if isinstance(part, list | tuple):
             return [type(part).__name__, *map(described, part)]
         return part
 
-    return json.dumps(described(unpacked(state))).encode() + b"\n" + values.getvalue()
+    return json.dumps(described(unpacked(state))).encode() + b"\n" + safetensors.torch.save(tensors)
 
 
 def from_server(sent: bytes) -> bytes:
-    """To the bytes of `packed`. No tensor is larger than the values that were sent for it."""
+    """Undo `for_nodes`. Each tensor serves once, so the state is no larger than what was sent."""
     header, _, rest = sent.partition(b"\n")
-    values = io.BytesIO(rest)
 
     def built(part: Any) -> Any:
         if not isinstance(part, list):
             return part
         kind, *items = part
-        if kind == "dict":
-            return dict(map(built, items))
-        if kind in _SEQUENCES:
-            return _SEQUENCES[kind](map(built, items))
-        if not all(type(side) is int and side >= 0 for side in items):
-            raise ValueError
-        dtype = _TYPES[kind]
-        raw = bytearray(values.read(min(math.prod(items) * dtype.itemsize, len(rest))))
-        flat = torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)
-        return flat.view(items)
+        return tensors.pop(*items) if kind == "tensor" else _CONTAINERS[kind](map(built, items))
 
-    try:
-        state = built(json.loads(header))
-        if isinstance(state, dict) and not values.read(1):
+    with suppress(Exception):
+        tensors = safetensors.torch.load(rest)
+        if isinstance(state := built(json.loads(header)), dict) and not tensors:
             return packed(state)
-    except Exception:
-        pass
     raise InputError("The algorithm's state is not as fl-dp writes it. Use one version of fl-dp.")
-
-
-# In a query, their digest, and in its answer whether the node has them. In a request's config, the
-# digest stands for the tensors.
-FROZEN = "frozen"
 
 
 def frozen_digest(layout: Layout, arrays: Arrays) -> str:
@@ -130,19 +121,6 @@ def with_own_frozen_part(network: Network, released: Arrays, digest: object) -> 
     return network.layout.with_values(network.initial, network.layout.released().flatten(released))
 
 
-NOT_READY, EXPIRED = "not_ready", "expired"
-
-# The refusals that are about the node's state. Any other is about the run, and is its own text.
-STATES = {
-    NOT_READY: "Its policy, ledger or code cannot be used. The cause is in the node's log.",
-    EXPIRED: "The message had expired by the node's clock. Check it, or raise reply-timeout.",
-    SPENT_FOR_GOOD: "Its budget is spent.",
-    SPENT_FOR_NOW: "Its budget for this epoch is spent.",
-    NO_EXAMPLES: "It has no examples.",
-}
-_LONGEST_REASON = 300
-
-
 def explained(reason: str | None) -> str:
     """A reason as one line that cannot drive a terminal."""
     text = STATES.get(reason or "", reason or "No reason was given.")[:_LONGEST_REASON]
@@ -158,7 +136,7 @@ def exchange(grid: Grid, messages: Iterable[Message], timeout: float) -> dict[in
 
 
 def by_node(asked: list[Message], replies: Iterable[Message]) -> dict[int, Message | None]:
-    """In the order asked. A node's first reply counts, and that of a stranger does not."""
+    """Each node's first reply, in the order asked. A stranger's reply is left out."""
     found: dict[int, Message | None] = {sent.metadata.dst_node_id: None for sent in asked}
     addressees = {sent.metadata.message_id: sent.metadata.dst_node_id for sent in asked}
     for reply in replies:

@@ -72,6 +72,13 @@ from fl_dp.training.algorithms.base import trains_plainly
 
 _log = logging.getLogger(__name__)
 
+FORMAT = 1
+_HEADER = f"fl-dp state, format {FORMAT}\n".encode()
+# A node is not told when a run has ended for good.
+RUNS_KEPT = 8
+
+_ExamplesOrReader = Examples | Callable[[], Examples]
+
 
 def guarded(serve: Callable[[], Message], message: Message, context: Context) -> Message:
     """The reply of `serve`, or its refusal. The text of any other error stays in the log."""
@@ -89,7 +96,7 @@ def guarded(serve: Callable[[], Message], message: Message, context: Context) ->
 
 @contextmanager
 def public_checks() -> Iterator[None]:
-    """Around steps that see nothing private, so the server may hear why one failed."""
+    """Decline with the cause of any error. Use it only around steps that see nothing private."""
     try:
         yield
     except OperatorsFault as fault:
@@ -101,7 +108,7 @@ def public_checks() -> Iterator[None]:
 
 @contextmanager
 def operators_files() -> Iterator[None]:
-    """Around the policy and the ledger, whose paths and faults stay on the node."""
+    """Decline without a cause, since the paths and faults of these files stay on the node."""
     try:
         yield
     except InputError as error:
@@ -122,21 +129,18 @@ def ledger_of(policy: Policy) -> ReleaseLedger:
         return ReleaseLedger.open(Path(policy.ledger), budget)
 
 
-FORMAT = 1
-_HEADER = f"fl-dp state, format {FORMAT}\n".encode()
-# A node is not told when a run has ended for good.
-RUNS_KEPT = 8
-
-
 @dataclass(frozen=True)
 class KeptState:
-    """A fault in reading or writing may follow from the data, so it is only logged."""
+    """An algorithm's state on disk, between rounds. It is as private as the data.
+
+    A fault in reading or writing may follow from the data, so it is only logged.
+    """
 
     path: Path
 
     @classmethod
     def of(cls, ledger: Path, run: str, terms: str) -> "KeptState":
-        """A server names its runs as it likes, so the terms are part of the name.
+        """Name the file by the run and its terms, since a server names runs as it likes.
 
         State made from raw gradients then never reaches `dp_sgd`, which clips no update.
         """
@@ -170,13 +174,10 @@ class KeptState:
 
 @contextmanager
 def one_release_at_a_time(ledger: Path) -> Iterator[None]:
-    """Of two answers that race on one request, only one is charged, and both would leave state."""
+    """Lock the node: two answers to one request would be charged once, and both leave state."""
     with key_file(ledger).open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
-
-
-_ExamplesOrReader = Examples | Callable[[], Examples]
 
 
 @dataclass(frozen=True)
@@ -230,7 +231,7 @@ def _train(
 
 
 def _examples(asked: _Asked, policy: Policy) -> _ExamplesOrReader:
-    """Unless their number is public, they are read only once the standby reply is made."""
+    """The examples if their number is public, or else a function that reads them later."""
     read = partial(private_examples, policy, asked.recipe.form)
     if not asked.recipe.plan.mechanism.sizes_are_public:
         return read
@@ -266,7 +267,7 @@ def _paid_reply(asked: _Asked, examples: _ExamplesOrReader, node: int, policy: P
 
 @contextmanager
 def _as_exception() -> Iterator[None]:
-    """Around one example, so that an exit or a Rust library's panic costs only its gradient."""
+    """Turn an exit or a Rust library's panic into an error, which costs only one gradient."""
     try:
         yield
     except Exception:
@@ -311,7 +312,7 @@ def _accepted(message: Message, policy: Policy, masking: Masking | None) -> _Ask
 
 
 def _size(policy: Policy) -> RecordDict:
-    """Only `dp_sgd` treats the number of examples as public."""
+    """Tell the number of examples, if the policy allows `dp_sgd`, which treats it as public."""
     with public_checks():
         check_allows_public_size(policy)
         # The number is the same for every task.

@@ -35,6 +35,8 @@ FORM_KEYS = ("schema", *_TABLE_KEYS, *_ARRAY_KEYS)
 # A built-in one by its name, or the operator's own as a `_target_` and its arguments.
 Entry = str | dict[str, Any]
 
+FileName = Annotated[str, Field(min_length=1)]
+
 
 class OperatorsFault(Exception):
     """Of the operator's own code or files. Its text may hold paths, and stays on the node."""
@@ -61,7 +63,6 @@ def name_of(entry: Entry) -> str:
 ModelEntry = Annotated[Entry, _entry("linear", "mlp", "cnn")]
 TaskEntry = Annotated[Entry, _entry("classification", "regression", "multilabel")]
 AlgorithmEntry = Annotated[Entry, _entry("fedavg", "scaffold", "median", "trimmed_mean")]
-FileName = Annotated[str, Field(min_length=1)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ _OFFLINE: tuple[Outcome, str] = "offline", "is offline."
 _UNUSED: tuple[Outcome, str] = "unused", "was not asked for a release: the round had too few nodes."
 _RETIRED: tuple[Outcome, str] = "declined", "declined earlier, for good."
 
+FORMAT = 1
+
 
 @dataclass
 class Roster:
@@ -159,9 +161,6 @@ class Roster:
 
 def _code_of(reply: Message) -> int | None:
     return reply.error.code if reply.has_error() else None
-
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)

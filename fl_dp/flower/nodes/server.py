@@ -77,6 +77,43 @@ _TABLE_KEYS = {
     "groups",
 }
 
+_CUT_SHORT = "may have replied, but the server was stopped during the round."
+_REFUSALS = (
+    Refusal(lambda c: c.clients.count is None, "Set clients.count to the number of SuperNodes."),
+    Refusal(
+        lambda c: not mechanism_of(c.dp).private, "No node allows dp=none. Choose a mechanism."
+    ),
+    Refusal(
+        lambda c: c.noise not in ({}, {"name": "auto"}),
+        "No node imports noise=custom, or charges its ledger on the word of one. Set noise=auto.",
+    ),
+    Refusal(
+        lambda c: c.is_pretrained or c.data.name == "huggingface" or c.data.text is not None,
+        "A node downloads nothing, and reads no text. Deploy a model that its policy lists, on "
+        "token ids.",
+    ),
+    Refusal(lambda c: c.projects, NO_PROJECTION),
+    Refusal(lambda c: c.dp.buffered, NO_LEDGER),
+    Refusal(lambda c: is_mixed(c.precision), NO_MIXED_PRECISION),
+    Refusal(
+        lambda c: c.features != {"name": "none"},
+        "Nodes compute no features. Save them in the data files, and set features=none.",
+    ),
+    Refusal(
+        lambda c: c.clients.sampling == "poisson",
+        "A node's budget would make its replies depend on earlier Poisson samples, which the "
+        "accounting does not cover. Use clients.sampling=cyclic.",
+    ),
+    Refusal(
+        lambda c: c.clients.dropout > 0,
+        "clients.dropout is for simulation. Allow for lost nodes with dp.min_replies.",
+    ),
+    Refusal(
+        lambda c: c.budget != BudgetConfig(),
+        "budget.* is for simulation. Each node sets its own budget, in its policy.",
+    ),
+)
+
 
 def servers_data(config: Config, labels_as: str) -> tuple[Data, Form]:
     if config.data.name == "file" and config.data.schema is not None:
@@ -156,44 +193,6 @@ def _keys_set(config: DataConfig) -> set[str]:
     # Nothing is split here, and stored runs have the old way of splitting.
     defaults = vars(DataConfig(name="file", stratify=config.stratify))
     return {key for key, value in vars(config).items() if value != defaults[key]}
-
-
-_CUT_SHORT = "may have replied, but the server was stopped during the round."
-_REFUSALS = (
-    Refusal(lambda c: c.clients.count is None, "Set clients.count to the number of SuperNodes."),
-    Refusal(
-        lambda c: not mechanism_of(c.dp).private, "No node allows dp=none. Choose a mechanism."
-    ),
-    Refusal(
-        lambda c: c.noise not in ({}, {"name": "auto"}),
-        "No node imports noise=custom, or charges its ledger on the word of one. Set noise=auto.",
-    ),
-    Refusal(
-        lambda c: c.is_pretrained or c.data.name == "huggingface" or c.data.text is not None,
-        "A node downloads nothing, and reads no text. Deploy a model that its policy lists, on "
-        "token ids.",
-    ),
-    Refusal(lambda c: c.projects, NO_PROJECTION),
-    Refusal(lambda c: c.dp.buffered, NO_LEDGER),
-    Refusal(lambda c: is_mixed(c.precision), NO_MIXED_PRECISION),
-    Refusal(
-        lambda c: c.features != {"name": "none"},
-        "Nodes compute no features. Save them in the data files, and set features=none.",
-    ),
-    Refusal(
-        lambda c: c.clients.sampling == "poisson",
-        "A node's budget would make its replies depend on earlier Poisson samples, which the "
-        "accounting does not cover. Use clients.sampling=cyclic.",
-    ),
-    Refusal(
-        lambda c: c.clients.dropout > 0,
-        "clients.dropout is for simulation. Allow for lost nodes with dp.min_replies.",
-    ),
-    Refusal(
-        lambda c: c.budget != BudgetConfig(),
-        "budget.* is for simulation. Each node sets its own budget, in its policy.",
-    ),
-)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,15 @@ NO_LEDGER = (
 
 _TABLE = "table"
 _SECTIONS = ("seed", "precision", "model", "finetune", "clients", "train", "dp")
+# A node's stored state is named by the terms, so their text must not change as keys are added. Any
+# key but these is stated only where it is not at its default.
+_FIRST_KEYS = {
+    "finetune": "weights freeze",
+    "clients": "count per_round sampling dropout",
+    "train": "epochs batch_size lr momentum optimizer proximal_mu",
+    "dp": "mechanism trust clipping_norm clip_scope noise_multiplier laplace_scale delta "
+    "target_epsilon target_adversary min_replies adaptive bands secure_rng",
+}
 _QUERIES, _MOST_QUERIES = "queries", 1000
 
 
@@ -49,7 +58,11 @@ def stated_terms(recipe: Recipe, table: str | None = None) -> str:
     values = asdict(replace(config, dp=dp, finetune=replace(config.finetune, weights=None)))
     # Only the server uses the strategy, and a node should spend no time on fitting one.
     values["dp"]["correlation"] = "sqrt"
-    terms = {section: values[section] for section in _SECTIONS}
+    terms, defaults = {section: values[section] for section in _SECTIONS}, asdict(Config())
+    for section, first in _FIRST_KEYS.items():
+        for key in defaults[section].keys() - first.split():
+            if terms[section][key] == defaults[section][key]:
+                del terms[section][key]
     if config.task not in ({}, {"name": "auto"}, {"name": "classification"}):
         terms["task"] = config.task
     if not trains_plainly(recipe.algorithm):

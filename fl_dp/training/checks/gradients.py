@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any
+from warnings import catch_warnings
 
 import numpy as np
 import torch
@@ -269,7 +270,7 @@ def probed(network: Network) -> tuple[tuple[str, ...], Rows]:
     try:
         for inputs in _guessed_inputs(network):
             sample = Examples(inputs, torch.zeros(len(inputs)))
-            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            with suppress(Exception), network.containing_faults(), catch_warnings(action="ignore"):
                 return constant_buffers(network, sample), padding_rows(network, sample)
         return (), layout.padding
     finally:

@@ -15,8 +15,8 @@ from fl_dp.base.errors import InputError, RunError
 from fl_dp.federation.engines.ray.engine import check_grid_run
 from fl_dp.federation.protocol import Reply, Request
 from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.round import Round
 from fl_dp.federation.secure_sum import ABSENT, share_records
-from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.planning import make_plan
 from fl_dp.training.network import Network
 
@@ -35,13 +35,13 @@ def test_dropouts_match_the_simulated_sum_and_only_masked_shares_arrive(run, tmp
     overrides = f"{DISTRIBUTED} rounds=3 clients.dropout=0.25 dp.min_replies=2"
     expected = run(overrides)
     assert {row["replies"] for row in expected.metrics} & {2, 3}
-    sums, receive_sum = [], PrivateFedAvg.receive_sum
+    sums, receive = [], Round.receive
 
-    def noting(strategy, clients, total, weight, *rest):
-        sums.append((len(clients), bool(total.any())))
-        receive_sum(strategy, clients, total, weight, *rest)
+    def noting(current, result):
+        sums.append((len(result.clients), bool(result.total.any())))
+        receive(current, result)
 
-    monkeypatch.setattr(PrivateFedAvg, "receive_sum", noting)
+    monkeypatch.setattr(Round, "receive", noting)
     grid = MemoryGrid(4)
     result = grid.run(overrides, tmp_path / "masked")
 

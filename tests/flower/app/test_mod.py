@@ -68,7 +68,7 @@ def test_whatever_goes_wrong_in_a_handler_is_a_zero_update_that_only_the_log_exp
 
 def test_the_reply_has_its_noise_after_a_handler_has_left_no_memory_for_any(monkeypatch):
     def handler(message, context):
-        monkeypatch.setattr("fl_dp.flower.app.mod.privatise", Mock(side_effect=MemoryError))
+        monkeypatch.setattr("fl_dp.federation.release.privatise", Mock(side_effect=MemoryError))
         return adding(0.001)(message, context)
 
     reply = fl_dp.PrivacyMod(NOISY)(request(ZEROS), context_of(100), handler)

@@ -22,8 +22,6 @@ from fl_dp.federation import release
 from fl_dp.federation.secure_sum import DECLINES
 from fl_dp.flower.nodes.messages import NOT_READY, for_nodes, from_server
 from fl_dp.flower.nodes.node import RUNS_KEPT, KeptState
-from fl_dp.flower.nodes.policy import read_policy
-from fl_dp.flower.nodes.terms import accepted_recipe
 from fl_dp.training.algorithms.base import packed, unpacked
 
 ROOT = Path(__file__).parents[3]
@@ -221,7 +219,7 @@ def test_frozen_tensors_travel_only_to_nodes_that_do_not_build_them(network, tru
     result = net.run(f"{run} rounds=2")
     sent = [[len(m.content[WEIGHTS]) for m in n.asked if WEIGHTS in m.content] for n in net.nodes]
     assert sent == [[2, 2], [5, 5], [5, 5]] and net.replies() == [3, 3]
-    assert result["accuracy"] > 0.8 and "The buffers mask did not change" in result["warnings"][0]
+    assert result["accuracy"] > 0.8 and "The buffers 'mask' did not change" in result["warnings"][0]
     if trust == "local":
         assert {len(arrays_in(node.sent[-1])) for node in net.nodes} == {2}
         assert "frozen tensors are not those" in other.answer(same.asked[-1]).error.reason
@@ -321,12 +319,17 @@ def test_the_servers_state_arrives_as_it_was():
 
 def test_malformed_state_is_declined_for_free_and_never_unpickled(counting, monkeypatch):
     node, request = counting
+    sound = for_nodes(packed({"a": torch.ones(2)}))
     pickled = io.BytesIO()
     torch.save({"a": torch.ones(2)}, pickled)
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("It reached torch.load."))
-    tensor = '["dict", ["tuple", "a", ["torch.float32", {}]]]\n12345678'
-    forms = [tensor.format(side) for side in (10**12, 10**30, -1, 1, 2.0, 3)]
-    for state in (pickled.getvalue(), b"3\n", b"[" * 10**5, *map(str.encode, forms)):
+    forms = [
+        sound.replace(b"[2]", side)
+        for side in (b"[1]", b"[3]", b"[-1]", b"[2.0]", b"[%d]" % 10**12)
+    ]
+    twice = b'["dict", ["tuple", "b", ["tensor", "0"]], '
+    forms += [sound[:-1], sound + b"0", sound.replace(b'["dict", ', twice)]
+    for state in (pickled.getvalue(), b"3\n", b"[" * 10**5, *forms):
         assert "state is not as" in node.answer(changed(request, state=state)).error.reason
     assert node.spent()[0] == 0
 
@@ -340,11 +343,9 @@ def test_an_error_that_the_servers_state_provokes_is_charged_and_not_shown(netwo
     assert net.nodes[0].answer(provoking).has_content() and net.nodes[0].spent()[0] == 1
 
 
-def test_a_node_takes_terms_that_leave_keys_at_their_defaults(network):
-    net, stored = network(), (ROOT / "tests" / "fixtures" / "terms_v1.json").read_text()
-    terms = request_of(net, "algorithm=median").content[ASKED]["terms"]
-    policy = read_policy(net.nodes[0].folder / "policy.toml")
-    assert accepted_recipe(stored, policy).config == accepted_recipe(terms, policy).config
+def test_the_terms_that_name_a_nodes_stored_state_stay_as_they_are(network):
+    terms = json.loads(request_of(network(), "algorithm=median").content[ASKED]["terms"])
+    assert terms == json.loads((ROOT / "tests" / "fixtures" / "terms_v1.json").read_text())
 
 
 def test_a_release_that_an_older_ledger_remembers_whole_is_sent_again(network, monkeypatch):

@@ -42,7 +42,7 @@ def test_a_failure_at_any_step_gives_the_form_the_noise_and_the_charge(network, 
         with monkeypatch.context() as patch:
             # The standby takes the last two steps first.
             real, failing = resolve_name(f"fl_dp.{step}"), Mock(side_effect=error)
-            calls = iter([real, failing] if ".release." in step else [failing])
+            calls = iter([real, failing, real] if ".release." in step else [failing])
             patch.setattr(
                 f"fl_dp.{step}", lambda *given, calls=calls, **named: next(calls)(*given, **named)
             )

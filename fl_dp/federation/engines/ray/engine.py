@@ -57,6 +57,10 @@ _REGISTRATION_SECONDS = 60
 _SECURE_SECONDS_PER_CUBED_CLIENT = 0.001
 _LONG_SECONDS = 600
 
+_CONNECT_SECONDS = 10
+_EXIT_SECONDS = 5
+_DEFAULT_GPU_SHARE = 0.25
+
 
 def check_grid_run(plan: PrivacyPlan) -> None:
     """Before training, refuse what Flower cannot run, and warn of what it will be slow at."""
@@ -165,11 +169,6 @@ def grid_engine(grid: Grid, clients: SimulatedClients) -> AbstractContextManager
     """The engine for a simulation that `flwr run` has started."""
     check_grid_run(clients.recipe.plan)
     return nullcontext(GridEngine(grid))
-
-
-_CONNECT_SECONDS = 10
-_EXIT_SECONDS = 5
-_DEFAULT_GPU_SHARE = 0.25
 
 
 def flower_engine(clients: SimulatedClients) -> AbstractContextManager[GridEngine]:

@@ -32,6 +32,10 @@ _SILENT_SECONDS = 30
 _RAYS_ERROR = re.compile(r"<class 'ray\.exceptions\.(\w+)'>")
 _LOSSES = re.compile(r"Died|Unavailable|Crashed|Lost|Unschedulable|RayActorError|RpcError")
 
+_GRACE_SECONDS = 10
+# Ray's sockets lie 85 characters below this folder, and a socket's path may have 103.
+_LONGEST_TEMP_FOLDER = 18
+
 
 def exit_when_lost(has_all_workers: Callable[[], bool]) -> None:
     """End this process once `has_all_workers` denies it, or gives no answer for a while."""
@@ -63,11 +67,6 @@ def plain_reason(reason: str) -> str:
     if found[1] in ("OutOfMemoryError", "ObjectStoreFullError"):
         return f"Ray ran out of memory ({found[1]}). {MEMORY_REMEDY}"
     return f"{LOST_RAY} Ray says {found[1]}." if _LOSSES.search(found[1]) else reason
-
-
-_GRACE_SECONDS = 10
-# Ray's sockets lie 85 characters below this folder, and a socket's path may have 103.
-_LONGEST_TEMP_FOLDER = 18
 
 
 @contextmanager
