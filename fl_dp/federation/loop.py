@@ -44,7 +44,11 @@ def ask_query(
     """Ask every client the plan's query `index`. None if a budget or too few replies stop it."""
     if (current := strategy.begin_query(index)) is None:
         return None
-    with closing(
-        engine.results(current, present(current), client_states, Diagnostics())
-    ) as results:
-        return strategy.aggregate_query(results)
+    try:
+        results = engine.results(current, present(current), client_states, Diagnostics())
+        with closing(results):
+            return strategy.aggregate_query(results)
+    finally:
+        # Clients may have released their part of a query that was cut short.
+        if strategy.round is current:
+            strategy.forfeit_round()

@@ -31,6 +31,7 @@ from fl_dp.federation.protocol import (
     Reply,
     Request,
     Result,
+    SummedResult,
     declined,
 )
 from fl_dp.federation.recipe import release_spec
@@ -170,6 +171,8 @@ class PrivateFedAvg(FedAvg):
 
     def begin_round(self, number: int) -> Round | None:
         """Choose the cohort and open its round. None if the budgets or the target allow no more."""
+        if self.round is not None and self.round.request.query is not None:
+            raise RunError("A query is open. Aggregate or forfeit it before a round begins.")
         if number <= self._last_round:
             raise RunError(f"Round {number} was aggregated already, and is released only once.")
         plan = self.plan
@@ -211,17 +214,21 @@ class PrivateFedAvg(FedAvg):
             The next global model, and no metrics. An engine reads the model from `arrays`, and
             gets None in its place.
         """
-        current, is_flowers = self.open_round, not isinstance(results, Iterator)
+        current, flowers = self.open_round, []
         if current.request.query is not None:
             raise RunError("A query is open, and its sum is no update of the model.")
-        given: Any = results
-        for result in self._in_order(given) if is_flowers else given:
+        for result in results:
+            if isinstance(result, ClientResult | SummedResult):
+                current.receive(result)
+            else:
+                flowers.append(result)
+        for result in self._in_order(flowers):
             current.receive(result)
         self._close().close()
         if not current.aborted:
             with self.few_threads():
                 self._step(current)
-        return ndarrays_to_parameters(self.arrays) if is_flowers else None, {}
+        return ndarrays_to_parameters(self.arrays) if self._client_ids else None, {}
 
     def _step(self, ended: Round) -> None:
         plan, number, replies = self.plan, ended.request.round, len(ended.replied)
@@ -251,8 +258,9 @@ class PrivateFedAvg(FedAvg):
 
     def _close(self) -> Round:
         current, self.round = self.open_round, None
-        self._retired |= current.retired
+        # One that cannot pay for a query may still pay for rounds.
         if current.request.query is None:
+            self._retired |= current.retired
             self._last_round = current.request.round
         return current
 
@@ -367,7 +375,7 @@ class PrivateFedAvg(FedAvg):
 
     def _in_order(self, results: Iterable[tuple[ClientProxy, FitRes]]) -> Iterator[ClientResult]:
         by_client = {self._client_ids[proxy.cid]: result for proxy, result in results}
-        for client in self.open_round.cohort:
+        for client in self.open_round.cohort if by_client else ():
             if (result := by_client.get(client)) is not None:
                 arrays = parameters_to_ndarrays(result.parameters)
                 yield ClientResult(client, Reply(arrays, result.num_examples, result.metrics))

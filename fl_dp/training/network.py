@@ -167,7 +167,7 @@ class Network:
         self.by_example = mechanism_of(config.dp).clips_examples
         self.whole_layout = layout.without_buffers() if self.by_example else layout
         self.layout = self.whole_layout if whole else self.whole_layout.released()
-        self._is_private = mechanism_of(config.dp).private
+        self.is_private = mechanism_of(config.dp).private
         self.keep_padding(layout.padding)
 
         state = self.module.state_dict(keep_vars=True)
@@ -219,7 +219,7 @@ class Network:
 
     def keep_padding(self, rows: Rows) -> None:
         """Without noise they need no keeping, and a model that trains one still does."""
-        self.layout = replace(self.layout, padding=rows if self._is_private else ())
+        self.layout = replace(self.layout, padding=rows if self.is_private else ())
 
     def _begin(self) -> None:
         self._round: int | None = None

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
+from warnings import warn
 
 import numpy as np
 import torch
@@ -140,13 +141,16 @@ def prepare_network(
 
 def network_without_data(model: nn.Module, config: Config) -> Network:
     """For a strategy, a mod or the service, which must agree with others by the model alone."""
-    return prepare_network(model, config, None, probe)[0]
+    network, found = prepare_network(model, config, None, probe)
+    for warning in found.warnings:
+        warn(warning, stacklevel=3)
+    return network
 
 
 def network_for_client(
     model: nn.Module, config: Config, task: Task | None, examples: AnyExamples, *, fits_task: bool
 ) -> tuple[Network, list[str]]:
-    """The same network, and what to warn of. The client's own examples can only refuse it.
+    """The same network, and what to warn of. The client's own examples change nothing of it.
 
     Which tensors get noise shows in a reply, so private examples must not decide that.
     """
@@ -173,28 +177,32 @@ def network_for_client(
     check_copies(network, sample, before)
     if mechanism.private:
         check_passes(network, sample, before)
-        if not network.has_stock_layers:
+        # One example alone leaves BatchNorm's statistics as they are.
+        if not network.has_stock_layers and len(sample) > 1:
             unfrozen = Network(model, config, network.given_task) if found.constants else network
-            _check_same_constants(unfrozen, sample, found.constants)
+            return network, found.warnings + _other_constants(unfrozen, sample, found.constants)
     return network, found.warnings
 
 
-def _check_same_constants(network: Network, sample: AnyExamples, frozen: Sequence[str]) -> None:
+def _other_constants(network: Network, sample: AnyExamples, frozen: Sequence[str]) -> list[str]:
+    """Warn where private examples show other constants. A refusal would tell the server so."""
     try:
         constants = constant_buffers(network, sample)
     except Exception:
-        return
+        return []
+    warnings = []
     if missed := sorted(set(constants) - set(frozen)):
-        raise InputError(
-            f"Training leaves the buffers {listed(missed)} unchanged, and noise would spoil them. "
+        warnings.append(
+            f"Training leaves the buffers {listed(missed)} unchanged, and noise will spoil them. "
             f"Add finetune.freeze=[{','.join(missed)}] to the overrides of the clients and the "
             "strategy."
         )
     if changing := sorted(set(frozen) - set(constants)):
-        raise InputError(
+        warnings.append(
             f"Training changes the buffers {listed(changing)}, but a plain call of the model does "
-            "not, so the strategy takes them for constants. Write to them in the model's forward."
+            "not, so they are frozen. Write to them in every call of the model's forward."
         )
+    return warnings
 
 
 def check_model(
@@ -225,7 +233,7 @@ def check_model(
 
 def probe(network: Network) -> Findings:
     """What `check_model` would find of constants and padding, from the model alone."""
-    return Findings(*probed(network))
+    return Findings(*probed(network)) if network.is_private else Findings()
 
 
 def _findings(network: Network, sample: AnyExamples) -> Findings:

@@ -6,7 +6,11 @@ import weakref
 import pytest
 import torch
 from contract.doors import CLIENTS, DOORS, Trial, mixed
+from federation.parts import connected
+from flower.app.flower_app import Nodes, adding, context_of, request
 from flower.nodes.conftest import network  # noqa: F401
+from flwr.app import ArrayRecord
+from flwr.clientapp import ClientApp
 
 import fl_dp
 from fl_dp.federation import release
@@ -110,17 +114,20 @@ class Unguessable(torch.nn.Module):
         return self.head(x.view(len(x), 3, 5) @ self.mask)
 
 
-def test_a_client_refuses_a_constant_that_its_strategy_cannot_know_of():
+def test_a_client_names_a_constant_that_its_strategy_cannot_know_of():
     given = {"model": Unguessable(), "data": [(torch.ones(15), 0), (torch.zeros(15), 1)] * 2}
-    with pytest.raises(ValueError, match=r"Add finetune\.freeze=\[mask\]"):
+    with pytest.warns(UserWarning, match=r"Add finetune\.freeze=\[mask\]"):
         fl_dp.PrivateClient.from_overrides("", **given)
     client = fl_dp.PrivateClient.from_overrides("finetune.freeze=[mask]", **given)
     mask, weight, _ = client.fit(start := client.get_parameters({}), {"round": 1})[0]
     assert (mask == 1).all() and (weight != start[1]).all()
 
 
-def test_a_client_without_examples_noises_the_same_tensors_as_any_other():
-    client = fl_dp.PrivateClient.from_overrides("", model=mixed(), data=[])
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_client_with_few_examples_replies_and_noises_the_same_tensors(count):
+    client = fl_dp.PrivateClient.from_overrides(
+        "", model=mixed(), data=[(torch.ones(20), 1)] * count
+    )
     reply = client.fit(start := client.get_parameters({}), {"round": 1})[0]
     assert {
         name for name, a, b in zip(START, reply, start, strict=True) if (a == b).all()
@@ -128,7 +135,25 @@ def test_a_client_without_examples_noises_the_same_tensors_as_any_other():
 
 
 def test_a_mod_refuses_arrays_that_are_not_those_of_its_model():
-    from flower.app.flower_app import adding, context_of, request
-
     reply = fl_dp.PrivacyMod(model=mixed())(request({"w": [0.0]}), context_of(100), adding(1))
     assert "not the state_dict of model=" in reply.error.reason
+
+
+def test_a_mod_with_a_model_names_the_cause_to_a_strategy_without_it():
+    app = ClientApp(mods=[fl_dp.PrivacyMod("clients.count=1", model=mixed())])
+    app.train()(adding(1))
+    with pytest.raises(RuntimeError, match="Give both the same model="):
+        fl_dp.PrivateStrategy("clients.count=1").start(Nodes([app]), ArrayRecord(START))
+
+
+def test_a_strategy_says_which_buffers_it_freezes_and_takes_flowers_results_lazily():
+    overrides = "clients.count=1 clients.per_round=1"
+    with pytest.warns(UserWarning, match="'mask' did not change"):
+        strategy = fl_dp.PrivateFedAvg.from_overrides(overrides, model=mixed())
+    manager = connected(
+        [lambda: fl_dp.PrivateClient.from_overrides(overrides, model=mixed(), data=[])]
+    )
+    start = strategy.initialize_parameters(manager)
+    asked = strategy.configure_fit(1, start, manager)
+    after, _ = strategy.aggregate_fit(1, ((p, p.fit(ins, None, 0)) for p, ins in asked), [])
+    assert after.tensors != start.tensors

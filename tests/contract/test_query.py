@@ -35,6 +35,7 @@ ENGINES = ["inprocess", "batched", "parallel", "flower", "nodes"]
 WAYS = ["dp.trust=local", "dp.trust=distributed", "dp.trust=central", "dp=dp_sgd"]
 POLICY = {
     "trust": ["local", "distributed", "central"],
+    "statistics": ["class_counts", "input_sums"],
     "min_noise": 1e-4,
     "max_epsilon": 1e12,
 }
@@ -207,3 +208,33 @@ def test_an_example_with_several_labels_does_not_count_as_several(federation):
 def test_a_plan_that_cannot_account_for_a_query_refuses_it(settings, cause):
     with pytest.raises(InputError, match=cause):
         make_plan(load_config(settings), [3], [5] * 4).with_queries([COUNTS])
+
+
+def test_a_node_answers_no_query_unless_its_policy_lists_the_statistic(federation):
+    with federation("nodes", "", COUNTS, statistics=None) as (strategy, ask):
+        assert ask(0) is None
+    assert "class_counts is against the policy" in strategy.nodes[0].sent[-1].error.reason
+    assert strategy.nodes[0].spent()[0] == 0
+
+
+@pytest.mark.parametrize("engine", ["inprocess", "nodes"])
+def test_a_query_that_is_too_dear_leaves_the_clients_to_train(federation, engine):
+    settings, dear = "budget.max_epsilon=20" * (engine != "nodes"), replace(COUNTS, noise=0.1)
+    with federation(engine, settings, dear, max_epsilon=20) as (strategy, ask):
+        assert ask(0) is None
+        assert len(play(strategy, strategy.engine, 1, strategy.states)[0].replied) == CLIENTS
+    assert engine != "nodes" or not strategy.engine._roster.spent
+
+
+def test_a_query_that_is_cut_short_is_charged(federation):
+    def interrupt(message):
+        raise KeyboardInterrupt
+
+    with federation("nodes", "", COUNTS, COUNTS) as (strategy, ask):
+        strategy.nodes[-1].behave = interrupt
+        with pytest.raises(KeyboardInterrupt):
+            ask(0)
+    assert strategy.privacy["server"]["epsilon"] == pytest.approx(strategy.nodes[0].spent()[1])
+    strategy.begin_query(1)
+    with pytest.raises(RunError, match="A query is open"):
+        strategy.begin_round(1)

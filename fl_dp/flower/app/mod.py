@@ -293,7 +293,12 @@ class PrivacyMod:
     ) -> RecordDict:
         """Before round 1: who this node is, if it accepts the terms. The handler is not called."""
         with public_checks():
-            plan = self._agreed_plan(tuple(told[messages.SIZES]), told, policy)
+            sizes = tuple(told[messages.SIZES])
+            if self._layout is not None and sizes != self._layout.sizes:
+                raise InputError(
+                    "PrivateStrategy releases other tensors. Give both the same model=."
+                )
+            plan = self._agreed_plan(sizes, told, policy)
         stated: dict[str, Any] = {messages.SEAL: seal(plan, told.get("run", ""), 0)}
         if "partition-id" in context.node_config:
             stated[messages.CLIENT] = str(context.node_config["partition-id"])
@@ -344,7 +349,10 @@ def _request(message: Message, told: dict[str, Any], plan: PrivacyPlan) -> Reque
         return Request(messages.stated_round(message.content))
     request = Request.from_config(told)
     if request.plan != plan.digest or request.query is not None:
-        raise InputError("The server planned another release than its terms describe.")
+        raise InputError(
+            "The server planned another release than its terms describe. Give the mod and "
+            "the strategy the same model=, or neither."
+        )
     return request
 
 

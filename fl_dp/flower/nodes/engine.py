@@ -216,6 +216,7 @@ class DeployedEngine:
         clients = {roster.nodes[client]: client for client in present}
         # The strategy leaves out whoever it knows to be spent, from before a resume too.
         roster.spent |= cohort - clients.keys()
+        spent = set(roster.spent)
         nodes = roster.online(clients.keys() - roster.unwilling, self.quorum)
         # Too few would spend their budgets on a round that must be aborted.
         if len(nodes) >= self.quorum:
@@ -225,6 +226,8 @@ class DeployedEngine:
             else:
                 yield from _plain_round(roster, current, asked)
         if current.request.query is not None:
+            # One that cannot pay for a query may still pay for rounds.
+            roster.spent = spent
             return
         self._learnt |= current.weight > 0 and len(current.replied) >= self.quorum
         self._rounds += 1
