@@ -1,10 +1,16 @@
-"""Privacy loss: how it adds up, and what ε and what risk it amounts to.
+"""The arithmetic of privacy loss: composing it, converting it to ε, and calibrating noise to an ε.
 
-Every figure errs on the side of more loss.
+Nothing here knows of clients or rounds. Every figure errs on the side of more loss.
+
+- Gaussian releases without sampling compose exactly: μ² adds up (Dong, Roth and Su 2022).
+- Poisson-sampled Gaussian steps compose as privacy loss distributions, or PLDs (Doroshenko et al.
+  2022). Where floating point is too coarse for those, Rényi accounting stands in (Mironov 2017).
+- Pure ε adds up, and is added to the rest.
 """
 
 import logging
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +22,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq
 from scipy.special import erfcx, log_ndtr, ndtr, ndtri
 
+from fl_dp.base.errors import InputError
+from fl_dp.privacy.guarantee import Guarantees
+from fl_dp.privacy.randomness import Stream
+
 # Outside these limits the PLD's floating point fails, and a looser bound stands in.
 _PLD_LEAST_DELTA = 1e-11
 _PLD_LEAST_NOISE = 0.02
@@ -23,6 +33,12 @@ _PLD_LEAST_NOISE = 0.02
 _PLD_MOST_POINTS = 2**19
 # The FFT's rounding moves δ in proportion to the steps: by up to 0.3 ulp each, against long double.
 _DELTA_ERROR_PER_STEP = 2 * 2.0**-52
+# The range in which `least_noise` searches.
+_LEAST_NOISE, _MOST_NOISE = 1e-6, 1e9
+# Five digits give up at most 0.02% of ε, and can be typed back in.
+_DIGITS = 5
+# With a shape of 0, a quarter of all searches would stop after one trial.
+SHAPE = 2
 
 
 class SampledSteps(NamedTuple):
@@ -35,10 +51,15 @@ class SampledSteps(NamedTuple):
 
 @dataclass(frozen=True)
 class PrivacyLoss:
-    """What some releases reveal about one unit. Losses compose with `+`; the default is none.
+    """What some releases reveal about one unit. Losses compose with `+`, and the default is none.
 
-    `mu_squared` is μ² of μ-Gaussian DP (Dong, Roth and Su 2022), and `pure_epsilon` is ε of
-    ε-DP. With both, it is their composition. `sampled` is for fl-dp's own accounting.
+    Args:
+        mu_squared: μ² of μ-Gaussian DP (Dong, Roth and Su 2022).
+        pure_epsilon: ε of ε-DP. Given with `mu_squared`, the loss is the composition of the two.
+        sampled: Poisson-sampled Gaussian steps. Only fl-dp's own accounting may give these.
+
+    Raises:
+        ValueError: A part is negative or NaN.
     """
 
     mu_squared: float = 0.0
@@ -53,6 +74,10 @@ class PrivacyLoss:
 
     @classmethod
     def gaussian(cls, noise: float, rate: float = 1.0, steps: int = 1) -> "PrivacyLoss":
+        """Return the loss of `steps` Gaussian releases, each on a Poisson sample at `rate`.
+
+        `noise` is the standard deviation, in units of the L2 sensitivity.
+        """
         if steps == 0:
             return cls()
         if rate >= 1:
@@ -70,24 +95,32 @@ class PrivacyLoss:
         )
 
     def times(self, count: int) -> "PrivacyLoss":
-        """The loss of `count` such releases, at least one."""
+        """Return the loss of `count` such releases. `count` must be at least 1."""
         sampled = tuple(part._replace(steps=part.steps * count) for part in self.sampled)
         return PrivacyLoss(self.mu_squared * count, self.pure_epsilon * count, sampled)
 
     def epsilon(self, delta: float) -> float:
-        """The ε at `delta`, perhaps infinite. A pure part holds at any δ, 0 included."""
+        """Convert the loss to an ε.
+
+        Args:
+            delta: The δ of (ε, δ)-DP. A pure part holds at any δ, 0 included.
+
+        Returns:
+            An upper bound on ε, which may be infinite.
+        """
         return _epsilon(self, delta)
 
     def rdp_epsilon(self, delta: float, order: float | None = None) -> float:
-        """The looser figure of Rényi accounting (Mironov 2017), at `order` or the best one."""
+        """Return the looser ε of Rényi accounting (Mironov 2017), at `order` or the best one."""
         accountant = _rdp_accountant(self._event(), None if order is None else [order])
         return self.pure_epsilon + float(accountant.get_epsilon(delta))
 
     def best_rdp_order(self, delta: float) -> float:
+        """Return the Rényi order that gives the least ε at `delta`."""
         return float(_rdp_accountant(self._event(), None).get_epsilon_and_optimal_order(delta)[1])
 
     def best_of_epsilon(self, delta: float, mean: float, shape: float) -> float:
-        """Of the best among a negative binomial number of such runs (Papernot and Steinke 2022)."""
+        """Return the ε of publishing the best of a negative binomial number of such runs."""
         from dp_accounting.dp_event import RepeatAndSelectDpEvent
 
         # ε-DP has at most the Rényi divergences of a Gaussian with μ = ε (Bun and Steinke 2016).
@@ -96,7 +129,7 @@ class PrivacyLoss:
         return float(_rdp_accountant(search, None).get_epsilon(delta))
 
     def true_positive_rate(self, false_positive_rate: ArrayLike) -> NDArray[np.float64]:
-        """The most that any attacker's test can achieve: the ROC curve that the loss allows."""
+        """Return the best true-positive rate of any attacker, at each false-positive rate."""
         alpha = np.asarray(false_positive_rate, dtype=float)
         if not self.pure_epsilon and not self._has_pld():
             return np.asarray(ndtr(ndtri(alpha) + math.sqrt(self.unsampled_mu_squared())))
@@ -105,13 +138,13 @@ class PrivacyLoss:
         # Each (ε, δ) that holds bounds the curve by two lines, and together they trace it.
         epsilons = np.concatenate([[0], np.geomspace(1e-3, 50, 600)])
         deltas = self._deltas(epsilons)
-        slopes = np.exp(np.minimum(epsilons + self.pure_epsilon, 700))
+        factors = np.exp(np.minimum(epsilons + self.pure_epsilon, 700))
         alpha = alpha[..., None]
-        lines = np.minimum(deltas + slopes * alpha, 1 - (1 - deltas - alpha) / slopes)
+        lines = np.minimum(deltas + factors * alpha, 1 - (1 - deltas - alpha) / factors)
         return np.asarray(np.minimum(lines.min(axis=-1), 1))
 
     def advantage(self) -> float:
-        """The most by which any attacker's true-positive rate can exceed its false-positive one."""
+        """Return the most by which an attacker's true-positive rate can exceed its false one."""
         distance = float(self._deltas(np.zeros(1))[0])
         return min(1.0, distance + (1 - distance) * math.tanh(self.pure_epsilon / 2))
 
@@ -150,64 +183,12 @@ class PrivacyLoss:
         return np.array([_gaussian_delta(mu, epsilon) for epsilon in epsilons])
 
 
-@dataclass(frozen=True)
-class SampledClients:
-    """Clients that add the same `noise` to Poisson samples, each at its own (rate, steps).
-
-    No one of them need be the worst by every measure.
-    """
-
-    noise: float
-    # With rates falling and steps rising. Any other client loses less than one of these.
-    samplings: tuple[tuple[float, int], ...]
-
-    def worst(self, measure: Callable[[PrivacyLoss], float]) -> PrivacyLoss:
-        """The loss of the client for whom `measure` is greatest."""
-        worst, most, spans = PrivacyLoss(), -math.inf, [self.samplings] if self.samplings else []
-        while spans:
-            span = spans.pop()
-            # The first rate with the last steps bounds a whole span, so most need no closer look.
-            bound = PrivacyLoss.gaussian(self.noise, span[0][0], span[-1][1])
-            if worst != PrivacyLoss() and measure(bound) <= most:
-                continue
-            if len(span) == 1:
-                worst, most = bound, measure(bound)
-            else:
-                spans += [span[len(span) // 2 :], span[: len(span) // 2]]
-        return worst
-
-
-@dataclass(frozen=True)
-class UnlikeClients:
-    """Clients with a noise each, so that no one's loss bounds another's."""
-
-    losses: tuple[PrivacyLoss, ...]
-
-    def worst(self, measure: Callable[[PrivacyLoss], float]) -> PrivacyLoss:
-        return max(self.losses, key=measure, default=PrivacyLoss())
-
-
-@dataclass(frozen=True)
-class ComposedClients:
-    """`clients`, each of whom has lost `extra` as well."""
-
-    clients: "SampledClients | UnlikeClients | ComposedClients"
-    extra: PrivacyLoss
-
-    def worst(self, measure: Callable[[PrivacyLoss], float]) -> PrivacyLoss:
-        return self.clients.worst(lambda loss: measure(loss + self.extra)) + self.extra
-
-
-def _rdp_accountant(event: Any, orders: list[float] | None) -> Any:
-    from dp_accounting import rdp
-
-    # It warns of each order that it leaves out, which only loosens the bound.
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    return rdp.RdpAccountant(orders).compose(event)
+# From a loss to ε
 
 
 @lru_cache(maxsize=4096)
 def _epsilon(loss: PrivacyLoss, delta: float) -> float:
+    """Use the closed form if nothing is sampled, else the PLD if it is sound, else Rényi."""
     ceiling = _gaussian_epsilon(math.sqrt(loss.unsampled_mu_squared()), delta)
     if not loss.sampled or not 0 < ceiling < math.inf:
         return loss.pure_epsilon + ceiling
@@ -237,6 +218,7 @@ def _gaussian_delta(mu: float, epsilon: float) -> float:
 
 
 def _gaussian_epsilon(mu: float, delta: float) -> float:
+    """Return the ε of μ-Gaussian DP at `delta`."""
     if mu == 0:
         return 0.0
     # Dropping δ's second term gives a bound that is tight for a huge μ.
@@ -256,6 +238,14 @@ def _least_epsilon(delta_at: Callable[[float], float], delta: float, ceiling: fl
 
     root = brentq(excess, 0.0, ceiling, xtol=1e-13, rtol=1e-12, maxiter=500)
     return float(root) * (1 + 2e-12) + 2e-13
+
+
+def _rdp_accountant(event: Any, orders: list[float] | None) -> Any:
+    from dp_accounting import rdp
+
+    # It warns of each order that it leaves out, which only loosens the bound.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    return rdp.RdpAccountant(orders).compose(event)
 
 
 @lru_cache(maxsize=8)
@@ -285,7 +275,7 @@ def _extent(noise: float, rate: float) -> tuple[float, float]:
 
 
 def _points(noise: float, rate: float, steps: int, interval: float) -> float:
-    """About how many the library keeps for these steps, by the Chernoff bound that it uses."""
+    """Estimate the points of these steps' PLD, by the Chernoff bound that the library uses."""
     width, spread = _extent(noise, rate)
     variance = steps * min(spread**2, rate * (noise**-4 / 4 + noise**-2))
     return (width + 17 * math.sqrt(variance) + variance / width) / interval
@@ -293,7 +283,7 @@ def _points(noise: float, rate: float, steps: int, interval: float) -> float:
 
 @lru_cache(maxsize=32)
 def _steps(noise: float, rate: float, steps: int, interval: float) -> Any:
-    """A run asks for one more step each round. At first, adding one beats starting over."""
+    """Compose one step's PLD. A run asks for more each round, so a short one is extended."""
     one = _one_step(noise, rate, interval)
     if steps == 1:
         return one
@@ -309,3 +299,107 @@ def _one_step(noise: float, rate: float, interval: float) -> Any:
     return privacy_loss_distribution.from_gaussian_mechanism(
         noise, sampling_prob=rate, value_discretization_interval=interval
     )
+
+
+# From ε to the noise, or to a number of releases
+
+
+def least_noise(epsilon_at: Callable[[float], float], target: float) -> float:
+    """Find nearly the least noise with `epsilon_at(noise) <= target`. It always meets that."""
+
+    def excess(log_noise: float) -> float:
+        epsilon = epsilon_at(math.exp(log_noise))
+        return math.log(min(max(epsilon, 1e-300), 1e300) / target)
+
+    high, step = 0.0, math.log(4)
+    while excess(high) > 0:
+        high += step
+        if high > math.log(_MOST_NOISE):
+            raise InputError(
+                f"dp.target_epsilon={target:g} cannot be met with any noise up to "
+                f"{_MOST_NOISE:g} times the bound. Raise it or dp.delta, or lower rounds."
+            )
+    low = high - step
+    while excess(low) <= 0:
+        high, low = low, low - step
+        if low < math.log(_LEAST_NOISE):
+            return _rounded_up(math.exp(high))
+    noise = _rounded_up(math.exp(brentq(excess, low, high, xtol=2e-5)))
+    nudge = 5e-5
+    while epsilon_at(noise) > target:
+        noise, nudge = _rounded_up(noise * (1 + nudge)), 2 * nudge
+    return noise
+
+
+def most_within(epsilon_after: Callable[[int], float], cap: float, most: int) -> int:
+    """Find the greatest count up to `most` with `epsilon_after(count) <= cap`. It may be 0."""
+    if not most or epsilon_after(1) > cap:
+        return 0
+    # Each figure may take a second, and ε is nearly a power of the count: interpolate in logs.
+    within, beyond = 1, most + 1
+
+    def excess(log_count: float) -> float:
+        nonlocal within, beyond
+        count = round(math.exp(log_count))
+        epsilon = epsilon_after(count)
+        if epsilon <= cap:
+            within = max(within, count)
+        else:
+            beyond = min(beyond, count)
+        return 0.0 if beyond - within <= 1 else math.log(min(max(epsilon, 1e-300), 1e300) / cap)
+
+    if excess(math.log(most)) > 0:
+        brentq(excess, 0.0, math.log(most), xtol=0.5 / most, disp=False)
+    return within + bisect_right(range(within + 1, beyond), cap, key=epsilon_after)
+
+
+def _rounded_up(noise: float) -> float:
+    exponent = math.floor(math.log10(noise)) - _DIGITS + 1
+    return float(f"{math.ceil(noise / 10.0**exponent)}e{exponent}")
+
+
+# The cost of tuning
+
+
+@dataclass(frozen=True)
+class Search:
+    """A search over settings that publishes only its best trial (Papernot and Steinke 2022).
+
+    The bound holds for independent trials with fresh noise, whose number stays secret. That number
+    is negative binomial with the given `mean`, and at least 1.
+    """
+
+    mean: float
+
+    def trials(self, stream: Stream) -> int:
+        """Draw the number of trials. It must stay secret."""
+        # Only here, since it is slow to load.
+        from scipy.stats import nbinom
+
+        def excess(chance: float) -> float:
+            return SHAPE * (1 - chance) / (chance * (1 - chance**SHAPE)) - self.mean
+
+        counts = nbinom(SHAPE, brentq(excess, 1e-12, 1 - 1e-9, xtol=1e-300))
+        # By the upper tail, which a uniform draw in (0, 1] resolves best.
+        return max(1, int(counts.isf((1 - stream.uniform(1)[0]) * counts.sf(0))))
+
+    def privacy(self, one_run: Guarantees) -> dict[str, dict[str, Any]]:
+        """Return the whole search's guarantees, in the form of a result's `privacy`."""
+        server, public = one_run.as_json()["server"], one_run.public
+        if server["epsilon"] is not None:
+            server |= {"epsilon": None, "reason": "it sees every trial, and not just the best"}
+        stated = public.as_json()
+        if public.loss is not None and stated["epsilon"] is not None:
+
+            def of_search(loss: PrivacyLoss) -> float:
+                return self._epsilon(loss, public.delta)
+
+            epsilon = of_search(public.clients.worst(of_search) if public.clients else public.loss)
+            unbounded = {"epsilon": None, "reason": public.reason}
+            stated |= {"epsilon": epsilon} if math.isfinite(epsilon) else unbounded
+        return {"server": server, "public": stated}
+
+    def _epsilon(self, loss: PrivacyLoss, delta: float) -> float:
+        if not loss.mu_squared and not loss.sampled:
+            return (2 + SHAPE) * loss.pure_epsilon
+        return loss.best_of_epsilon(delta, self.mean, SHAPE)

@@ -1,4 +1,4 @@
-"""The table from the config's names to objects. It is light, so that a refusal comes at once."""
+"""The mechanisms, and the look-up from the config's `dp=` and `dp.trust` to their objects."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,22 +7,27 @@ from typing import Any, Literal, TypeVar
 from fl_dp.base.config.schema import DpConfig
 from fl_dp.base.errors import InputError
 from fl_dp.privacy.guarantee import Unit
-from fl_dp.privacy.trust import Central, Distributed, Local, Trust
+from fl_dp.privacy.trust import TRUSTS, Trust
 
 Entry = TypeVar("Entry")
 
 
 @dataclass(frozen=True)
 class Mechanism:
-    """One choice of `dp=`: what is clipped, in which norm, and the noise that it implies."""
+    """One choice of `dp=`. With Gaussian noise, its guarantee is that of the trust model.
+
+    Attributes:
+        clips: What is bounded by C.
+        norm: The norm of that bound, L1 or L2.
+        noise: A key of `noise.BUILT_IN`.
+        noise_key: The key of `dp` that gives the noise's scale, in units of C.
+        any_trust: Whether it is accounted for under distributed and central trust too.
+    """
 
     clips: Literal["update", "weights", "gradients", "nothing"]
     norm: Literal[1, 2]
-    # A key of `noise.BUILT_IN`.
     noise: str
-    # The key of `dp` that gives the noise, in units of the bound.
     noise_key: Literal["noise_multiplier", "laplace_scale"]
-    # Whether it is accounted for under distributed and central trust too.
     any_trust: bool = False
 
     @property
@@ -50,16 +55,19 @@ class Mechanism:
 
 
 MECHANISMS = {
-    # McMahan, Ramage, Talwar and Zhang 2018.
+    # Clips the change that training made, and noises that (McMahan, Ramage, Talwar and Zhang 2018).
     "update_gaussian": Mechanism("update", 2, "gaussian", "noise_multiplier", any_trust=True),
+    # The same in L1, with Laplace noise of scale b·C: k releases have the pure ε = 2k/b.
     "update_laplace": Mechanism("update", 1, "laplace", "laplace_scale"),
+    # Clips and noises the trained weights themselves. The ε is that of `update_gaussian`.
     "post_training_gaussian": Mechanism("weights", 2, "gaussian", "noise_multiplier"),
+    # The same with Laplace noise. For d values the L1 sensitivity is √d times C, so ε = 2k√d/b.
     "post_training_laplace": Mechanism("weights", 2, "laplace", "laplace_scale"),
-    # Abadi et al. 2016.
+    # Clips each example's gradient and noises each step, to protect an example (Abadi et al. 2016).
     "dp_sgd": Mechanism("gradients", 2, "gaussian", "noise_multiplier"),
+    # A baseline, which guarantees nothing.
     "none": Mechanism("nothing", 2, "gaussian", "noise_multiplier", any_trust=True),
 }
-TRUSTS: dict[str, Trust] = {"local": Local(), "distributed": Distributed(), "central": Central()}
 
 
 def mechanism_of(dp: DpConfig) -> Mechanism:
@@ -67,7 +75,7 @@ def mechanism_of(dp: DpConfig) -> Mechanism:
 
 
 def query_mechanism(dp: DpConfig) -> Any:
-    """The name of the Gaussian mechanism that protects the same unit as `dp`, or of none."""
+    """Name the Gaussian mechanism that protects the same unit as `dp` does, or `none`."""
     mechanism = mechanism_of(dp)
     return dp.mechanism if mechanism.clips_examples or not mechanism.private else "update_gaussian"
 

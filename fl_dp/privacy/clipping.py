@@ -1,10 +1,14 @@
-"""Bounding one contribution, and the sensitivity that follows from the bound."""
+"""Clipping: bounding one contribution, and the sensitivity that follows from the bound.
+
+Norms are bounded from above and factors are rounded down, so that rounding cannot pass the bound.
+"""
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +20,7 @@ _TINY, _LEAST = sys.float_info.min, math.ulp(0.0)
 
 @dataclass(frozen=True)
 class Clipped:
-    """How some contributions are scaled, a contribution a row. All of it is private."""
+    """The factors that clip some contributions, with a row for each. All of it is private."""
 
     # A column for each tensor. A contribution that is not finite has zeros.
     factors: Tensor
@@ -35,7 +39,10 @@ class Clipped:
 class Clipper:
     """Scales tensors of the given `sizes` down to `bound` in the L1 or L2 norm.
 
-    Whatever goes in, NaN and infinity included, what comes out is finite and within the bound.
+    The scope `global` bounds all tensors together, and `per_layer` each on its own. Whatever goes
+    in, what comes out is within the bound: a contribution with NaN or infinity becomes zero.
+
+    The plan's digest hashes this class's repr, so its name and fields must not change.
     """
 
     bound: float
@@ -58,7 +65,7 @@ class Clipper:
         return self.sizes if self.scope == "per_layer" else (sum(self.sizes),)
 
     def scaling(self, tensor_norms: Tensor) -> Clipped:
-        """From float64 upper bounds on the norms, with a column for each tensor."""
+        """Find the factors from float64 upper bounds on the norms, with a column a tensor."""
         single = tensor_norms.shape[1] == 1
         totals = tensor_norms if single else _norms(tensor_norms, self.order, (1,))[:, None]
         bounded = tensor_norms if self.scope == "per_layer" else totals.expand_as(tensor_norms)
@@ -69,7 +76,7 @@ class Clipper:
         return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
 
     def clip(self, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
-        """One flat contribution, clipped in float64. A `spare` one may be written over."""
+        """Clip one flat contribution, in float64. A `spare` one may be written over."""
         vector = vector.to(torch.float64, copy=not spare)
         parts = vector.split(self.sizes) if self.scope == "per_layer" else (vector,)
         clipped = self.scaling(vector.new_tensor([[self._norm_bound(part) for part in parts]]))
@@ -89,7 +96,7 @@ class Clipper:
 
 
 def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
-    """In float64, a bound on the norm of each of `stacked` that rounding cannot undercut."""
+    """Bound the norm of each of `stacked` from above, in float64, allowing for rounding."""
     if stacked.dim() == 1:
         stacked = stacked[:, None]
     # Short sums in the tensor's own precision are fast, and their error is small and known.
@@ -99,6 +106,13 @@ def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
         norms = _norms(norms, order, (1,))
     terms = math.prod(stacked.shape[dim] for dim in inner)
     return norms * _allowance(terms, order, stacked.dtype)
+
+
+def rounded_inwards(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert to a narrower type, rounding towards 0. A subnormal could otherwise nearly double."""
+    narrow = values.to(dtype)
+    inner = narrow.nextafter(torch.zeros_like(narrow))
+    return torch.where(narrow.to(values.dtype).abs() > values.abs(), inner, narrow)
 
 
 def _allowance(terms: int, order: int, dtype: torch.dtype) -> float:
@@ -116,8 +130,51 @@ def _norms(values: Tensor, order: int, dims: tuple[int, ...]) -> Tensor:
     return norms
 
 
-def rounded_inwards(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """In a narrower type, with no value further from 0. A subnormal one could nearly double."""
-    narrow = values.to(dtype)
-    inner = narrow.nextafter(torch.zeros_like(narrow))
-    return torch.where(narrow.to(values.dtype).abs() > values.abs(), inner, narrow)
+@dataclass
+class Diagnostics:
+    """What a simulation notes about one round's clipping and noise. It is outside the guarantee.
+
+    The norms are those of updates or, under `dp_sgd`, of examples' gradients.
+    """
+
+    norms: list[float] = field(default_factory=list)
+    clipped: int = 0
+    non_finite: int = 0
+    # The sum of all that was clipped, before noise.
+    signal: Tensor | None = None
+    # Under `dp_sgd`, how many draws of noise went with it.
+    steps: int = 0
+    # Why an example's gradient was counted as zero.
+    example_error: str = ""
+
+    def observe(self, clipped: Clipped) -> None:
+        finite = [norm for norm in clipped.norms.tolist() if math.isfinite(norm)]
+        self.norms += finite
+        self.non_finite += len(clipped.norms) - len(finite)
+        self.clipped += len(finite) - int(clipped.within_bound.sum())
+
+    def add_signal(self, signal: Tensor) -> None:
+        if self.signal is None:
+            self.signal = signal.clone()
+        else:
+            self.signal += signal.to(self.signal.device)
+
+    def merge(self, other: "Diagnostics") -> None:
+        self.norms += other.norms
+        self.clipped += other.clipped
+        self.non_finite += other.non_finite
+        self.steps += other.steps
+        self.example_error = self.example_error or other.example_error
+        if other.signal is not None:
+            self.add_signal(other.signal)
+
+    def columns(self, noise_std: float) -> dict[str, float | None]:
+        """Summarise the round. `noise_std` is that of each value in the noised `signal`."""
+        ratio = None
+        if self.signal is not None and noise_std > 0:
+            ratio = float(self.signal.double().norm()) / (noise_std * math.sqrt(len(self.signal)))
+        return {
+            "clipped_fraction": self.clipped / len(self.norms) if self.norms else None,
+            "median_update_norm": float(np.median(self.norms)) if self.norms else None,
+            "signal_to_noise": ratio,
+        }

@@ -1,7 +1,10 @@
-"""Which settings may go together. Most need only the config, so their refusal comes at once."""
+"""The combinations of settings that no account covers, each with the message that refuses it.
+
+`make_plan` checks them all. Most need only the config, so a command checks those before it loads.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -10,53 +13,18 @@ from fl_dp.base.errors import InputError
 from fl_dp.privacy.choices import mechanism_of, trust_of
 
 if TYPE_CHECKING:
-    from fl_dp.privacy.own_noise import OwnNoise
+    from fl_dp.privacy.noise import OwnNoise
 
 # Within these limits float32 neither loses the bound nor overflows on the noise.
 LEAST_BOUND = 1e-9
 GREATEST_SCALE = 1e30
 # Its sensitivity is a sum over all of them.
 _MOST_BUFFERED_ROUNDS = 1_000_000
-
-
-def noise_key(dp: DpConfig) -> str:
-    return mechanism_of(dp).noise_key
-
-
-def stated_noise(dp: DpConfig) -> float:
-    """z or b as configured, in units of the bound."""
-    return (getattr(dp, noise_key(dp)) or 0.0) if mechanism_of(dp).private else 0.0
-
-
-def takes_default_noise(dp: DpConfig) -> bool:
-    """Whether no multiplier and no target is given. Laplace noise has no default."""
-    takes_multiplier = mechanism_of(dp).private and noise_key(dp) == "noise_multiplier"
-    return takes_multiplier and dp.noise_multiplier is None and not dp.has_target
-
-
-def is_calibrated(dp: DpConfig) -> bool:
-    """Whether the noise follows from an ε, and so from the clients and the rounds."""
-    return dp.has_target or takes_default_noise(dp)
-
-
-def samples_by_poisson(config: Config) -> bool:
-    if config.clients.sampling == "auto":
-        return trust_of(config.dp).trusts_server and not config.dp.correlated
-    return config.clients.sampling == "poisson"
-
-
-def has_no_noise(dp: DpConfig) -> bool:
-    # A target replaces any stated noise, but a stated zero says that none is wanted.
-    return not mechanism_of(dp).private or getattr(dp, noise_key(dp)) == 0
-
-
-def _counts_on_poisson(config: Config) -> bool:
-    return samples_by_poisson(config) and mechanism_of(config.dp).private
-
-
-def _server_adds_noise(dp: DpConfig) -> bool:
-    mechanism = mechanism_of(dp)
-    return trust_of(dp).trusts_server and mechanism.private and mechanism.any_trust
+_IF_GAUSSIAN = "If its draws are independent standard normals, set standard_normal = True in it."
+NO_PROJECTION = (
+    "projection.* adds less noise than its ε needs, so it is for fl-dp's own simulations alone. "
+    "Leave it out."
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +32,38 @@ class Refusal:
     applies: Callable[[Config], bool]
     # Formatted with the config as `c`.
     message: str
+
+
+@dataclass(frozen=True)
+class NoiseRefusal:
+    applies: Callable[[Config, "OwnNoise"], bool]
+    # Formatted with the config as `c`, and the name of the noise as `noise`.
+    message: str
+
+
+def check_combination(
+    config: Config, noise: "OwnNoise | None" = None, *, summed: bool = True
+) -> None:
+    """Raise an `InputError` for the first refusal that applies.
+
+    `noise` is the user's own, if any. `summed` is False if the server combines replies by a rule
+    other than their sum. A projection is checked as the deployment that it stands for.
+    """
+    if config.projects:
+        _refuse(config, PROJECTION_REFUSALS.values())
+        config = deployed_config(config)
+    _refuse(config, REFUSALS.values())
+    if not summed:
+        _refuse(config, [UNSUMMED_REFUSAL])
+    for own in OWN_NOISE_REFUSALS.values():
+        if noise is not None and own.applies(config, noise):
+            raise InputError(own.message.format(c=config, noise=noise.name))
+
+
+def _refuse(config: Config, refusals: Iterable[Refusal]) -> None:
+    for refusal in refusals:
+        if refusal.applies(config):
+            raise InputError(refusal.message.format(c=config))
 
 
 REFUSALS = {
@@ -183,9 +183,11 @@ REFUSALS = {
         "so every round would abort. Lower it.",
     ),
 }
-NO_PROJECTION = (
-    "projection.* adds less noise than its ε needs, so it is for fl-dp's own simulations alone. "
-    "Leave it out."
+# For a server that combines replies by a rule other than their sum.
+UNSUMMED_REFUSAL = Refusal(
+    lambda c: mechanism_of(c.dp).private and not trust_of(c.dp).releases_stand_alone,
+    "dp.trust={c.dp.trust} holds only for the sum of the replies, and this algorithm combines "
+    "them by another rule. Use dp.trust=local, or an algorithm that averages.",
 )
 PROJECTION_REFUSALS = {
     "projection_needs_population": Refusal(
@@ -209,36 +211,11 @@ PROJECTION_REFUSALS = {
         "{c.projection.population}. Lower it.",
     ),
     "simulated_cohort_exceeds_projected": Refusal(
-        lambda c: (c.clients.cohort or 0) > (projected_cohort(c) or math.inf),
+        lambda c: (c.clients.cohort or 0) > (_projected_cohort(c) or math.inf),
         "clients.per_round={c.clients.cohort} is more than the projection has in a round. Lower "
         "it, or raise projection.per_round or projection.population.",
     ),
 }
-
-
-def projected_cohort(config: Config) -> int | None:
-    """By default the simulation's share of its clients, once that is known."""
-    projection, clients = config.projection, config.clients
-    if projection.per_round or not (projection.population and clients.count and clients.cohort):
-        return projection.per_round
-    return max(1, projection.population * clients.cohort // clients.count)
-
-
-def deployed_config(config: Config) -> Config:
-    """That of the deployment which `config` projects."""
-    cohort, population = projected_cohort(config), config.projection.population
-    clients = replace(config.clients, count=population, per_round=cohort)
-    return replace(config, clients=clients, projection=ProjectionConfig())
-
-
-@dataclass(frozen=True)
-class NoiseRefusal:
-    applies: Callable[[Config, "OwnNoise"], bool]
-    # Formatted with the config as `c`, and the name of the noise as `noise`.
-    message: str
-
-
-_IF_GAUSSIAN = "If its draws are independent standard normals, set standard_normal = True in it."
 OWN_NOISE_REFUSALS = {
     "own_noise_has_no_bands": NoiseRefusal(
         lambda c, n: c.dp.correlated,
@@ -280,24 +257,61 @@ OWN_NOISE_REFUSALS = {
         f"not hold for {{noise}}. Set it to false. {_IF_GAUSSIAN}",
     ),
 }
-# For a server that combines replies by a rule other than their sum.
-UNSUMMED_REFUSAL = Refusal(
-    lambda c: mechanism_of(c.dp).private and not trust_of(c.dp).releases_stand_alone,
-    "dp.trust={c.dp.trust} holds only for the sum of the replies, and this algorithm combines "
-    "them by another rule. Use dp.trust=local, or an algorithm that averages.",
-)
 
 
-def check_combination(
-    config: Config, noise: "OwnNoise | None" = None, *, summed: bool = True
-) -> None:
-    for refusal in PROJECTION_REFUSALS.values() if config.projects else ():
-        if refusal.applies(config):
-            raise InputError(refusal.message.format(c=config))
-    config = deployed_config(config) if config.projects else config
-    for refusal in (*REFUSALS.values(), *([] if summed else [UNSUMMED_REFUSAL])):
-        if refusal.applies(config):
-            raise InputError(refusal.message.format(c=config))
-    for own in OWN_NOISE_REFUSALS.values():
-        if noise is not None and own.applies(config, noise):
-            raise InputError(own.message.format(c=config, noise=noise.name))
+# What a config implies
+
+
+def noise_key(dp: DpConfig) -> str:
+    return mechanism_of(dp).noise_key
+
+
+def stated_noise(dp: DpConfig) -> float:
+    """Return z, or the Laplace scale, as the config gives it. It is 0 if none is given."""
+    return (getattr(dp, noise_key(dp)) or 0.0) if mechanism_of(dp).private else 0.0
+
+
+def has_no_noise(dp: DpConfig) -> bool:
+    # A target replaces any stated noise, but a stated zero says that none is wanted.
+    return not mechanism_of(dp).private or getattr(dp, noise_key(dp)) == 0
+
+
+def takes_default_noise(dp: DpConfig) -> bool:
+    """Whether no multiplier and no target is given. Laplace noise has no default."""
+    takes_multiplier = mechanism_of(dp).private and noise_key(dp) == "noise_multiplier"
+    return takes_multiplier and dp.noise_multiplier is None and not dp.has_target
+
+
+def is_calibrated(dp: DpConfig) -> bool:
+    """Whether the noise follows from an ε, and so from the clients and the rounds."""
+    return dp.has_target or takes_default_noise(dp)
+
+
+def samples_by_poisson(config: Config) -> bool:
+    if config.clients.sampling == "auto":
+        return trust_of(config.dp).trusts_server and not config.dp.correlated
+    return config.clients.sampling == "poisson"
+
+
+def deployed_config(config: Config) -> Config:
+    """Return the config of the deployment that `config` projects."""
+    cohort, population = _projected_cohort(config), config.projection.population
+    clients = replace(config.clients, count=population, per_round=cohort)
+    return replace(config, clients=clients, projection=ProjectionConfig())
+
+
+def _projected_cohort(config: Config) -> int | None:
+    """Return the deployment's cohort: by default the simulation's share, once that is known."""
+    projection, clients = config.projection, config.clients
+    if projection.per_round or not (projection.population and clients.count and clients.cohort):
+        return projection.per_round
+    return max(1, projection.population * clients.cohort // clients.count)
+
+
+def _counts_on_poisson(config: Config) -> bool:
+    return samples_by_poisson(config) and mechanism_of(config.dp).private
+
+
+def _server_adds_noise(dp: DpConfig) -> bool:
+    mechanism = mechanism_of(dp)
+    return trust_of(dp).trusts_server and mechanism.private and mechanism.any_trust

@@ -1,11 +1,8 @@
 """Clipping and summing many contributions at once: clients' updates, or examples' gradients.
 
-Each example's gradient is a sum of outer products, one for each position of each use. Its norm
-follows from their Gram matrices (Li, Tramèr, Liang and Hashimoto 2022), whose cross terms cover
-tied embeddings. They are taken in float64, so that the bound is tight for long sequences too.
-
-A contribution is stacked along the first dimension, and never touches another before the sum.
-How it is measured follows from its own values and shape, and not from the rest of the stack.
+One tensor's contributions are stacked along the first dimension, in one of three forms. Each form
+bounds their `norms` from above, and gives their `weighted_sum`. A contribution never touches
+another before that sum, and how it is measured follows from its own values and shape alone.
 """
 
 import math
@@ -19,10 +16,126 @@ from torch import Tensor
 
 from fl_dp.privacy.clipping import Clipped, Clipper, norm_bounds, rounded_inwards
 
-_FLOAT64 = torch.finfo(torch.float64)
+# How much of a squared norm may be allowance for rounding before the product is formed instead.
+_MOST_SLACK = 0.02
+# Beside a larger factor, the other one could be subnormal when scaled, and so be rounded up.
+_GREATEST_FACTOR = 1e12
 # An example whose products cancel further, or whose factors are larger, is summed in float64.
 _MOST_CANCELLING, _GREATEST_SEQUENCE_FACTOR = 64, 1e12
 _COLUMNS_AT_ONCE = 4096
+_FLOAT64 = torch.finfo(torch.float64)
+
+
+def clip_and_sum(
+    clipper: Clipper,
+    tensors: Sequence["Contributions"],
+    weights: Tensor | None = None,
+    onto: Tensor | None = None,
+) -> tuple[Tensor, Clipped]:
+    """Clip the contributions, given tensor by tensor, and return their flat float64 sum.
+
+    It is added `onto` an earlier sum in place, which spares a large model two copies.
+    """
+    clipped = clipper.scaling(torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
+    factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
+    columns = zip(tensors, factors.T, strict=True)
+    sums = (t.weighted_sum(column, clipper.order).reshape(-1) for t, column in columns)
+    if onto is None:
+        return torch.cat(list(sums)).double(), clipped
+    for earlier, total in zip(onto.split(clipper.sizes), sums, strict=True):
+        earlier += total
+    return onto, clipped
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Contributions that are held whole."""
+
+    values: Tensor
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def norms(self, order: int) -> Tensor:
+        return norm_bounds(self.values, order)
+
+    def weighted_sum(self, factors: Tensor, order: int) -> Tensor:
+        weights, (values,) = _weighted_rows(factors, self.values)
+        if values.dim() > 2 and not values.is_contiguous():
+            # Sum in memory order, which spares a copy of a channels-last stack.
+            axes = sorted(range(1, values.dim()), key=values.stride, reverse=True)
+            total = torch.tensordot(weights, values.permute(0, *axes), dims=1)
+            return total.permute(*map(axes.index, sorted(axes)))
+        return torch.tensordot(weights, values, dims=1)
+
+
+@dataclass(frozen=True)
+class Ghost:
+    """Contributions that are each a matrix leftᵀ·right, held as the two factors. Made by `product`.
+
+    This is ghost clipping (Goodfellow 2015; Li, Tramèr, Liang and Hashimoto 2022). Only the
+    `unsafe` ones are multiplied out, since their factors do not bound them tightly.
+    """
+
+    left: Tensor
+    right: Tensor
+    l2_bounds: Tensor
+    unsafe: Tensor
+    # For the one large product, which is the sum.
+    multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+
+    def dense(self) -> Tensor:
+        return self.left.mT @ self.right
+
+    def norms(self, order: int) -> Tensor:
+        if order != 2:
+            return self._whole.norms(order)
+        if not self.unsafe.any():
+            return self.l2_bounds
+        return self.l2_bounds.index_put((self.unsafe,), self._unsafe_ones.norms(2))
+
+    def weighted_sum(self, factors: Tensor, order: int) -> Tensor:
+        """Sums what `norms(order)` measured: where rows cancel, two ways of rounding differ."""
+        if order != 2:
+            return self._whole.weighted_sum(factors, order)
+        weights, (left, right) = _weighted_rows(factors * ~self.unsafe, self.left, self.right)
+        total = self.multiply((left * weights[:, None, None]).flatten(0, 1).T, right.flatten(0, 1))
+        if self.unsafe.any():
+            total += self._unsafe_ones.weighted_sum(factors[self.unsafe], order)
+        return total
+
+    @cached_property
+    def _whole(self) -> Dense:
+        return Dense(self.dense())
+
+    @cached_property
+    def _unsafe_ones(self) -> Dense:
+        return Dense(self.left[self.unsafe].mT @ self.right[self.unsafe])
+
+
+def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Ghost:
+    """Stack the products leftᵀ·right, with bounds on their norms from the factors' Gram matrices.
+
+    `right_gram` is right·rightᵀ, if the caller has it.
+    """
+    if left.shape[1] == 1:
+        lefts, rights = _factor_norms(left), _factor_norms(right)
+        return Ghost(left, right, lefts * rights, ~(lefts + rights <= _GREATEST_FACTOR))
+    if right_gram is None:
+        right_gram = right @ right.mT
+    grams = left @ left.mT, right_gram
+    terms = grams[0] * grams[1]
+    squares = terms.sum(dim=2).double().sum(dim=1)
+    # Rows can cancel, so the error scales with the sum of their norms and not with the result.
+    mass = terms.diagonal(dim1=1, dim2=2).double().sqrt().sum(dim=1)
+    length = left.shape[2] + right.shape[2] + 3 * left.shape[1] + 8
+    slack = mass.square() * (length * torch.finfo(left.dtype).eps / 2)
+    # Tiny rows on one side can underflow to nothing, and hide large ones on the other.
+    row_norms = sum(gram.diagonal(dim1=1, dim2=2).double().sqrt().sum(dim=1) for gram in grams)
+    hidden = (row_norms + left.shape[1]) * math.sqrt(length * torch.finfo(left.dtype).tiny)
+    # Written so that an overflow, which gives NaN or infinity here, is unsafe too.
+    safe = (slack <= _MOST_SLACK * squares) & squares.isfinite() & (row_norms <= _GREATEST_FACTOR)
+    return Ghost(left, right, (squares + slack).sqrt() + hidden, ~safe)
 
 
 class Use(NamedTuple):
@@ -33,6 +146,12 @@ class Use(NamedTuple):
 
 
 class SequenceGhost:
+    """Gradients that are sums of outer products, one for each position of each use of a weight.
+
+    Their norms follow from Gram matrices (Li, Tramèr, Liang and Hashimoto 2022), whose cross terms
+    cover tied embeddings. Those are taken in float64, so the bound is tight for long sequences too.
+    """
+
     def __init__(self, uses: Sequence[Use], rows: int) -> None:
         self._uses, self._rows = uses, rows
 
@@ -90,6 +209,9 @@ class SequenceGhost:
         return total
 
 
+Contributions = Dense | Ghost | SequenceGhost
+
+
 def _gram(one: Tensor, other: Tensor) -> Tensor:
     """For each example, the products of the positions of `one` with those of `other`."""
     if not other.is_floating_point():
@@ -104,125 +226,6 @@ def _gram(one: Tensor, other: Tensor) -> Tensor:
         ones = one[:, :, columns].double()
         total.baddbmm_(ones, (ones if other is one else other[:, :, columns].double()).mT)
     return total
-
-
-# How much of a squared norm may be allowance for rounding before the product is formed instead.
-_MOST_SLACK = 0.02
-# Beside a larger factor, the other one could be subnormal when scaled, and so be rounded up.
-_GREATEST_FACTOR = 1e12
-
-
-@dataclass(frozen=True)
-class Dense:
-    values: Tensor
-
-    def dense(self) -> Tensor:
-        return self.values
-
-    def norms(self, order: int) -> Tensor:
-        return norm_bounds(self.values, order)
-
-    def weighted_sum(self, factors: Tensor, order: int) -> Tensor:
-        weights, (values,) = _weighted_rows(factors, self.values)
-        if values.dim() > 2 and not values.is_contiguous():
-            # Sum in memory order, which spares a copy of a channels-last stack.
-            axes = sorted(range(1, values.dim()), key=values.stride, reverse=True)
-            total = torch.tensordot(weights, values.permute(0, *axes), dims=1)
-            return total.permute(*map(axes.index, sorted(axes)))
-        return torch.tensordot(weights, values, dims=1)
-
-
-@dataclass(frozen=True)
-class Ghost:
-    """Each contribution is the matrix leftᵀ·right. Made by `product`.
-
-    This is ghost clipping (Goodfellow 2015; Li, Tramèr, Liang and Hashimoto 2022).
-    Only those that are `unsafe` are formed, since their factors do not bound them tightly.
-    """
-
-    left: Tensor
-    right: Tensor
-    l2_bounds: Tensor
-    unsafe: Tensor
-    # For the one large product, which is the sum.
-    multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul
-
-    def dense(self) -> Tensor:
-        return self.left.mT @ self.right
-
-    def norms(self, order: int) -> Tensor:
-        if order != 2:
-            return self._whole.norms(order)
-        if not self.unsafe.any():
-            return self.l2_bounds
-        return self.l2_bounds.index_put((self.unsafe,), self._unsafe_ones.norms(2))
-
-    def weighted_sum(self, factors: Tensor, order: int) -> Tensor:
-        """Sums what `norms(order)` measured: where rows cancel, two ways of rounding differ."""
-        if order != 2:
-            return self._whole.weighted_sum(factors, order)
-        weights, (left, right) = _weighted_rows(factors * ~self.unsafe, self.left, self.right)
-        total = self.multiply((left * weights[:, None, None]).flatten(0, 1).T, right.flatten(0, 1))
-        if self.unsafe.any():
-            total += self._unsafe_ones.weighted_sum(factors[self.unsafe], order)
-        return total
-
-    @cached_property
-    def _whole(self) -> Dense:
-        return Dense(self.dense())
-
-    @cached_property
-    def _unsafe_ones(self) -> Dense:
-        return Dense(self.left[self.unsafe].mT @ self.right[self.unsafe])
-
-
-Contributions = Dense | Ghost | SequenceGhost
-
-
-def product(left: Tensor, right: Tensor, right_gram: Tensor | None = None) -> Ghost:
-    """The stack of leftᵀ·right, with norms from the factors' Gram matrices (ghost clipping).
-
-    `right_gram` is right·rightᵀ, if the caller has it.
-    """
-    if left.shape[1] == 1:
-        lefts, rights = _factor_norms(left), _factor_norms(right)
-        return Ghost(left, right, lefts * rights, ~(lefts + rights <= _GREATEST_FACTOR))
-    if right_gram is None:
-        right_gram = right @ right.mT
-    grams = left @ left.mT, right_gram
-    terms = grams[0] * grams[1]
-    squares = terms.sum(dim=2).double().sum(dim=1)
-    # Rows can cancel, so the error scales with the sum of their norms and not with the result.
-    mass = terms.diagonal(dim1=1, dim2=2).double().sqrt().sum(dim=1)
-    length = left.shape[2] + right.shape[2] + 3 * left.shape[1] + 8
-    slack = mass.square() * (length * torch.finfo(left.dtype).eps / 2)
-    # Tiny rows on one side can underflow to nothing, and hide large ones on the other.
-    row_norms = sum(gram.diagonal(dim1=1, dim2=2).double().sqrt().sum(dim=1) for gram in grams)
-    hidden = (row_norms + left.shape[1]) * math.sqrt(length * torch.finfo(left.dtype).tiny)
-    # Written so that an overflow, which gives NaN or infinity here, is unsafe too.
-    safe = (slack <= _MOST_SLACK * squares) & squares.isfinite() & (row_norms <= _GREATEST_FACTOR)
-    return Ghost(left, right, (squares + slack).sqrt() + hidden, ~safe)
-
-
-def clip_and_sum(
-    clipper: Clipper,
-    tensors: Sequence[Contributions],
-    weights: Tensor | None = None,
-    onto: Tensor | None = None,
-) -> tuple[Tensor, Clipped]:
-    """The flat float64 sum of the clipped contributions, given tensor by tensor.
-
-    It is added `onto` an earlier sum in place, which spares a large model two copies.
-    """
-    clipped = clipper.scaling(torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
-    factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
-    columns = zip(tensors, factors.T, strict=True)
-    sums = (t.weighted_sum(column, clipper.order).reshape(-1) for t, column in columns)
-    if onto is None:
-        return torch.cat(list(sums)).double(), clipped
-    for earlier, total in zip(onto.split(clipper.sizes), sums, strict=True):
-        earlier += total
-    return onto, clipped
 
 
 def _factor_norms(factor: Tensor) -> Tensor:

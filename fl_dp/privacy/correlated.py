@@ -1,8 +1,8 @@
-"""Correlated Gaussian noise S⁻¹Z, and the choice of its lower-triangular Toeplitz matrix S.
+"""Gaussian noise that a trusted server correlates across rounds, as in DP-FTRL.
 
-The whole run is then one Gaussian release of S times the rounds' sums.
-
-It follows from the config alone. No guarantee depends on how good the fit is.
+The noise is S⁻¹Z, for independent normals Z and a lower-triangular Toeplitz strategy matrix S. The
+whole run is then one Gaussian release of S times the rounds' sums, and its sensitivity follows from
+S and from the rounds in which one client can take part. S is chosen from the config alone.
 """
 
 import math
@@ -21,21 +21,25 @@ from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.noise import Gaussian, Participation, Sensitivity
 from fl_dp.privacy.randomness import Floats
 
+_BUFFERS = 4
+# A longer run is fitted by its beginning, and beyond the second as if its rate were constant.
+_MOST_ROUNDS, _MOST_SCHEDULED_ROUNDS = 10_000, 500
+
 
 @dataclass(frozen=True)
 class Banded(Gaussian):
-    """S is banded (Choquette-Choo et al. 2023).
+    """Correlated noise whose S has `bands` diagonals (Choquette-Choo et al. 2023).
 
-    Its columns have norm at most 1 and one client's never overlap, so the loss is that of
-    independent noise. Unless `fitted`, it is the banded square root of the prefix sums (Kalinin
-    and Lampert 2024).
+    S has columns of norm at most 1. One client's never overlap while its rounds are at least
+    `bands` apart, so the loss is that of independent noise. Unless `fitted`, S is the banded square
+    root of the prefix sums (Kalinin and Lampert 2024).
     """
 
     bands: int
     fitted: tuple[float, ...] = ()
 
     def correlate(self, fresh: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """By forward substitution. The state is the last `bands` - 1 rows, newest first."""
+        """Solve by forward substitution. The state is the last `bands` - 1 rows, newest first."""
         diagonal, *earlier = self.strategy_column.tolist()
         for weight, past in zip(earlier, state, strict=False):
             fresh.sub_(past, alpha=weight)
@@ -62,9 +66,11 @@ class Banded(Gaussian):
 
 @dataclass(frozen=True)
 class Buffered(Gaussian):
-    """BLT (McMahan, Xu and Zhang 2024): c₀ = 1 and cₜ = Σᵢ ωᵢθᵢ^(t−1), with a buffer for each i.
+    """Buffered linear Toeplitz noise, or BLT (McMahan, Xu and Zhang 2024).
 
-    One client's columns overlap, so its releases cost more than as many independent ones.
+    S has the column c₀ = 1 and cₜ = Σᵢ ωᵢθᵢ^(t−1), and the state is a buffer for each i. One
+    client's columns overlap, so μ is the norm of their sum over the multiplier, which is more than
+    for as many independent releases.
     """
 
     # The decays θ, followed by as many scales ω.
@@ -118,9 +124,10 @@ def buffered_column(
 
 
 def squared_sensitivity(column: Floats, releases: int, gap: int) -> float:
-    """For a column that is non-negative and never rises, over as many rounds as it has.
+    """Return the squared norm of the sum of the worst client's columns of S.
 
-    The worst client takes part as early as it can: in rounds 0, gap, 2·gap and so on.
+    `column` has an entry a round, and must be non-negative and never rise. The worst client then
+    takes part as early as it can: in rounds 0, gap, 2·gap and so on.
     """
     laps = np.concatenate([column, np.zeros(-len(column) % gap)]).reshape(-1, gap).cumsum(axis=0)
     if releases < len(laps):
@@ -139,9 +146,7 @@ def _squared_sensitivity(fitted: tuple[float, ...], participation: Participation
     return squared_sensitivity(column, releases, gap) * (1 + 1e-12)
 
 
-_BUFFERS = 4
-# A longer run is fitted by its beginning, and beyond the second as if its rate were constant.
-_MOST_ROUNDS, _MOST_SCHEDULED_ROUNDS = 10_000, 500
+# Fitting S. No guarantee depends on how good the fit is.
 
 
 @dataclass(frozen=True)
@@ -162,11 +167,11 @@ class Workload:
         steps, count = lfilter(*momentum, inverse), len(inverse)
         if self._overlaps is None:
             sums, models = steps.cumsum(), np.arange(count, 0, -1)
-            error, slopes = models @ sums**2, 2 * (models * sums)[::-1].cumsum()[::-1]
+            error, gradient = models @ sums**2, 2 * (models * sums)[::-1].cumsum()[::-1]
         else:
-            slopes = 2 * self._overlaps @ steps
-            error = steps @ slopes / 2
-        return float(error) / count, lfilter(*momentum, slopes[::-1])[::-1] / count
+            gradient = 2 * self._overlaps @ steps
+            error = steps @ gradient / 2
+        return float(error) / count, lfilter(*momentum, gradient[::-1])[::-1] / count
 
     @cached_property
     def _overlaps(self) -> Floats | None:
@@ -188,7 +193,7 @@ def inverse_of(column: Floats, rounds: int) -> Floats:
 
 @lru_cache(maxsize=8)
 def optimised_bands(workload: Workload, bands: int) -> tuple[float, ...]:
-    """Of any norm: `Banded` scales it to 1."""
+    """Fit the banded column with the least error. `Banded` scales it to a norm of 1."""
     rounds = workload.horizon
     start = square_root_column(min(bands, rounds))
 
@@ -196,12 +201,12 @@ def optimised_bands(workload: Workload, bands: int) -> tuple[float, ...]:
         column = np.concatenate([[1.0], tail])
         with np.errstate(all="ignore"):
             inverse = inverse_of(column, rounds)
-            error, slopes = workload.error(inverse)
+            error, gradient = workload.error(inverse)
         if not error < 1e100:
             # An unstable inverse. The search steps back.
             return 1e3, tail - start[1:]
         # The inverse moves with a coefficient as minus its own square, shifted by that lag.
-        by_lag = -fftconvolve(slopes, lfilter([1.0], column, inverse)[::-1])[rounds:][: len(tail)]
+        by_lag = -fftconvolve(gradient, lfilter([1.0], column, inverse)[::-1])[rounds:][: len(tail)]
         squared_norm = column @ column
         return np.log(error * squared_norm), by_lag / error + 2 * tail / squared_norm
 
@@ -212,7 +217,7 @@ def optimised_bands(workload: Workload, bands: int) -> tuple[float, ...]:
 
 @lru_cache(maxsize=8)
 def fitted_buffers(workload: Workload, releases: int, gap: int) -> tuple[float, ...]:
-    """BLT's decays and then its scales, for so many releases of one client."""
+    """Fit BLT's decays and then its scales, for so many releases of one client."""
     rounds = workload.horizon
 
     def parts(free: Floats) -> tuple[Floats, Floats]:

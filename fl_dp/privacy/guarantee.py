@@ -1,13 +1,13 @@
-"""What is promised against each adversary."""
+"""The form of a promise: an ε and a δ, for one unit and one relation, against each adversary."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
-    from fl_dp.privacy.accounting import ComposedClients, PrivacyLoss, SampledClients, UnlikeClients
+    from fl_dp.privacy.accounting import PrivacyLoss
 
 Unit = Literal["client", "example"]
 Relation = Literal["replace_one", "zero_out"]
@@ -17,18 +17,32 @@ SAMPLED_UNITS: tuple[Unit, ...] = ("example",)
 RISK_FALSE_POSITIVE_RATE = 0.01
 
 
+class Clients(Protocol):
+    """The losses of several clients, of whom no one need be the worst by every measure."""
+
+    def worst(self, measure: Callable[["PrivacyLoss"], float]) -> "PrivacyLoss":
+        """Return the loss of the client for whom `measure` is greatest."""
+
+
 @dataclass(frozen=True)
 class Guarantee:
-    """The loss of the unit with the worst ε against one adversary, or None and the `reason`."""
+    """(ε, δ)-DP against one adversary, for the unit that is worst off.
+
+    Attributes:
+        loss: That unit's loss. It is None where nothing is promised, and `reason` says why.
+        unit: What is protected: all of one client's data, or one example.
+        relation: The neighbouring data set. `replace_one` gives the unit any other data. `zero_out`
+            makes its clipped contribution zero, and leaves its noise and the number of units.
+        clients: All who may be worst off, where that differs from one figure to the next.
+        claimed_by: The name of the user's own noise, if the loss is what that states.
+    """
 
     loss: "PrivacyLoss | None"
     delta: float
     unit: Unit
     relation: Relation
     reason: str = "the noise is too small to bound the loss"
-    # All who may be worst off, where that differs from one figure to the next.
-    clients: "SampledClients | UnlikeClients | ComposedClients | None" = None
-    # The user's own noise, if the loss is what that states.
+    clients: Clients | None = None
     claimed_by: str | None = None
 
     @property
@@ -46,7 +60,7 @@ class Guarantee:
 
     def risk(self) -> dict[str, float] | None:
         """The best possible attacker's true-positive rate at 1% false positives, and advantage."""
-        loss, alarms = self.loss, RISK_FALSE_POSITIVE_RATE
+        loss, rate = self.loss, RISK_FALSE_POSITIVE_RATE
         if loss is None or math.isinf(self.epsilon):
             return None
 
@@ -54,15 +68,15 @@ class Guarantee:
             return measure(self.clients.worst(measure) if self.clients else loss)
 
         return {
-            "true_positive_rate": most(lambda each: float(each.true_positive_rate(alarms))),
-            "false_positive_rate": alarms,
+            "true_positive_rate": most(lambda each: float(each.true_positive_rate(rate))),
+            "false_positive_rate": rate,
             "advantage": most(lambda each: each.advantage()),
         }
 
 
 @dataclass(frozen=True)
 class Guarantees:
-    """Always a pair, because either figure misleads without the other."""
+    """The guarantees against the server, and against the public, which sees only the models."""
 
     server: Guarantee
     public: Guarantee
@@ -75,7 +89,7 @@ class Guarantees:
 
 
 def epsilon_text(epsilon: float | None) -> str:
-    """Three digits, or all those before the point, rounded up: a printed ε is still a bound."""
+    """Format ε to three digits, or as a whole number, rounded up so that it is still a bound."""
     if epsilon is None or math.isinf(epsilon):
         return "none"
     # The accountant's own last digits would otherwise turn 2 into 2.01.

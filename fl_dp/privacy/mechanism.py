@@ -1,7 +1,7 @@
-"""Clip, then noise. Clients, cohorts, steps of DP-SGD and the server all use `NoisySum`.
+"""Applying a plan to values: clip, sum, add noise and round.
 
-Each share is rounded before the sum, so a coarse grid would remove the other clients' noise, on
-which a client's ε rests. A release under local trust is rounded after all the noise it relies on.
+`NoisySum` does all four. The rest of this file calls it for one client's update, for one step of
+DP-SGD, for a whole cohort at once, and on a trusted server.
 """
 
 import math
@@ -15,33 +15,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.base.errors import InputError
-from fl_dp.privacy.clipping import Clipped, Clipper
+from fl_dp.privacy.clipping import Clipped, Clipper, Diagnostics
 from fl_dp.privacy.combinations import GREATEST_SCALE, LEAST_BOUND
 from fl_dp.privacy.contributions import Contributions, Dense, clip_and_sum
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.copying.generators import TWISTER_WORDS, fill_twister
 from fl_dp.privacy.noise import Gaussian, Noise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import SeededStream, Stream
 
-# Where torch's saved CPU generator holds its Mersenne Twister, in 64-bit words.
-_TWISTER_START, _TWISTER_WORDS = 3, 624
 # The grid is this many powers of two below the noise's scale, and no finer than the least.
 _GRID_BITS, _LEAST_GRID_EXPONENT = 20, -500
-
-
-@dataclass(frozen=True)
-class Release:
-    # The only part that may leave the client.
-    weights: Tensor
-    # The clipped contribution before noise, and how it was clipped.
-    signal: Tensor
-    clipped: Clipped
+# The grid's trace on a Gaussian falls as exp(-2π²·steps²): at 4 steps to a std, below 1e-100.
+_STEPS_PER_STD = 4
 
 
 class NoisySum:
-    """Contributions go in, each clipped, and their float64 sum comes out with the plan's noise.
+    """Clips each contribution that is added, and releases their float64 sum with the plan's noise.
 
-    `bound` is the round's, under adaptive clipping. `total` is a sum that is clipped already.
+    Args:
+        plan: Gives the clipper and the distribution of the noise.
+        bound: This round's clipping bound, under adaptive clipping.
+        total: A sum to start from, which is clipped already.
     """
 
     def __init__(
@@ -57,7 +51,7 @@ class NoisySum:
     def empty(
         cls, plan: PrivacyPlan, device: torch.device, bound: float | None = None
     ) -> "NoisySum":
-        """For a sum that may stay empty, and is noised all the same."""
+        """Start from zeros, for a sum that may stay empty and is noised all the same."""
         zeros = torch.zeros(sum(plan.clipper.sizes), dtype=torch.float64, device=device)
         empty = cls(plan, bound, zeros)
         empty._made_here = True
@@ -71,7 +65,7 @@ class NoisySum:
         return self._total
 
     def add(self, vector: Tensor, less: Tensor | None = None) -> Clipped:
-        """One flat contribution: `vector`, or its difference from `less`."""
+        """Clip and add one flat contribution: `vector`, or its difference from `less`."""
         own = vector.to(torch.float64, copy=True)
         contribution, clipped = self._clipper.clip(
             own if less is None else own.sub_(less), spare=True
@@ -80,11 +74,11 @@ class NoisySum:
         return clipped
 
     def add_clipped(self, total: Tensor) -> None:
-        """The `signal` of another sum under the same bound."""
+        """Add the `signal` of another sum under the same bound."""
         self._include(total)
 
     def add_many(self, tensors: Sequence[Contributions], weights: Tensor | None = None) -> Clipped:
-        """Stacked contributions, tensor by tensor. Only `dp=none` may weight them."""
+        """Clip and add stacked contributions, tensor by tensor. Only `dp=none` has `weights`."""
         if self._made_here and len(tensors) == len(self._clipper.sizes):
             return clip_and_sum(self._clipper, tensors, weights, self._total)[1]
         total, clipped = clip_and_sum(self._clipper, tensors, weights)
@@ -94,7 +88,10 @@ class NoisySum:
     def release(
         self, scale: float, streams: Iterable[Stream], state: list[Tensor] | None = None
     ) -> Tensor:
-        """A new tensor, with a draw at `scale` from each stream. `state` is advanced in place."""
+        """Return the sum, plus a draw at `scale` from each stream, rounded to a public grid.
+
+        `state` is that of correlated noise, and is advanced in place.
+        """
         distribution, total = self._distribution, self.signal
         if not scale:
             return total.clone()
@@ -120,13 +117,18 @@ class NoisySum:
 
 
 def noised(distribution: Noise, stream: Stream, scale: float, values: Tensor) -> Tensor:
-    """`values` with noise, in float64. The caller answers for their sensitivity."""
+    """Return `values` plus noise, in float64. The caller must have bounded their sensitivity."""
     if not scale:
         return values.to(torch.float64, copy=True)
     total = draw_noise(distribution, stream, scale, values).add_(values)
     rounded = _on_grid(total.clone(), scale)
     # A value that overflows on the way is so large that it lies on the grid already.
     return torch.where(rounded.isinf(), total, rounded)
+
+
+def draw_noise(distribution: Noise, stream: Stream, scale: float, like: Tensor) -> Tensor:
+    """Draw float64 noise with the shape and device of `like`, whose values it never sees."""
+    return distribution.draw_on(stream, like.numel(), like.device).mul_(scale).view(like.shape)
 
 
 def _on_grid(total: Tensor, scale: float) -> Tensor:
@@ -139,32 +141,28 @@ def _on_grid(total: Tensor, scale: float) -> Tensor:
     return total.mul_(2.0**-exponent).round_().mul_(2.0**exponent)
 
 
-def draw_noise(distribution: Noise, stream: Stream, scale: float, like: Tensor) -> Tensor:
-    """Float64 noise with the shape and device of `like`, whose values the noise never sees."""
-    return distribution.draw_on(stream, like.numel(), like.device).mul_(scale).view(like.shape)
+# One client's update
 
 
-def key_torch(stream: Stream, device: torch.device) -> None:
-    """Make the draws of layers such as dropout as hard to guess as those of a secure `stream`."""
-    if isinstance(stream, SeededStream):
-        return
-    words = torch.from_numpy(stream.uniform(_TWISTER_WORDS) * 2**32).long()
-    # A seed sets only 32 bits of the CPU's generator, few enough to try them all.
-    state = torch.get_rng_state()
-    state.view(torch.int64)[_TWISTER_START : _TWISTER_START + _TWISTER_WORDS] = words
-    torch.set_rng_state(state)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(int(words[0]) << 32 | int(words[1]))
+@dataclass(frozen=True)
+class Release:
+    """One client's noised weights, with what went into them."""
+
+    # The only part that may leave the client.
+    weights: Tensor
+    # The clipped contribution before noise, and how it was clipped.
+    signal: Tensor
+    clipped: Clipped
 
 
 def privatise(
     plan: PrivacyPlan, start: Tensor, trained: Tensor, stream: Stream, bound: float | None = None
 ) -> Release:
-    """Apply the plan's mechanism to flat weights. `bound` is the round's, under adaptive clipping.
+    """Clip and noise one client's flat weights. `bound` is the round's, under adaptive clipping.
 
     The sum is formed in float64, so rounding to the model's precision comes after the noise.
     """
-    contribution, clipped = clipped_contribution(plan, start, trained, bound)
+    contribution, clipped = _clipped_contribution(plan, start, trained, bound)
     if not plan.client_noise and clipped.within_bound:
         return Release(trained, contribution.signal, clipped)
     weights = contribution.release(plan.client_noise, [stream])
@@ -173,10 +171,10 @@ def privatise(
     return Release(weights.to(trained.dtype), contribution.signal, clipped)
 
 
-def clipped_contribution(
+def _clipped_contribution(
     plan: PrivacyPlan, start: Tensor, trained: Tensor, bound: float | None = None
 ) -> tuple[NoisySum, Clipped]:
-    """A sum of this one client, which awaits its noise."""
+    """Start a sum with this one client, whose update or weights are clipped."""
     whole, contribution = plan.mechanism.clips_weights, NoisySum(plan, bound)
     clipped = contribution.add(trained, None if whole else start)
     if whole and not clipped.finite:
@@ -189,10 +187,13 @@ def clipped_contribution(
 def clipped_change(
     plan: PrivacyPlan, start: Tensor, trained: Tensor, bound: float | None = None
 ) -> Tensor:
-    """What `privatise` adds to `start`, but for the noise. It is private."""
+    """Return what `privatise` adds to `start`, but for the noise. It is private."""
     whole, contribution = plan.mechanism.clips_weights, NoisySum(plan, bound)
     contribution.add(trained, None if whole else start)
     return contribution.signal - start if whole else contribution.signal
+
+
+# One step of DP-SGD
 
 
 def noisy_gradient_sum(
@@ -202,13 +203,29 @@ def noisy_gradient_sum(
     device: torch.device,
     diagnostics: Diagnostics,
 ) -> Tensor:
-    """One step of DP-SGD (Abadi et al. 2016), from its examples' gradients in any chunks."""
+    """Clip each example's gradient, sum them and add noise: one step of DP-SGD (Abadi et al. 2016).
+
+    `gradients` may come in any chunks. The examples must be a secret Poisson sample.
+    """
     step = NoisySum.empty(plan, device)
     for chunk in gradients:
         diagnostics.observe(step.add_many(chunk))
     diagnostics.add_signal(step.signal)
     diagnostics.steps += 1
     return step.release(plan.client_noise, [stream])
+
+
+def key_torch(stream: Stream, device: torch.device) -> None:
+    """Make the draws of layers such as dropout as hard to guess as those of a secure `stream`."""
+    if isinstance(stream, SeededStream):
+        return
+    words = (stream.uniform(TWISTER_WORDS) * 2**32).astype(np.uint64)
+    fill_twister(torch.default_generator, words)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(int(words[0]) << 32 | int(words[1]))
+
+
+# A cohort's updates at once, for the fast engine
 
 
 @dataclass(frozen=True)
@@ -221,50 +238,11 @@ class ClippedSum:
     diagnostics: Diagnostics
 
 
-def forms_updates(plan: PrivacyPlan) -> bool:
-    """Whether to allow memory for each whole update, where ghost clipping may not serve."""
-    return plan.clipper.order != 2 or plan.mechanism.clips_weights
-
-
-def clip_stack(
-    plan: PrivacyPlan,
-    start: Sequence[Tensor],
-    updates: Sequence[Contributions],
-    examples: NDArray[np.int64],
-    bound: float | None,
-) -> ClippedSum:
-    """Some clients' updates, tensor by tensor. Only `dp=none` weights them by `examples`."""
-    diagnostics, total = Diagnostics(), NoisySum(plan, bound)
-    if plan.mechanism.clips_weights:
-        updates = _as_weights(start, updates, diagnostics)
-    weights = None if plan.private else torch.tensor(examples).to(start[0].device, torch.float64)
-    clipped = total.add_many(updates, weights)
-    diagnostics.observe(clipped)
-    weight = len(examples) if plan.private else int(examples.sum())
-    return ClippedSum(total.signal, weight, _count(plan, clipped), diagnostics)
-
-
-def clip_one(
-    plan: PrivacyPlan, start: Tensor, trained: Tensor, examples: int, bound: float | None
-) -> ClippedSum:
-    """One client's flat weights, clipped just as it would clip them itself."""
-    contribution, clipped = clipped_contribution(plan, start, trained, bound)
-    diagnostics, weight = Diagnostics(), 1 if plan.private else examples
-    diagnostics.observe(clipped)
-    total = contribution.signal if weight == 1 else contribution.signal * weight
-    return ClippedSum(total, weight, _count(plan, clipped), diagnostics)
-
-
-def _count(plan: PrivacyPlan, clipped: Clipped) -> float:
-    """How many updates adaptive clipping takes to be within the bound."""
-    if not plan.zero_updates_abstain:
-        return int(clipped.within_bound.sum())
-    is_zero = (clipped.norms == 0) | ~clipped.finite
-    return float(torch.where(is_zero, 0.5, clipped.within_bound.double()).sum())
-
-
 class CohortMechanism:
-    """Takes clipped sums one by one. The result is distributed as the sum of the replies."""
+    """Adds up clients' clipped sums, and then adds all of those clients' noise.
+
+    The result has the distribution of the sum of the replies that they would each have sent.
+    """
 
     def __init__(self, plan: PrivacyPlan, bound: float | None, device: torch.device) -> None:
         self._plan = plan
@@ -280,7 +258,7 @@ class CohortMechanism:
         self.diagnostics.merge(part.diagnostics)
 
     def release(self, clients: Sequence[int], round_number: int, start: Tensor) -> Tensor:
-        """The sum of the noised updates of `clients`, who must be those that were added."""
+        """Return the sum of the noised updates of `clients`, who must be those that were added."""
         plan = self._plan
         self.diagnostics.add_signal(self._sum.signal)
         if plan.noise_adds_up:
@@ -295,9 +273,44 @@ class CohortMechanism:
         return total
 
 
+def clip_one(
+    plan: PrivacyPlan, start: Tensor, trained: Tensor, examples: int, bound: float | None
+) -> ClippedSum:
+    """Clip one client's flat weights, just as `privatise` would."""
+    contribution, clipped = _clipped_contribution(plan, start, trained, bound)
+    diagnostics, weight = Diagnostics(), 1 if plan.private else examples
+    diagnostics.observe(clipped)
+    total = contribution.signal if weight == 1 else contribution.signal * weight
+    return ClippedSum(total, weight, _within_bound(plan, clipped), diagnostics)
+
+
+def clip_stack(
+    plan: PrivacyPlan,
+    start: Sequence[Tensor],
+    updates: Sequence[Contributions],
+    examples: NDArray[np.int64],
+    bound: float | None,
+) -> ClippedSum:
+    """Clip some clients' updates, tensor by tensor. Only `dp=none` weights them by `examples`."""
+    diagnostics, total = Diagnostics(), NoisySum(plan, bound)
+    if plan.mechanism.clips_weights:
+        updates = _as_weights(start, updates, diagnostics)
+    weights = None if plan.private else torch.tensor(examples).to(start[0].device, torch.float64)
+    clipped = total.add_many(updates, weights)
+    diagnostics.observe(clipped)
+    weight = len(examples) if plan.private else int(examples.sum())
+    return ClippedSum(total.signal, weight, _within_bound(plan, clipped), diagnostics)
+
+
+def forms_updates(plan: PrivacyPlan) -> bool:
+    """Whether to allow memory for each whole update, where ghost clipping may not serve."""
+    return plan.clipper.order != 2 or plan.mechanism.clips_weights
+
+
 def _as_weights(
     start: Sequence[Tensor], updates: Sequence[Contributions], diagnostics: Diagnostics
 ) -> list[Contributions]:
+    """Turn updates into trained weights. One that is not finite becomes the starting weights."""
     stacks = [update.dense() + first for update, first in zip(updates, start, strict=True)]
     finite = [stack.reshape(len(stack), -1).isfinite().all(dim=1) for stack in stacks]
     broken = ~torch.stack(finite).all(dim=0)
@@ -307,7 +320,23 @@ def _as_weights(
     return [Dense(stack) for stack in stacks]
 
 
+def _within_bound(plan: PrivacyPlan, clipped: Clipped) -> float:
+    """Count the updates that adaptive clipping takes to be within the bound."""
+    if not plan.zero_updates_abstain:
+        return int(clipped.within_bound.sum())
+    is_zero = (clipped.norms == 0) | ~clipped.finite
+    return float(torch.where(is_zero, 0.5, clipped.within_bound.double()).sum())
+
+
+# The trusted server
+
+
 class Curator:
+    """The server of central trust, which noises each round's sum of clipped updates.
+
+    It keeps what passes between rounds: the state of correlated noise, and an adaptive bound.
+    """
+
     def __init__(self, plan: PrivacyPlan) -> None:
         self._plan = plan
         self.clipper: Clipper = plan.clipper
@@ -315,14 +344,14 @@ class Curator:
         self._noise_state: list[Tensor] = []
 
     def noised_mean(self, total: Tensor, round_number: int) -> Tensor:
-        """`total` is the sum of clipped updates. The divisor is fixed, so it reveals no count."""
+        """Noise the sum `total`, and divide by the planned cohort, which reveals no count."""
         return self.noised_sum(total, round_number) / self._plan.sampler.per_round
 
     def noised_sum(self, total: Tensor, round_number: int) -> Tensor:
         plan = self._plan
         scale = plan.server_noise(self.clipper.bound)
         stream = plan.stream("server noise", 0, round_number)
-        # A checkpoint's is on the CPU.
+        # A restored state is on the CPU.
         self._noise_state = [vector.to(total.device) for vector in self._noise_state]
         return NoisySum(plan, total=total).release(scale, [stream], self._noise_state)
 
@@ -350,12 +379,15 @@ class Curator:
         self._noise_state = list(state["history"])
 
 
-# The grid's trace on a Gaussian falls as exp(-2π²·steps²): at 4 steps to a std, below 1e-100.
-_STEPS_PER_STD = 4
+# Shares under distributed trust
 
 
 def check_precision(plan: PrivacyPlan, weights: NDArray[Any]) -> None:
-    """Refuse `weights` whose floats lie too far apart, anywhere that a share can take them."""
+    """Refuse `weights` whose floats lie too far apart, anywhere that a share can take them.
+
+    Each share is rounded before the sum, so coarse floats would remove the other clients' noise,
+    on which a client's ε rests. Under local trust the rounding comes after all the noise.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
         farthest = weights.dtype.type(float(np.abs(weights).max()) + plan.share_range)
         step = float(np.spacing(farthest))

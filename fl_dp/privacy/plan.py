@@ -1,6 +1,6 @@
-"""The privacy plan: the one place that says how much noise is added and what it earns.
+"""The privacy plan: the one place that says how much noise is added, and what it earns.
 
-In the comments, C is the clipping bound, z the noise multiplier and m a number of replies.
+C is the clipping bound, z the noise multiplier and m a number of replies.
 """
 
 import hashlib
@@ -15,60 +15,33 @@ from numpy.typing import NDArray
 
 from fl_dp.base.config.schema import AdaptiveConfig, Adversary, BudgetConfig, DpConfig
 from fl_dp.base.errors import InputError
-from fl_dp.privacy.accounting import ComposedClients, PrivacyLoss, SampledClients, UnlikeClients
+from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.choices import MECHANISMS, Mechanism, query_mechanism
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.guarantee import Guarantee, Guarantees, Relation, Unit
-from fl_dp.privacy.noise import Gaussian, Noise, Participation, Sensitivity
-from fl_dp.privacy.own_noise import OwnNoise
+from fl_dp.privacy.noise import Gaussian, Noise, OwnNoise, Participation, Sensitivity
 from fl_dp.privacy.query import STATISTICS, Query
-from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
-from fl_dp.privacy.sampler import Sampler
-from fl_dp.privacy.spending import SpendingLog, planned_log
+from fl_dp.privacy.randomness import Sampler, SecureStream, SeededStream, Stream, seeded_generator
+from fl_dp.privacy.spending import Accountant, SpendingLog
 from fl_dp.privacy.trust import Trust
-
-_NAMES_LISTED = 20
 
 
 @dataclass(frozen=True, eq=False)
 class ClientNoise:
-    """An entry for each client: the z at which so many releases cost it its target ε."""
+    """Each client's own z, with the target ε and the number of releases that it was chosen for."""
 
     noises: NDArray[np.float64]
     targets: NDArray[np.float64]
     releases: NDArray[np.int64]
 
 
-def client_targets(dp: DpConfig, names: Sequence[str], population: int) -> NDArray[np.float64]:
-    """Each client's target ε. Clients without `names` go by their numbers."""
-    targets = np.full(population, dp.target_epsilon or np.nan)
-    if not dp.client_epsilon:
-        return targets
-    names = names or [str(client) for client in range(population)]
-    numbers = {name: client for client, name in enumerate(names)}
-    if unknown := [name for name in dp.client_epsilon if name not in numbers]:
-        raise InputError(
-            f"dp.client_epsilon names {_listed(unknown)}, and the clients are {_listed(names)}. "
-            "Use their ids."
-        )
-    for name, target in dp.client_epsilon.items():
-        targets[numbers[name]] = target
-    if left := [names[client] for client in np.flatnonzero(np.isnan(targets)).tolist()]:
-        raise InputError(
-            f"dp.client_epsilon gives no target for {_listed(left)}. Add them, or set "
-            "dp.target_epsilon for all clients that it leaves out."
-        )
-    return targets
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_LISTED
-    return ", ".join(map(repr, names[:_NAMES_LISTED])) + (f" and {more:,} more" if more > 0 else "")
-
-
 @dataclass(frozen=True)
 class PrivacyPlan:
-    """Made by `make_plan`. Clients, the strategy and engines take every figure from here."""
+    """The public terms of a run, made by `make_plan`. It holds no data, and never changes.
+
+    Clients, the server and engines take the scale of their noise from here, and the accounts read
+    the same fields, so that the two cannot disagree.
+    """
 
     dp: DpConfig
     budget: BudgetConfig
@@ -97,7 +70,7 @@ class PrivacyPlan:
     by_client: ClientNoise | None = field(default=None, repr=False)
     # In a plan from `for_client`: the releases that this client's noise was calibrated for.
     own_releases: int | None = None
-    # In a plan from `for_trial`: it stands for the sampler's, but for the order of the turns.
+    # In a plan from `for_trial` or `for_query`: the seed of its noise, in place of the sampler's.
     noise_seed: int | None = None
     # Against whom the noise was calibrated, for a target or by default.
     calibrated_against: Adversary | None = None
@@ -108,80 +81,10 @@ class PrivacyPlan:
     # In a plan from `for_query`: which one it is.
     query: tuple[int, Query] | None = None
 
-    def with_queries(self, queries: Sequence[Query]) -> "PrivacyPlan":
-        """The plan for a run that also asks `queries`. They cost on top of its training."""
-        if not queries:
-            return self
-        if self.dp.has_target:
-            raise InputError("dp.target_epsilon is all spent on training, and leaves no query any.")
-        if self.own_noise or self.pure or self.projected:
-            raise InputError(
-                "A query has Gaussian noise, so it cannot go with Laplace noise, noise=custom or "
-                "a projection."
-            )
-        for name in sorted({query.statistic for query in queries} - STATISTICS.keys()):
-            raise InputError(f"{name!r} is no statistic. Choose one of {', '.join(STATISTICS)}.")
-        return replace(self, queries=tuple(queries))
-
-    def for_query(self, index: int) -> "PrivacyPlan":
-        """The plan of one query: a single round of all clients, with this plan's unit and trust."""
-        if index not in range(len(self.queries)):
-            raise InputError(f"The plan has no query {index}.")
-        query, sampler = self.queries[index], self.sampler
-        name = query_mechanism(self.dp)
-        dp = replace(self.dp, mechanism=name, clip_scope="global", bands=1, correlation="sqrt")
-        seed = sampler.seed if self.noise_seed is None else self.noise_seed
-        return replace(
-            self,
-            dp=replace(dp, clipping_norm=query.bound, adaptive=AdaptiveConfig()),
-            mechanism=MECHANISMS[name],
-            distribution=Gaussian(),
-            noise=query.noise if self.noise else 0.0,
-            clipper=Clipper(query.bound if self.private else math.inf, 2, "global", (query.size,)),
-            sampler=replace(sampler, per_round=sampler.population, poisson=False),
-            rounds=1,
-            # One step, which takes every example.
-            batch_size=2**62,
-            epochs=1,
-            summed=True,
-            by_client=None,
-            noise_seed=int(seeded_generator(seed, "query", index).integers(2**63)),
-            queries=(),
-            query=(index, query),
-        )
-
-    def for_client(self, client: int) -> "PrivacyPlan":
-        """The plan that one client follows, with the digest that it would compute alone.
-
-        Ask it about that client's releases. Only the whole plan knows the run's guarantees.
-        """
-        own = self.by_client
-        if own is None:
-            return self
-        target = float(own.targets[client]) if self.dp.has_target else None
-        noise = float(own.noises[client])
-        dp = replace(self.dp, calibrate="shared", client_epsilon=None, target_epsilon=target)
-        releases = int(own.releases[client]) if self.dp.has_target else None
-        return replace(self, dp=dp, noise=noise, by_client=None, own_releases=releases)
-
-    def for_trial(self, bound: float, seed: int) -> "PrivacyPlan":
-        """With the same guarantee, another bound, and noise that no other seed shares."""
-        return replace(
-            self,
-            dp=replace(self.dp, clipping_norm=bound),
-            clipper=replace(self.clipper, bound=bound) if self.private else self.clipper,
-            noise_seed=seed,
-        )
-
     @property
     def delta(self) -> float:
         assert self.dp.delta is not None, "make_plan fills it in"
         return self.dp.delta
-
-    @property
-    def units(self) -> int:
-        """How many there are to protect."""
-        return count_units(self.mechanism, self.client_sizes, self.sampler.population)
 
     @property
     def private(self) -> bool:
@@ -192,18 +95,29 @@ class PrivacyPlan:
         return self.mechanism.unit
 
     @property
+    def units(self) -> int:
+        """How many clients, or examples, there are to protect."""
+        return count_units(self.mechanism, self.client_sizes, self.sampler.population)
+
+    @property
     def server_adds_noise(self) -> bool:
         return self.private and self.trust.trusts_server
 
     @property
     def own_noise(self) -> OwnNoise | None:
-        """The user's own, on whose word every ε then rests."""
+        """The user's own noise, if any. Every ε then rests on the loss that it states."""
         return self.distribution if isinstance(self.distribution, OwnNoise) else None
 
     @property
     def noise_adds_up(self) -> bool:
         """Whether m clients' noise reaches the model as one draw of √m times the scale."""
         return self.summed and self.distribution.standard_normal
+
+    @cached_property
+    def pure(self) -> bool:
+        """Whether the guarantee holds at δ=0."""
+        loss = self.distribution.privacy_loss(self.noise or 1.0, self._sensitivity)
+        return bool(loss.pure_epsilon) and not loss.mu_squared
 
     @cached_property
     def digest(self) -> str:
@@ -225,14 +139,17 @@ class PrivacyPlan:
             terms += [self.query[0], self.query[1].statistic]
         return hashlib.sha256(repr(terms).encode()).hexdigest()
 
+    # The noise that is added
+
     def stream(self, purpose: str, client: int, round_number: int) -> Stream:
-        """Randomness that the guarantee needs to be secret."""
+        """Return the source of draws that must be secret. Only `dp.secure_rng` keeps them so."""
         if self.dp.secure_rng:
             return SecureStream()
-        seed = self.sampler.seed if self.noise_seed is None else self.noise_seed
-        return SeededStream(seeded_generator(seed, purpose, client, round_number))
+        return SeededStream(seeded_generator(self._seed, purpose, client, round_number))
 
-    # Noise
+    @property
+    def _seed(self) -> int:
+        return self.sampler.seed if self.noise_seed is None else self.noise_seed
 
     @property
     def client_noise(self) -> float:
@@ -242,7 +159,7 @@ class PrivacyPlan:
         return self.trust.client_scale(self.noise * self.clipper.bound, self.min_replies)
 
     def server_noise(self, bound: float) -> float:
-        """The scale of the noise that the server adds to a sum of updates clipped to `bound`."""
+        """Return the scale of the server's noise on a sum of updates clipped to `bound`."""
         if not self.server_adds_noise or not self.noise:
             return 0.0
         # z is the total, of which the count of unclipped updates takes a part
@@ -256,8 +173,283 @@ class PrivacyPlan:
         return self.dp.adaptive.count_std or max(self.sampler.per_round / 20, self.noise)
 
     @property
+    def share_range(self) -> float:
+        """What no value of a noised share exceeds, but for a chance of 1e-32."""
+        return self.clipper.bound * 1.001 + 12 * self.client_noise
+
+    def example_sampling(self, examples: int) -> tuple[float, int]:
+        """Return DP-SGD's sampling rate, and its steps a round, for a client of this size."""
+        steps = self.epochs * max(1, examples // self.batch_size)
+        return min(1.0, self.batch_size / examples), steps
+
+    def reply_weight(self, client: int) -> float:
+        """A private reply's weight in the average. It follows from public figures alone.
+
+        With noise for each client it is the inverse of the noise in that client's mean gradient,
+        so that no small or strict client drowns the others.
+        """
+        if self.by_client is None:
+            return 1
+        batch = min(self.batch_size, int(self.client_sizes[client]))
+        return batch / float(self.by_client.noises[client])
+
+    def divisor(self, replies: int) -> int:
+        """Return the divisor of a round's sum. Under central trust it must not count replies."""
+        return self.sampler.per_round if self.server_adds_noise else replies
+
+    @property
+    def zero_updates_abstain(self) -> bool:
+        """Whether a zero update counts as half within the bound, and so adds no centred bit.
+
+        Sampling amplifies only between a client and one that adds nothing, to the count too.
+        """
+        return self.dp.adaptive.enabled and self.sampler.poisson
+
+    # What its releases cost one client
+
+    def client_loss(self, examples: int, releases: int = 1) -> PrivacyLoss:
+        """Return what a client charges itself for its releases, knowing nothing of the others.
+
+        Under central trust that is nothing: the server keeps the account.
+        """
+        if self.by_client:
+            raise ValueError("Each client has its own noise here. Ask the plan of for_client.")
+        if self.server_adds_noise or not releases:
+            return PrivacyLoss()
+        if not self.noise:
+            return PrivacyLoss(mu_squared=math.inf)
+        if self.mechanism.clips_examples:
+            if not examples:
+                return PrivacyLoss()
+            rate, steps = self.example_sampling(examples)
+            return PrivacyLoss.gaussian(self.noise_per_sensitivity, rate, steps * releases)
+        return self._total_loss(self.rounds, releases)
+
+    def central_loss(self, rounds: int, releases: int) -> PrivacyLoss:
+        """Return one client's loss under central trust, with nothing earned from sampling."""
+        loss = self._total_loss(rounds, releases)
+        if self.dp.adaptive.enabled and releases:
+            # z pays for a count that moves by ½, but an update that becomes zero can flip its bit.
+            loss += PrivacyLoss(releases * (1 - 0.5**2) / self.count_noise / self.count_noise)
+        return loss
+
+    def ledger_loss(self, examples: int) -> PrivacyLoss:
+        """Return a ledger's charge for a release. Under central trust that trusts the server."""
+        if self.server_adds_noise and self.noise:
+            return self.central_loss(self.rounds, 1)
+        return self.client_loss(examples)
+
+    def training_loss(self, client: int, releases: int) -> PrivacyLoss:
+        """Return what so many of its updates cost one of this run's clients."""
+        return self.for_client(client).client_loss(int(self.client_sizes[client]), releases)
+
+    def loss_of(self, client: int, releases: int) -> PrivacyLoss:
+        """Return what so many of its updates, and all queries, cost one of this run's clients."""
+        examples = int(self.client_sizes[client])
+        queries = (self.for_query(i).client_loss(examples) for i in range(len(self.queries)))
+        return sum(queries, self.training_loss(client, releases))
+
+    @property
+    def noise_per_sensitivity(self) -> float:
+        """z over the L2 sensitivity, for formulas that hold for Gaussian noise alone."""
+        if not self.distribution.standard_normal:
+            raise ValueError("This account holds for Gaussian noise only.")
+        clipper = self.clipper
+        noise = self.noise / clipper.l2_sensitivity
+        if self.own_noise is None or not noise:
+            return noise
+        # Both its `standard_normal` and its stated loss imply a z. The smaller one counts.
+        one = Sensitivity(clipper.l1_sensitivity, clipper.l2_sensitivity)
+        stated = self.own_noise.privacy_loss(self.noise, one).mu_squared
+        return min(noise, float(min(stated, 1e300) ** -0.5))
+
+    @property
+    def effective_noise(self) -> float:
+        """The planned noise over a release's sensitivity: what `noise` is under a global clip."""
+        if self.pure:
+            return self.noise / self.clipper.l1_sensitivity
+        return self.noise_per_sensitivity
+
+    @property
+    def loss_depends_on_size(self) -> bool:
+        """Whether a model with as many tensors, but larger ones, would be charged otherwise."""
+        larger = replace(self.clipper, sizes=tuple(4 * size for size in self.clipper.sizes))
+        one = self.for_client(0)
+        return replace(one, clipper=larger).ledger_loss(1) != one.ledger_loss(1)
+
+    def kinds_of_client(self, releases: NDArray[np.int64]) -> tuple[list[int], NDArray[np.int64]]:
+        """Group the clients that are charged alike. Return one of each, and everyone's group."""
+        facts: list[NDArray[Any]] = [self.client_sizes * self.mechanism.sizes_are_public, releases]
+        facts += [self.by_client.noises] if self.by_client else []
+        _, firsts, kinds = np.unique(np.stack(facts), True, True, axis=1)
+        return firsts.tolist(), kinds.reshape(-1)
+
+    @property
+    def _sensitivity(self) -> Sensitivity:
+        distance, clipper = self.trust.distance, self.clipper
+        return Sensitivity(distance * clipper.l1_sensitivity, distance * clipper.l2_sensitivity)
+
+    def _total_loss(self, rounds: int, releases: int) -> PrivacyLoss:
+        if not releases:
+            return PrivacyLoss()
+        participation = Participation(releases, rounds, self.sampler.gap)
+        return self.distribution.total_loss(self.noise, self._sensitivity, participation)
+
+    # What the run guarantees
+
+    def spent(self, log: SpendingLog) -> Guarantees:
+        """Return the worst client's guarantees, after what `log` records."""
+        return Accountant(self).spent(log)
+
+    def spent_roughly(self, log: SpendingLog) -> Guarantees:
+        """Return `spent`, or under 1% more, at a cost that does not grow as a run goes on.
+
+        A PLD takes longer the more steps it has, so neighbouring rounds share one.
+        """
+        if not self.sampler.poisson and not self.mechanism.clips_examples:
+            return self.spent(log)
+        return self.spent(log.rounded_up(self.planned_log))
+
+    def planned(self) -> Guarantees:
+        """Return the guarantees if every round gets `planned_replies`, as far as caps allow."""
+        return self.spent(self.planned_log)
+
+    @cached_property
+    def planned_log(self) -> SpendingLog:
+        return Accountant(self).planned_log()
+
+    def guarantee(self, loss: PrivacyLoss, relation: Relation) -> Guarantee:
+        """State `loss` with this plan's δ and unit."""
+        delta = 0.0 if self.pure else self.delta
+        claimed_by = self.own_noise.name if self.own_noise else None
+        return Guarantee(loss, delta, self.unit, relation, claimed_by=claimed_by)
+
+    # Caps and targets
+
+    def server_can_afford(self, log: SpendingLog, cohort: list[int]) -> bool:
+        """Under central trust, whether a round with `cohort` keeps within `budget.max_epsilon`."""
+        if not self.server_adds_noise or self.budget.max_epsilon is None:
+            return True
+        if (
+            self.sampler.poisson
+            and not log.queries
+            and log.aggregates < self.planned_log.aggregates
+        ):
+            return True
+        releases = int(log.releases[cohort].max(initial=0)) + 1
+        if self.distribution.stateful:
+            # A later round can tell more about a client that is not in it.
+            releases = max(releases, int(log.releases.max()))
+        accountant = Accountant(self)
+        after = accountant.of_server_noise(log.aggregates + 1, releases)
+        return accountant.with_queries(log, after).epsilon <= self.budget.max_epsilon
+
+    def server_can_afford_query(self, log: SpendingLog, index: int) -> bool:
+        """Under central trust, whether one more query keeps within `budget.max_epsilon`."""
+        if not self.server_adds_noise or self.budget.max_epsilon is None:
+            return True
+        after = replace(log, queries=log.queries | {index: self.planned_log.queries[index]})
+        return self.spent(after).public.epsilon <= self.budget.max_epsilon
+
+    def client_can_afford(self, log: SpendingLog, client: int) -> bool:
+        """Whether one more release keeps `client` within `budget.max_epsilon`, by the log."""
+        if self.budget.max_epsilon is None:
+            return True
+        loss = self.loss_of(client, int(log.releases[client]) + 1)
+        return loss.epsilon(self.delta) <= self.budget.max_epsilon
+
+    def ledger_epoch(self, round_number: int) -> str:
+        period = self.budget.period_rounds
+        return str((round_number - 1) // period if period else 0)
+
+    @property
+    def targeted_releases(self) -> int | None:
+        """The most releases by one client that a target's noise was calibrated for."""
+        if self.own_releases is not None or not self.dp.has_target:
+            return self.own_releases
+        return self.rounds if self.sampler.poisson else self.sampler.most_turns(self.rounds)
+
+    def covers_round(self, number: int) -> bool:
+        """Whether a target allows this round. Its noise was chosen for the planned ones only."""
+        return not self.dp.has_target or number <= self.rounds
+
+    def covers_release(self, log: SpendingLog, client: int) -> bool:
+        """Whether a client's own target allows it one more release."""
+        if self.by_client is None or not self.dp.has_target:
+            return True
+        return bool(log.releases[client] < self.by_client.releases[client])
+
+    # Plans that follow from this one
+
+    def for_client(self, client: int) -> "PrivacyPlan":
+        """Return the plan that one client follows, with the digest that it would compute alone.
+
+        Ask it about that client's releases. Only the whole plan knows the run's guarantees.
+        """
+        own = self.by_client
+        if own is None:
+            return self
+        target = float(own.targets[client]) if self.dp.has_target else None
+        noise = float(own.noises[client])
+        dp = replace(self.dp, calibrate="shared", client_epsilon=None, target_epsilon=target)
+        releases = int(own.releases[client]) if self.dp.has_target else None
+        return replace(self, dp=dp, noise=noise, by_client=None, own_releases=releases)
+
+    def for_trial(self, bound: float, seed: int) -> "PrivacyPlan":
+        """Return a plan with the same guarantee, another bound, and noise from another seed."""
+        return replace(
+            self,
+            dp=replace(self.dp, clipping_norm=bound),
+            clipper=replace(self.clipper, bound=bound) if self.private else self.clipper,
+            noise_seed=seed,
+        )
+
+    def with_queries(self, queries: Sequence[Query]) -> "PrivacyPlan":
+        """Return the plan for a run that also asks `queries`, which cost on top of training."""
+        if not queries:
+            return self
+        if self.dp.has_target:
+            raise InputError("dp.target_epsilon is all spent on training, and leaves no query any.")
+        if self.own_noise or self.pure or self.projected:
+            raise InputError(
+                "A query has Gaussian noise, so it cannot go with Laplace noise, noise=custom or "
+                "a projection."
+            )
+        for name in sorted({query.statistic for query in queries} - STATISTICS.keys()):
+            raise InputError(f"{name!r} is no statistic. Choose one of {', '.join(STATISTICS)}.")
+        return replace(self, queries=tuple(queries))
+
+    def for_query(self, index: int) -> "PrivacyPlan":
+        """Return one query's plan: a single round of all clients, with this unit and trust."""
+        if index not in range(len(self.queries)):
+            raise InputError(f"The plan has no query {index}.")
+        query, sampler = self.queries[index], self.sampler
+        name = query_mechanism(self.dp)
+        dp = replace(self.dp, mechanism=name, clip_scope="global", bands=1, correlation="sqrt")
+        return replace(
+            self,
+            dp=replace(dp, clipping_norm=query.bound, adaptive=AdaptiveConfig()),
+            mechanism=MECHANISMS[name],
+            distribution=Gaussian(),
+            noise=query.noise if self.noise else 0.0,
+            clipper=Clipper(query.bound if self.private else math.inf, 2, "global", (query.size,)),
+            sampler=replace(sampler, per_round=sampler.population, poisson=False),
+            rounds=1,
+            # One step, which takes every example.
+            batch_size=2**62,
+            epochs=1,
+            summed=True,
+            by_client=None,
+            noise_seed=int(seeded_generator(self._seed, "query", index).integers(2**63)),
+            queries=(),
+            query=(index, query),
+        )
+
+    # The size of the noise, for reports and algorithms. No ε depends on these.
+
+    @property
     def client_noise_std(self) -> float:
-        """NaN for a noise that states no std, as are the figures that follow from it."""
+        """The std of one client's noise. NaN if the noise states none, as are those below."""
         return self.client_noise * self.distribution.std if self.client_noise else 0.0
 
     def summed_client_noise(self, replies: int) -> float:
@@ -274,10 +466,6 @@ class PrivacyPlan:
         if self.mechanism.clips_examples:
             return 0.0
         return self.sum_noise_std(replies, bound) / self.divisor(replies)
-
-    def divisor(self, replies: int) -> int:
-        """The divisor of a round's sum. Under central trust the number of replies is private."""
-        return self.sampler.per_round if self.server_adds_noise else replies
 
     def round_noise_std(self, replied: Sequence[int], steps: int, bound: float) -> float:
         """As `sum_noise_std`, for these replies. Under `dp_sgd` they took `steps` in all."""
@@ -296,279 +484,6 @@ class PrivacyPlan:
         cohort = self.sampler.per_round
         return self.sum_noise_std(cohort, self.clipper.bound) / cohort
 
-    @property
-    def share_range(self) -> float:
-        """What no value of a noised share exceeds, but for a chance of 1e-32."""
-        return self.clipper.bound * 1.001 + 12 * self.client_noise
-
-    def example_sampling(self, examples: int) -> tuple[float, int]:
-        """Under `dp_sgd`, a client's chance of including each example, and its steps a round."""
-        return min(1.0, self.batch_size / examples), self.epochs * max(
-            1, examples // self.batch_size
-        )
-
-    def reply_weight(self, client: int) -> float:
-        """A private reply's weight in the average. It follows from public figures alone.
-
-        With noise for each client it is the inverse of the noise in that client's mean gradient,
-        so that no small or strict client drowns the others.
-        """
-        if self.by_client is None:
-            return 1
-        batch = min(self.batch_size, int(self.client_sizes[client]))
-        return batch / float(self.by_client.noises[client])
-
-    @property
-    def zero_updates_abstain(self) -> bool:
-        """Whether a zero update counts as half within the bound, and so adds no centred bit.
-
-        Sampling amplifies only between a client and one that adds nothing, to the count too.
-        """
-        return self.dp.adaptive.enabled and self.sampler.poisson
-
-    # Accounting
-
-    def client_loss(self, examples: int, releases: int = 1) -> PrivacyLoss:
-        """What a client charges itself for its releases, knowing nothing of the others.
-
-        Under central trust that is nothing: the server keeps the account.
-        """
-        if self.by_client:
-            raise ValueError("Each client has its own noise here. Ask the plan of for_client.")
-        if self.server_adds_noise or not releases:
-            return PrivacyLoss()
-        if not self.noise:
-            return PrivacyLoss(mu_squared=math.inf)
-        if self.mechanism.clips_examples:
-            if not examples:
-                return PrivacyLoss()
-            rate, steps = self.example_sampling(examples)
-            return PrivacyLoss.gaussian(self._noise_per_sensitivity, rate, steps * releases)
-        return self._total_loss(self.rounds, releases)
-
-    def ledger_loss(self, examples: int) -> PrivacyLoss:
-        """What a ledger records for a release. Under central trust it takes the server's word."""
-        if self.server_adds_noise and self.noise:
-            return self._zero_out_loss(self.rounds, 1)
-        return self.client_loss(examples)
-
-    @cached_property
-    def pure(self) -> bool:
-        """Whether the guarantee holds at δ=0."""
-        loss = self.distribution.privacy_loss(self.noise or 1.0, self._sensitivity)
-        return bool(loss.pure_epsilon) and not loss.mu_squared
-
-    @property
-    def effective_noise(self) -> float:
-        """The planned noise over a release's sensitivity: what `noise` is under a global clip."""
-        if self.pure:
-            return self.noise / self.clipper.l1_sensitivity
-        return self._noise_per_sensitivity
-
-    @property
-    def loss_depends_on_size(self) -> bool:
-        """Whether a model with as many tensors, but larger ones, would be charged otherwise."""
-        larger = replace(self.clipper, sizes=tuple(4 * size for size in self.clipper.sizes))
-        one = self.for_client(0)
-        return replace(one, clipper=larger).ledger_loss(1) != one.ledger_loss(1)
-
-    def loss_of(self, client: int, releases: int) -> PrivacyLoss:
-        """What so many of its updates, and all queries, cost one of this run's clients."""
-        examples = int(self.client_sizes[client])
-        queries = (self.for_query(i).client_loss(examples) for i in range(len(self.queries)))
-        return sum(queries, self._training_loss(client, releases))
-
-    def _training_loss(self, client: int, releases: int) -> PrivacyLoss:
-        return self.for_client(client).client_loss(int(self.client_sizes[client]), releases)
-
-    def spent(self, log: SpendingLog) -> Guarantees:
-        """The worst client's guarantees, after what `log` records."""
-        if not self.noise:
-            reason = "no noise was added" if self.private else "dp=none adds no protection"
-            nothing = Guarantee(None, self.delta, self.unit, "replace_one", reason)
-            return Guarantees(nothing, nothing)
-        spent = self.trust.guarantees(self, log)
-        return Guarantees(*(self._with_queries_in(log, each) for each in vars(spent).values()))
-
-    def _with_queries_in(self, log: SpendingLog, training: Guarantee) -> Guarantee:
-        """Add the worst client's loss in each query, which bounds any client's sum of them."""
-        if not log.queries or training.loss is None:
-            return training
-        extra = PrivacyLoss()
-        for index, own_log in log.queries.items():
-            spent = self.for_query(index).spent(own_log)
-            # A bound for replacing a client's data holds for zeroing it too, but not the reverse.
-            loss = (spent.server if training.relation == "replace_one" else spent.public).loss
-            assert loss is not None
-            extra += loss
-        if training.clients is None:
-            return replace(training, loss=training.loss + extra)
-        clients = ComposedClients(training.clients, extra)
-        worst = clients.worst(lambda loss: loss.epsilon(self.delta))
-        return replace(training, loss=worst, clients=clients)
-
-    def spent_roughly(self, log: SpendingLog) -> Guarantees:
-        """As `spent` or under 1% more, at a cost that does not grow as a run goes on.
-
-        A PLD takes longer the more steps it has, so neighbouring rounds share one.
-        """
-        if not self.sampler.poisson and not self.mechanism.clips_examples:
-            return self.spent(log)
-        planned = self.planned_log
-        releases = _rounded_up(log.releases, planned.releases)
-        aggregates = int(_rounded_up(np.array(log.aggregates), np.array(planned.aggregates)))
-        return self.spent(replace(log, releases=releases, aggregates=aggregates))
-
-    def planned(self) -> Guarantees:
-        """The guarantees if every round runs with `planned_replies`, as far as budgets allow."""
-        return self.spent(self.planned_log)
-
-    @property
-    def targeted_releases(self) -> int | None:
-        """The most releases by one client that a target's noise was calibrated for."""
-        if self.own_releases is not None or not self.dp.has_target:
-            return self.own_releases
-        return self.rounds if self.sampler.poisson else self.sampler.most_turns(self.rounds)
-
-    @cached_property
-    def planned_log(self) -> SpendingLog:
-        return planned_log(self)
-
-    def server_can_afford(self, log: SpendingLog, cohort: list[int]) -> bool:
-        """Under central trust, whether a round with `cohort` keeps within `budget.max_epsilon`."""
-        if not self.server_adds_noise or self.budget.max_epsilon is None:
-            return True
-        if (
-            self.sampler.poisson
-            and not log.queries
-            and log.aggregates < self.planned_log.aggregates
-        ):
-            return True
-        releases = int(log.releases[cohort].max(initial=0)) + 1
-        if self.distribution.stateful:
-            # A later round can tell more about a client that is not in it.
-            releases = max(releases, int(log.releases.max()))
-        after = self.central_guarantee(log.aggregates + 1, releases)
-        return self._with_queries_in(log, after).epsilon <= self.budget.max_epsilon
-
-    def server_can_afford_query(self, log: SpendingLog, index: int) -> bool:
-        """The same, for one more query."""
-        if not self.server_adds_noise or self.budget.max_epsilon is None:
-            return True
-        after = replace(log, queries=log.queries | {index: self.planned_log.queries[index]})
-        return self.spent(after).public.epsilon <= self.budget.max_epsilon
-
-    def client_can_afford(self, log: SpendingLog, client: int) -> bool:
-        """Whether one more release keeps `client` within `budget.max_epsilon`, by the log."""
-        if self.budget.max_epsilon is None:
-            return True
-        loss = self.loss_of(client, int(log.releases[client]) + 1)
-        return loss.epsilon(self.delta) <= self.budget.max_epsilon
-
-    def ledger_epoch(self, round_number: int) -> str:
-        period = self.budget.period_rounds
-        return str((round_number - 1) // period if period else 0)
-
-    def covers_round(self, number: int) -> bool:
-        """A target's noise is calibrated for the planned rounds, and no more."""
-        return not self.dp.has_target or number <= self.rounds
-
-    def covers_release(self, log: SpendingLog, client: int) -> bool:
-        """A client's own target sets the noise for its own turns, and no more."""
-        if self.by_client is None or not self.dp.has_target:
-            return True
-        return bool(log.releases[client] < self.by_client.releases[client])
-
-    # What each `Trust` builds its guarantees from
-
-    def guarantee(self, loss: PrivacyLoss, relation: Relation) -> Guarantee:
-        delta = 0.0 if self.pure else self.delta
-        claimed_by = self.own_noise.name if self.own_noise else None
-        return Guarantee(loss, delta, self.unit, relation, claimed_by=claimed_by)
-
-    def sum_guarantee(self, log: SpendingLog, parts: int) -> Guarantee:
-        """Against one who sees only sums, where each reply has 1/`parts` of the variance z²C².
-
-        A sum of m replies is one Gaussian release, with μ² = `parts`/(z²m).
-        """
-        noise = self._noise_per_sensitivity
-        exposure = parts * float(log.inverse_replies.max())
-        return self.guarantee(PrivacyLoss(exposure / noise / noise), "zero_out")
-
-    def central_guarantee(self, rounds: int, releases: int) -> Guarantee:
-        """Against the public, after `rounds` in which no client made more than `releases`."""
-        if self.sampler.poisson:
-            loss = PrivacyLoss.gaussian(self._noise_per_sensitivity, self.sampler.rate, rounds)
-            return self.guarantee(loss, "zero_out")
-        return self.guarantee(self._zero_out_loss(rounds, releases), "zero_out")
-
-    def example_guarantee(self, releases: NDArray[np.int64]) -> Guarantee:
-        """Over all of a client's Poisson-sampled steps (Abadi et al. 2016), for the worst one."""
-        clients = self._sampled_clients(releases)
-        loss = clients.worst(lambda loss: loss.epsilon(self.delta))
-        return replace(self.guarantee(loss, "zero_out"), clients=clients)
-
-    @property
-    def _sensitivity(self) -> Sensitivity:
-        distance, clipper = self.trust.distance, self.clipper
-        return Sensitivity(distance * clipper.l1_sensitivity, distance * clipper.l2_sensitivity)
-
-    @property
-    def _noise_per_sensitivity(self) -> float:
-        """z for the formulas that hold for independent Gaussian noise alone."""
-        if not self.distribution.standard_normal:
-            raise ValueError("This account holds for Gaussian noise only.")
-        clipper = self.clipper
-        noise = self.noise / clipper.l2_sensitivity
-        if self.own_noise is None or not noise:
-            return noise
-        # It has made two claims, by its flag and by its loss. The weaker one counts.
-        one = Sensitivity(clipper.l1_sensitivity, clipper.l2_sensitivity)
-        stated = self.own_noise.privacy_loss(self.noise, one).mu_squared
-        return min(noise, float(min(stated, 1e300) ** -0.5))
-
-    def _total_loss(self, rounds: int, releases: int) -> PrivacyLoss:
-        if not releases:
-            return PrivacyLoss()
-        participation = Participation(releases, rounds, self.sampler.gap)
-        return self.distribution.total_loss(self.noise, self._sensitivity, participation)
-
-    def _zero_out_loss(self, rounds: int, releases: int) -> PrivacyLoss:
-        """Under central trust."""
-        loss = self._total_loss(rounds, releases)
-        if self.dp.adaptive.enabled and releases:
-            # z pays for a count that moves by ½, but an update that becomes zero can flip its bit.
-            loss += PrivacyLoss(releases * (1 - 0.5**2) / self.count_noise / self.count_noise)
-        return loss
-
-    def _sampled_clients(self, releases: NDArray[np.int64]) -> SampledClients | UnlikeClients:
-        if self.by_client:
-            firsts = self.kinds_of_client(releases)[0]
-            losses = (self._training_loss(client, int(releases[client])) for client in firsts)
-            return UnlikeClients(tuple(dict.fromkeys(losses)))
-        holding = self.client_sizes > 0
-        kinds = np.unique(np.stack([self.client_sizes, releases])[:, holding], axis=1)
-        # Small clients sample at higher rates, so a larger one matters only if it takes more steps.
-        contenders = [(1.0, 0)]
-        for size, count in kinds.T.tolist():
-            rate, steps = self.example_sampling(size)
-            if steps * count > contenders[-1][1]:
-                contenders.append((rate, steps * count))
-        return SampledClients(self._noise_per_sensitivity, tuple(contenders[1:]))
-
-    def kinds_of_client(self, releases: NDArray[np.int64]) -> tuple[list[int], NDArray[np.int64]]:
-        """One client of each kind that is charged alike, and each client's place among those."""
-        facts: list[NDArray[Any]] = [self.client_sizes * self.mechanism.sizes_are_public, releases]
-        facts += [self.by_client.noises] if self.by_client else []
-        _, firsts, kinds = np.unique(np.stack(facts), True, True, axis=1)
-        return firsts.tolist(), kinds.reshape(-1)
-
 
 def count_units(mechanism: Mechanism, client_sizes: NDArray[np.int64], population: int) -> int:
     return int(client_sizes.sum()) if mechanism.clips_examples else population
-
-
-def _rounded_up(counts: NDArray[np.int64], limits: NDArray[np.int64]) -> NDArray[np.int64]:
-    """To 8 significant bits, but not past `limits`."""
-    unit = 2 ** np.maximum(np.frexp(counts)[1] - 8, 0)
-    return np.asarray(np.maximum(counts, np.minimum(-(-counts // unit) * unit, limits)))

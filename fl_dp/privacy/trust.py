@@ -1,4 +1,9 @@
-"""Trust models: who adds the noise, what the server sees, and the two guarantees that follow."""
+"""Trust models: who adds the noise, what the server sees, and the two guarantees that follow.
+
+To add one, subclass `Trust`, enter it in `TRUSTS`, and add its name to `Trust` in the config's
+schema. Clients, engines and refusals go by its flags and never by its name. If it needs a formula
+that `Accountant` lacks, add that to spending.py, and any refusal of its own to combinations.py.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,81 +14,113 @@ from fl_dp.base.config.schema import Adversary
 from fl_dp.privacy.guarantee import Guarantees
 
 if TYPE_CHECKING:
-    from fl_dp.privacy.plan import PrivacyPlan
-    from fl_dp.privacy.spending import SpendingLog
+    from fl_dp.privacy.spending import Accountant, SpendingLog
 
 
 class Trust(ABC):
-    # Each release has all the noise that it relies on, so the server may use it as it likes.
+    """A trust model. Set one of the first three flags, to say how replies reach the server.
+
+    Attributes:
+        releases_stand_alone: Each release has all the noise that it relies on, so the server may
+            use it as it likes.
+        needs_secure_sum: Each release is a share, which the server may see only within one sum.
+        trusts_server: The server sees updates without noise, and adds the noise itself.
+        adversary: Whom a target ε is against, unless the config says.
+        distance: How far a neighbour can move one client's contribution, in units of C.
+        meaning: Who must be trusted, in the words of a run's statement.
+    """
+
     releases_stand_alone: ClassVar[bool] = False
-    # Each release is a share, which the server may see only within one sum.
     needs_secure_sum: ClassVar[bool] = False
-    # The server sees updates without noise, and adds the noise itself.
     trusts_server: ClassVar[bool] = False
-    # Whom a target is against, unless the config says.
     adversary: ClassVar[Adversary] = "server"
-    # How far a neighbour can move one client's contribution, in units of its greatest norm.
     distance: ClassVar[int] = 1
+    meaning: ClassVar[str]
 
     @abstractmethod
     def client_scale(self, scale: float, min_replies: int) -> float:
-        """A client's part of noise of `scale`."""
+        """Return the scale of one client's noise, where the plan's whole noise has `scale`."""
 
     @abstractmethod
-    def guarantees(self, plan: "PrivacyPlan", log: "SpendingLog") -> Guarantees:
-        """The worst client's, under a plan that adds noise."""
+    def guarantees(self, accountant: "Accountant", log: "SpendingLog") -> Guarantees:
+        """Return the worst client's guarantees after what `log` records. The plan has noise."""
 
 
 @dataclass(frozen=True)
 class Local(Trust):
-    """Each client adds all of the noise (Kasiviswanathan et al. 2011)."""
+    """Each client adds all of the noise, and trusts no one (Kasiviswanathan et al. 2011).
+
+    Against the server, k Gaussian releases have μ = 2√k/z, for replacing the client's data. The
+    public sees only sums, which hold the others' noise too: a sum of m replies adds 1/(z²m) to μ²,
+    for zeroing the client's update. The public gets the smaller of the two bounds.
+
+    Under `dp_sgd`, with other noise, or with another rule than a sum, both get the server's bound.
+    """
 
     releases_stand_alone = True
     # Replacing a client's data can move its release by 2C; zeroing it, by C.
     distance = 2
+    meaning = "Each client adds its noise before anything leaves it, and need not trust the server."
 
     def client_scale(self, scale: float, min_replies: int) -> float:
         return scale
 
-    def guarantees(self, plan: "PrivacyPlan", log: "SpendingLog") -> Guarantees:
-        if plan.mechanism.clips_examples:
-            server = plan.example_guarantee(log.releases)
+    def guarantees(self, accountant: "Accountant", log: "SpendingLog") -> Guarantees:
+        if accountant.plan.mechanism.clips_examples:
+            server = accountant.of_sampled_steps(log)
             return Guarantees(server, server)
-        server = plan.guarantee(plan.client_loss(0, int(log.releases.max())), "replace_one")
-        if not plan.noise_adds_up:
+        server = accountant.of_single_releases(log)
+        if not accountant.plan.noise_adds_up:
             return Guarantees(server, server)
-        public = plan.sum_guarantee(log, parts=1)
+        public = accountant.of_sums(log, parts=1)
         return Guarantees(server, server if server.epsilon < public.epsilon else public)
 
 
 @dataclass(frozen=True)
 class Distributed(Trust):
-    """Any `min_replies` shares add up to the noise (Dwork, Kenthapadi et al. 2006).
+    """Any `min_replies` clients' shares add up to the noise (Dwork, Kenthapadi et al. 2006).
 
-    The server sees only their sum, under secure aggregation (Bell et al. 2020).
+    The server sees only their sum, under secure aggregation (Bell et al. 2020), and a round with
+    fewer replies is aborted before unmasking. Against both adversaries, a sum of m replies adds
+    `min_replies`/(z²m) to μ², for zeroing one client's update, while the others keep their noise
+    secret.
     """
 
     needs_secure_sum = True
+    meaning = (
+        "Each client adds a share of the noise. The server must follow the protocol of secure "
+        "aggregation, by which it sees only the sum."
+    )
 
     def client_scale(self, scale: float, min_replies: int) -> float:
         return scale / math.sqrt(min_replies)
 
-    def guarantees(self, plan: "PrivacyPlan", log: "SpendingLog") -> Guarantees:
-        public = plan.sum_guarantee(log, parts=plan.min_replies)
+    def guarantees(self, accountant: "Accountant", log: "SpendingLog") -> Guarantees:
+        public = accountant.of_sums(log, parts=accountant.plan.min_replies)
         return Guarantees(public, public)
 
 
 @dataclass(frozen=True)
 class Central(Trust):
-    """The server noises the sum (McMahan, Ramage, Talwar and Zhang 2018)."""
+    """Clients only clip, and the server noises the sum (McMahan, Ramage, Talwar and Zhang 2018).
+
+    Nothing holds against the server. Against the public, for zeroing one client's update, k turns
+    on a fixed schedule have μ = √k/z. Poisson cohorts amplify that, while their members and their
+    sizes stay secret.
+    """
 
     trusts_server = True
     adversary = "public"
+    meaning = "The server is trusted: it sees each client's update as it is, and adds the noise."
 
     def client_scale(self, scale: float, min_replies: int) -> float:
         return 0.0
 
-    def guarantees(self, plan: "PrivacyPlan", log: "SpendingLog") -> Guarantees:
-        public = plan.central_guarantee(log.aggregates, int(log.releases.max()))
+    def guarantees(self, accountant: "Accountant", log: "SpendingLog") -> Guarantees:
+        public = accountant.of_server_noise(log.aggregates, int(log.releases.max()))
         reason = "under central trust it receives each update without noise"
         return Guarantees(replace(public, loss=None, reason=reason), public)
+
+
+# By the value of `dp.trust`.
+TRUSTS: dict[str, Trust] = {"local": Local(), "distributed": Distributed(), "central": Central()}

@@ -7,7 +7,9 @@ from privacy.plans import gaussian_epsilon, plan_for, spent_by
 from fl_dp.base.config.schema import Config, DpConfig, Mechanism, Trust
 from fl_dp.base.errors import InputError
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
+from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.planning import make_plan
+from fl_dp.privacy.trust import Local
 
 
 def test_the_table_has_the_names_of_the_schema():
@@ -39,6 +41,18 @@ def test_a_name_without_an_entry_fails_closed(unknown):
 def test_digests_are_those_that_version_0_1_stored(settings, begins):
     noise = {"noise_multiplier": 1.7, "laplace_scale": 0.7, "clipping_norm": 0.3}
     assert plan_for([50] * 13, (30, 7, 3), 7, 4, **noise, **settings).digest.startswith(begins)
+
+
+def test_a_new_trust_model_needs_only_its_class_and_its_entry(monkeypatch):
+    class RepliesPublished(Local):
+        def guarantees(self, accountant, log):
+            server = accountant.of_single_releases(log)
+            return Guarantees(server, server)
+
+    monkeypatch.setitem(TRUSTS, "published", RepliesPublished())
+    dp = DpConfig(trust="published", noise_multiplier=4.0)
+    plan = make_plan(Config(rounds=16, dp=dp), [10], [1] * 8)
+    assert plan.planned().public.epsilon == pytest.approx(gaussian_epsilon(1))
 
 
 def test_without_a_sum_both_adversaries_get_the_servers_epsilon():

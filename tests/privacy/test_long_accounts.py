@@ -6,8 +6,7 @@ import scipy.fft
 from privacy.plans import plan_for
 
 from fl_dp.privacy import accounting
-from fl_dp.privacy.accounting import PrivacyLoss
-from fl_dp.privacy.calibration import most_within
+from fl_dp.privacy.accounting import PrivacyLoss, most_within
 from fl_dp.privacy.spending import SpendingLog
 
 

@@ -1,7 +1,8 @@
 import pytest
 from privacy.plans import plan_for
 
-from fl_dp.privacy.accounting import PrivacyLoss, SampledClients
+from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.spending import SampledClients
 
 MEASURES = [
     lambda loss: loss.epsilon(1e-5),

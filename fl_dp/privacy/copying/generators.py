@@ -9,25 +9,26 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 KINDS = torch.Generator, np.random.BitGenerator, np.random.RandomState, random.Random
 # These are seeded for each client, so a copy goes on using them.
 _NUMPYS = np.random.mtrand._rand
 GLOBAL = torch.default_generator, _NUMPYS, _NUMPYS._bit_generator, vars(random)["_inst"]
 # The place of the Mersenne twister's words in the state of torch's CPU generator.
-_TWISTER_START, _TWISTER_WORDS = 3, 624
+_TWISTER_START, TWISTER_WORDS = 3, 624
 
 Key = Sequence[int]
 
 
 def drawn_keys(count: int) -> list[Key]:
-    """From torch's generator, so they repeat where dropout does, and are as secret as its masks."""
+    """Draw keys from torch's generator, so they repeat, or are secret, just as dropout is."""
     keys: list[Key] = torch.randint(2**62, (count, 4), device="cpu").tolist()
     return keys
 
 
 def next_key() -> Key:
-    """The one that `drawn_keys` would give. torch's generator stays where it is."""
+    """Return the key that `drawn_keys` would give next, without advancing torch's generator."""
     state = torch.get_rng_state()
     (key,) = drawn_keys(1)
     torch.set_rng_state(state)
@@ -44,7 +45,7 @@ def state_of(generator: Any) -> bytes:
 
 
 def streams_of(generators: Sequence[Any]) -> list[int]:
-    """A number for each. Twins share one, as they may keep an image and its mask in step."""
+    """Number the generators. Equal ones share a number, as they may keep two draws in step."""
     numbers: dict[bytes, int] = {}
     if len(generators) == 1:
         return [0]
@@ -52,6 +53,7 @@ def streams_of(generators: Sequence[Any]) -> list[int]:
 
 
 def reseed(generator: Any, key: Key) -> None:
+    """Give a generator of any of the `KINDS` a state that follows from `key` alone."""
     seeds = np.random.SeedSequence(key)
     if isinstance(generator, np.random.BitGenerator):
         # In place, and with the seeds that `spawn` starts from.
@@ -64,16 +66,20 @@ def reseed(generator: Any, key: Key) -> None:
     else:
         generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
         if generator.device.type == "cpu":
-            # A seed sets only 32 bits of it, few enough to try them all.
-            words = np.random.SFC64(seeds).random_raw(_TWISTER_WORDS) >> np.uint64(32)
-            state = generator.get_state()
-            state.numpy().view(np.uint64)[_TWISTER_START:][:_TWISTER_WORDS] = words
-            generator.set_state(state)
+            words = np.random.SFC64(seeds).random_raw(TWISTER_WORDS) >> np.uint64(32)
+            fill_twister(generator, words)
+
+
+def fill_twister(generator: torch.Generator, words: NDArray[np.uint64]) -> None:
+    """Set the whole state of a CPU generator. A seed sets only 32 bits, few enough to try all."""
+    state = generator.get_state()
+    state.numpy().view(np.uint64)[_TWISTER_START:][:TWISTER_WORDS] = words
+    generator.set_state(state)
 
 
 @dataclass
 class Generators:
-    """Their states at one moment."""
+    """A snapshot of the global generators of Python, NumPy and torch."""
 
     device: torch.device
     _states: tuple[Any, ...] = ()
@@ -114,6 +120,7 @@ def seed_globals(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed all global generators inside, and restore them afterwards."""
     outside = Generators(device)
     try:
         seed_globals(seed)
@@ -126,7 +133,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def torch_seeded(seed: int) -> Iterator[None]:
-    """A fifth of the cost of `seeded`, for code that draws from torch's CPU generator alone."""
+    """Do as `seeded` for torch's CPU generator alone, at a fifth of the cost."""
     outside = torch.get_rng_state()
     try:
         torch.default_generator.manual_seed(seed)
@@ -137,7 +144,7 @@ def torch_seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def drawing_nothing() -> Iterator[None]:
-    """vmap sees only torch's draws. One of NumPy's or Python's would serve a whole stack."""
+    """Raise if NumPy or Python draws inside. Under vmap one draw would serve a whole stack."""
 
     def states() -> tuple[Any, ...]:
         return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))

@@ -1,4 +1,4 @@
-"""How the user's code, tensors and other objects are pickled, where pickle's own way fails."""
+"""How a template copies objects, functions and tensors, where pickle's own way fails."""
 
 import copy
 import copyreg
@@ -20,137 +20,6 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-
-
-def package_of(code: Any) -> str:
-    return str(code.__module__).partition(".")[0]
-
-
-def is_users(code: Any) -> bool:
-    """Whether a class or a function comes from neither Python, a library nor fl-dp."""
-    is_function = isinstance(code, FunctionType)
-    # A decorator's wrapper takes the `__module__` of what it wraps.
-    return is_users_module(
-        str(code.__globals__.get("__name__") if is_function else code.__module__)
-    )
-
-
-@cache
-def is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
-    if package in ("fl_dp", "torch", "numpy") or package in sys.builtin_module_names:
-        return False
-    file = getattr(sys.modules.get(name) or sys.modules.get(package), "__file__", None)
-    return name == "__main__" or not str(file).startswith(_INSTALLED)
-
-
-def methods_of(kind: type) -> Iterator[FunctionType]:
-    """The user's own, but for the constructor, which a copy never runs."""
-    for base in filter(is_users, kind.__mro__):
-        for name, member in vars(base).items():
-            function = member.fget if isinstance(member, property) else member
-            function = getattr(member, "__func__", function)
-            if isinstance(function, FunctionType) and name != "__init__":
-                yield function
-
-
-def globals_of(function: FunctionType) -> Iterator[str]:
-    return (name for name in _names_in(function.__code__) if name in function.__globals__)
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
-
-
-_NATIVE: Any = torch._C
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its storage, type, shape and strides say all about its values."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-        return False
-    is_odd = tensor.is_nested or tensor.is_meta or tensor.is_quantized
-    return not (is_odd or tensor.is_conj() or tensor.is_neg())
-
-
-def bytes_of(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def cloned_storage(memory: Tensor) -> UntypedStorage:
-    return memory.clone().untyped_storage()
-
-
-def lazy_storage(memory: Tensor) -> UntypedStorage:
-    """It shares the memory until either side is written to, by any means."""
-    return torch._lazy_clone(memory).untyped_storage()
-
-
-def lendable(memory: Tensor) -> Tensor:
-    """What `lazy_storage` can take: not a mapped file, for one."""
-    try:
-        lazy_storage(memory)
-    except RuntimeError:
-        return memory.clone()
-    return memory
-
-
-def for_reading(tensor: Tensor) -> Tensor:
-    """For NumPy or oneDNN, whose reads count as writes and would copy shared memory.
-
-    It does not keep the memory alive, so use it at once and drop it.
-    """
-    if not (is_plain(tensor) and _NATIVE._is_cow_tensor(tensor)):
-        return tensor.detach()
-    place = _NATIVE._data_address(tensor), tensor.device, tensor.untyped_storage().nbytes()
-    return on_storage(tensor.detach(), _NATIVE._construct_storage_from_data_pointer(*place))
-
-
-def on_storage(like: Tensor, storage: UntypedStorage) -> Tensor:
-    values = torch.empty(0, dtype=like.dtype, device=like.device)
-    return _as(like, values.set_(storage, like.storage_offset(), like.shape, like.stride()))
-
-
-def alias(tensor: Tensor) -> Tensor:
-    """With the same memory and version, and with attributes and hooks of its own."""
-    return _as(tensor, tensor.detach())
-
-
-def compact(tensor: Tensor) -> Tensor:
-    return _as(tensor, tensor.detach().clone())
-
-
-def deep_copy(tensor: Tensor) -> Tensor:
-    if not tensor.is_leaf or tensor.is_nested:
-        return tensor.detach().clone()
-    return copy.deepcopy(tensor)
-
-
-def scripted_copy(module: Any) -> Any:
-    with torch.no_grad():
-        made = copy.deepcopy(module)
-    for weight, original in zip(made.parameters(), module.parameters(), strict=True):
-        weight.requires_grad_(original.requires_grad)
-    return made
-
-
-def scripted_attributes(module: Any) -> list[Any]:
-    layers = (each for each in module.modules() if hasattr(each, "_concrete_type"))
-    return [
-        getattr(each, n) for each in layers for n in sorted(each._concrete_type.get_attributes())
-    ]
-
-
-def _as(like: Tensor, values: Tensor) -> Tensor:
-    if type(like) is nn.Parameter:
-        return Tensor._make_subclass(nn.Parameter, values, like.requires_grad)
-    return values.requires_grad_() if like.requires_grad and like.is_leaf else values
-
-
 Reduced = tuple[Any, ...]
 
 # Their objects never change, or stand for something outside the process's memory.
@@ -162,8 +31,13 @@ _SHARED_PACKAGES = frozenset(
 )
 _SHARED_KINDS = type, ModuleType, enum.Enum, np.memmap, np.dtype, random.SystemRandom
 _HOOKS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getattr__", "__del__"
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 _CACHED = type(functools.cache(len))
+_NATIVE: Any = torch._C
 _remembered: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(1024)
+
+
+# Objects
 
 
 @dataclass(slots=True)
@@ -175,6 +49,7 @@ class Original:
 
 @_remembered
 def is_shared(kind: type) -> bool:
+    """Whether copies hold the very object of this type, and not a copy of it."""
     if kind is object or issubclass(kind, _SHARED_KINDS):
         return True
     homes = [f"{base.__module__}." for base in kind.__mro__ if base.__name__ != "Generic"]
@@ -195,7 +70,7 @@ def holds_state(function: FunctionType) -> bool:
 
 
 def reduced(part: Any) -> Reduced | None:
-    """None for what cannot be copied, such as an open file or a lock."""
+    """Tell pickle how to copy `part`. None if it cannot, as for an open file or a lock."""
     kind = type(part)
     if kind is FunctionType:
         state = part.__defaults__, part.__kwdefaults__, vars(part)
@@ -230,14 +105,14 @@ def reduced(part: Any) -> Reduced | None:
 
 @_remembered
 def _goes_by_attributes(kind: type) -> bool:
-    """The user's own way to pickle may share state, drop a file, or load all data again."""
+    """Whether to bypass a class's own pickling, which may share state or load all data again."""
     if issubclass(kind, torch.fx.GraphModule):
         return True
     bases = kind.__mro__[:-1]
     is_native = any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in bases)
     if is_native or kind.__module__.startswith("_cython"):
         return False
-    is_own = (is_users(base) or package_of(base) == "peft" for base in bases)
+    is_own = (is_users(base) or base.__module__.partition(".")[0] == "peft" for base in bases)
     return any(own and vars(b).keys() & _HOOKS for own, b in zip(is_own, bases, strict=True))
 
 
@@ -279,3 +154,130 @@ def _fill(cell: CellType, held: tuple[Any]) -> None:
 
 def _cached(function: Any, settings: dict[str, Any]) -> Any:
     return functools.lru_cache(**settings)(function)
+
+
+# Tensors
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its storage, type, shape and strides say all about its values."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    is_odd = tensor.is_nested or tensor.is_meta or tensor.is_quantized
+    return not (is_odd or tensor.is_conj() or tensor.is_neg())
+
+
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def cloned_storage(memory: Tensor) -> UntypedStorage:
+    return memory.clone().untyped_storage()
+
+
+def lazy_storage(memory: Tensor) -> UntypedStorage:
+    """Make a storage that shares the memory until either side is written to, by any means."""
+    return torch._lazy_clone(memory).untyped_storage()
+
+
+def lendable(memory: Tensor) -> Tensor:
+    """Return `memory`, or a clone where `lazy_storage` cannot share it, as for a mapped file."""
+    try:
+        lazy_storage(memory)
+    except RuntimeError:
+        return memory.clone()
+    return memory
+
+
+def for_reading(tensor: Tensor) -> Tensor:
+    """View a tensor for NumPy or oneDNN, whose reads count as writes and would copy shared memory.
+
+    The view does not keep the memory alive, so use it at once and drop it.
+    """
+    if not (is_plain(tensor) and _NATIVE._is_cow_tensor(tensor)):
+        return tensor.detach()
+    place = _NATIVE._data_address(tensor), tensor.device, tensor.untyped_storage().nbytes()
+    return on_storage(tensor.detach(), _NATIVE._construct_storage_from_data_pointer(*place))
+
+
+def on_storage(like: Tensor, storage: UntypedStorage) -> Tensor:
+    values = torch.empty(0, dtype=like.dtype, device=like.device)
+    return _as(like, values.set_(storage, like.storage_offset(), like.shape, like.stride()))
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Make a tensor with the same memory and version, and attributes and hooks of its own."""
+    return _as(tensor, tensor.detach())
+
+
+def compact(tensor: Tensor) -> Tensor:
+    return _as(tensor, tensor.detach().clone())
+
+
+def deep_copy(tensor: Tensor) -> Tensor:
+    if not tensor.is_leaf or tensor.is_nested:
+        return tensor.detach().clone()
+    return copy.deepcopy(tensor)
+
+
+def scripted_copy(module: Any) -> Any:
+    with torch.no_grad():
+        made = copy.deepcopy(module)
+    for weight, original in zip(made.parameters(), module.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)
+    return made
+
+
+def scripted_attributes(module: Any) -> list[Any]:
+    layers = (each for each in module.modules() if hasattr(each, "_concrete_type"))
+    return [
+        getattr(each, n) for each in layers for n in sorted(each._concrete_type.get_attributes())
+    ]
+
+
+def _as(like: Tensor, values: Tensor) -> Tensor:
+    if type(like) is nn.Parameter:
+        return Tensor._make_subclass(nn.Parameter, values, like.requires_grad)
+    return values.requires_grad_() if like.requires_grad and like.is_leaf else values
+
+
+# Telling the user's code from a library's
+
+
+def is_users(code: Any) -> bool:
+    """Whether a class or a function comes from neither Python, a library nor fl-dp."""
+    is_function = isinstance(code, FunctionType)
+    # A decorator's wrapper takes the `__module__` of what it wraps.
+    return is_users_module(
+        str(code.__globals__.get("__name__") if is_function else code.__module__)
+    )
+
+
+@cache
+def is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package in ("fl_dp", "torch", "numpy") or package in sys.builtin_module_names:
+        return False
+    file = getattr(sys.modules.get(name) or sys.modules.get(package), "__file__", None)
+    return name == "__main__" or not str(file).startswith(_INSTALLED)
+
+
+def methods_of(kind: type) -> Iterator[FunctionType]:
+    """Yield the methods that the user wrote, but for the constructor, which no copy runs."""
+    for base in filter(is_users, kind.__mro__):
+        for name, member in vars(base).items():
+            function = member.fget if isinstance(member, property) else member
+            function = getattr(member, "__func__", function)
+            if isinstance(function, FunctionType) and name != "__init__":
+                yield function
+
+
+def globals_of(function: FunctionType) -> Iterator[str]:
+    return (name for name in _names_in(function.__code__) if name in function.__globals__)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)

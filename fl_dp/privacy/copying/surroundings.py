@@ -1,4 +1,4 @@
-"""What the user's code reaches outside any copy: globals, classes' attributes and closures."""
+"""Detecting writes to state that no copy isolates: globals, class attributes and closures."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -28,7 +28,7 @@ _Variable = tuple[str, Callable[[], Any], Callable[[Any], None]]
 
 
 class Surroundings:
-    """As they are before a trial, which names what has changed and can start from them again."""
+    """A snapshot of the variables that `code` can reach. It names changes, and undoes them."""
 
     def __init__(self, code: Iterable[Any]) -> None:
         self._variables = list(_variables(code))
@@ -60,7 +60,7 @@ class Surroundings:
 
 @dataclass(frozen=True)
 class Watch:
-    """For writes that only real data brings about, and that no trial has therefore judged."""
+    """Warns of writes during real training, which the trials on made-up data did not cause."""
 
     code: tuple[Any, ...] = ()
     # The variables that a trial saw change without effect, such as a counter.
@@ -78,7 +78,7 @@ class Watch:
 
 
 def digest(value: Any, depth: int = _DEPTH) -> str:
-    """Of the values in it, as far as those can be seen."""
+    """Hash the values in `value`, as far as they can be seen."""
     if type(value) in ATOMS or isinstance(value, np.generic):
         return repr(value)
     if isinstance(value, Tensor | np.ndarray | Image.Image):

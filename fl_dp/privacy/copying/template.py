@@ -1,7 +1,7 @@
-"""An object that never runs, and the fresh copies of it that do.
+"""Making fresh copies of a model, a task or a Dataset, from a template that itself never runs.
 
-It is pickled once, and loaded for each copy. The bytes never leave the process, so classes, code
-and whatever cannot be copied stay out of them, and a copy refers to the originals.
+The template is pickled once, and loaded for each copy. The bytes never leave the process, so
+classes, code and whatever cannot be copied stay out of them, and a copy refers to the originals.
 """
 
 import io
@@ -17,9 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from fl_dp.base.errors import InputError, cause_of, is_out_of_memory
-from fl_dp.privacy.copying import generators
-from fl_dp.privacy.copying import pickling as objects
-from fl_dp.privacy.copying import pickling as tensors
+from fl_dp.privacy.copying import generators, pickling
 from fl_dp.privacy.copying.generators import Key
 from fl_dp.privacy.copying.pickling import Original, Reduced, is_users
 
@@ -44,7 +42,17 @@ class Copy(NamedTuple, Generic[T]):
 
 
 class Template(Generic[T]):
-    """Copies have the tensors' values of the moment, and all else as it was when this was made."""
+    """Makes copies of `value`, with its tensors as they are now and all else as it was at first.
+
+    A large tensor shares its memory with the copies until one is written to.
+
+    Args:
+        value: What to copy.
+        name: What errors call it.
+        owned: Tensors of which NumPy has no view left. Any other that it has viewed is cloned.
+        kept: Objects that every copy holds as they are.
+        shares_bulk: For a Dataset, whose large arrays and long containers are not copied at all.
+    """
 
     def __init__(
         self,
@@ -55,12 +63,6 @@ class Template(Generic[T]):
         kept: Iterable[Any] = (),
         shares_bulk: bool = False,
     ) -> None:
-        """Errors call it `name`. Copies hold the very objects `kept`.
-
-        Large tensors share their memory until they are written to. That cannot be done for one
-        that NumPy has viewed, unless it is `owned`, so that no such view is left. A Dataset
-        `shares_bulk`: its large arrays and long containers are not copied at all.
-        """
         self._name = name
         try:
             pickler = _Pickler(value, owned, kept, shares_bulk)
@@ -84,7 +86,7 @@ class Template(Generic[T]):
         return Copy(value, list(zip(own, self._streams, strict=True)))
 
     def seeded_copy(self, *salt: int) -> T:
-        """Its generators follow from torch's as it now is, and from `salt`."""
+        """Copy the value, and seed its generators from torch's current state and from `salt`."""
         made = self.copy()
         if self.draws:
             made.reseed([*generators.next_key(), *salt])
@@ -117,6 +119,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a value, and keeps out of the bytes what the copies share or clone directly."""
+
     def __init__(
         self, value: Any, owned: Iterable[Tensor], kept: Iterable[Any], shares_bulk: bool
     ) -> None:
@@ -126,7 +130,7 @@ class _Pickler(pickle.Pickler):
         self.generators: list[Any] = []
         self.arrays: list[Any] = []
         self.code: dict[int, Any] = {}
-        self._owned = {t.untyped_storage()._cdata for t in owned if tensors.is_plain(t)}
+        self._owned = {t.untyped_storage()._cdata for t in owned if pickling.is_plain(t)}
         self._kept = {id(part) for part in (*kept, *generators.GLOBAL)}
         self._shares_bulk, self._bytes_left = shares_bulk, _MOST_BYTES
         self._places: dict[int, int] = {}
@@ -149,7 +153,7 @@ class _Pickler(pickle.Pickler):
         is_function = kind is FunctionType
         if (is_function or isinstance(part, type)) and is_users(part):
             self.code[id(part)] = part
-        shared = not objects.holds_state(part) if is_function else objects.is_shared(kind)
+        shared = not pickling.holds_state(part) if is_function else pickling.is_shared(kind)
         return self._place(part) if shared else None
 
     def reducer_override(self, part: Any) -> Any:
@@ -161,13 +165,13 @@ class _Pickler(pickle.Pickler):
         if kind is np.ndarray and (found := self._of_array(part)):
             return found
         if isinstance(part, torch.jit.RecursiveScriptModule):
-            self.arrays += tensors.scripted_attributes(part)
+            self.arrays += pickling.scripted_attributes(part)
         if isinstance(part, generators.KINDS):
             self.generators.append(part)
         # Such as an OrderedDict of examples. One of layers, or of a layer's hooks, is no data.
         is_container = isinstance(part, dict | list) and len(part) > _MOST_ATOMS
         is_bulk = is_container and self._shares_bulk
-        return (None if is_bulk else objects.reduced(part)) or (_itself, (Original(part),))
+        return (None if is_bulk else pickling.reduced(part)) or (_itself, (Original(part),))
 
     def _place(self, part: Any) -> int:
         if id(part) not in self._places:
@@ -199,19 +203,19 @@ class _Pickler(pickle.Pickler):
 
     def _of_tensor(self, tensor: Tensor) -> Reduced:
         self.arrays.append(tensor)
-        if not tensors.is_plain(tensor):
+        if not pickling.is_plain(tensor):
             is_bulk = self._shares_bulk and tensor.numel() > _LARGE
-            return _itself if is_bulk else tensors.deep_copy, (Original(tensor),)
+            return _itself if is_bulk else pickling.deep_copy, (Original(tensor),)
         # torch.compile leaves notes of its own on the weights.
         own = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
         if storage := self._of_storage(tensor):
-            return tensors.on_storage, (Original(tensor), storage), own or None, None, None, _tag
+            return pickling.on_storage, (Original(tensor), storage), own or None, None, None, _tag
         is_slice = self._shares_bulk and tensor.nbytes <= _LARGE
-        how = tensors.compact if is_slice else tensors.alias
+        how = pickling.compact if is_slice else pickling.alias
         return how, (Original(tensor),), own or None, None, None, _tag
 
     def _of_storage(self, tensor: Tensor) -> _Call | None:
-        """None where it is shared."""
+        """Say how to copy a tensor's storage. None means that it is shared."""
         storage = tensor.untyped_storage()
         if (key := storage._cdata) not in self._storages:
             size = storage.nbytes()
@@ -220,9 +224,9 @@ class _Pickler(pickle.Pickler):
             if self._is_bulk(size):
                 call = None
             elif size > _LARGE and may_move and not self._shares_bulk:
-                call = _Call(tensors.lazy_storage, tensors.lendable(tensors.bytes_of(storage)))
+                call = _Call(pickling.lazy_storage, pickling.lendable(pickling.bytes_of(storage)))
             else:
-                call = _Call(tensors.cloned_storage, tensors.bytes_of(storage))
+                call = _Call(pickling.cloned_storage, pickling.bytes_of(storage))
             self._storages[key] = call
         return self._storages[key]
 

@@ -1,1 +1,4 @@
-"""Budgets on disk, which a client enforces on itself."""
+"""Budgets that a client enforces on itself, and that outlive its process.
+
+releases.py counts model updates and values.py single values. store.py keeps either in SQLite.
+"""

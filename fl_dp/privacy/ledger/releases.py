@@ -1,15 +1,19 @@
-"""A client's budget for model updates, on the same storage as `ClientLedger`."""
+"""A client's budget for model updates and queries, which it checks and charges before a release."""
 
 import json
+import math
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self, get_args
 
+import numpy as np
+from scipy.special import ndtri_exp
+
 from fl_dp.base.errors import InputError
-from fl_dp.privacy.accounting import PrivacyLoss, SampledSteps
-from fl_dp.privacy.filters import Spending
+from fl_dp.privacy.accounting import PrivacyLoss, SampledSteps, most_within
 from fl_dp.privacy.guarantee import SAMPLED_UNITS, Unit
 from fl_dp.privacy.ledger.store import State, Store, StoreOwner, checked_count, checked_number
 from fl_dp.privacy.ledger.values import BudgetExhausted
@@ -17,6 +21,9 @@ from fl_dp.privacy.ledger.values import BudgetExhausted
 KIND = "releases"
 # A simulation has no secret to keep, so a snapshot's HMACs detect damage only.
 _SIMULATION_KEY = b"simulation"
+# More than any ledger will see, and few enough to count exactly in a float.
+_MOST_REPEATS = 2**40
+_MOST_HALVINGS = 40
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,12 @@ class ReleaseLedger(StoreOwner):
 
     @classmethod
     def open(cls, path: Path, budget: Budget, key: bytes | None = None) -> Self:
-        """A durable ledger, created if absent. With no key, a random one is kept in PATH.key."""
+        """Open a ledger on disk, or create it. With no key, a random one is kept in PATH.key."""
         return cls(Store.on_disk(Path(path), key, _first_state(budget)), budget)
 
     @classmethod
     def in_memory(cls, budget: Budget, snapshot: bytes | None = None) -> Self:
-        """A ledger for simulation: a new one, or the one that gave `snapshot`."""
+        """Make a ledger for simulation: a new one, or the one that gave `snapshot`."""
         try:
             image = None if snapshot is None else zlib.decompress(snapshot)
         except zlib.error:
@@ -78,7 +85,7 @@ class ReleaseLedger(StoreOwner):
         return cls(Store.in_memory(_SIMULATION_KEY, _first_state(budget), image), budget)
 
     def snapshot(self) -> bytes:
-        """The whole ledger, for `in_memory`. That of a durable ledger does not load there."""
+        """Serialise the ledger for `in_memory`, which refuses that of a ledger on disk."""
         return zlib.compress(self._store.image(), level=1)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,7 +93,7 @@ class ReleaseLedger(StoreOwner):
         return ReleaseLedger.in_memory, (self._budget, self.snapshot())
 
     def release(self, charge: Charge, produce: Callable[[], bytes]) -> bytes:
-        """The bytes remembered for the request, or else `produce()`, charged and stored.
+        """Return the bytes remembered for the request, or else charge for and store `produce()`.
 
         If `produce` raises, nothing was released and nothing is charged, so the caller must not
         let a failure that depends on private data show. Of several callers that race on one
@@ -116,7 +123,6 @@ class ReleaseLedger(StoreOwner):
         # At another loss the bytes cannot be the same, whatever the request says.
         name = f"recomputed/{charge.request}/{json.dumps(_plain(charge.loss))}"
         with self._store.transaction() as state:
-            # Older ledgers kept an entry for every request.
             has_entry = self._recall(state, charge, name) is not None
             is_latest = charge.epoch == state.epoch and state.account.get("replayable") == name
             if replayable and (has_entry or is_latest):
@@ -125,10 +131,11 @@ class ReleaseLedger(StoreOwner):
             state.account["replayable"] = name if replayable else None
 
     def lifetime(self) -> PrivacyLoss:
+        """Return the loss of all releases, in all epochs."""
         return _spent(self._store.state()).total
 
     def _recall(self, state: State, charge: Charge, name: str) -> bytes | None:
-        """What this epoch remembers under `name`, once the charge is known to fit the ledger."""
+        """Return what this epoch remembers under `name`. Refuse another unit, or a past epoch."""
         if (unit := state.account["unit"]) not in (None, charge.unit):
             raise ValueError(
                 f"This ledger counts ε for one {unit}, which cannot be added to ε for one "
@@ -166,31 +173,112 @@ class ReleaseLedger(StoreOwner):
 
 
 def spending(state: State) -> tuple[float, Budget]:
-    """A `ReleaseLedger`'s lifetime ε, as its last budget counts it, and that budget."""
+    """Return a `ReleaseLedger`'s lifetime ε, as its last budget counts it, and that budget."""
     budget = Budget(**state.account["budget"])
     return _epsilon(_spent(state), budget, state.account["unit"]), budget
 
 
-def _epsilon(spent: Spending, budget: Budget, unit: str | None) -> float:
+def _epsilon(spent: "Spending", budget: Budget, unit: str | None) -> float:
     # A client earns nothing from being sampled, as the server knows whom it asked.
     return spent.epsilon(budget.max_epsilon, budget.delta, may_sample=unit in SAMPLED_UNITS)
 
 
-def _spent(state: State) -> Spending:
-    total = _loss(*state.account["loss"])
-    if "filter" not in state.account:
-        return Spending.of_total(total, state.charges)
-    first, later_mu_squared = state.account["filter"]
-    return Spending(total, first and _loss(*first), later_mu_squared)
+# The cap against an adaptive server
 
 
-def _loss(mu_squared: float, pure_epsilon: float, sampled: list[Any]) -> PrivacyLoss:
-    return PrivacyLoss(mu_squared, pure_epsilon, tuple(SampledSteps(*part) for part in sampled))
+@dataclass(frozen=True)
+class Spending:
+    """A ledger's releases, counted so that its cap holds against an adaptive server.
+
+    A server may choose each release's parameters after seeing the earlier ones. Composing PLDs is
+    proved only for parameters that are fixed beforehand, and a server that may pick between two
+    sound rules can spend δ on both. So the first Gaussian release, which is chosen before any
+    Gaussian is seen, fixes one rule for the ledger's life:
+
+    - Where no release is ever sampled, μ² adds up (Smith and Thakurta 2022).
+    - Otherwise, more steps like the first are counted exactly. Any other history must pass a Rényi
+      filter (Feldman and Zrnic 2021), with what the most repeats of the first leave of δ, at an
+      order that the first fixes. A history is of one kind or the other, so the parts of δ add up.
+
+    Pure releases before that one spend no δ, and simply lower the cap.
+    """
+
+    total: PrivacyLoss = field(default_factory=PrivacyLoss)
+    # The total as it stood after the first Gaussian release.
+    first: PrivacyLoss | None = None
+    # The pure releases since then, each as the least Gaussian that bounds it.
+    later_mu_squared: float = 0.0
+
+    def after(self, loss: PrivacyLoss) -> "Spending":
+        total = self.total + loss
+        if self.first is None:
+            return Spending(total, total if loss.mu_squared or loss.sampled else None)
+        later = self.later_mu_squared + _as_mu_squared(loss.pure_epsilon)
+        return Spending(total, self.first, later)
+
+    def epsilon(self, cap: float | None, delta: float, *, may_sample: bool) -> float:
+        """Return the ε to compare with `cap`. It is never below that for fixed parameters.
+
+        `may_sample` says whether this ledger could ever be charged for a sampled release.
+        """
+        fixed = self.total.epsilon(delta)
+        if self.first is None or cap is None or math.isinf(fixed):
+            return fixed
+        before, first = self.first.pure_epsilon, replace(self.first, pure_epsilon=0.0)
+        gaussian = PrivacyLoss(self.total.mu_squared + self.later_mu_squared, 0, self.total.sampled)
+        if not may_sample and not first.sampled:
+            adaptive = PrivacyLoss(gaussian.unsampled_mu_squared()).epsilon(delta)
+        else:
+            adaptive = _filtered_epsilon(gaussian, first, cap - before, delta)
+        return max(fixed, before + adaptive)
 
 
-def _plain(loss: PrivacyLoss) -> list[Any]:
-    sampled = [[float(noise), float(rate), int(steps)] for noise, rate, steps in loss.sampled]
-    return [float(loss.mu_squared), float(loss.pure_epsilon), sampled]
+def _filtered_epsilon(total: PrivacyLoss, first: PrivacyLoss, cap: float, delta: float) -> float:
+    repeats = _repeats(total, first)
+    # The usual case, which needs no search.
+    if repeats is not None and repeats.is_integer() and repeats <= _MOST_REPEATS:
+        return total.epsilon(delta)
+    most, spare, order = _renyi_filter(first, cap, delta)
+    if repeats is not None and repeats <= most:
+        return total.epsilon(delta)
+    return total.rdp_epsilon(spare, order) if spare else math.inf
+
+
+def _repeats(total: PrivacyLoss, first: PrivacyLoss) -> float | None:
+    """How many times `first` makes `total`, or None if that holds steps of another kind."""
+    if not total.sampled:
+        return round(total.mu_squared / first.mu_squared, 9)
+    kinds = [[(part.noise, part.rate) for part in loss.sampled] for loss in (total, first)]
+    if total.mu_squared or kinds[0] != kinds[1] or len(kinds[0]) > 1:
+        return None
+    return total.sampled[0].steps / first.sampled[0].steps
+
+
+def _as_mu_squared(epsilon: float) -> float:
+    """ε-DP implies μ-GDP for μ = −2Φ⁻¹(1/(1 + e^ε)), and for no less."""
+    return (2 * float(ndtri_exp(-np.logaddexp(0, epsilon)))) ** 2 if epsilon else 0.0
+
+
+@lru_cache(maxsize=16)
+def _renyi_filter(first: PrivacyLoss, cap: float, delta: float) -> tuple[int, float, float]:
+    """The most repeats of `first` within `cap`, the δ that they leave, and an order for that."""
+
+    repeats = most_within(lambda count: first.times(count).epsilon(delta), cap, _MOST_REPEATS)
+    longest = first.times(max(repeats, 1))
+    for halvings in range(1, _MOST_HALVINGS):
+        spare = delta / 2**halvings
+        if not repeats or longest.epsilon(delta - spare) <= cap:
+            return repeats, spare, longest.best_rdp_order(spare)
+    return repeats, 0.0, 2.0
+
+
+# The stored form. Older ledgers differ from it in two ways, and both are still read. They have no
+# "filter", which `_migrated` supplies. And they have an entry for every replayable request, where
+# there is now just the latest under "replayable", so `ReleaseLedger.charge` looks for both.
+
+
+def _first_state(budget: Budget) -> State:
+    return State(KIND, None, _account(budget, Spending(), None))
 
 
 def _account(budget: Budget, spent: Spending, unit: str | None) -> dict[str, Any]:
@@ -202,5 +290,27 @@ def _account(budget: Budget, spent: Spending, unit: str | None) -> dict[str, Any
     }
 
 
-def _first_state(budget: Budget) -> State:
-    return State(KIND, None, _account(budget, Spending(), None))
+def _spent(state: State) -> Spending:
+    total = _loss(*state.account["loss"])
+    if "filter" not in state.account:
+        return _migrated(total, state.charges)
+    first, later_mu_squared = state.account["filter"]
+    return Spending(total, first and _loss(*first), later_mu_squared)
+
+
+def _migrated(total: PrivacyLoss, releases: int) -> Spending:
+    """Read a ledger that kept only its total. Its mean release stands for the first."""
+    if not total.sampled:
+        return Spending(total, total if total.mu_squared else None)
+    part = total.sampled[0]
+    mean = part._replace(steps=math.gcd(part.steps, max(1, part.steps // releases)))
+    return Spending(total, PrivacyLoss(0.0, total.pure_epsilon, (mean,)))
+
+
+def _plain(loss: PrivacyLoss) -> list[Any]:
+    sampled = [[float(noise), float(rate), int(steps)] for noise, rate, steps in loss.sampled]
+    return [float(loss.mu_squared), float(loss.pure_epsilon), sampled]
+
+
+def _loss(mu_squared: float, pure_epsilon: float, sampled: list[Any]) -> PrivacyLoss:
+    return PrivacyLoss(mu_squared, pure_epsilon, tuple(SampledSteps(*part) for part in sampled))

@@ -8,7 +8,6 @@ state, so a write costs the same at any size, and `verify` still finds a missing
 import hmac
 import json
 import math
-import operator
 import os
 import secrets
 import sqlite3
@@ -25,106 +24,6 @@ from typing import Any, Self
 from fl_dp.base.atomic import flush_to_drive
 from fl_dp.base.errors import InputError, RunError
 
-
-def checked_number(value: Any, name: str, below: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < below:
-        limit = "finite" if below == math.inf else f"below {below:g}"
-        raise InputError(f"{name} must be a number that is at least 0 and {limit}, not {value!r}.")
-    return float(value)
-
-
-def checked_count(value: Any, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be an integer that is at least {least}, not {value!r}.")
-    return int(value)
-
-
-def checked_cell(cell: Any) -> int:
-    try:
-        return int(operator.index(cell))
-    except TypeError:
-        # The value is private, so the message gives only its type.
-        raise TypeError(
-            f"A cell must be an integer, not {type(cell).__name__}. Put the value in a bin first."
-        ) from None
-
-
-def key_file(ledger: Path) -> Path:
-    return ledger.with_name(f"{ledger.name}.key")
-
-
-def read_key(ledger: Path) -> bytes:
-    with file_errors(ledger):
-        return key_file(ledger).read_bytes()
-
-
-def ensure_ledger(path: Path, key: bytes | None, empty: Callable[[bytes], bytes]) -> bytes:
-    """Write `empty(key)` to `path` unless a ledger is there, and return the key.
-
-    With no key, a random one is kept beside the ledger. It waits under a draft name until the
-    ledger exists, so a key file on its own always means that a ledger was lost.
-    """
-    with file_errors(path):
-        final = key_file(path)
-        draft = path.with_name(f".{final.name}.new")
-        # In this order: another process creates the ledger first and the key file second.
-        had_key, had_ledger = final.exists(), os.path.lexists(path)
-        if had_key and not had_ledger:
-            raise InputError(
-                f"The ledger {path} is missing, but its key {final} is there. "
-                "Put the ledger back: a new one would forget what was spent."
-            )
-        if not had_ledger:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        if key is not None:
-            if not had_ledger:
-                _create_once(path, empty(key))
-            return key
-        if not had_ledger:
-            _create_once(draft, secrets.token_bytes(32))
-            # The draft is gone only if another process has finished the job.
-            with suppress(FileNotFoundError):
-                _create_once(path, empty(draft.read_bytes()))
-        with suppress(FileNotFoundError):
-            _create_once(final, draft.read_bytes())
-            draft.unlink()
-        if not final.exists():
-            raise InputError(
-                f"The key {final} of the ledger {path} is missing. "
-                "Put it back: the ledger cannot be verified without it."
-            )
-        return read_key(path)
-
-
-@contextmanager
-def file_errors(ledger: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot use the ledger {ledger}: {error}. Check the path and its permissions."
-        ) from error
-
-
-def _create_once(path: Path, content: bytes) -> None:
-    """Make a whole, owner-only file appear. Unlike a rename, a link never replaces one."""
-    descriptor, draft = tempfile.mkstemp(".tmp", f".{path.name}.", path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            flush_to_drive(descriptor)
-        with suppress(FileExistsError):
-            os.link(draft, path)
-    finally:
-        os.unlink(draft)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        flush_to_drive(folder)
-    finally:
-        os.close(folder)
-
-
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"FLDP")
 SCHEMA = [
@@ -132,6 +31,9 @@ SCHEMA = [
     "CREATE TABLE entries (shelf INT, name BLOB, value BLOB, tag BLOB, PRIMARY KEY (shelf, name))",
 ]
 _WAIT_SECONDS = 60
+_MEMOS, _PAST_EPOCHS = 0, 1
+_MODULUS = 2**256
+_DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 @dataclass
@@ -155,58 +57,6 @@ class State:
         return json.dumps(vars(self)).encode()
 
 
-def checked_key(key: bytes, name: str) -> bytes:
-    if not isinstance(key, bytes | bytearray) or not key:
-        raise InputError(f"{name} must be secret bytes, such as secrets.token_bytes(32).")
-    return bytes(key)
-
-
-def mac(key: bytes, purpose: bytes, message: bytes) -> bytes:
-    return hmac.digest(key, b"fl-dp ledger %d/%b/%b" % (FORMAT, purpose, message), "sha512")
-
-
-def sealed(key: bytes, state: State) -> tuple[bytes, bytes]:
-    body = state.encoded()
-    return body, mac(key, b"state", body)
-
-
-def connect(uri: str) -> sqlite3.Connection:
-    return sqlite3.connect(
-        uri, _WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
-    )
-
-
-def connect_file(path: Path, mode: str) -> sqlite3.Connection:
-    """`mode` is `ro` or `rw`. Neither creates a file, so a lost ledger is never reset."""
-    with file_errors(path):
-        if not path.is_file():
-            raise InputError(f"There is no ledger file at {path}. Check the path.")
-        try:
-            return connect(f"{path.absolute().as_uri()}?mode={mode}")
-        except sqlite3.Error as error:
-            raise OSError(error) from None
-
-
-def initialise(database: sqlite3.Connection, key: bytes, first: State, page_size: int) -> None:
-    database.executescript(
-        f"PRAGMA page_size = {page_size}; PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON;"
-        f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-        + ";".join(SCHEMA)
-    )
-    database.execute("INSERT INTO state VALUES (?, ?)", sealed(key, first))
-
-
-def empty_file(key: bytes, first: State) -> bytes:
-    with closing(connect(":memory:")) as database:
-        initialise(database, key, first, page_size=4096)
-        return database.serialize()
-
-
-_MEMOS, _PAST_EPOCHS = 0, 1
-_MODULUS = 2**256
-_DAMAGE_CODES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-
 class Store:
     """An open ledger. Methods that touch entries belong inside `transaction`."""
 
@@ -223,14 +73,14 @@ class Store:
         """Open a file, or create it with the state `first`. With no key, one is kept beside it."""
         if key is not None:
             key = checked_key(key, "key")
-        key = ensure_ledger(path, key, lambda key: empty_file(key, first))
-        return cls(connect_file(path, "rw"), key, path)._verified(first.kind)
+        key = _ensure_ledger(path, key, lambda key: _empty_file(key, first))
+        return cls(_connect_file(path, "rw"), key, path)._verified(first.kind)
 
     @classmethod
     def in_memory(cls, key: bytes, first: State, image: bytes | None = None) -> "Store":
-        store = cls(connect(":memory:"), key, None)
+        store = cls(_connect(":memory:"), key, None)
         if image is None:
-            initialise(store._database, key, first, page_size=512)
+            _initialise(store._database, key, first, page_size=512)
             return store
         if image:
             store._database.deserialize(image)
@@ -239,7 +89,7 @@ class Store:
     @classmethod
     def inspect(cls, path: Path, key: bytes | None) -> State:
         """Read a file's state and change nothing. With no key, only its structure is checked."""
-        store = cls(connect_file(path, "ro"), key, path)
+        store = cls(_connect_file(path, "ro"), key, path)
         with closing(store):
             return store.verify()
 
@@ -262,7 +112,7 @@ class Store:
             if state.encoded() != before:
                 state.revision += 1
                 self._database.execute(
-                    "UPDATE state SET body = ?, seal = ?", sealed(self._secret, state)
+                    "UPDATE state SET body = ?, seal = ?", _sealed(self._secret, state)
                 )
             self._database.commit()
             self._revision = state.revision
@@ -282,6 +132,7 @@ class Store:
         state.memo_sum = (state.memo_sum + self._put(_MEMOS, name, value)) % _MODULUS
 
     def check_epoch(self, state: State, epoch: str) -> None:
+        """Refuse an epoch that has ended."""
         if epoch == state.epoch:
             return
         self._verify_shelf(_PAST_EPOCHS, state.past_epoch_sum)
@@ -292,6 +143,7 @@ class Store:
             )
 
     def rotate(self, state: State, epoch: str) -> None:
+        """Move to `epoch`, which drops what is remembered and restores the cap."""
         self.check_epoch(state, epoch)
         if epoch == state.epoch:
             return
@@ -302,7 +154,7 @@ class Store:
         state.epoch, state.epoch_charges, state.memo_sum = epoch, 0, 0
 
     def memo_digest(self) -> str:
-        return mac(self._secret, b"digest", self.verify().memo_sum.to_bytes(32))[:32].hex()
+        return _mac(self._secret, b"digest", self.verify().memo_sum.to_bytes(32))[:32].hex()
 
     def verify(self) -> State:
         """Check the whole ledger, in time proportional to its size."""
@@ -398,7 +250,7 @@ class Store:
         if len(rows) != 1 or not _all_bytes(*rows[0]):
             raise self._damaged("its totals were edited")
         body, seal = rows[0]
-        if self._key is not None and not hmac.compare_digest(seal, mac(self._key, b"state", body)):
+        if self._key is not None and not hmac.compare_digest(seal, _mac(self._key, b"state", body)):
             raise self._damaged("the key is wrong, or its totals were edited")
         try:
             state = State(**json.loads(body))
@@ -411,11 +263,12 @@ class Store:
         return state
 
     def _hidden(self, shelf: int, name: str) -> bytes:
-        """A name as stored. It may be a true value, so the file holds only its HMAC."""
-        return mac(self._secret, b"name%d" % shelf, name.encode())[:32]
+        """Hash a name for storing, since it may be a true value."""
+        return _mac(self._secret, b"name%d" % shelf, name.encode())[:32]
 
     def _halves(self, shelf: int, hidden: bytes, value: bytes) -> tuple[bytes, int]:
-        both = mac(self._secret, b"entry%d" % shelf, hidden + value)
+        """Split an entry's HMAC into its stored tag, and its share of the state's sum."""
+        both = _mac(self._secret, b"entry%d" % shelf, hidden + value)
         return both[:32], int.from_bytes(both[32:])
 
     def _put(self, shelf: int, name: str, value: bytes) -> int:
@@ -453,6 +306,7 @@ class StoreOwner:
     _store: Store
 
     def close(self) -> None:
+        """Close the ledger. All that it has charged is stored already."""
         self._store.close()
 
     def __enter__(self) -> Self:
@@ -462,5 +316,150 @@ class StoreOwner:
         self.close()
 
 
+# The database
+
+
+def _mac(key: bytes, purpose: bytes, message: bytes) -> bytes:
+    return hmac.digest(key, b"fl-dp ledger %d/%b/%b" % (FORMAT, purpose, message), "sha512")
+
+
+def _sealed(key: bytes, state: State) -> tuple[bytes, bytes]:
+    body = state.encoded()
+    return body, _mac(key, b"state", body)
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(
+        uri, _WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+    )
+
+
+def _connect_file(path: Path, mode: str) -> sqlite3.Connection:
+    """`mode` is `ro` or `rw`. Neither creates a file, so a lost ledger is never reset."""
+    with _file_errors(path):
+        if not path.is_file():
+            raise InputError(f"There is no ledger file at {path}. Check the path.")
+        try:
+            return _connect(f"{path.absolute().as_uri()}?mode={mode}")
+        except sqlite3.Error as error:
+            raise OSError(error) from None
+
+
+def _initialise(database: sqlite3.Connection, key: bytes, first: State, page_size: int) -> None:
+    database.executescript(
+        f"PRAGMA page_size = {page_size}; PRAGMA auto_vacuum = FULL; PRAGMA secure_delete = ON;"
+        f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
+        + ";".join(SCHEMA)
+    )
+    database.execute("INSERT INTO state VALUES (?, ?)", _sealed(key, first))
+
+
+def _empty_file(key: bytes, first: State) -> bytes:
+    with closing(_connect(":memory:")) as database:
+        _initialise(database, key, first, page_size=4096)
+        return database.serialize()
+
+
 def _all_bytes(*columns: object) -> bool:
     return all(isinstance(column, bytes) for column in columns)
+
+
+# The files of a ledger and its key
+
+
+def key_file(ledger: Path) -> Path:
+    return ledger.with_name(f"{ledger.name}.key")
+
+
+def read_key(ledger: Path) -> bytes:
+    with _file_errors(ledger):
+        return key_file(ledger).read_bytes()
+
+
+def _ensure_ledger(path: Path, key: bytes | None, empty: Callable[[bytes], bytes]) -> bytes:
+    """Write `empty(key)` to `path` unless a ledger is there, and return the key.
+
+    With no key, a random one is kept beside the ledger. It waits under a draft name until the
+    ledger exists, so a key file on its own always means that a ledger was lost.
+    """
+    with _file_errors(path):
+        final = key_file(path)
+        draft = path.with_name(f".{final.name}.new")
+        # In this order: another process creates the ledger first and the key file second.
+        had_key, had_ledger = final.exists(), os.path.lexists(path)
+        if had_key and not had_ledger:
+            raise InputError(
+                f"The ledger {path} is missing, but its key {final} is there. "
+                "Put the ledger back: a new one would forget what was spent."
+            )
+        if not had_ledger:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        if key is not None:
+            if not had_ledger:
+                _create_once(path, empty(key))
+            return key
+        if not had_ledger:
+            _create_once(draft, secrets.token_bytes(32))
+            # The draft is gone only if another process has finished the job.
+            with suppress(FileNotFoundError):
+                _create_once(path, empty(draft.read_bytes()))
+        with suppress(FileNotFoundError):
+            _create_once(final, draft.read_bytes())
+            draft.unlink()
+        if not final.exists():
+            raise InputError(
+                f"The key {final} of the ledger {path} is missing. "
+                "Put it back: the ledger cannot be verified without it."
+            )
+        return read_key(path)
+
+
+def _create_once(path: Path, content: bytes) -> None:
+    """Make a whole, owner-only file appear. Unlike a rename, a link never replaces one."""
+    descriptor, draft = tempfile.mkstemp(".tmp", f".{path.name}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+            file.flush()
+            flush_to_drive(descriptor)
+        with suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        os.unlink(draft)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        flush_to_drive(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def _file_errors(ledger: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot use the ledger {ledger}: {error}. Check the path and its permissions."
+        ) from error
+
+
+# The arguments of both ledgers
+
+
+def checked_key(key: bytes, name: str) -> bytes:
+    if not isinstance(key, bytes | bytearray) or not key:
+        raise InputError(f"{name} must be secret bytes, such as secrets.token_bytes(32).")
+    return bytes(key)
+
+
+def checked_number(value: Any, name: str, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < below:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise InputError(f"{name} must be a number that is at least 0 and {limit}, not {value!r}.")
+    return float(value)
+
+
+def checked_count(value: Any, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be an integer that is at least {least}, not {value!r}.")
+    return int(value)

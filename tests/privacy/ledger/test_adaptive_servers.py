@@ -11,8 +11,7 @@ from scipy.stats import norm
 
 from fl_dp import BudgetExhausted
 from fl_dp.privacy import accounting
-from fl_dp.privacy.accounting import PrivacyLoss
-from fl_dp.privacy.calibration import least_noise
+from fl_dp.privacy.accounting import PrivacyLoss, least_noise
 from fl_dp.privacy.ledger.releases import Budget, Charge, ReleaseLedger, spending
 
 CAP, DELTA = 3.0, 1e-5
