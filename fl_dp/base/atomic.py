@@ -1,4 +1,4 @@
-"""Files that are either whole or absent, and files that a kill can only cut short.
+"""Writing files so that a kill leaves them whole or absent, or, for a log, only cut short.
 
 Most hold scores, diagnostics or figures from the data, so by default only their owner reads them.
 """
@@ -17,12 +17,12 @@ OWNER_ONLY = 0o600
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """`Path.expanduser` raises for a file whose name only begins with a tilde."""
+    """Expand a leading ~. `Path.expanduser` would raise for a file whose name begins with one."""
     return Path(os.path.expanduser(path))
 
 
 def owner_only(name: str, flags: int) -> int:
-    """An `opener` for `open`."""
+    """Open a file that only its owner may read. It is an `opener` for `open`."""
     return os.open(name, flags, OWNER_ONLY)
 
 
@@ -48,20 +48,20 @@ def draft_of(path: Path) -> Path:
 
 
 def set_aside(path: Path) -> Path:
-    """For a file that may hold the user's changes, and must make way."""
+    """Rename a file that may hold the user's changes to NAME.old, and return that path."""
     names = (f"{path.name}.old{number or ''}" for number in count())
     return path.rename(next(p for p in map(path.with_name, names) if not os.path.lexists(p)))
 
 
 def remove_drafts(path: Path) -> None:
-    """Those that a killed process left."""
+    """Remove the drafts of `path` that a killed process left."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}.tmp"):
         draft.unlink()
 
 
 @contextmanager
 def replacing(path: Path, *, secret: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once written, with no right that `path` lacked.
+    """Open a draft that atomically replaces `path` once written, with no right that `path` lacked.
 
     Only its owner can read a `secret` one.
     """

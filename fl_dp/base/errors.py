@@ -1,4 +1,4 @@
-"""How a run says that something is wrong."""
+"""The errors and warnings that users see, and the wording of other libraries' errors."""
 
 import errno
 import os
@@ -37,7 +37,7 @@ class Overflowed(RunError):
 
 
 def cause_of(error: BaseException) -> str:
-    """One message for the user: ours as written, and anyone else's with its type."""
+    """Word an error for the user: ours as written, and anyone else's with its type."""
     if isinstance(error, InputError | RunError):
         return str(error)
     if is_out_of_memory(error):
@@ -56,7 +56,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def naming_lack_of_memory() -> Iterator[None]:
-    """Blame the memory, also where a check has blamed the file or model that it was trying."""
+    """Report an error that running out of memory caused as that, whatever it was wrapped in."""
     callers_own = sys.exception()
     try:
         yield
@@ -72,7 +72,7 @@ def naming_lack_of_memory() -> Iterator[None]:
 
 
 def check_working_directory() -> None:
-    """Hydra and torch both ask for it, and their errors do not say so."""
+    """Refuse a deleted working directory, on which Hydra and torch fail obscurely."""
     try:
         os.getcwd()
     except FileNotFoundError:
@@ -82,7 +82,7 @@ def check_working_directory() -> None:
 
 
 def unwritable(folder: Path, error: OSError, key: str) -> InputError:
-    """`key` is the override that chooses the folder."""
+    """Word the error for a folder that cannot be written. `key` is the override that sets it."""
     return InputError(
         f"Cannot write to {folder.absolute()}: {error.strerror}. Work in a directory that you can "
         f"write to, or choose another {key}."

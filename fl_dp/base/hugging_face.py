@@ -18,6 +18,7 @@ _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 
 
 def library(name: str) -> Any:
+    """Import a library of the `hf` extra, or say how to install it."""
     if find_spec(name.partition(".")[0]) is None:
         lacking = ", ".join(each for each in _EXTRA if find_spec(each) is None)
         raise InputError(
@@ -29,7 +30,7 @@ def library(name: str) -> Any:
 
 @contextmanager
 def loading(what: str, remedy: str) -> Iterator[None]:
-    """Without the libraries' bars and reports, and with one line for whatever they raise."""
+    """Silence the libraries' bars and logs inside, and turn what they raise into one line."""
     logging = library("transformers").logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -70,7 +71,7 @@ def is_library_layer(layer: nn.Module) -> bool:
 
 
 def is_conv1d(layer: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is transposed."""
+    """Whether it is GPT-2's linear layer, whose weight is transposed."""
     return type(layer).__name__ == "Conv1D" and is_library_layer(layer)
 
 

@@ -13,7 +13,7 @@ _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """torch's threads follow OMP_NUM_THREADS and a sweep's share; joblib knows a container's."""
+    """Count usable cores, within a container's limit, OMP_NUM_THREADS and a sweep's share."""
     from joblib import cpu_count
 
     return min(torch.get_num_threads(), int(cpu_count()))
@@ -31,7 +31,7 @@ def threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def strict_float32(device: torch.device) -> Iterator[None]:
-    """No TF32, whose rounding the clipping does not allow for, and only kernels that repeat."""
+    """Turn off TF32, whose rounding clipping does not allow for, and use repeatable kernels."""
     with ExitStack() as restore:
         backends: tuple[Any, ...] = torch.backends.cuda, torch.backends.mkldnn
         products = [backend.matmul for backend in backends]
@@ -50,7 +50,7 @@ def strict_float32(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _strict_cudnn() -> Iterator[None]:
-    """`cudnn.flags` raises once a caller has set a precision through the newer interface."""
+    """Set the flags by hand: `cudnn.flags` raises once the newer interface has been used."""
     cudnn: Any = torch.backends.cudnn
     layers = cudnn.conv, cudnn.rnn
     before, precisions = (cudnn.benchmark, cudnn.deterministic), [k.fp32_precision for k in layers]
@@ -83,7 +83,7 @@ def free_memory() -> int:
 
 
 def _control_group_limits() -> Iterator[int]:
-    """Those of a container or a Slurm job, which the machine's own figures do not show."""
+    """Yield the memory limits of a container or a Slurm job, which psutil does not show."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controller, name = line.split(":", 2)
         # Version 2 of the interface names no controller.

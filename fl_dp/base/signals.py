@@ -14,12 +14,12 @@ _REPEAT_SECONDS = 5
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM."""
+    """Raised on SIGTERM."""
 
 
 @dataclass
 class _Requests(threading.local):
-    """Python runs handlers in the main thread, so no other thread has any."""
+    """The signals received. Python runs handlers in the main thread, so only that has any."""
 
     received: set[int] = field(default_factory=set)
     raised_at: float | None = None
@@ -42,7 +42,7 @@ def raise_if_stopped() -> None:
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """A signal raises inside, or at the latest on leaving. A caller's own handler is left alone."""
+    """Raise on a signal inside, or at the latest on leaving. A caller's handler is left alone."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     taken = {
         number: default
@@ -67,14 +67,14 @@ def stoppable() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """For writing results. A signal waits for `raise_if_stopped`, or the end of `stoppable`."""
+    """Defer signals, as while writing results, until `raise_if_stopped` or `stoppable` acts."""
     with _deferring(True):
         yield
 
 
 @contextmanager
 def dying_of_sigterm() -> Iterator[None]:
-    """In someone else's program, SIGTERM must still end the process, whatever they catch."""
+    """Let SIGTERM end the process, in someone else's program that may catch any exception."""
     try:
         yield
     except Terminated as stop:
@@ -89,7 +89,7 @@ def dying_of_sigterm() -> Iterator[None]:
 
 
 def defer_until_stoppable() -> None:
-    """For the life of a worker process: outside its jobs, a signal is only remembered."""
+    """Defer signals for the life of a worker process, except inside `stoppable`."""
     _requests.deferring = True
     for number, default in _DEFAULT_HANDLERS.items():
         if signal.getsignal(number) == default:

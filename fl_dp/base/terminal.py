@@ -11,7 +11,7 @@ _ESCAPE = "backslashreplace"
 
 @contextmanager
 def escaping_output() -> Iterator[None]:
-    """Standard output escapes what it cannot encode, in place of raising."""
+    """Make standard output escape what it cannot encode, in place of raising."""
     stream = sys.stdout
     if not isinstance(stream, io.TextIOWrapper):
         yield
@@ -27,6 +27,6 @@ def escaping_output() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """For text that the caller prints, on a stream that is not ours to change."""
+    """Escape what standard output cannot encode, where that stream is not ours to change."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, _ESCAPE).decode(encoding)

@@ -1,6 +1,6 @@
 """Finds code that tests the name of a mechanism or trust model, or a stand-in for that name.
 
-To count them in any checkout: python tests/interface/name_tests.py PATH/fl_dp
+To count them in any checkout: python tests/base/name_tests.py PATH/fl_dp
 """
 
 import ast
@@ -11,7 +11,7 @@ from typing import get_args
 
 from fl_dp.base.config.schema import Mechanism, Trust
 
-MAY_TEST_NAMES = ("privacy", "config")
+MAY_TEST_NAMES = ("privacy",)
 
 _NAMES = {*get_args(Mechanism), *get_args(Trust)} - {"none"}
 _SUBJECT = re.compile(r"(mechanisms?|trust|unit|\.clips|\.noise_key)\W*$")

@@ -39,6 +39,11 @@ def outcome(overrides, config_dir=None):
         "seed=1,2",
         "experiment=silos",
         "+rounds=2",
+        "+name=mine +dp.delta=0.1 ++seed=2",
+        "+train.lr=2",
+        "+data.ignore=[a] data.ignore=[b]",
+        "rounds.deep=1",
+        "seed@elsewhere=1",
         "dp@elsewhere=none",
         "rounds=(",
     ],
@@ -49,6 +54,17 @@ def test_a_config_is_hydras_own_whatever_came_before(overrides, tmp_path):
     assert outcome(overrides) == afresh
     outcome(f"{overrides} dp.delta=0.1 +model.stray=1 ~train.lr")
     assert outcome(overrides) == afresh
+
+
+def test_a_config_dir_is_searched_before_the_users_own_search_path(tmp_path):
+    first, second = tmp_path / "it's, first", tmp_path / "second"
+    for folder, name, rounds in ((first, "both", 1), (second, "both", 2), (second, "one", 3)):
+        (folder / "experiment").mkdir(parents=True, exist_ok=True)
+        preset = folder / "experiment" / f"{name}.yaml"
+        preset.write_text(f"# @package _global_\nrounds: {rounds}\n")
+    searched = f"hydra.searchpath=['file://{second}']"
+    assert load_config([searched, "+experiment=both"], first).rounds == 1
+    assert load_config([searched, "+experiment=one"], first).rounds == 3
 
 
 def test_each_run_gets_a_new_folder():

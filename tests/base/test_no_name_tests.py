@@ -9,7 +9,7 @@ import fl_dp
 PACKAGE = Path(fl_dp.__file__).parent
 
 
-def test_only_privacy_and_config_test_the_name_of_a_mechanism_or_trust_model():
+def test_only_privacy_tests_the_name_of_a_mechanism_or_trust_model():
     assert misplaced(PACKAGE) == []
 
 

@@ -1,30 +1,23 @@
-"""From Hydra overrides to a checked `Config`, leaving the caller's own Hydra app as it was.
-
-A test or a Flower app builds a client again and again, so a merge is kept for each set of choices.
-"""
+"""From Hydra overrides to a checked `Config`, leaving the caller's own Hydra app as it was."""
 
 import pickle
 import re
 import shlex
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
-from hydra import compose, version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
+from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
-from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.errors import (
     HydraException,
@@ -37,97 +30,28 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
-from fl_dp.base.config.quoting import quoted
+from fl_dp.base.config.quoting import literal, parsed, quoted
 from fl_dp.base.config.schema import Config, unknown_key, validated
 from fl_dp.base.errors import InputError
-
-_OF_ONE_APP = (ConfigStore, GlobalHydra, JobRuntime, VersionBase)
-
-
-@contextmanager
-def own_hydra() -> Iterator[None]:
-    """A Hydra that holds none of the caller's configs. Theirs is back after."""
-    # Plugins store their configs only once, as they are imported.
-    Plugins.instance()
-    builtin = ConfigStore.instance().repo["hydra"]
-    instances, resolvers = Singleton._instances, BaseContainer._resolvers
-    Singleton._instances = {kind: one for kind, one in instances.items() if kind not in _OF_ONE_APP}
-    BaseContainer._resolvers = dict(resolvers)
-    try:
-        ConfigStore.instance().repo["hydra"] = builtin
-        yield
-    finally:
-        Singleton._instances, BaseContainer._resolvers = instances, resolvers
-
-
-def store_schema() -> None:
-    # Types are checked job by job, in `validated`: Hydra's own check would end a whole sweep
-    # over one bad value, and would read `dp.secure_rng=2` as true.
-    ConfigStore.instance().store(name="schema", node=asdict(Config()))
-
-
-Compose = Callable[[list[str]], DictConfig]
-
-# It might read what Hydra notes about one call, such as its overrides or its directory.
-_INTERPOLATION = re.compile(r"\$\{(?!now:)")
-
-
-def composed_quickly(compose: Compose, overrides: list[str], conf: Path) -> DictConfig:
-    """As `compose(overrides)`, which reads `conf`. Of Hydra's own keys it keeps `hydra.run`."""
-    files = tuple((path, path.read_bytes()) for path in sorted(conf.rglob("*.yaml")))
-    groups = {path.relative_to(conf).parts[0] for path, _ in files}
-    parsed = OverridesParser.create().parse_overrides(overrides)
-    texts = [*overrides, *(str(content) for _, content in files)]
-    if any(map(_INTERPOLATION.search, texts)) or not all(map(_is_plain, parsed)):
-        return compose(overrides)
-    choices = tuple(str(each.input_line) for each in parsed if each.key_or_group in groups)
-    composed: DictConfig = pickle.loads(_merged_groups(compose, choices, files))
-    settings = [each for each in parsed if each.key_or_group not in groups]
-    ConfigLoaderImpl._apply_overrides_to_config(settings, composed)
-    return composed
-
-
-def _is_plain(override: Override) -> bool:
-    """Whether it is a group's choice, or sets a key once all choices are merged."""
-    key = override.key_or_group
-    if override.is_sweep_override() or "/" in key:
-        return False
-    if key.startswith("hydra"):
-        return key == "hydra.run.dir"
-    return "." in key or not isinstance(override.value(), dict)
-
-
-@lru_cache(maxsize=64)
-def _merged_groups(compose: Compose, choices: tuple[str, ...], files: object) -> bytes:
-    """`files` is there so that an edit counts. A pickle is the quickest copy of a config."""
-    composed = compose(list(choices))
-    with open_dict(composed.hydra):
-        for key in set(composed.hydra) - {"run"}:
-            del composed.hydra[key]
-    return pickle.dumps(composed)
-
 
 Overrides = str | Sequence[str]
 # Hydra crosses the keys of a sweep, so a study gives those that go together under this one.
 RUNG = "rung"
 
-# Hydra's state is global, and Flower loads a simulation's two apps in different threads.
-_one_at_a_time = threading.RLock()
-
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel holds conf/ inside the package, and a checkout beside it.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-
-def override_list(overrides: Overrides) -> list[str]:
-    """A list of overrides, from a list or from one string as typed in a shell."""
-    try:
-        return [*map(quoted, shlex.split(overrides) if isinstance(overrides, str) else overrides)]
-    except ValueError as error:
-        raise InputError(f"Cannot read the overrides {overrides!r}: {error}.") from None
+# The singletons that hold one Hydra app's state.
+_SINGLETONS = (ConfigStore, GlobalHydra, HydraConfig, JobRuntime, VersionBase)
+# That state is global, and Flower loads a simulation's two apps in different threads.
+_one_at_a_time = threading.RLock()
+# It might read what Hydra notes about one call, such as its overrides or its directory.
+_INTERPOLATION = re.compile(r"\$\{(?!now:)")
 
 
 def load_config(overrides: Overrides = (), config_dir: Path | None = None) -> Config:
+    """Compose and check a config. `config_dir` holds the user's own presets and group choices."""
     with _composed(overrides, config_dir) as composed:
         return _without_hydra(composed)
 
@@ -135,7 +59,7 @@ def load_config(overrides: Overrides = (), config_dir: Path | None = None) -> Co
 def config_and_folder(
     overrides: Overrides = (), config_dir: Path | None = None
 ) -> tuple[Config, Path]:
-    """The config, and where Hydra would put its run."""
+    """Return the config, and the folder in which Hydra would put its run."""
     with _composed(overrides, config_dir) as composed:
         folder = Path(str(composed.hydra.run.dir))
         return _without_hydra(composed), folder
@@ -145,17 +69,45 @@ def run_folder(overrides: Overrides = (), config_dir: Path | None = None) -> Pat
     return config_and_folder(overrides, config_dir)[1]
 
 
+def override_list(overrides: Overrides) -> list[str]:
+    """Quote overrides for Hydra. They may come as a list, or as one string typed in a shell."""
+    try:
+        return [*map(quoted, shlex.split(overrides) if isinstance(overrides, str) else overrides)]
+    except ValueError as error:
+        raise InputError(f"Cannot read the overrides {overrides!r}: {error}.") from None
+
+
 def from_hydra(composed: DictConfig) -> Config:
+    """Resolve and check what Hydra has composed."""
     with plain_errors():
         found = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     values = cast(dict[str, Any], found)
     return validated(Config, _merged(values, values.pop(RUNG, {})))
 
 
-def _merged(values: Any, changes: Any) -> Any:
-    if not (isinstance(values, dict) and isinstance(changes, dict)):
-        return changes
-    return values | {key: _merged(values.get(key), change) for key, change in changes.items()}
+def store_schema() -> None:
+    # Types are checked job by job, in `validated`: Hydra's own check would end a whole sweep
+    # over one bad value, and would read `dp.secure_rng=2` as true.
+    ConfigStore.instance().store(name="schema", node=asdict(Config()))
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Hide the caller's Hydra app, configs and resolvers inside, and restore them afterwards."""
+    # Plugins store their configs only once, as they are imported.
+    Plugins.instance()
+    callers = {kind: vars(kind()).copy() for kind in _SINGLETONS}
+    # Hydra replaces resolvers such as `now`, and OmegaConf has no public way to put one back.
+    resolvers, BaseContainer._resolvers = BaseContainer._resolvers, dict(BaseContainer._resolvers)
+    try:
+        GlobalHydra().clear()
+        ConfigStore().repo = {"hydra": ConfigStore().repo["hydra"]}
+        JobRuntime().conf = JobRuntime().conf.copy()
+        yield
+    finally:
+        BaseContainer._resolvers = resolvers
+        for kind, attributes in callers.items():
+            vars(kind()).update(attributes)
 
 
 @contextmanager
@@ -185,29 +137,88 @@ def plain_errors() -> Iterator[None]:
 
 @contextmanager
 def _composed(overrides: Overrides, config_dir: Path | None) -> Iterator[DictConfig]:
-    """Its interpolations can be resolved only inside."""
+    """Compose a config, whose interpolations can be resolved only inside."""
     with plain_errors(), _one_at_a_time, own_hydra():
-        version.setbase("1.3")
         setup_globals()
-        if config_dir is None:
-            yield composed_quickly(_compose, override_list(overrides), CONF_DIR)
+        texts = override_list(overrides)
+        if config_dir is not None:
+            yield _compose(_searching(config_dir, texts))
         else:
-            yield _compose(override_list(overrides), config_dir)
+            yield _from_cache(texts) or _compose(texts)
 
 
-def _compose(overrides: list[str], config_dir: Path | None = None) -> DictConfig:
-    """From our conf/, and then from `config_dir` as Hydra's --config-dir does."""
+def _compose(overrides: Sequence[str]) -> DictConfig:
     store_schema()
-    # Hydra's public initialisers take only one folder.
-    search_path = create_config_search_path(str(CONF_DIR))
-    if config_dir is not None:
-        folder = f"file://{config_dir.absolute()}"
-        search_path.prepend("command-line", folder, SearchPathQuery(provider="schema"))
-    Hydra.create_main_hydra2("fl-dp", search_path)
-    return compose("config", overrides, return_hydra_config=True)
+    GlobalHydra().clear()
+    initialize_config_dir(str(CONF_DIR), "fl-dp", version_base="1.3")
+    return compose("config", list(overrides), return_hydra_config=True)
+
+
+def _searching(config_dir: Path, overrides: list[str]) -> list[str]:
+    """Add a folder to the search path, after conf/ and before any that the overrides name."""
+    places, others = [literal(f"file://{config_dir.absolute()}")], []
+    for text in overrides:
+        override = parsed(text)
+        value = override.value() if override and text.startswith("hydra.searchpath=") else None
+        if isinstance(value, list):
+            places += [literal(str(place)) for place in value]
+        else:
+            others.append(text)
+    return [*others, f"hydra.searchpath=[{','.join(places)}]"]
+
+
+def _from_cache(overrides: list[str]) -> DictConfig | None:
+    """Set plain keys on a cached merge of the groups, which takes milliseconds.
+
+    A test or a Flower app builds a client again and again. Anything unusual gives None, and is
+    left to Hydra. That includes every mistake in a key, so that the error is Hydra's own.
+    """
+    files = tuple((path, path.read_bytes()) for path in sorted(CONF_DIR.rglob("*.yaml")))
+    groups = {path.relative_to(CONF_DIR).parts[0] for path, _ in files}
+    read = OverridesParser.create().parse_overrides(overrides)
+    texts = [*overrides, *(str(content) for _, content in files)]
+    if any(map(_INTERPOLATION.search, texts)) or not all(map(_is_plain, read)):
+        return None
+    choices = tuple(str(each.input_line) for each in read if each.key_or_group in groups)
+    composed: DictConfig = pickle.loads(_merged_groups(choices, files))
+    with suppress(OmegaConfBaseException):
+        for each in (each for each in read if each.key_or_group not in groups):
+            key, adds = each.key_or_group, each.is_add() or each.is_force_add()
+            if each.is_add() and OmegaConf.select(composed, key) is not None:
+                return None
+            OmegaConf.update(composed, key, each.value(), force_add=adds)
+        return composed
+    return None
+
+
+def _is_plain(override: Override) -> bool:
+    """Whether it chooses one option of a group, or sets one key after all groups are merged."""
+    key = override.key_or_group
+    is_placed = override.package is not None or "/" in key
+    if is_placed or override.is_sweep_override() or override.is_delete():
+        return False
+    if key.startswith("hydra"):
+        return key == "hydra.run.dir"
+    return "." in key or not isinstance(override.value(), dict)
+
+
+@lru_cache(maxsize=64)
+def _merged_groups(choices: tuple[str, ...], files: object) -> bytes:
+    """Pickle the merge, as that is the quickest copy. `files` makes an edit miss the cache."""
+    composed = _compose(choices)
+    with open_dict(composed.hydra):
+        for key in set(composed.hydra) - {"run"}:
+            del composed.hydra[key]
+    return pickle.dumps(composed)
 
 
 def _without_hydra(composed: DictConfig) -> Config:
     with open_dict(composed):
         del composed["hydra"]
     return from_hydra(composed)
+
+
+def _merged(values: Any, changes: Any) -> Any:
+    if not (isinstance(values, dict) and isinstance(changes, dict)):
+        return changes
+    return values | {key: _merged(values.get(key), change) for key, change in changes.items()}

@@ -1,4 +1,4 @@
-"""Names and paths as people type them, made into overrides that Hydra's grammar reads.
+"""Quoting names and paths, as people type them, so that Hydra's grammar reads them as text.
 
 Lists, sweeps, interpolations and quotes keep their meaning. The schema says which keys hold text.
 """
@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from functools import cache
 from typing import Any, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -31,27 +32,15 @@ _ASSIGNMENT = re.compile(r"(\+{0,2})([\w.]+)=(.*)", re.DOTALL)
 _TOKEN = re.compile(
     r"""\\.|(?:^|(?<=[,\[{]))\s*(['"])(?:\\.|(?!\1).)*\1(?=\s*([,:\]]|$))|.""", re.S
 )
-
-
-def _types(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, kind in get_type_hints(section, include_extras=True).items():
-        if isinstance(kind, type) and is_dataclass(kind):
-            yield from _types(kind, f"{prefix}{name}.")
-        else:
-            yield prefix + name, kind
-
-
-_TYPES = dict([*_types(Config), *_types(PretrainedConfig, "model.")])
-_TYPES |= dict.fromkeys(("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"), Text)
 _LISTS = (Texts, Names | None, Classes)
 
 
 def quoted(override: str) -> str:
-    """`override`, with any quotes that Hydra needs."""
+    """Add any quotes that Hydra needs to one override."""
     if not (found := _ASSIGNMENT.fullmatch(override)):
         return override
     sign, key, typed = found.groups()
-    kind = _TYPES.get(key)
+    kind = _types().get(key)
     # Of a factory's argument we know no type.
     is_argument = kind is None and key.partition(".")[0] in OPEN_GROUPS
     if not (is_argument or kind in (Text, Text | None, ByClient, *_LISTS)):
@@ -63,9 +52,28 @@ def quoted(override: str) -> str:
 
 
 def parsed(override: str) -> Override | None:
+    """Parse one override, or return None if Hydra cannot."""
     with suppress(HydraException):
         return OverridesParser.create().parse_override(override)
     return None
+
+
+def literal(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+@cache
+def _types() -> dict[str, Any]:
+    folders = dict.fromkeys(("hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"), Text)
+    return dict([*_types_in(Config), *_types_in(PretrainedConfig, "model.")]) | folders
+
+
+def _types_in(section: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, kind in get_type_hints(section, include_extras=True).items():
+        if isinstance(kind, type) and is_dataclass(kind):
+            yield from _types_in(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name, kind
 
 
 def _value(typed: str, kind: Any) -> str:
@@ -76,11 +84,11 @@ def _value(typed: str, kind: Any) -> str:
         item = None if kind in (None, Classes) else Text
         return f"[{','.join(_value(each, item) for each in _items(typed[1:-1]))}]"
     if (read := parsed(f"key={typed}")) is None:
-        return typed if kind is None and _encloses(typed, "{", "}") else _literal(typed)
+        return typed if kind is None and _encloses(typed, "{", "}") else literal(typed)
     value = read.value()
     # Of the columns named 1.50, 007 and true, Hydra would make other values.
     is_altered = isinstance(value, int | float) and (type(value), str(value)) != (int, typed)
-    return _literal(typed) if is_altered and kind not in (None, Classes) else typed
+    return literal(typed) if is_altered and kind not in (None, Classes) else typed
 
 
 def _by_client(typed: str) -> str:
@@ -89,11 +97,7 @@ def _by_client(typed: str) -> str:
         return typed
     pairs = (item.rpartition(":") for item in _items(typed[1:-1]))
     targets = {name.strip().strip("'\""): target.strip() for name, _, target in pairs}
-    return _literal(json.dumps(targets, ensure_ascii=False))
-
-
-def _literal(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+    return literal(json.dumps(targets, ensure_ascii=False))
 
 
 def _depths(text: str) -> Iterator[tuple[str, int]]:
@@ -119,7 +123,7 @@ def _items(text: str) -> list[str]:
 
 
 def _encloses(text: str, start: str, end: str) -> bool:
-    """As the brackets of `[a,b]` do, and those of `[kg] of [a]` do not."""
+    """Whether `start` and `end` are one pair, as in `[a,b]` and not in `[kg] of [a]`."""
     if not (text.startswith(start) and text.endswith(end)):
         return False
     return all(depth for _, depth in _depths(text[len(start) - 1 : -1]))

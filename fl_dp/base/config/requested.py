@@ -1,4 +1,4 @@
-"""What the user set, apart from what defaults, built-in presets and a study's rungs set."""
+"""Telling the keys that the user set from those set by defaults, built-in presets or a study."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,10 +26,15 @@ from fl_dp.base.errors import InputError
 # "nodes" a deployment, "objects" is `from_overrides`, and "app" a Flower app of the user's own.
 Door = Literal["run", "sweep", "search", "tune", "grid", "nodes", "objects", "app"]
 
+_config = lru_cache(maxsize=1024)(load_config)
+
 
 @dataclass(frozen=True)
 class Asked:
-    """How a config came about. Without `overrides`, whatever differs from the default was set."""
+    """How a config was requested: with which overrides, through which entry point, and with what.
+
+    Without `overrides`, whatever differs from the default counts as set by the user.
+    """
 
     overrides: Sequence[str] = ()
     door: Door = "run"
@@ -41,7 +46,7 @@ class Asked:
 
     @cached_property
     def named(self) -> dict[str, Any]:
-        """Dotted. A group's choice stands under the key that it sets."""
+        """The overridden values, by dotted key. A group's choice is under the key that it sets."""
         values: dict[str, Any] = {}
         for override in filter(None, (parsed(quoted(text)) for text in self.overrides)):
             values |= flattened({override.key_or_group: override.value()})
@@ -51,10 +56,10 @@ class Asked:
         """Whether the user gave `key` this value, by an override or in a preset of their own."""
         if f"{RUNG}.{key}" in self.named:
             return False
-        return key in self.named or (value != DEFAULTS.get(key) and value != self._ours.get(key))
+        return key in self.named or (value != DEFAULTS.get(key) and value != self._builtin.get(key))
 
     def jobs_beside(self, key: str) -> Iterator[Config]:
-        """The sweep's other configs with this job's `key`. Seeds are left as they are."""
+        """Yield the sweep's other configs that share this job's `key` and seed."""
         axes = {_name(text): values for text in self.sweep if (values := _swept(text))}
         axes = {name: values for name, values in axes.items() if name not in ("seed", key)}
         for chosen in product(*axes.values()) if axes else ():
@@ -68,8 +73,8 @@ class Asked:
                 yield _config(tuple(overrides), self.config_dir)
 
     @cached_property
-    def _ours(self) -> dict[str, Any]:
-        """What the chosen files of our own conf/ come to."""
+    def _builtin(self) -> dict[str, Any]:
+        """The values that the chosen files of fl-dp's own conf/ give."""
         files = {f"{path.parent.name}={path.stem}" for path in CONF_DIR.glob("*/*.yaml")}
         chosen = tuple(text for text in self.overrides if text.lstrip("+") in files)
         with suppress(InputError):
@@ -78,7 +83,7 @@ class Asked:
 
 
 def across_groups(arguments: Sequence[str]) -> list[str]:
-    """Hydra would end a whole sweep over a key that only some of a swept group's choices have."""
+    """Prefix ++ to keys that only some choices of a swept group have, or Hydra would stop."""
     keys = [key for keys in CHOICES_KEYS.values() for key in keys]
     keys += [f"{group}._target_" for group in OPEN_GROUPS]
     swept = {_name(text) for text in arguments if _name(text) in OPEN_GROUPS and _swept(text)}
@@ -86,15 +91,12 @@ def across_groups(arguments: Sequence[str]) -> list[str]:
     return [f"++{text}" if text.partition("=")[0] in partial else text for text in arguments]
 
 
-_config = lru_cache(maxsize=1024)(load_config)
-
-
 def _name(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
 
 
 def _swept(text: str) -> list[str]:
-    """The values that an override sweeps. The ends of a range stand for all of it."""
+    """List the values that an override sweeps. The ends of a range stand for all of it."""
     override = parsed(text)
     if override is None or not override.is_sweep_override():
         return []

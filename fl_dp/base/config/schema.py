@@ -17,7 +17,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 
 from fl_dp.base.errors import InputError
 
-# That a plan can be made for, and that can take part in a run.
+# The most clients that a plan can be made for, and the most that can take part in a run.
 MAX_POPULATION, MAX_CLIENTS = 10_000_000_000, 10_000_000
 _MOST_CLASSES = 10_000
 # The groups whose choice may be `custom`, with a `_target_`.
@@ -31,6 +31,9 @@ CHOICES_KEYS = {
     "huggingface": ("model.pretrained", "model.revision", "model.dropout"),
     "trimmed_mean": ("algorithm.trim",),
 }
+# Without these keys of `data` the ε would be about other data or another unit, or rest on facts
+# taken from the data.
+PRIVACY_OF_DATA = ("path", "client", "schema", "classes", "text")
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -422,7 +425,6 @@ class Config(Section):
     model: dict[str, Any] = field(default_factory=dict)
     """`mlp` has 128 and 64 hidden units. `cnn` is Tramèr and Boneh's, for images of 16×16 or
     more."""
-    # Likewise. Runs of version 0.1 have none of these three, which means the default.
     task: dict[str, Any] = field(default_factory=dict)
     """The loss and the scores."""
     algorithm: dict[str, Any] = field(default_factory=dict)
@@ -459,9 +461,9 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 
 def validated(section: type[SectionT], values: Mapping[str, Any], prefix: str = "") -> SectionT:
-    """`values` as a checked `section`. Nothing is coerced, interpolated or imported.
+    """Check `values`, and return them as a `section`.
 
-    An error names the first bad key, after `prefix`.
+    Nothing is coerced, interpolated or imported. An error names the first bad key, after `prefix`.
     """
     kind: type = section
     adapter: TypeAdapter[SectionT] = _adapter(kind)
@@ -480,12 +482,12 @@ def validated(section: type[SectionT], values: Mapping[str, Any], prefix: str = 
 
 @cache
 def _adapter(section: type) -> TypeAdapter[Any]:
-    """Building one takes far longer than a check."""
+    """Cache the adapter, since building one takes far longer than a check."""
     return TypeAdapter(section)
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under their dotted keys."""
+    """Flatten nested settings into dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and f"{prefix}{key}" == "dp.client_epsilon":
@@ -516,12 +518,8 @@ def unknown_key(key: str) -> InputError:
     return InputError(f"{key} is not a config key. {remedy}")
 
 
-# Without these the ε would be about other data, another unit, or facts taken from the data.
-PRIVACY_OF_DATA = ("path", "client", "schema", "classes", "text")
-
-
 def rate_left(schedule: Schedule, done: int, total: int) -> float:
-    """The share of the rate for the step that follows `done` of `total`."""
+    """Return the share of the learning rate for the step that follows `done` of `total`."""
     progress = min(done / max(total, 1), 1.0)
     shares = {
         "constant": 1.0,
