@@ -37,8 +37,7 @@ from fl_dp.base.errors import (
 from fl_dp.base.signals import exit_code, stoppable
 from fl_dp.base.terminal import escaping_output
 from fl_dp.cli.sweeps import begun, concluding, run_job
-from fl_dp.federation.unused_keys import settled
-from fl_dp.privacy.combinations import check_combination
+from fl_dp.federation.unused_keys import check_settled
 
 if TYPE_CHECKING:
     from fl_dp.results.outcome import Result
@@ -57,7 +56,7 @@ SUBCOMMANDS = (
 )
 # These need neither Hydra nor torch, and so no working directory.
 _READERS = ("report", "ledger")
-# Those that Hydra is about to make. It makes the callback too, so that cannot hold them for us.
+# The run folders that Hydra is about to make. It is global, since Hydra builds the callback.
 _new_folders: set[Path] = set()
 
 
@@ -74,6 +73,7 @@ class RunStart(Callback):
 
 
 def main() -> int:
+    """Run a subcommand, or else the Hydra app: one run, or a sweep. Return the exit code."""
     command, *arguments = sys.argv[1:] or [""]
     # Makes Hydra raise its errors, in place of printing them and exiting 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
@@ -82,7 +82,7 @@ def main() -> int:
             check_working_directory()
         if command in SUBCOMMANDS:
             return int(import_module(f"fl_dp.cli.{command}").main(arguments))
-        _refuse_slips(command, arguments)
+        _refuse_typos(command, arguments)
         if command == "study":
             from fl_dp.cli.study import sweep_arguments
 
@@ -92,8 +92,8 @@ def main() -> int:
     return 0
 
 
-def _refuse_slips(command: str, arguments: list[str]) -> None:
-    """Hydra would answer these with its usage, or with advice on quoting."""
+def _refuse_typos(command: str, arguments: list[str]) -> None:
+    """Name a mistyped command or flag, which Hydra would answer with advice on quoting."""
     commands, keys = (*SUBCOMMANDS, "study"), flattened(asdict(Config()))
     is_word = command.isalpha() and command not in (*commands, *keys)
     if is_word and (nearest := get_close_matches(command, commands, n=1)):
@@ -162,14 +162,14 @@ def _train(composed: DictConfig, arguments: list[str], folder: Path) -> "Result"
     config = from_hydra(composed)
     asked = _asked(arguments)
     if config.resume is None:
-        check_combination(settled(config, asked)[0])
+        check_settled(config, asked)
     from fl_dp.experiments.run import execute
 
     return execute(config, asked, folder)
 
 
 def _asked(arguments: list[str]) -> Asked:
-    """Of the current job, which the command's `arguments` began."""
+    """Describe how the current job was requested. `arguments` are the whole command's."""
     job = HydraConfig.get()
     own = OmegaConf.to_container(job.overrides, resolve=False)
     assert isinstance(own, dict)

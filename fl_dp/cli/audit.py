@@ -12,7 +12,7 @@ from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError, warn
 from fl_dp.base.signals import uninterrupted
-from fl_dp.cli.options import command_parser
+from fl_dp.cli.options import config_parser
 from fl_dp.federation.unused_keys import heeded
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.results import written
@@ -44,8 +44,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _options(arguments: list[str]) -> Namespace:
-    parser = command_parser("audit", "An empirical test of the claimed ε.")
-    parser.add_argument("overrides", nargs="*", help="the run's overrides, as KEY=VALUE")
+    parser = config_parser("audit", "An empirical test of the claimed ε.")
     parser.add_argument("--canaries", type=int, default=10_000, help="how many (default 10000)")
     parser.add_argument(
         "--confidence", type=float, default=0.95, help="of the bound (default 0.95)"
@@ -55,7 +54,6 @@ def _options(arguments: list[str]) -> Namespace:
         choices=("server", "public"),
         help="whose ε to test (default server; public under central trust, or on a fast engine)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
     options = parser.parse_intermixed_args(arguments)
     if not _LEAST_CANARIES <= options.canaries <= _MOST_CANARIES:
         raise InputError(

@@ -11,10 +11,9 @@ from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config, DataConfig
 from fl_dp.base.errors import warn
 from fl_dp.base.notes import as_note
-from fl_dp.cli.options import command_parser
-from fl_dp.federation.unused_keys import heeded, settled
+from fl_dp.cli.options import config_parser
+from fl_dp.federation.unused_keys import check_settled, heeded
 from fl_dp.privacy.choices import mechanism_of, trust_of
-from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.wording import client_lines, describe, projection_lines
 
@@ -23,14 +22,12 @@ if TYPE_CHECKING:
 
 
 def main(arguments: list[str]) -> int:
-    parser = command_parser("epsilon", "What a run would cost in privacy.")
-    parser.add_argument("overrides", nargs="*", help="the run's overrides, as KEY=VALUE")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser = config_parser("epsilon", "What a run would cost in privacy.")
     options = parser.parse_intermixed_args(arguments)
     config = load_config(options.overrides, options.config_dir)
     asked = Asked(override_list(options.overrides))
     if config.resume is None:
-        check_combination(settled(config, asked)[0])
+        check_settled(config, asked)
 
     from fl_dp.results.advice import noise_advice, warnings_for
 
@@ -52,20 +49,20 @@ def main(arguments: list[str]) -> int:
 
 
 def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tuple[str, ...]]:
-    """With the clients' names."""
+    """Plan as a run would, and return its config, its plan and the clients' names."""
     from fl_dp.experiments.preparation import prepare
     from fl_dp.results.advice import preset_advice
     from fl_dp.results.resume import resumed_config
 
     setup = prepare(resumed_config(config, asked.overrides), asked=asked, sample_features=True)
-    idle = [note for note in setup.warnings if as_note(note).code == "idle"]
-    for advice in (*idle, *preset_advice(setup.recipe.config, setup.data)):
+    unused = [note for note in setup.warnings if as_note(note).code == "idle"]
+    for advice in (*unused, *preset_advice(setup.recipe.config, setup.data)):
         warn(advice)
     return setup.recipe.config, setup.recipe.plan, setup.data.client_names
 
 
 def _for_any_population(config: Config) -> "PrivacyPlan":
-    """The data is read only to build the model, where the guarantee follows that one's size."""
+    """Plan without clients. Data is read only if the guarantee depends on the model's size."""
     from fl_dp.privacy.planning import follows_model, make_plan
     from fl_dp.training.algorithms.base import sums
     from fl_dp.training.algorithms.builtin import requested_algorithm

@@ -1,4 +1,4 @@
-"""The options that every subcommand takes."""
+"""The options that subcommands share."""
 
 from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
@@ -16,6 +16,15 @@ def command_parser(command: str, description: str) -> ArgumentParser:
         metavar="DIR",
         help="a folder with your own presets and group choices, such as DIR/experiment/mine.yaml",
     )
+    return parser
+
+
+def config_parser(command: str, description: str, *, json: bool = True) -> ArgumentParser:
+    """Make the parser of a command that takes a run's overrides, and perhaps prints JSON."""
+    parser = command_parser(command, description)
+    parser.add_argument("overrides", nargs="*", help="the config's overrides, as KEY=VALUE")
+    if json:
+        parser.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 

@@ -42,8 +42,8 @@ def main(arguments: list[str]) -> int:
         warnings.simplefilter("always", UserWarning)
         given = {key: getattr(options, key) for key in ("model", "features", "decimal")}
         table = predict(options.run, options.file, **given)
-    for doubt in dict.fromkeys(str(w.message) for w in caught if w.category is UserWarning):
-        warn(doubt)
+    for message in dict.fromkeys(str(w.message) for w in caught if w.category is UserWarning):
+        warn(message)
     text, guarded = as_csv(table)
     if guarded:
         warn(f"A spreadsheet would run {listed(guarded)}, so an apostrophe stands before each.")
@@ -73,7 +73,7 @@ def _check_output(output: Path, source: Path) -> None:
 
 
 def _check_is_own(output: Path, columns: list[str]) -> None:
-    """It must be empty, as `mktemp` makes one, or have the columns that fl-dp gives."""
+    """Refuse to overwrite a file, unless it is empty or has the columns that fl-dp writes."""
     try:
         with output.open(encoding="utf-8", newline="") as file:
             names = next(csv.reader(file), columns)

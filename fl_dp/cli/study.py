@@ -6,10 +6,10 @@ from fl_dp.base.config.compose import RUNG, load_config, override_list, plain_er
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config, flattened
 from fl_dp.base.errors import InputError
-from fl_dp.cli.options import command_parser
-from fl_dp.federation.unused_keys import settled
+from fl_dp.cli.options import config_parser
+from fl_dp.federation.unused_keys import check_settled
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.combinations import check_combination, noise_key
+from fl_dp.privacy.combinations import noise_key
 
 PUBLIC_EPSILONS = (1, 2, 4, 8, 16)
 SEEDS = "seed=0,1,2"
@@ -21,14 +21,14 @@ _LADDER_KEYS = ("dp.noise_multiplier", "dp.laplace_scale", "dp.client_epsilon", 
 
 
 def sweep_arguments(arguments: list[str]) -> list[str]:
-    """The study as the arguments of an ordinary `fl-dp` sweep."""
-    parser = command_parser(
+    """Turn a study's arguments into those of an ordinary `fl-dp` sweep."""
+    parser = config_parser(
         "study",
         "No DP, clipping only, and a public ε of "
         f"{', '.join(map(str, PUBLIC_EPSILONS))}, each with {SEEDS}, as one sweep with its report. "
         f"Several values of {_POPULATION} take the place of those of ε.",
+        json=False,
     )
-    parser.add_argument("overrides", nargs="*", help="what all runs share, as KEY=VALUE")
     options = parser.parse_intermixed_args(arguments)
     overrides, config_dir = override_list(options.overrides), options.config_dir
     shared, named, populations = _shared(overrides)
@@ -38,10 +38,9 @@ def sweep_arguments(arguments: list[str]) -> list[str]:
     ladder = _by_population(config, populations) if populations else _by_epsilon()
     rungs = [*_baselines(config), *ladder]
     jobs = [[*shared, f"++{RUNG}={rung}"] for rung in rungs]
-    configs = [settled(load_config(job, config_dir), Asked(job))[0] for job in jobs]
-    for each in reversed(configs):
-        check_combination(each)
-    engine = _engine([configs[-1], configs[0]])
+    # The ladder is checked before the baselines, so that a refusal is about a run with noise.
+    configs = [check_settled(load_config(job, config_dir), Asked(job)) for job in reversed(jobs)]
+    engine = _engine([configs[0], configs[-1]])
     added = [] if "engine" in named else [f"engine={engine}"]
     seeds = [] if "seed" in named else [SEEDS]
     searched = [f"--config-dir={config_dir}"] if config_dir else []
@@ -50,7 +49,7 @@ def sweep_arguments(arguments: list[str]) -> list[str]:
 
 
 def _shared(overrides: list[str]) -> tuple[list[str], set[str], list[str]]:
-    """The overrides that have one value, the keys that any of them names, and any populations."""
+    """Return the overrides that have one value, the keys that any names, and any populations."""
     with plain_errors():
         parsed = OverridesParser.create().parse_overrides(overrides)
     shared, populations = [], []
@@ -114,10 +113,10 @@ def _by_population(config: Config, populations: list[str]) -> list[str]:
 
 
 def _engine(configs: list[Config]) -> str:
-    """The fastest that suits them all. Bad input shows here, once, and not in every job."""
+    """Choose the fastest engine that suits all. Bad input shows here, and not in every job."""
     from fl_dp.experiments.preparation import prepare
     from fl_dp.federation.engines.choice import fastest_engine
 
     engines = {fastest_engine(prepare(config).clients) for config in configs}
-    # Both run anything.
+    # `parallel` and `inprocess` run any model.
     return next((name for name in ("parallel", "inprocess") if name in engines), "batched")

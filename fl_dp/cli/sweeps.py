@@ -1,7 +1,7 @@
-"""Sweeps that outlive their failed jobs, under any of Hydra's launchers.
+"""Running sweeps that outlive their failed jobs, under any of Hydra's launchers.
 
-A job may run on another machine, and only the sweeper gets what it returns. So each job
-leaves a note in the sweep's folder, and the process that began the sweep gathers them at its end.
+A job may run on another machine, and only the sweeper gets what it returns. So each job leaves a
+note in the sweep's folder, and the process that began the sweep gathers them at its end.
 """
 
 import io
@@ -56,40 +56,13 @@ if TYPE_CHECKING:
     from fl_dp.results.outcome import Result
 
 _NOTES = ".fl-dp-jobs"
-
-
-@dataclass(frozen=True)
-class Note:
-    overrides: list[str]
-    folder: str
-    process: int
-    # `unfinished` until the job ends, and for good if it is killed.
-    status: str = "unfinished"
-    error: str | None = None
-
-
-def write_note(sweep: Path, job: int, note: Note) -> None:
-    (sweep / _NOTES).mkdir(exist_ok=True)
-    write_text(sweep / _NOTES / f"{job}.json", json.dumps(asdict(note)))
-
-
-def read_notes(sweep: Path) -> list[Note]:
-    paths = sorted((sweep / _NOTES).glob("*.json"), key=lambda path: int(path.stem))
-    return [Note(**json.loads(path.read_bytes())) for path in paths]
-
-
-def clear_notes(sweep: Path) -> None:
-    shutil.rmtree(sweep / _NOTES, ignore_errors=True)
-
-
+_NOT_STARTED = "not-started"
 # Hydra writes the first once it has made the sweep's folder.
 HYDRAS_RECORD, OPTUNAS_RECORD = "multirun.yaml", "optimization_results.yaml"
 _BEGINNINGS = {HYDRAS_RECORD: b"hydra:\n  run:", OPTUNAS_RECORD: b"name: optuna\n"}
 _ANOTHER_FOLDER = "choose another hydra.sweep.dir"
-
-
-class Refusal(BaseException):
-    """Carries an `InputError` out of a callback. Hydra would only warn of that, and go on."""
+_SECONDS_BETWEEN_LOOKS = 0.5
+_WRITING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -103,8 +76,25 @@ class Sweep:
     is_new: bool
 
 
-# The sweep that this process began. Hydra makes the callback, so it cannot be ours.
+@dataclass(frozen=True)
+class JobNote:
+    overrides: list[str]
+    folder: str
+    process: int
+    # `unfinished` until the job ends, and for good if it is killed.
+    status: str = "unfinished"
+    error: str | None = None
+
+
+class Refusal(BaseException):
+    """Carries an `InputError` out of a callback. Hydra would only warn of that, and go on."""
+
+
+# The sweep that this process began, if any. It is global, since Hydra builds the callback.
 begun: list[Sweep] = []
+
+
+# The start of a sweep
 
 
 class SweepStart(Callback):
@@ -116,11 +106,12 @@ class SweepStart(Callback):
             _check_free(folder)
         except InputError as error:
             raise Refusal(error) from None
-        clear_notes(folder)
+        _clear_notes(folder)
         # Sweepers and launchers write scores and logs of their own, and take no mode from us.
         begun.append(Sweep(folder, _jobs(config.hydra), os.umask(0o077), not folder.exists()))
         if "n_jobs" in config.hydra.launcher:
-            stop_workers_gently(folder)
+            # Hydra's launcher asks for the backend by this name, and for no other.
+            register_parallel_backend("loky", partial(_GentleBackend, folder))
 
 
 def _check_free(folder: Path) -> None:
@@ -146,92 +137,7 @@ def _jobs(hydra: DictConfig) -> list[list[str]]:
     return []
 
 
-_SECONDS_BETWEEN_LOOKS = 0.5
-
-
-@contextmanager
-def one_bar() -> Iterator[None]:
-    """It counts the jobs' notes. Where there is no terminal, it is printed once, at the end."""
-    columns = (
-        "Runs",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    # Held now, because a job in this process sends its own output elsewhere.
-    console = Console(file=sys.stdout)
-    bar = Progress(
-        *columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
-    )
-    task, ended = bar.add_task("", total=None), threading.Event()
-
-    def look() -> None:
-        with suppress(OSError, ValueError):
-            if begun and (notes := read_notes(begun[0].folder)):
-                done = sum(note.status != "unfinished" for note in notes)
-                bar.update(task, completed=done, total=len(begun[0].jobs) or None)
-                bar.start()
-                bar.refresh()
-
-    def watch() -> None:
-        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
-            look()
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        watcher.join()
-        look()
-        if bar.live.is_started:
-            with suppress(OSError):
-                bar.stop()
-
-
-_WRITING_SECONDS = 60
-
-
-def stop_workers_gently(sweep: Path) -> None:
-    # Hydra's launcher asks for the backend by this name, and for no other.
-    register_parallel_backend("loky", partial(_GentleBackend, sweep))
-
-
-class _GentleBackend(LokyBackend):
-    def __init__(self, sweep: Path, **options: Any) -> None:
-        super().__init__(**options)
-        self._sweep = sweep
-
-    def configure(self, *arguments: Any, **options: Any) -> Any:
-        # If an idle worker died of a signal to the whole group, joblib would kill the busy ones.
-        return super().configure(*arguments, **{"initializer": defer_until_stoppable} | options)
-
-    def abort_everything(self, ensure_ready: bool = True) -> None:
-        try:
-            _stop_jobs(self._sweep)
-        finally:
-            super().abort_everything(ensure_ready)
-
-
-def _stop_jobs(sweep: Path) -> None:
-    deadline, told = time.monotonic() + _WRITING_SECONDS, set[psutil.Process]()
-    while (busy := _busy_workers(sweep)) and time.monotonic() < deadline:
-        for worker in busy - told:
-            with suppress(psutil.Error):
-                worker.terminate()
-        told |= busy
-        time.sleep(0.05)
-
-
-def _busy_workers(sweep: Path) -> set[psutil.Process]:
-    busy = {note.process for note in read_notes(sweep) if note.status == "unfinished"}
-    workers = set()
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if child.pid in busy and child.status() != psutil.STATUS_ZOMBIE:
-                workers.add(child)
-    return workers
+# One job
 
 
 @escaping_output()
@@ -243,7 +149,7 @@ def run_job(train: Callable[[], "Result"], objective: Any, *, quiet: bool = Fals
     with _silenced() if quiet else nullcontext():
         if direction and DIRECTIONS.get(str(objective)) == -direction:
             warn(f"hydra.sweeper.direction looks for the worst {objective}. Turn it round.")
-        result = _noted(train)
+        result = _run_and_note(train)
         if direction and result is not None and result.evaluated_on == "test":
             warn("The sweeper chooses by the test set, which flatters it. Set data.validation.")
     scores = {} if result is None else result.scores
@@ -263,11 +169,11 @@ def _silenced() -> Iterator[None]:
         yield
 
 
-def _noted(train: Callable[[], "Result"]) -> "Result | None":
+def _run_and_note(train: Callable[[], "Result"]) -> "Result | None":
     job, result = HydraConfig.get(), None
     sweep, number = Path(job.runtime.cwd, str(job.sweep.dir)), job.job.num
-    note = Note(list(job.overrides.task), job.runtime.output_dir, os.getpid())
-    write_note(sweep, number, note)
+    note = JobNote(list(job.overrides.task), job.runtime.output_dir, os.getpid())
+    _write_note(sweep, number, note)
     print(f"Job {number}: {' '.join(note.overrides)}", flush=True)
     sharing = _beside_others(job.launcher.n_jobs) if "n_jobs" in job.launcher else nullcontext()
     try:
@@ -285,7 +191,7 @@ def _noted(train: Callable[[], "Result"]) -> "Result | None":
         with suppress(InputError, OSError):
             write_stub(Path(note.folder), note.overrides, cause_of(error))
     finally:
-        write_note(sweep, number, note)
+        _write_note(sweep, number, note)
     return result
 
 
@@ -298,7 +204,7 @@ def _brief(result: "Result") -> str:
 
 @contextmanager
 def _beside_others(jobs: int) -> Iterator[None]:
-    """For one of joblib's workers: its share of the cores, and no bar over those of the others."""
+    """Give one of joblib's workers its share of the cores, and hide its progress bar."""
     import torch
     from joblib import cpu_count
 
@@ -309,7 +215,21 @@ def _beside_others(jobs: int) -> Iterator[None]:
         yield
 
 
-_NOT_STARTED = "not-started"
+def _write_note(sweep: Path, job: int, note: JobNote) -> None:
+    (sweep / _NOTES).mkdir(exist_ok=True)
+    write_text(sweep / _NOTES / f"{job}.json", json.dumps(asdict(note)))
+
+
+def _read_notes(sweep: Path) -> list[JobNote]:
+    paths = sorted((sweep / _NOTES).glob("*.json"), key=lambda path: int(path.stem))
+    return [JobNote(**json.loads(path.read_bytes())) for path in paths]
+
+
+def _clear_notes(sweep: Path) -> None:
+    shutil.rmtree(sweep / _NOTES, ignore_errors=True)
+
+
+# The end of a sweep
 
 
 @contextmanager
@@ -320,7 +240,7 @@ def concluding(*, brief: bool = False) -> Iterator[None]:
     """
     begun.clear()
     try:
-        with one_bar() if brief else nullcontext():
+        with _progress_bar() if brief else nullcontext():
             yield
     except Refusal as refusal:
         raise refusal.args[0] from None
@@ -332,10 +252,10 @@ def concluding(*, brief: bool = False) -> Iterator[None]:
         if not begun:
             raise
         folder = begun[0].folder
-        if isinstance(error, InputError) and not read_notes(folder):
+        if isinstance(error, InputError) and not _read_notes(folder):
             _remove_if_unused(begun[0])
             raise
-        if isinstance(error, OSError) and _is_about(error, folder) and not read_notes(folder):
+        if isinstance(error, OSError) and _is_about(error, folder) and not _read_notes(folder):
             raise unwritable(folder, error, "hydra.sweep.dir") from error
         if (folder / HYDRAS_RECORD).exists():
             _conclude(begun[0], brief, cut_short=True)
@@ -364,19 +284,19 @@ def _launchers_failure(error: Exception) -> str:
 
 
 @uninterrupted()
-def _conclude(sweep: Sweep, brief: bool, *, cut_short: bool) -> list[Note]:
+def _conclude(sweep: Sweep, brief: bool, *, cut_short: bool) -> list[JobNote]:
     from fl_dp.results.report.comparison import compare
     from fl_dp.results.report.tables import show
     from fl_dp.results.report.writing import comparison_files
 
-    folder, notes = sweep.folder, read_notes(sweep.folder)
+    folder, notes = sweep.folder, _read_notes(sweep.folder)
     _forget_not_started(folder / _NOT_STARTED)
     if cut_short:
         _record_not_started(sweep, notes)
     comparison = compare(_runs(folder, notes))
     # The files first, because the terminal may have gone during a long sweep.
     written.write(folder, comparison_files(comparison, folder))
-    clear_notes(folder)
+    _clear_notes(folder)
     show(comparison, folder / REPORT, brief=brief)
     if not (sweep.jobs or cut_short):
         _name_best_trial(folder / OPTUNAS_RECORD)
@@ -384,7 +304,7 @@ def _conclude(sweep: Sweep, brief: bool, *, cut_short: bool) -> list[Note]:
 
 
 def _name_best_trial(record: Path) -> None:
-    """Optuna says so only in Hydra's log, which is off."""
+    """Print Optuna's best trial, which it names only in Hydra's log, and that is off."""
     from fl_dp.results.report.comparison import described
 
     best = yaml.safe_load(record.read_bytes()) if record.exists() else {}
@@ -394,7 +314,7 @@ def _name_best_trial(record: Path) -> None:
 
 
 def _forget_not_started(folder: Path) -> None:
-    """Those of an earlier sweep, and then their folders if they hold nothing else."""
+    """Remove an earlier sweep's records of jobs that never started, and their empty folders."""
     for record in list(folder.glob(f"*/{NOT_STARTED}")):
         record.unlink()
         with suppress(OSError):
@@ -402,7 +322,7 @@ def _forget_not_started(folder: Path) -> None:
             folder.rmdir()
 
 
-def _record_not_started(sweep: Sweep, notes: list[Note]) -> None:
+def _record_not_started(sweep: Sweep, notes: list[JobNote]) -> None:
     # By their overrides, because a shuffled sweep numbers its jobs anew.
     started = Counter(tuple(note.overrides) for note in notes)
     for number, overrides in enumerate(sweep.jobs):
@@ -411,8 +331,8 @@ def _record_not_started(sweep: Sweep, notes: list[Note]) -> None:
             write_not_started(sweep.folder / _NOT_STARTED / str(number), overrides)
 
 
-def _runs(folder: Path, notes: list[Note]) -> list[StoredRun]:
-    """Every run in the sweep's folder, those of an earlier sweep too, and each job without one."""
+def _runs(folder: Path, notes: list[JobNote]) -> list[StoredRun]:
+    """Read every run in the sweep's folder, an earlier sweep's too, and add jobs without one."""
     runs = {}
     for path in find_runs([folder, *(Path(note.folder) for note in notes)]):
         try:
@@ -436,3 +356,85 @@ def _remove_if_unused(sweep: Sweep) -> None:
             (sweep.folder / HYDRAS_RECORD).unlink()
             if sweep.is_new:
                 sweep.folder.rmdir()
+
+
+@contextmanager
+def _progress_bar() -> Iterator[None]:
+    """Show a bar that counts the jobs' notes. Without a terminal it is printed at the end."""
+    columns = (
+        "Runs",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    # Held now, because a job in this process sends its own output elsewhere.
+    console = Console(file=sys.stdout)
+    bar = Progress(
+        *columns, console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+    )
+    task, ended = bar.add_task("", total=None), threading.Event()
+
+    def look() -> None:
+        with suppress(OSError, ValueError):
+            if begun and (notes := _read_notes(begun[0].folder)):
+                done = sum(note.status != "unfinished" for note in notes)
+                bar.update(task, completed=done, total=len(begun[0].jobs) or None)
+                bar.start()
+                bar.refresh()
+
+    def watch() -> None:
+        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+            look()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+        look()
+        if bar.live.is_started:
+            with suppress(OSError):
+                bar.stop()
+
+
+# Stopping joblib's workers
+
+
+class _GentleBackend(LokyBackend):
+    """joblib's backend, but it lets busy workers write their results before they are killed."""
+
+    def __init__(self, sweep: Path, **options: Any) -> None:
+        super().__init__(**options)
+        self._sweep = sweep
+
+    def configure(self, *arguments: Any, **options: Any) -> Any:
+        # If an idle worker died of a signal to the whole group, joblib would kill the busy ones.
+        return super().configure(*arguments, **{"initializer": defer_until_stoppable} | options)
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        try:
+            _stop_jobs(self._sweep)
+        finally:
+            super().abort_everything(ensure_ready)
+
+
+def _stop_jobs(sweep: Path) -> None:
+    deadline, told = time.monotonic() + _WRITING_SECONDS, set[psutil.Process]()
+    while (busy := _busy_workers(sweep)) and time.monotonic() < deadline:
+        for worker in busy - told:
+            with suppress(psutil.Error):
+                worker.terminate()
+        told |= busy
+        time.sleep(0.05)
+
+
+def _busy_workers(sweep: Path) -> set[psutil.Process]:
+    busy = {note.process for note in _read_notes(sweep) if note.status == "unfinished"}
+    workers = set()
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if child.pid in busy and child.status() != psutil.STATUS_ZOMBIE:
+                workers.add(child)
+    return workers

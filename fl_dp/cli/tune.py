@@ -11,9 +11,8 @@ from rich.console import Console
 from fl_dp.base.config.compose import load_config, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.errors import InputError, warn
-from fl_dp.cli.options import command_parser
-from fl_dp.federation.unused_keys import settled
-from fl_dp.privacy.combinations import check_combination
+from fl_dp.cli.options import config_parser
+from fl_dp.federation.unused_keys import check_settled
 from fl_dp.results.scores import score_label, score_text
 from fl_dp.results.wording import headline, projection_lines
 
@@ -33,9 +32,7 @@ _UNNOISED = "the trials are scored on private data, without noise"
 
 
 def main(arguments: list[str]) -> int:
-    parser = command_parser("tune", "A random search for the clipping norm and the rates.")
-    parser.add_argument("overrides", nargs="*", help="what all trials share, as KEY=VALUE")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser = config_parser("tune", "A random search for the clipping norm and the rates.")
     parser.add_argument("--trials", type=float, default=30, help="their mean number; default: 30")
     parser.add_argument("--direction", choices=_DIRECTIONS, help="for a score of your own")
     options = parser.parse_intermixed_args(arguments)
@@ -44,10 +41,10 @@ def main(arguments: list[str]) -> int:
     # The last value of a key counts, so the user's own engine wins.
     config = load_config(["engine=auto", *options.overrides], options.config_dir)
     asked = Asked(override_list(options.overrides), "tune")
-    check_combination(settled(config, asked)[0])
+    check_settled(config, asked)
 
     from fl_dp.experiments.tuning import best_trial, prepare_search, validates_on_public_data
-    from fl_dp.privacy.selection import SHAPE, Search
+    from fl_dp.privacy.accounting import SHAPE, Search
     from fl_dp.results.advice import caveats_for, caveats_on_start, noise_advice, warnings_for
     from fl_dp.results.record import projection_record
 

@@ -1,8 +1,8 @@
-"""Config keys that have no effect: when and why, and the one rule for what follows.
+"""Finding the config keys that have no effect in a run, and warning of them.
 
-If the user set it, a warning names it. It passes in silence if a built-in preset set it, or if it
-has an effect in another job of the sweep. Where a run without it has another privacy than the one
-asked for, it stays in the config, and the check of that key refuses the run.
+If the user set such a key, a warning names it. It passes in silence if a built-in preset set it, or
+if it has an effect in another job of the sweep. Where ignoring it would give another privacy than
+the one asked for, it stays in the config, and the check of that key refuses the run.
 """
 
 import warnings
@@ -27,13 +27,30 @@ from fl_dp.base.config.schema import (
 )
 from fl_dp.base.notes import Note
 from fl_dp.privacy.choices import mechanism_of, trust_of
-from fl_dp.privacy.combinations import has_no_noise, is_calibrated, noise_key, samples_by_poisson
+from fl_dp.privacy.combinations import (
+    check_combination,
+    has_no_noise,
+    is_calibrated,
+    noise_key,
+    samples_by_poisson,
+)
 
 Known = TypeVar("Known")
+
+_GROUPS = {key: group for group, key in GROUP_KEYS.items()}
+_SWEEPS = ("sweep", "search")
+_OF_A_SIMULATION = "engine flower.* partition.* compare_sites"
+_OF_ANY_SOURCE = "!data.name !data.validation !data.stratify !data.normalize"
+_OF_A_DATASET = (
+    "!data.validation !data.stratify !data.split !data.test_fraction !data.classes !data.lazy "
+    "!data.text !data.max_length"
+)
 
 
 @dataclass(frozen=True)
 class Cause(Generic[Known]):
+    """A case in which some keys have no effect, with the reason to give and what to do."""
+
     # Shell-style patterns, with spaces between them. One that begins with ! is an exception.
     keys: str
     applies: Callable[[Config, Known], object]
@@ -60,13 +77,110 @@ class Facts:
     has_tokens: bool = True
 
 
-_OF_ANY_SOURCE = "!data.name !data.validation !data.stratify !data.normalize"
-_OF_A_DATASET = (
-    "!data.validation !data.stratify !data.split !data.test_fraction !data.classes !data.lazy "
-    "!data.text !data.max_length"
-)
-_SWEEPS = ("sweep", "search")
-_OF_A_SIMULATION = "engine flower.* partition.* compare_sites"
+def settled(config: Config, asked: Asked) -> tuple[Config, dict[str, Note]]:
+    """Reset the unused keys that would get in the way. Return that config, and the warnings."""
+    values, notes, cleared = _values(config, asked), {}, config
+    for key, cause in _unused(values, CAUSES, config, asked):
+        is_asked = _is_set(key, config, values, asked) and not _serves_another_job(key, asked)
+        if is_asked and cause.then == "refuse":
+            continue
+        if is_asked:
+            notes[key] = _note(key, values[key], cause.reason.format(c=config))
+        if cause.then != "keep":
+            cleared = _cleared(cleared, key.split("."), DEFAULTS.get(key))
+    if samples_by_poisson(cleared) != samples_by_poisson(config):
+        # A baseline has the cohorts of the run that it is compared with.
+        cleared = replace(cleared, clients=replace(cleared.clients, sampling="cyclic"))
+    return cleared, notes
+
+
+def check_settled(config: Config, asked: Asked) -> Config:
+    """Return the settled config, or refuse it for its privacy settings before any data loads."""
+    config = settled(config, asked)[0]
+    check_combination(config)
+    return config
+
+
+def idle_in_data(config: Config, asked: Asked, facts: Facts) -> dict[str, Note]:
+    """Return the warnings for a settled `config` that only its data shows."""
+    values = _values(config, asked)
+    causes = [Cause[Facts](key, lambda c, f: True, why) for key, why in facts.unread.items()]
+    notes = {
+        key: _note(key, values[key], cause.reason.format(c=config, k=facts))
+        for key, cause in _unused(values, [*causes, *CAUSES_IN_DATA], config, facts)
+        if _is_set(key, config, values, asked)
+    }
+    if "algorithm.trim" in notes:
+        notes.pop("algorithm.name", None)
+    return notes
+
+
+def heeded(config: Config, asked: Asked, warn: Callable[[str], object]) -> Config:
+    """Settle a config and pass its warnings to `warn`, for a caller that reads no data."""
+    config, notes = settled(config, asked)
+    count, cohort = config.clients.count, config.clients.cohort
+    facts = Facts(cohort or (count and max(1, count // 4)))
+    for note in (idle_in_data(config, asked, facts) | notes).values():
+        warn(note)
+    return config
+
+
+def config_of_objects(overrides: Overrides) -> Config:
+    """Load the config of a `from_overrides`, and report unused keys by Python's warnings."""
+    asked = Asked(override_list(overrides), "objects", frozenset({"model", "train_data"}))
+    return heeded(load_config(overrides), asked, partial(warnings.warn, stacklevel=4))
+
+
+def setting_text(key: str, value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+    return f"{_GROUPS.get(key, key)}={text}"
+
+
+def _values(config: Config, asked: Asked) -> dict[str, Any]:
+    hydras = {key: value for key, value in asked.named.items() if key.startswith("hydra.")}
+    return flattened(asdict(config)) | hydras
+
+
+def _unused(
+    values: Mapping[str, Any], causes: Iterable[Cause[Known]], config: Config, known: Known
+) -> Iterator[tuple[str, Cause[Known]]]:
+    causes = list(causes)
+    for key in (key for key, value in values.items() if not _asks_for_nothing(key, value)):
+        if cause := next((c for c in causes if c.covers(key) and c.applies(config, known)), None):
+            yield key, cause
+
+
+def _asks_for_nothing(key: str, value: Any) -> bool:
+    is_off = not value or value in ("constant", "shared") or (key, value) == ("dp.bands", 1)
+    return value in ("auto", "none", None) or (is_off and value == DEFAULTS.get(key))
+
+
+def _is_set(key: str, config: Config, values: Mapping[str, Any], asked: Asked) -> bool:
+    # A resumed run has had its warnings.
+    return key in asked.named if config.resume else asked.sets(key, values[key])
+
+
+def _serves_another_job(key: str, asked: Asked) -> bool:
+    return any(
+        (values := _values(job, asked)).get(key) is not None
+        and not _asks_for_nothing(key, values[key])
+        and not any(_unused({key: values[key]}, CAUSES, job, asked))
+        for job in asked.jobs_beside(key)
+    )
+
+
+def _note(key: str, value: Any, reason: str) -> Note:
+    return Note("idle", key=key, setting=setting_text(key, value), reason=reason)
+
+
+def _cleared(section: Any, path: list[str], default: Any) -> Any:
+    if not is_dataclass(section):
+        return {name: value for name, value in section.items() if name != path[0]}
+    value = _cleared(getattr(section, path[0]), path[1:], default) if path[1:] else default
+    return replace(section, **{path[0]: value})  # type: ignore[type-var]
+
+
+# When each key has no effect
 
 
 def _is_private(c: Config) -> bool:
@@ -100,11 +214,11 @@ def _given(role: str, keys: str) -> Cause[Asked]:
 
 
 def _of_other_choices(group: str, choice: str | None) -> Cause[Asked]:
-    """Hydra lets such a key through only in a sweep over the group, or after a plus sign."""
+    """Cover keys of a group's other choices, which a sweep or a plus sign lets through."""
     others = " ".join(f"!{key}" for key in CHOICES_KEYS.get(choice or "", ()))
     owners = [name for name, keys in CHOICES_KEYS.items() if keys[0].startswith(f"{group}.")]
     return Cause(
-        f"{group}.* !{group}.name !model.batch_norm {others}",
+        f"{group}.* !{group}.name {others}",
         lambda c, a: (
             (name := getattr(c, group).get("name")) is not None
             and (name == choice if choice else name not in owners)
@@ -156,7 +270,7 @@ CAUSES: tuple[Cause[Asked], ...] = (
     Cause(
         "hydra.sweep.*", lambda c, a: a.door not in _SWEEPS, "one run's folder is hydra.run.dir."
     ),
-    *(_given(role, f"{role}.* !model.batch_norm") for role in OPEN_GROUPS if role != "features"),
+    *(_given(role, f"{role}.*") for role in OPEN_GROUPS if role != "features"),
     Cause(
         "data.client",
         lambda c, a: "train_data" in a.given and "clients" not in a.given,
@@ -372,102 +486,3 @@ CAUSES_IN_DATA: tuple[Cause[Facts], ...] = (
     ),
     Cause("data.text data.max_length", lambda c, f: not f.has_tokens, "no text is tokenised."),
 )
-
-
-_GROUPS = {key: group for group, key in GROUP_KEYS.items()}
-
-
-def settled(config: Config, asked: Asked) -> tuple[Config, dict[str, Note]]:
-    """`config` as it can be run, and the warning for each key that needs one."""
-    values, notes, cleared = _values(config, asked), {}, config
-    for key, cause in _idle(values, CAUSES, config, asked):
-        is_asked = _is_set(key, config, values, asked) and not _serves_another_job(key, asked)
-        if is_asked and cause.then == "refuse":
-            continue
-        if is_asked:
-            notes[key] = _note(key, values[key], cause.reason.format(c=config))
-        if cause.then != "keep":
-            cleared = _cleared(cleared, key.split("."), DEFAULTS.get(key))
-    if samples_by_poisson(cleared) != samples_by_poisson(config):
-        # A baseline has the cohorts of the run that it is compared with.
-        cleared = replace(cleared, clients=replace(cleared.clients, sampling="cyclic"))
-    return cleared, notes
-
-
-def idle_in_data(config: Config, asked: Asked, facts: Facts) -> dict[str, Note]:
-    """The further warnings for a settled `config`."""
-    values = _values(config, asked)
-    causes = [Cause[Facts](key, lambda c, f: True, why) for key, why in facts.unread.items()]
-    notes = {
-        key: _note(key, values[key], cause.reason.format(c=config, k=facts))
-        for key, cause in _idle(values, [*causes, *CAUSES_IN_DATA], config, facts)
-        if _is_set(key, config, values, asked)
-    }
-    if "algorithm.trim" in notes:
-        notes.pop("algorithm.name", None)
-    return notes
-
-
-def heeded(config: Config, asked: Asked, warn: Callable[[str], object]) -> Config:
-    """For a caller that reads no data."""
-    config, notes = settled(config, asked)
-    count, cohort = config.clients.count, config.clients.cohort
-    facts = Facts(cohort or (count and max(1, count // 4)))
-    for note in (idle_in_data(config, asked, facts) | notes).values():
-        warn(note)
-    return config
-
-
-def config_of_objects(overrides: Overrides) -> Config:
-    """For a `from_overrides`, whose caller hears of idle keys by Python's warnings."""
-    asked = Asked(override_list(overrides), "objects", frozenset({"model", "train_data"}))
-    return heeded(load_config(overrides), asked, partial(warnings.warn, stacklevel=4))
-
-
-def _values(config: Config, asked: Asked) -> dict[str, Any]:
-    hydras = {key: value for key, value in asked.named.items() if key.startswith("hydra.")}
-    return flattened(asdict(config)) | hydras
-
-
-def _idle(
-    values: Mapping[str, Any], causes: Iterable[Cause[Known]], config: Config, known: Known
-) -> Iterator[tuple[str, Cause[Known]]]:
-    causes = list(causes)
-    for key in (key for key, value in values.items() if not _asks_for_nothing(key, value)):
-        if cause := next((c for c in causes if c.covers(key) and c.applies(config, known)), None):
-            yield key, cause
-
-
-def _asks_for_nothing(key: str, value: Any) -> bool:
-    is_off = not value or value in ("constant", "shared") or (key, value) == ("dp.bands", 1)
-    return value in ("auto", "none", None) or (is_off and value == DEFAULTS.get(key))
-
-
-def _is_set(key: str, config: Config, values: Mapping[str, Any], asked: Asked) -> bool:
-    # A resumed run has had its warnings.
-    return key in asked.named if config.resume else asked.sets(key, values[key])
-
-
-def _serves_another_job(key: str, asked: Asked) -> bool:
-    return any(
-        (values := _values(job, asked)).get(key) is not None
-        and not _asks_for_nothing(key, values[key])
-        and not any(_idle({key: values[key]}, CAUSES, job, asked))
-        for job in asked.jobs_beside(key)
-    )
-
-
-def setting_text(key: str, value: Any) -> str:
-    text = str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
-    return f"{_GROUPS.get(key, key)}={text}"
-
-
-def _note(key: str, value: Any, reason: str) -> Note:
-    return Note("idle", key=key, setting=setting_text(key, value), reason=reason)
-
-
-def _cleared(section: Any, path: list[str], default: Any) -> Any:
-    if not is_dataclass(section):
-        return {name: value for name, value in section.items() if name != path[0]}
-    value = _cleared(getattr(section, path[0]), path[1:], default) if path[1:] else default
-    return replace(section, **{path[0]: value})  # type: ignore[type-var]

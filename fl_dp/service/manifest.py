@@ -1,4 +1,4 @@
-"""A manifest's `dp` block. Whatever could turn DP off by accident is refused."""
+"""Reading a manifest's `dp` block. Whatever could turn DP off by accident is refused."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
@@ -33,7 +33,19 @@ class Runtime(Protocol):
 
 
 def resolve_dp_config(runtime: Runtime | None = None) -> dict[str, Any]:
-    """The manifest's `dp` block, checked, with full names and with its defaults filled in."""
+    """Read and check the `dp` block of a manifest.
+
+    Args:
+        runtime: An object whose `get_manifest_key(key, default)` reads the manifest. Without a
+            runtime, or without a block, DP is off.
+
+    Returns:
+        The block with full names and defaults filled in, as `apply_dp_mechanism` takes it. Its
+        keys are `enabled`, `mode`, `mechanism` and `parameters`.
+
+    Raises:
+        ValueError: A key is unknown, a value is not valid, or it is unclear whether DP is on.
+    """
     dp = manifest_settings(_block(runtime))
     if not mechanism_of(dp).private:
         return {"enabled": False, "mode": "disabled", "mechanism": "none", "parameters": {}}
@@ -47,7 +59,7 @@ def resolve_dp_config(runtime: Runtime | None = None) -> dict[str, Any]:
 
 
 def stated_block(runtime: Runtime | None) -> Any:
-    """For a round, whose result is submitted: a block that is forgotten must not mean "off"."""
+    """Return the `dp` block for a round, in which a forgotten block must not mean "off"."""
     if (block := _block(runtime)) is None or block == {}:
         lack = "There is no runtime" if runtime is None else "The manifest has no dp block"
         raise InputError(
@@ -65,6 +77,7 @@ def _block(runtime: Runtime | None) -> Any:
 
 
 def manifest_settings(block: Any) -> DpConfig:
+    """Return `block_settings`, and print a warning if the mechanism is experimental."""
     dp = block_settings(block)
     if experimental := experimental_warning(dp):
         print(f"Warning: {experimental}", flush=True)
@@ -72,7 +85,7 @@ def manifest_settings(block: Any) -> DpConfig:
 
 
 def block_settings(block: Any) -> DpConfig:
-    """The simulator's settings for a `dp` block: local trust, and secure noise."""
+    """Convert a `dp` block to the simulator's settings, with local trust and secure noise."""
     if not _is_enabled(known_keys(block, _KEYS, "dp")):
         return DpConfig(mechanism="none", secure_rng=True)
     stated = block.get("mechanism", _DEFAULT_MECHANISM)
@@ -100,7 +113,7 @@ def parameter_settings(mechanism: str, given: Mapping[str, Any], prefix: str = "
 
 
 def known_keys(values: Any, known: Collection[str], where: str) -> Mapping[str, Any]:
-    """`values`, once it is seen to be a mapping with no other keys."""
+    """Check that `values` is a mapping with none but the `known` keys, and return it."""
     listed = ", ".join(known)
     if not isinstance(values, Mapping):
         raise InputError(f"{where}={values!r} is not valid. It must be a mapping of {listed}.")

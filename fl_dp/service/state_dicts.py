@@ -29,11 +29,24 @@ def apply_dp_mechanism(
     dp_config: Mapping[str, Any],
     reference_state_dict: Mapping[str, Any] | None = None,
 ) -> State:
-    """A new state dict in which every float is clipped and noised once. No ledger is charged.
+    """Clip and noise every float of a state dict once. No ledger is charged.
 
-    Floats are those of tensors and of NumPy. Any other is refused, unless the reference has the
-    same number. Integers and text are copied without noise. Put the reference's in their place
-    before you release the result: BatchNorm's counter, for one, reveals the size of the data.
+    Integers and text are copied without noise. Put the reference's in their place before you
+    release the result: BatchNorm's counter, for one, reveals the size of the data.
+
+    Args:
+        trained_state_dict: The trained weights, as tensors or NumPy arrays.
+        dp_config: A manifest's `dp` block, or what `resolve_dp_config` returned.
+        reference_state_dict: The weights that training started from. The `update_*` mechanisms
+            need them.
+
+    Returns:
+        A new state dict of the same kind. With DP off it is a plain copy.
+
+    Raises:
+        ValueError: `dp_config` is not valid, the reference is missing or does not match, or a
+            float is in a form that cannot be noised. A Python float passes only if the reference
+            has the same one.
     """
     dp = block_settings(dp_config)
     floats = _Floats(trained_state_dict, reference_state_dict, refuses=mechanism_of(dp).private)
@@ -57,7 +70,20 @@ def apply_dp_mechanism(
 def clip_state_dict(
     state_dict: State, clipping_norm: float, clip_scope: str = "per_layer"
 ) -> State:
-    """A copy with each float tensor, or all of them together, within `clipping_norm` in L2."""
+    """Scale the floats of a state dict down to a bound on their L2 norm. No noise is added.
+
+    Args:
+        state_dict: The weights, as tensors or NumPy arrays.
+        clipping_norm: The bound.
+        clip_scope: `per_layer` bounds each tensor on its own, and `global` all of them together.
+
+    Returns:
+        A clipped copy. If any float is NaN or infinite, all become zero.
+
+    Raises:
+        ValueError: The bound or the scope is not valid, or a float is in a form that cannot be
+            clipped.
+    """
     given = {"clipping_norm": clipping_norm, "clip_scope": clip_scope, "noise_multiplier": 0}
     dp = parameter_settings("post_training_gaussian", given)
     floats = _Floats(state_dict)
@@ -68,12 +94,36 @@ def clip_state_dict(
 
 
 def add_gaussian_noise(weights: Weights, sigma: float) -> Weights:
-    """A copy of a tensor or a state dict, with secure noise of std `sigma` on each float."""
+    """Add Gaussian noise from a secure source to every float. Nothing is clipped or charged.
+
+    Args:
+        weights: A tensor, a NumPy array or a state dict. Tied tensors get the same noise.
+        sigma: The standard deviation of the noise on each value.
+
+    Returns:
+        A noised copy of the same kind. Integers and text are copied without noise.
+
+    Raises:
+        ValueError: `sigma` is negative or not finite, or `weights` holds floats in a form that
+            cannot be noised.
+    """
     return _noised(weights, _checked_scale(sigma, "sigma"), Gaussian())
 
 
 def add_laplace_noise(weights: Weights, scale: float) -> Weights:
-    """A copy of a tensor or a state dict, with secure Laplace noise of `scale` on each float."""
+    """Add Laplace noise from a secure source to every float. Nothing is clipped or charged.
+
+    Args:
+        weights: A tensor, a NumPy array or a state dict. Tied tensors get the same noise.
+        scale: The Laplace scale of the noise on each value.
+
+    Returns:
+        A noised copy of the same kind. Integers and text are copied without noise.
+
+    Raises:
+        ValueError: `scale` is negative or not finite, or `weights` holds floats in a form that
+            cannot be noised.
+    """
     return _noised(weights, _checked_scale(scale, "scale"), Laplace())
 
 
@@ -101,7 +151,7 @@ class _Floats:
         *,
         refuses: bool = True,
     ) -> None:
-        """It `refuses` floats that it cannot noise, but for a number that `public` has too."""
+        """With `refuses`, raise for a float that cannot be noised, unless `public` has it too."""
         if not isinstance(state, Mapping):
             raise InputError(f"A state dict is a mapping, not a {type(state).__name__}.")
         tied: dict[Hashable, list[str]] = {}
@@ -130,12 +180,12 @@ class _Floats:
                 )
 
     def flat(self, state: Mapping[str, Any]) -> Tensor:
-        """In float64, which holds every other precision exactly."""
+        """Concatenate the floats of `state` in float64, which holds any precision exactly."""
         parts = [_wide(state[names[0]]) for names in self._groups]
         return torch.cat(parts) if parts else torch.empty(0, dtype=torch.float64)
 
     def rebuilt(self, values: Tensor, *, inwards: bool = False) -> Any:
-        """A mapping like the first, with its floats from `values`. It shares no memory with it.
+        """Return a copy of the state dict with its floats from `values`. No memory is shared.
 
         Values that are rounded `inwards` stay within any bound that they were clipped to.
         """
