@@ -9,7 +9,7 @@ What is promised:
 3. combinations.py: the settings that no account covers, which are refused.
 4. plan.py: the `PrivacyPlan`, the one source of both the noise's scale and the loss that it costs.
 5. spending.py: from a log of releases to the worst client's loss. accounting.py: from that to ε.
-6. planning.py: from a config to a plan. It chooses the noise, and the plan accounts for any choice.
+6. planning.py: from a config to a plan, with the noise that meets a target.
 
 That the values keep the promise:
 

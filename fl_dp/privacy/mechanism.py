@@ -188,9 +188,8 @@ def clipped_change(
     plan: PrivacyPlan, start: Tensor, trained: Tensor, bound: float | None = None
 ) -> Tensor:
     """Return what `privatise` adds to `start`, but for the noise. It is private."""
-    whole, contribution = plan.mechanism.clips_weights, NoisySum(plan, bound)
-    contribution.add(trained, None if whole else start)
-    return contribution.signal - start if whole else contribution.signal
+    signal = _clipped_contribution(plan, start, trained, bound)[0].signal
+    return signal - start if plan.mechanism.clips_weights else signal
 
 
 # One step of DP-SGD

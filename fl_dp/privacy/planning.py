@@ -1,7 +1,7 @@
 """Making a privacy plan from a config: its defaults, and the noise that meets a target.
 
-The plan computes its ε from its own fields. So a mistake here can miss a target or waste noise, but
-the ε that is stated still holds.
+The plan computes its ε from its own fields. So a mistake in choosing the noise can miss a target,
+but cannot make the stated ε wrong.
 """
 
 import math

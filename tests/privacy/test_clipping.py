@@ -4,9 +4,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from privacy.plans import plan_for
 
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.contributions import Dense, clip_and_sum, product
+from fl_dp.privacy.mechanism import clipped_change, privatise
 
 
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
@@ -45,3 +47,12 @@ def test_a_tiny_slope_times_a_huge_input_is_still_clipped():
     slopes, inputs = torch.full((1, 1, 4), 1e-25), torch.full((1, 1, 3), 1e30)
     total, _ = clip_and_sum(Clipper(1.0, 2, "global", (12,)), [product(slopes, inputs)])
     assert total.norm() <= 1
+
+
+@pytest.mark.parametrize("mechanism", ["update_gaussian", "post_training_gaussian"])
+@pytest.mark.parametrize("value", [0.1, 5.0, float("nan")])
+def test_the_change_before_noise_is_that_of_the_release(mechanism, value):
+    plan = plan_for(tensors=(4,), mechanism=mechanism, noise_multiplier=0.0)
+    start, trained = torch.full((4,), 0.2).double(), torch.full((4,), value).double()
+    released = privatise(plan, start, trained, plan.stream("noise", 0, 1)).weights
+    torch.testing.assert_close(clipped_change(plan, start, trained), released - start)
