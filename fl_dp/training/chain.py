@@ -1,42 +1,45 @@
-"""Models that are a plain chain of known layers, which have faster ways to be trained.
+"""Models that are a plain chain of known layers, for which training has faster ways.
 
-On a small batch, recording and replaying the graph takes longer than the products do.
+Such a model treats each row of a batch apart by construction, so no trial has to show that.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 from fl_dp.data.examples import Examples
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.supervised import Supervised
 
 # None of these has weights or mixes examples.
-ACTIVATIONS = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh)
-POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
+_ACTIVATIONS = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh)
+_POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
+# torch's code for reduction="mean", and its default `ignore_index`.
+_MEAN, _IGNORED_LABEL = 1, -100
+_aten = torch.ops.aten
 
 
 def chain_of(network: Network, examples: Examples) -> list[nn.Module] | None:
-    """The layers in order, or None unless each is known to treat `examples` row by row.
+    """Return the layers in order, or None unless each is known to treat `examples` row by row.
 
-    All weights train, none is tied, and the loss is the default one.
+    In a chain all weights train, none is tied, and the loss is plain cross-entropy.
     """
     # Walking the model at each step would cost a tenth of a small one.
     form = (examples.inputs.dim(), examples.targets.shape[1:], examples.targets.dtype)
-    if form not in network.chains:
-        network.chains[form] = _walked(network, examples)
-    return network.chains[form]
+    chains = network.fast_paths.chains
+    if form not in chains:
+        chains[form] = _find_chain(network, examples)
+    return chains[form]
 
 
-def _walked(network: Network, examples: Examples) -> list[nn.Module] | None:
-    if network.copies_model or network.mixed or not isinstance(network.task, Supervised):
+def _find_chain(network: Network, examples: Examples) -> list[nn.Module] | None:
+    if network.is_copied or network.mixed or not isinstance(network.task, Supervised):
         return None
-    layers = list(_leaves(network.module))
-    # In the order in which the fast paths give them, which pruning can leave reversed.
+    layers = list(layers_of(network.module))
+    # The fast paths give gradients in this order, which pruning can leave reversed.
     named = (layer._parameters.get(name) for layer in layers for name in ("weight", "bias"))
     weights = [id(weight) for weight in named if weight is not None]
     if weights != [id(weight) for weight in network.trainable]:
@@ -50,53 +53,45 @@ def _walked(network: Network, examples: Examples) -> list[nn.Module] | None:
         elif not _is_known(layer, dimensions):
             return None
     last = next(layer for layer in reversed(layers) if isinstance(layer, nn.Linear | nn.Conv2d))
-    width = len(last.weight)
-    return (
-        layers
-        if dimensions == 2 and network.task.is_cross_entropy(examples.targets, width)
-        else None
-    )
+    has_plain_loss = network.task.is_cross_entropy(examples.targets, len(last.weight))
+    return layers if dimensions == 2 and has_plain_loss else None
 
 
-def patches(layer: nn.Conv2d, images: Tensor) -> Tensor:
-    """What the kernel sees, as (image, position, value), with values in channels-last order."""
-    (height, width), (down, across) = layer.kernel_size, layer.stride
-    above, beside = map(int, layer.padding)
-    pixels = images.permute(0, 2, 3, 1)
-    if above or beside:
-        pixels = pad(pixels, (0, 0, beside, beside, above, above))
-    channels = pixels.shape[3]
-    rows = pixels.contiguous().flatten(2)
-    windows = rows.unfold(1, height, down).unfold(2, width * channels, across * channels)
-    return windows.reshape(len(images), -1, height * width * channels)
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers of nested `nn.Sequential`s."""
+    if type(module) is nn.Sequential:
+        for child in module:
+            yield from layers_of(child)
+    else:
+        yield module
 
 
-def as_matrix(layer: nn.Conv2d) -> Tensor:
-    """The weight as (output channel, patch value)."""
-    return layer.weight.permute(0, 2, 3, 1).flatten(1)
+def _is_known(layer: nn.Module, dimensions: int) -> bool:
+    if type(layer) is nn.Linear:
+        return dimensions == 2
+    if is_plain_convolution(layer) or type(layer) in _POOLS:
+        return dimensions == 4
+    return type(layer) in _ACTIVATIONS and not getattr(layer, "inplace", False)
 
 
-def as_images(layer: nn.Conv2d, outputs: Tensor, input_shape: torch.Size) -> Tensor:
-    """Outputs by (image, position, channel), viewed as the channels-last images that they are."""
-    height = (input_shape[2] + 2 * int(layer.padding[0]) - layer.kernel_size[0]) // layer.stride[
-        0
-    ] + 1
-    return outputs.view(input_shape[0], height, -1, layer.out_channels).permute(0, 3, 1, 2)
-
-
-def as_kernels(layer: nn.Conv2d, matrices: Tensor) -> Tensor:
-    """A stack of (output channel, patch value) matrices, viewed in the shape of the weight."""
-    return matrices.unflatten(2, (*layer.kernel_size, layer.in_channels)).permute(0, 1, 4, 2, 3)
+def is_plain_convolution(layer: nn.Module) -> bool:
+    if type(layer) is not nn.Conv2d or isinstance(layer.padding, str):
+        return False
+    return layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
 
 
 def through(layers: Iterable[nn.Module], activations: Tensor) -> Tensor:
+    """Run the `layers` of a chain in turn."""
     for layer in layers:
+        if type(layer) is nn.Conv2d:
+            # Convolutions and the pools after them are faster in this order.
+            activations = activations.to(memory_format=torch.channels_last)
         activations = _Tanh.apply(activations) if type(layer) is nn.Tanh else layer(activations)
     return activations
 
 
 class _Tanh(torch.autograd.Function):
-    """2σ(2x) − 1, which on a CPU takes a third of the time of torch's own tanh."""
+    """Computes 2σ(2x) − 1, which on a CPU takes a third of the time of torch's own tanh."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor) -> Tensor:
@@ -105,48 +100,22 @@ class _Tanh(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> Tensor:
-        return torch.ops.aten.tanh_backward(*slopes, *context.saved_tensors)
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return _aten.tanh_backward(*gradients, *context.saved_tensors)
 
 
-def channels_last(activations: Tensor) -> Tensor:
-    """Pooling is several times faster in this layout."""
-    if activations.dim() != 4:
-        return activations
-    return activations.contiguous(memory_format=torch.channels_last)
-
-
-def _leaves(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module) is nn.Sequential:
-        for child in module:
-            yield from _leaves(child)
-    else:
-        yield module
-
-
-def _is_known(layer: nn.Module, dimensions: int) -> bool:
-    if type(layer) is nn.Conv2d:
-        plain = layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
-        return dimensions == 4 and plain and not isinstance(layer.padding, str)
-    if type(layer) is nn.Linear:
-        return dimensions == 2
-    if type(layer) in POOLS:
-        return dimensions == 4
-    return type(layer) in ACTIVATIONS and not getattr(layer, "inplace", False)
-
-
-_MEAN, _IGNORED_LABEL = 1, -100
-_aten = torch.ops.aten
-
-
-@dataclass(frozen=True)
-class _Stage:
+class _Stage(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     is_rectified: bool
 
 
 class DenseChain:
+    """The gradients of linear layers and ReLUs, by hand and bit for bit as autograd gives them.
+
+    On a small batch, recording and replaying the graph takes longer than the products do.
+    """
+
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         self._stages = [
             _Stage(
@@ -163,7 +132,7 @@ class DenseChain:
         layers = chain_of(network, examples)
         if not (layers and examples.targets.dtype == torch.int64 and _is_dense(layers)):
             return None
-        # A layer that runs by another function for now must go on doing so.
+        # A layer whose forward has been patched since must go on using the patch.
         return None if any("forward" in vars(layer) for layer in layers) else cls(layers)
 
     def gradients(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
@@ -171,16 +140,16 @@ class DenseChain:
         for stage in self._stages:
             outputs = linear(seen[-1], stage.weight, stage.bias)
             seen.append(outputs.relu_() if stage.is_rectified else outputs)
-        slopes, gradients = _cross_entropy_slopes(seen[-1], targets), []
+        of_outputs, gradients = _cross_entropy_gradient(seen[-1], targets), []
         for stage in reversed(self._stages):
             outputs = seen.pop()
             if stage.is_rectified:
-                slopes = _aten.threshold_backward.default(slopes, outputs, 0)
+                of_outputs = _aten.threshold_backward.default(of_outputs, outputs, 0)
             if stage.bias is not None:
-                gradients.append(slopes.sum(0))
-            gradients.append(slopes.t().mm(seen[-1]))
+                gradients.append(of_outputs.sum(0))
+            gradients.append(of_outputs.t().mm(seen[-1]))
             if len(seen) > 1:
-                slopes = slopes.mm(stage.weight)
+                of_outputs = of_outputs.mm(stage.weight)
         return gradients[::-1]
 
 
@@ -193,9 +162,9 @@ def _is_dense(layers: Sequence[nn.Module]) -> bool:
     return all(k in (nn.Flatten, nn.Linear) or (b, k) == (nn.Linear, nn.ReLU) for b, k in pairs)
 
 
-def _cross_entropy_slopes(logits: Tensor, targets: Tensor) -> Tensor:
+def _cross_entropy_gradient(logits: Tensor, targets: Tensor) -> Tensor:
     logs = logits.log_softmax(1)
     settings = logs, targets, None, _MEAN, _IGNORED_LABEL
     loss, counted = _aten.nll_loss_forward.default(*settings)
-    slopes = _aten.nll_loss_backward.default(loss.fill_(1), *settings, counted)
-    return torch._log_softmax_backward_data(slopes, logs, 1, logs.dtype)
+    of_logs = _aten.nll_loss_backward.default(loss.fill_(1), *settings, counted)
+    return torch._log_softmax_backward_data(of_logs, logs, 1, logs.dtype)

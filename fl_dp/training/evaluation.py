@@ -1,7 +1,4 @@
-"""The global model's scores on held-out data, with 95% intervals for small sets.
-
-They allow for which examples were held out, and not for the noise or the seed of training.
-"""
+"""Scores of a model on held-out data, their intervals, and a baseline to compare them with."""
 
 import copy
 import math
@@ -9,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,14 +16,19 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from fl_dp.base.config.schema import TrainConfig
 from fl_dp.base.errors import InputError
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records, opened
 from fl_dp.privacy.copying.generators import torch_seeded
 from fl_dp.privacy.randomness import seeded_generator
 from fl_dp.training.layout import Arrays
-from fl_dp.training.micro_batches import micro_batches
+from fl_dp.training.local import LocalOptimizer, micro_batches, ordinary_steps
 from fl_dp.training.network import Network
-from fl_dp.training.tasks.supervised import MeanLoss, Supervised
+from fl_dp.training.tasks.base import MeanLoss
+from fl_dp.training.tasks.supervised import Supervised
+
+Scores = dict[str, float | None]
+Interval = list[float] | None
 
 # For tensors that are in memory already. Other examples may be of any size, and go as in training.
 _BATCH = 500
@@ -34,7 +37,24 @@ _MOST_ROWS_AT_ONCE, _MOST_AT_ONCE = 4096, 2**17
 # A file may name a client for every few rows, and each one's scores take a pass of their own.
 _MOST_OWNERS_SCORED = 500
 
-Scores = dict[str, float | None]
+_UPPER_QUANTILE = 0.975
+# The jackknife leaves out each part in turn, so it suits any task at the cost of so many passes.
+_PARTS = 20
+_LEAST_EXAMPLES = 10
+# The limits of the built-in scores.
+_RANGES = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1"), (0.0, 1.0))
+_RANGES |= {"rmse": (0.0, math.inf), "mae": (0.0, math.inf), "r2": (-math.inf, 1.0)}
+
+# The baseline's rate, and the weight of its penalty. The usual pair fits a linear model to the end.
+# Gentler ones keep a larger model from diverging or from learning its examples by heart.
+_USUAL = (0.1, 1.0)
+_GENTLER = ((0.03, 1.0), (0.01, 30.0), (0.001, 1.0), (0.0001, 1.0))
+# Few examples are held out to choose, so a gentler pair must lower their loss by this share.
+_MARGIN = 0.15
+_LEAST_TO_CHOOSE = 20
+_BASELINE_BATCH = 256
+_EPOCHS = 5
+_LEAST_STEPS, _MOST_STEPS = 200, 2000
 
 
 @dataclass(frozen=True)
@@ -48,9 +68,75 @@ class Evaluation:
     site_comparison: dict[str, Any] | None = None
 
 
+def evaluate(
+    network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int
+) -> Evaluation:
+    if not len(examples):
+        return Evaluation()
+    network.in_round(None)
+    return Evaluation(*scores_on(network, arrays, examples, batch_size))
+
+
+def client_scores(
+    network: Network, arrays: Arrays, data: Data, batch_size: int
+) -> dict[str, dict[str, Any]]:
+    """Return the scores on each client's held-out examples, unless the clients are too many."""
+    if not len(data.held_out) or len(data.owner_names) > _MOST_OWNERS_SCORED:
+        return {}
+    return {
+        client: {"examples": len(rows)}
+        | (scores_on(network, arrays, data.held_out[rows], batch_size)[0] if len(rows) else {})
+        for client, rows in data.held_out_clients.items()
+    }
+
+
+def loss_by_batch_statistics(
+    network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int
+) -> float | None:
+    """Return what the loss would be if the model's running statistics were right."""
+    with suppress(Exception):
+        return scores_on(network, arrays, examples, batch_size, by_batch=True)[0]["loss"]
+    return None
+
+
+def scores_on(
+    network: Network,
+    arrays: Arrays,
+    examples: AnyExamples,
+    batch_size: int,
+    *,
+    by_batch: bool = False,
+) -> tuple[Scores, list[dict[str, Any]]]:
+    """Return the scores of the model `arrays`, and any for each class."""
+    network.load(arrays, training=False)
+    for layer in network.updating_norms if by_batch else ():
+        layer.train()
+    task = network.task
+    if isinstance(examples, Examples) and isinstance(task, Supervised):
+        is_small = len(examples) <= _MOST_ROWS_AT_ONCE and examples.inputs.numel() <= _MOST_AT_ONCE
+        batch_size = len(examples) if is_small and task.loss_function else _BATCH
+    batches = _Batches(network, examples, batch_size)
+    # A loss of the user's may weight a batch by its labels, by which the rows may be sorted.
+    needs_shuffle = network.has_own_task or getattr(task, "loss_function", None) or by_batch
+    shuffled = batches.shuffled() if needs_shuffle else batches
+    with torch.no_grad(), network.seeded(0), network.arithmetic():
+        given: Mapping[str, float]
+        if network.loss_needs_training and type(task) is Supervised:
+            given = {}
+        elif (fed := network.fed_task) and isinstance(examples, Records):
+            with network.kernels.in_use():
+                given = task.scores(network.module, micro_batches(network, fed, examples.opened()))
+        else:
+            given = task.scores(network.module, batches if network.has_own_task else shuffled)
+        scores = _checked(given)
+        loss = scores.pop("loss") if "loss" in scores else _mean_loss(shuffled)
+    finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
+    return finite | {"loss": loss if math.isfinite(loss) else None}, getattr(given, "per_class", [])
+
+
 @dataclass(frozen=True)
 class _Batches:
-    """They can be gone through more than once, and only one is held at a time."""
+    """Batches that can be gone through more than once, of which only one is held at a time."""
 
     network: Network
     examples: AnyExamples
@@ -71,71 +157,6 @@ class _Batches:
         for start in range(0, len(examples), self.size):
             rows = slice(start, start + self.size)
             yield self.network.batch(examples[rows if self.order is None else self.order[rows]])
-
-
-def evaluate(
-    network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int
-) -> Evaluation:
-    if not len(examples):
-        return Evaluation()
-    network.in_round(None)
-    return Evaluation(*scores_on(network, arrays, examples, batch_size))
-
-
-def client_scores(
-    network: Network, arrays: Arrays, data: Data, batch_size: int
-) -> dict[str, dict[str, Any]]:
-    if not len(data.held_out) or len(data.owner_names) > _MOST_OWNERS_SCORED:
-        return {}
-    return {
-        client: {"examples": len(rows)}
-        | (scores_on(network, arrays, data.held_out[rows], batch_size)[0] if len(rows) else {})
-        for client, rows in data.held_out_clients.items()
-    }
-
-
-def loss_by_batch_statistics(
-    network: Network, arrays: Arrays, examples: AnyExamples, batch_size: int
-) -> float | None:
-    """What the loss would be if the model's running statistics were right."""
-    with suppress(Exception):
-        return scores_on(network, arrays, examples, batch_size, by_batch=True)[0]["loss"]
-    return None
-
-
-def scores_on(
-    network: Network,
-    arrays: Arrays,
-    examples: AnyExamples,
-    batch_size: int,
-    *,
-    by_batch: bool = False,
-) -> tuple[Scores, list[dict[str, Any]]]:
-    """The scores of the model `arrays`, and any for each class."""
-    network.load(arrays, training=False)
-    for layer in network.updating_norms if by_batch else ():
-        layer.train()
-    task = network.task
-    if isinstance(examples, Examples) and isinstance(task, Supervised):
-        is_small = len(examples) <= _MOST_ROWS_AT_ONCE and examples.inputs.numel() <= _MOST_AT_ONCE
-        batch_size = len(examples) if is_small and task.loss_function else _BATCH
-    batches = _Batches(network, examples, batch_size)
-    # A loss of the user's may weight a batch by its labels, by which the rows may be sorted.
-    is_mixed = network.has_own_task or getattr(task, "loss_function", None) or by_batch
-    mixed = batches.shuffled() if is_mixed else batches
-    with torch.no_grad(), network.seeded(0), network.arithmetic():
-        given: Mapping[str, float]
-        if network.loss_needs_training and type(task) is Supervised:
-            given = {}
-        elif (fed := network.fed_task) and isinstance(examples, Records):
-            with network.kernels.in_use():
-                given = task.scores(network.module, micro_batches(network, fed, examples.opened()))
-        else:
-            given = task.scores(network.module, batches if network.has_own_task else mixed)
-        scores = _checked(given)
-        loss = scores.pop("loss") if "loss" in scores else _mean_loss(mixed)
-    finite = {name: value if math.isfinite(value) else None for name, value in scores.items()}
-    return finite | {"loss": loss if math.isfinite(loss) else None}, getattr(given, "per_class", [])
 
 
 def _checked(scores: Any) -> dict[str, float]:
@@ -161,7 +182,7 @@ def _mean_loss(batches: _Batches) -> float:
 
 
 def _loss_on(network: Network, batch: Any, seed: int) -> Tensor:
-    """The same at each call, though the task may draw, or take its batch apart."""
+    """Return the same loss at each call, though the task may draw or take its batch apart."""
     with (torch_seeded if network.device.type == "cpu" else network.seeded)(seed):
         return network.task.loss(network.module, tree_map(_own, batch))
 
@@ -170,20 +191,15 @@ def _own(part: Any) -> Any:
     return part.clone() if isinstance(part, Tensor) else copy.copy(part)
 
 
-_UPPER_QUANTILE = 0.975
-# The jackknife leaves out each part in turn, so it suits any task at the cost of so many passes.
-_PARTS = 20
-_LEAST_EXAMPLES = 10
-# The limits of the built-in scores.
-_RANGES = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1"), (0.0, 1.0))
-_RANGES |= {"rmse": (0.0, math.inf), "mae": (0.0, math.inf), "r2": (-math.inf, 1.0)}
-
-Interval = list[float] | None
+# Intervals
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """One model's scores on some examples."""
+    """One model's scores on some examples, with 95% intervals.
+
+    They allow for which examples were held out, and not for the noise or the seed of training.
+    """
 
     scores: Scores
     # The scores without each part. Any model has the same parts of the same examples.
@@ -206,7 +222,7 @@ class Estimate:
         return [max(found[0], low), min(found[1], high)]
 
     def lead_over(self, other: "Estimate", name: str) -> tuple[float | None, Interval]:
-        """This score less the other's. Both met the same examples, which narrows the interval."""
+        """Return this score less the other's, with the interval of a paired comparison."""
         own, others = self.scores.get(name), other.scores.get(name)
         if own is None or others is None:
             return None, None
@@ -233,16 +249,66 @@ def estimate(network: Network, arrays: Arrays, examples: AnyExamples, batch_size
 
 
 def wilson(share: float, trials: int) -> list[float]:
-    """Wilson's (1927) interval, which holds up at few trials and near 0 or 1."""
+    """Return Wilson's (1927) interval, which holds up at few trials and near 0 or 1."""
     weight = float(ndtri(_UPPER_QUANTILE)) ** 2 / trials
     centre, reach = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
     return [max((centre - reach) / (1 + weight), 0.0), min((centre + reach) / (1 + weight), 1.0)]
 
 
 def _jackknife(value: float | None, partial: NDArray[np.float64]) -> Interval:
-    """None where the parts show no spread, or one of them takes the score with it."""
+    """Return the interval, or None if the parts show no spread or one of them has no score."""
     if value is None or not len(partial) or not np.isfinite(partial).all():
         return None
     freedom = len(partial) - 1
     reach = float(stdtrit(freedom, _UPPER_QUANTILE) * math.sqrt(freedom) * partial.std())
     return [value - reach, value + reach] if 1e-12 * abs(value) < reach < math.inf else None
+
+
+# The baseline
+
+
+def train_baseline(network: Network, examples: AnyExamples, batch_size: int, seed: int) -> Arrays:
+    """Train the run's model without noise, at settings that a fifth of `examples` choose.
+
+    The run's own rates are tuned for clipped gradients, so they are not used. It minimises the
+    summed loss plus a penalty on the distance from the run's first weights. For a linear model that
+    is the usual penalised logistic or ridge regression.
+    """
+    size = min(batch_size, _BASELINE_BATCH)
+    if len(examples) < _LEAST_TO_CHOOSE:
+        return _trained(network, examples, *_GENTLER[0], size, seed)
+    order = seeded_generator(seed, "baseline split").permutation(len(examples))
+    held, kept = (examples[rows] for rows in np.split(order, [len(order) // 5]))
+
+    def held_out_loss(candidate: tuple[float, float]) -> float:
+        trained = _trained(network, kept, *candidate, size, seed)
+        loss = scores_on(network, trained, held, size)[0]["loss"]
+        return math.inf if loss is None else loss
+
+    loss, gentler = min((held_out_loss(candidate), candidate) for candidate in _GENTLER)
+    chosen = gentler if loss + _MARGIN * abs(loss) < held_out_loss(_USUAL) else _USUAL
+    return _trained(network, examples, *chosen, size, seed)
+
+
+def _trained(
+    network: Network, examples: AnyExamples, rate: float, penalty: float, size: int, seed: int
+) -> Arrays:
+    """Train with Adam, and return the mean of the weights over the second half of the steps."""
+    per_epoch = math.ceil(len(examples) / size)
+    count = int(np.clip(_EPOCHS * per_epoch, _LEAST_STEPS, _MOST_STEPS))
+    settings = TrainConfig(
+        math.ceil(count / per_epoch),
+        size,
+        rate,
+        optimizer="adam",
+        proximal_mu=penalty / len(examples),
+    )
+    network.load(network.initial, training=True)
+    optimizer = LocalOptimizer(network.trainable, settings)
+    total = torch.zeros_like(network.vector())
+    with ordinary_steps(network, examples, settings, seeded_generator(seed, "baseline")) as steps:
+        for step, gradients in enumerate(islice(steps.gradients, count)):
+            optimizer.step(gradients)
+            if step >= count // 2:
+                total += network.vector()
+    return network.layout.with_values(network.initial, total.cpu() / (count - count // 2))

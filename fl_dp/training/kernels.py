@@ -1,22 +1,44 @@
-"""Quicker kernels for large layers on a CPU. They change only the rounding."""
+"""Quicker kernels for a CPU, which stand in for some layers' `forward` for a while.
+
+`Kernels` serve large linear layers, and change only the rounding. `QuickLayers` serve the fast
+engine's convolutions and dropout, and also change which values dropout takes.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
+from torch.overrides import TorchFunctionMode
 
+from fl_dp.base.errors import is_out_of_memory
 from fl_dp.base.hugging_face import is_conv1d, is_library_layer
 from fl_dp.privacy.copying.pickling import for_reading
 
+if TYPE_CHECKING:
+    from fl_dp.training.network import Network
+
+T = TypeVar("T")
 # It takes the layer, any options, and then the layer's inputs.
 Forward = Callable[..., Tensor]
 
+# In a smaller product, oneDNN's set-up costs more than it saves.
+_LEAST_WEIGHTS = 2**15
+# On fewer values, setting up the quick dropout costs more than it saves.
+_LEAST_DROPPED = 2**12
+_VIEWS_OR_COPIES = {
+    *(torch.flatten, torch.ravel, torch.reshape),
+    *(Tensor.flatten, Tensor.ravel, Tensor.reshape, Tensor.reshape_as, Tensor.contiguous),
+}
 
-class Forwards:
+
+class _Forwards:
+    """The layers of `model` for which `replacement` gives another forward."""
+
     def __init__(self, model: nn.Module, replacement: Callable[[Any], Forward | None]) -> None:
         self._pairs = [
             (layer, forward)
@@ -44,56 +66,51 @@ def _call(forward: Forward, layer: nn.Module, options: Any, /, *inputs: Any, **n
     return forward(layer, *options, *inputs)
 
 
-def is_compiled(model: nn.Module) -> bool:
-    return any(type(layer).__module__.startswith("torch._dynamo") for layer in model.modules())
-
-
-# In a smaller product, oneDNN's set-up costs more than it saves.
-_LEAST_WEIGHTS = 2**15
+# Linear layers
 
 
 class Kernels:
-    """torch gives float32 products to MKL, which on AMD's processors has half oneDNN's speed."""
+    """Gives large float32 products to oneDNN. On AMD's processors, torch's MKL is half as fast."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._forwards = Forwards(model, _replacement)
+        self._forwards = _Forwards(model, _kernel_for)
 
     def in_use(self, *, weight_gradients: bool = True) -> AbstractContextManager[None]:
-        """For forward passes, but not under `torch.func`, which cannot see into these."""
+        """Return the context for forward passes. `torch.func` cannot see into these kernels."""
         return self._forwards.in_use(weight_gradients)
 
 
-def _replacement(layer: Any) -> Forward | None:
+def times(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Return `rows @ matrix`, with no derivative."""
+    return _product(rows, matrix.T) if _suits_onednn(matrix) else rows @ matrix
+
+
+def _kernel_for(layer: Any) -> Forward | None:
     if type(layer).__name__ == "NewGELUActivation" and is_library_layer(layer):
         return _fused_gelu
     if type(layer) is not nn.Linear and not is_conv1d(layer):
         return None
-    return quick_linear if suits_onednn(layer.weight) else None
+    return _quick_linear if _suits_onednn(layer.weight) else None
 
 
-def suits_onednn(weight: Tensor) -> bool:
+def _suits_onednn(weight: Tensor) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
     return suits and is_x86 and bool(torch.backends.mkldnn.is_available())
 
 
 def _fused_gelu(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
-    """GPT-2's own takes eight passes over its inputs."""
+    """Replace GPT-2's GELU, which takes eight passes over its inputs."""
     return gelu(inputs, approximate="tanh")
 
 
-def quick_linear(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
+def _quick_linear(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight if type(layer) is nn.Linear else layer.weight.T, layer.bias
     if torch.is_autocast_enabled("cpu") or not inputs.numel():
         return linear(inputs, weight, bias)
     if not weight_gradients:
         weight, bias = weight.detach(), None if bias is None else bias.detach()
     return _Linear.apply(inputs, weight, bias)
-
-
-def times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """`rows @ matrix`, with no derivative."""
-    return _product(rows, matrix.T) if suits_onednn(matrix) else rows @ matrix
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -119,3 +136,122 @@ class _Linear(torch.autograd.Function):
             product(rows.T, inputs.reshape(len(rows), -1).T) if for_weight else None,
             rows.sum(dim=0) if for_bias else None,
         )
+
+
+# Convolutions and dropout
+
+
+class QuickLayers:
+    """Trains with channels-last convolutions and a quicker dropout, where the model takes them.
+
+    Whether they serve a client follows from that client's own training, and from no other's.
+    """
+
+    def __init__(self, network: "Network") -> None:
+        layers = list(network.module.modules())
+        is_compiled = any(type(layer).__module__.startswith("torch._dynamo") for layer in layers)
+        # DP-SGD and transformers have fast paths of their own.
+        suits = not (network.by_example or network.fed_task or network.mixed or is_compiled)
+        # Watching an encoder turns off its nested tensors, which give padding other values.
+        nests = any(getattr(layer, "use_nested_tensor", False) for layer in layers)
+        reorders = not nests and any(type(layer) is nn.Conv2d for layer in layers)
+        self._network, self._replacement = network, partial(_quick_forward, reorders=reorders)
+        self._serves = suits and bool(_Forwards(network.module, self._replacement))
+        # A plain sequence of torch's layers never goes back to a tensor that it has reshaped.
+        self._watches = reorders and network.is_copied
+
+    def run(self, training: Callable[[], T]) -> T:
+        """Return `training()`. If the quick layers make it fail, call it again without them."""
+        if self._serves:
+            try:
+                return self._attempt(training)
+            except Exception as error:
+                # The two ways differ in their dropout, so a passing fault must not choose one.
+                if not self._fails_again(error, training):
+                    raise
+        return training()
+
+    def _attempt(self, training: Callable[[], T]) -> T:
+        views = _WatchedViews()
+        patch = self._network.patched(lambda model: _Forwards(model, self._replacement).in_use())
+        with patch, views if self._watches else nullcontext():
+            result = training()
+        views.check()
+        return result
+
+    def _fails_again(self, error: Exception, training: Callable[[], Any]) -> bool:
+        causes = error, error.__cause__ or error
+        if any(isinstance(cause, OSError) or is_out_of_memory(cause) for cause in causes):
+            return False
+        try:
+            self._attempt(training)
+        except Exception:
+            return True
+        return False
+
+
+def _quick_forward(layer: Any, reorders: bool) -> Forward | None:
+    if type(layer) is nn.Conv2d and reorders:
+        return _channels_last
+    return _dropout if type(layer) is nn.Dropout and not layer.inplace else None
+
+
+def _channels_last(layer: nn.Conv2d, images: Tensor) -> Tensor:
+    """Convolve in channels-last order, which oneDNN needs and which makes pooling faster."""
+    order = torch.channels_last if images.dim() == 4 else torch.preserve_format
+    return nn.Conv2d.forward(layer, images.to(memory_format=order))
+
+
+def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:
+    """Draw the mask with NumPy, ten times as fast as torch, whose generator gives the seed."""
+    size = inputs.numel()
+    if not (layer.training and 0 < layer.p < 1 and size >= _LEAST_DROPPED):
+        return nn.Dropout.forward(layer, inputs)
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((size + 1) // 2)
+    kept = torch.from_numpy(words.view(np.uint32)[:size] >= int(layer.p * 2**32))
+    # In the inputs' own order of memory, which the product then keeps.
+    scales = torch.empty_like(inputs)
+    scales.as_strided((size,), (1,)).copy_(kept.view(torch.uint8)).mul_(1 / (1 - layer.p))
+    return inputs * scales
+
+
+class _WatchedViews(TorchFunctionMode):
+    """Lets a model reshape channels-last images, and raises if that would change its result.
+
+    `x.view(len(x), -1)` fails on them, and `x.flatten(1)` makes a copy where it made a view. A copy
+    serves for both, unless the model then writes to either side.
+    """
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Tensor, int]] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.autograd.grad or function is torch.autograd.backward:
+            self.check()
+        try:
+            result = function(*args, **kwargs or {})
+        except RuntimeError:
+            if function not in (Tensor.view, Tensor.view_as):
+                raise
+            result = function(args[0].contiguous(), *args[1:], **kwargs or {})
+            self._watch(args[0], result)
+        if function in _VIEWS_OR_COPIES and args and _has_an_order(args[0]):
+            self._watch(args[0], result)
+        return result
+
+    def check(self) -> None:
+        watched, self._watched = self._watched, []
+        if any(tensor._version != version for tensor, version in watched):
+            raise RuntimeError("The model writes through a view.")
+
+    def _watch(self, *tensors: Tensor) -> None:
+        self._watched += [
+            (tensor, tensor._version) for tensor in tensors if not tensor.is_inference()
+        ]
+
+
+def _has_an_order(tensor: Tensor) -> bool:
+    """Return whether channels-last order could change how `tensor` lies in memory."""
+    return sum(size > 1 for size in tensor.shape[1:]) > 1 or not tensor.is_contiguous()

@@ -1,14 +1,15 @@
-"""Each example's gradient from one backward pass, by layers' activations and output gradients.
+"""Each example's gradient from one backward pass over a batch.
 
-It holds only for a model that treats a batch row by row, which `bucketed` tries beforehand.
+Hooks record each layer's inputs, autograd gives the gradients of its outputs, and a rule for the
+kind of layer makes the examples' gradients from the two, or their factors for ghost clipping.
 
-An example is padded to a bucket that its own length sets. In bfloat16, where rounding is not small,
-each micro-batch is also filled to one shape, so nothing in its arithmetic follows from the others.
+That holds only for a model that treats a batch row by row. A chain does so by construction, and
+`trains_in_buckets` tries a transformer on made-up examples.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,21 +18,33 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.func import functional_call, vjp, vmap
-from torch.nn.functional import layer_norm
+from torch.nn.functional import layer_norm, pad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_dp.base.errors import is_out_of_memory
 from fl_dp.base.hugging_face import is_conv1d, is_library_layer, transformer_in
-from fl_dp.privacy.contributions import Contributions, Dense, SequenceGhost, Use
-from fl_dp.training.micro_batches import most_positions
+from fl_dp.privacy.contributions import Contributions, Dense, SequenceGhost, Use, product
+from fl_dp.training.chain import is_plain_convolution
+from fl_dp.training.copies import has_hooks
+from fl_dp.training.local import most_positions
 from fl_dp.training.network import Network
-from fl_dp.training.resident import has_hooks
 from fl_dp.training.tasks.feeds import Encoded, FedTask
 
-# A layer of no known kind has its gradient formed for every example, so it must be small.
+# From a model and a batch of (inputs, targets) to the loss of each example alone.
+ExampleLosses = Callable[[nn.Module, Any], Tensor]
+# By the name of each of a layer's parameters, its examples' gradients or their factors.
+_ByName = dict[str, Any]
+
+# A transformer may have so many weights in a layer whose gradient is formed for every example.
 _MOST_FORMED = 2**20
-# A norm's allowance for rounding grows with the length of a row.
-_ROW_LENGTH = 32
+# A norm's allowance for rounding grows with the length of a row, so long ones are cut up.
+_MOST_IN_ONE_ROW, _ROW_LENGTH = 128, 32
+# A batch is spread over about so many buckets, and filling a wider micro-batch would be waste.
+_BUCKETS = 8
+_ROUTING = ("topk", "sort", "argsort", "nonzero", "masked_select", "unique", "histc", "bincount")
+_TRIAL_LENGTHS = (7, 5, 6)
+# How far a gradient may be from a plain loop's, in float32 and in bfloat16, and from itself.
+_AS_LOOP, _AS_LOOP_MIXED, _AS_ITSELF = 1e-3, 0.2, 1e-5
 
 
 class _Call(NamedTuple):
@@ -41,24 +54,29 @@ class _Call(NamedTuple):
 
 
 def layer_gradients(
-    network: Network, task: FedTask, batch: Any, examples: int
+    network: Network, example_losses: ExampleLosses, batch: Any, examples: int
 ) -> list[Contributions]:
-    """Those of the first `examples` of `batch`, for each trainable tensor."""
-    network = network.fork()
-    losses, calls = _recorded(network, task, batch)
-    outputs = [call.output for call in calls]
-    found = torch.autograd.grad(losses.sum(), outputs, allow_unused=True)
+    """Return, for each trainable tensor, the gradients of the first `examples` of `batch`."""
+    network = network.fork() if network.is_copied else network
+    losses, calls = _recorded(network, example_losses, batch)
+    found = torch.autograd.grad(losses.sum(), [call.output for call in calls], allow_unused=True)
     uses: dict[int, list[Use | Tensor]] = defaultdict(list)
     with torch.no_grad():
         for (layer, activations, _), output_gradients in zip(calls, found, strict=True):
             if output_gradients is not None:
-                pair = network.moved([activations[:examples], output_gradients[:examples]])
-                for weight, use in _uses(layer, *pair):
-                    uses[id(weight)].append(use)
+                pair = (t[:examples] for t in (activations, output_gradients))
+                # Under autocast they are in bfloat16, which is too coarse for clipping.
+                pair = (t.to(network.dtype) if t.is_floating_point() else t for t in pair)
+                by_name = _rule_for(layer)(layer, *pair)
+                for name, weight in _trained_in(layer).items():
+                    uses[id(weight)].append(by_name[name])
         return [_combined(weight, uses[id(weight)], examples) for weight in network.trainable]
 
 
-def _recorded(network: Network, task: FedTask, batch: Any) -> tuple[Tensor, list[_Call]]:
+def _recorded(
+    network: Network, example_losses: ExampleLosses, batch: Any
+) -> tuple[Tensor, list[_Call]]:
+    """Return the examples' losses, and each call of a layer that has trainable weights."""
     calls: list[_Call] = []
     rows = len(batch[1])
 
@@ -74,80 +92,116 @@ def _recorded(network: Network, task: FedTask, batch: Any) -> tuple[Tensor, list
         return output
 
     with ExitStack() as stack:
-        for layer in network.trainable_layers:
+        for layer in filter(_trained_in, network.module.modules()):
             stack.enter_context(layer.register_forward_hook(record))
-        stack.enter_context(network.kernels.in_use(weight_gradients=False))
+        # oneDNN sets up each new shape, which only a transformer's many products repay.
+        if network.fed_task:
+            stack.enter_context(network.kernels.in_use(weight_gradients=False))
         stack.enter_context(network.arithmetic())
-        return task.example_losses(network.module, batch), calls
+        return example_losses(network.module, batch), calls
 
 
-def _uses(
-    layer: Any, activations: Tensor, output_gradients: Tensor
-) -> Iterator[tuple[Tensor, Use | Tensor]]:
-    """For each trainable tensor of `layer`, its examples' gradients or their factors."""
-    own = {name: w for name, w in layer.named_parameters(recurse=False) if w.requires_grad}
-    examples = len(activations)
-    found: dict[str, Any]
-    if type(layer) is nn.Linear or is_conv1d(layer):
-        pair = [t.reshape(examples, -1, t.shape[-1]) for t in (output_gradients, activations)]
-        found = {"weight": Use(*pair) if type(layer) is nn.Linear else Use(*pair[::-1])}
-        found |= {"bias": pair[0].sum(dim=1)} if "bias" in own else {}
-    elif type(layer) is nn.Embedding:
-        tokens = activations.reshape(examples, -1).long()
-        rows = output_gradients.reshape(examples, -1, layer.embedding_dim)
-        if layer.padding_idx is not None:
-            rows = rows.masked_fill((tokens == layer.padding_idx)[:, :, None], 0)
-        found = {"weight": Use(tokens, rows)}
-    elif type(layer) is nn.LayerNorm:
-        shape = (examples, -1, *layer.normalized_shape)
-        normalised = layer_norm(activations, layer.normalized_shape, eps=layer.eps)
-        found = {
-            "weight": (output_gradients * normalised).reshape(shape).sum(dim=1),
-            "bias": output_gradients.reshape(shape).sum(dim=1),
-        }
-    else:
-        found = _by_running_again(layer, own, activations, output_gradients)
-    return ((weight, found[name]) for name, weight in own.items())
-
-
-def _by_running_again(
-    layer: nn.Module, weights: dict[str, Tensor], activations: Tensor, output_gradients: Tensor
-) -> dict[str, Tensor]:
-    if list(layer.children()) or sum(map(Tensor.numel, weights.values())) > _MOST_FORMED:
-        raise ValueError(f"{type(layer).__name__} has no rule for its examples' gradients.")
-
-    def of_one(inputs: Tensor, gradients: Tensor) -> dict[str, Tensor]:
-        plain = {name: weight.detach() for name, weight in weights.items()}
-        pull_back = vjp(lambda own: functional_call(layer, own, (inputs[None],)), plain)[1]
-        found: dict[str, Tensor] = pull_back(gradients[None])[0]
-        return found
-
-    return vmap(of_one)(activations, output_gradients)
+def _trained_in(layer: nn.Module) -> dict[str, Tensor]:
+    return {n: w for n, w in layer._parameters.items() if w is not None and w.requires_grad}
 
 
 def _combined(weight: Tensor, uses: list[Use | Tensor], examples: int) -> Contributions:
-    """Ghost clipping where the factors are smaller than the gradient. Their shapes alone decide."""
+    """Add up a weight's uses, as factors where those are smaller. Their shapes alone decide."""
     factored = [use for use in uses if isinstance(use, Use)]
-    if len(factored) == len(uses) and weight.dim() == 2:
+    if factored and len(factored) == len(uses):
         positions = sum(use.right.shape[1] for use in factored)
         looks_up = not all(use.left.is_floating_point() for use in factored)
-        if uses and (looks_up or 2 * positions * sum(weight.shape) < weight.numel()):
+        if positions == 1 and not looks_up:
+            return product(*factored[0])
+        if looks_up or 2 * positions * sum(weight.shape) < weight.numel():
             return SequenceGhost(factored, len(weight))
     formed = [use.left.mT @ use.right if isinstance(use, Use) else use for use in uses]
     total = sum(formed[1:], formed[0]) if formed else weight.new_zeros(examples, *weight.shape)
+    # Kernels have short rows already, and reshaping channels-last ones would copy them.
+    if weight.dim() > 2 or weight.numel() <= _MOST_IN_ONE_ROW:
+        return Dense(total)
     return Dense(total.reshape(examples, -1, math.gcd(weight.numel(), _ROW_LENGTH)))
 
 
-# A batch is spread over about so many buckets, and filling a wider micro-batch would be waste.
-_BUCKETS = 8
-_ROUTING = ("topk", "sort", "argsort", "nonzero", "masked_select", "unique", "histc", "bincount")
-_TRIAL_LENGTHS = (7, 5, 6)
-# How far a gradient may be from a plain loop's, in float32 and in bfloat16, and from itself.
-_AS_LOOP, _AS_LOOP_MIXED, _AS_ITSELF = 1e-3, 0.2, 1e-5
+# The rules. Each takes a layer, its inputs and the gradients of its outputs, an example a row.
+
+
+def _rule_for(layer: nn.Module) -> Callable[[Any, Tensor, Tensor], _ByName]:
+    if type(layer) is nn.Linear or is_conv1d(layer):
+        return _of_linear
+    if is_plain_convolution(layer):
+        return _of_convolution
+    return {nn.Embedding: _of_embedding, nn.LayerNorm: _of_layer_norm}.get(type(layer), _of_any)
+
+
+def _of_linear(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
+    left, right = (t.reshape(len(t), -1, t.shape[-1]) for t in (gradients, activations))
+    # GPT-2's Conv1D is a linear layer whose weight is transposed.
+    weight = Use(left, right) if type(layer) is nn.Linear else Use(right, left)
+    return {"weight": weight, "bias": left.sum(dim=1) if "bias" in _trained_in(layer) else None}
+
+
+def _of_convolution(layer: Any, images: Tensor, gradients: Tensor) -> _ByName:
+    by_position = gradients.flatten(2)
+    matrices = by_position @ _patches(layer, images)
+    kernels = matrices.unflatten(2, (*layer.kernel_size, layer.in_channels))
+    return {"weight": kernels.permute(0, 1, 4, 2, 3), "bias": by_position.sum(dim=2)}
+
+
+def _patches(layer: nn.Conv2d, images: Tensor) -> Tensor:
+    """Return what the kernel sees, by (image, position, value), with channels last."""
+    (height, width), (down, across) = layer.kernel_size, layer.stride
+    above, beside = map(int, layer.padding)
+    pixels = images.permute(0, 2, 3, 1)
+    if above or beside:
+        pixels = pad(pixels, (0, 0, beside, beside, above, above))
+    channels = pixels.shape[3]
+    rows = pixels.contiguous().flatten(2)
+    windows = rows.unfold(1, height, down).unfold(2, width * channels, across * channels)
+    return windows.reshape(len(images), -1, height * width * channels)
+
+
+def _of_embedding(layer: Any, tokens: Tensor, gradients: Tensor) -> _ByName:
+    tokens = tokens.reshape(len(tokens), -1).long()
+    rows = gradients.reshape(len(tokens), -1, layer.embedding_dim)
+    if layer.padding_idx is not None:
+        rows = rows.masked_fill((tokens == layer.padding_idx)[:, :, None], 0)
+    return {"weight": Use(tokens, rows)}
+
+
+def _of_layer_norm(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
+    shape = (len(activations), -1, *layer.normalized_shape)
+    normalised = layer_norm(activations, layer.normalized_shape, eps=layer.eps)
+    return {
+        "weight": (gradients * normalised).reshape(shape).sum(dim=1),
+        "bias": gradients.reshape(shape).sum(dim=1),
+    }
+
+
+def _of_any(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
+    """Run the layer again on each example, under vmap."""
+    weights = {name: weight.detach() for name, weight in _trained_in(layer).items()}
+    if list(layer.children()) or sum(map(Tensor.numel, weights.values())) > _MOST_FORMED:
+        raise ValueError(f"{type(layer).__name__} has no rule for its examples' gradients.")
+
+    def of_one(inputs: Tensor, of_outputs: Tensor) -> Any:
+        pull_back = vjp(lambda own: functional_call(layer, own, (inputs[None],)), weights)[1]
+        return pull_back(of_outputs[None])[0]
+
+    return vmap(of_one)(activations, gradients)
+
+
+# Transformers
 
 
 @dataclass(frozen=True)
 class Buckets:
+    """Groups texts by a padded width that each one's own length sets.
+
+    In bfloat16, where rounding is not small, each group is also filled to one shape, so that
+    nothing in an example's arithmetic follows from the others.
+    """
+
     network: Network
     task: FedTask
     # The expected size of a batch, which is public.
@@ -169,46 +223,48 @@ class Buckets:
             filler = self.task.stand_in(1, torch.Generator().manual_seed(0))
             filled += [filler] * (self._rows(width) + 1 - len(group))
         batch = self.network.moved(self.task.stacked(filled, width))
-        return layer_gradients(self.network, self.task, batch, len(group))
+        return layer_gradients(self.network, self.task.example_losses, batch, len(group))
 
     def treats_rows_alike(self, group: Sequence[Encoded]) -> bool:
-        """Whether a row's place leaves its rounding alone. It is tried on made-up examples."""
+        """Return whether this shape rounds a made-up example alike in every row."""
         if not self.network.mixed:
             return True
         width = self.task.feed.bucket(group[0].length)
         shape = (self._rows(width), width, torch.get_num_threads())
-        if shape not in self.network.steady_shapes:
-            self.network.steady_shapes[shape] = self._is_steady(*shape[:2])
-        return self.network.steady_shapes[shape]
+        known = self.network.fast_paths.even_rounding
+        if shape not in known:
+            known[shape] = self._rounds_evenly(*shape[:2])
+        return known[shape]
 
     def _rows(self, width: int) -> int:
         rows = max(1, most_positions(self.network) // width)
         return min(rows, 1 + int(self.batch_size // _BUCKETS)) if self.network.mixed else rows
 
-    def _is_steady(self, rows: int, width: int) -> bool:
+    def _rounds_evenly(self, rows: int, width: int) -> bool:
         generator = torch.Generator().manual_seed(0)
         examples = [self.task.stand_in(width, generator) for _ in range(rows)]
         try:
             with _on_trial(self.network) as tried:
-                buckets = replace(self, network=tried)
-                before, after = (
-                    torch.stack([tensor.norms(2) for tensor in buckets.gradients(order)]).norm(
-                        dim=0
-                    )
-                    for order in (examples, examples[1:] + examples[:1])
-                )
+                before = replace(self, network=tried)._norms(examples)
+                after = replace(self, network=tried)._norms(examples[1:] + examples[:1])
         except Exception:
             # A private example has led here, so this must not end the run.
             return False
         return torch.allclose(before, after.roll(1), rtol=_AS_ITSELF / 10, atol=0)
 
+    def _norms(self, group: Sequence[Encoded]) -> Tensor:
+        return torch.stack([tensor.norms(2) for tensor in self.gradients(group)]).norm(dim=0)
+
 
 def trains_in_buckets(network: Network) -> bool:
-    """Whether one pass gives each example the gradient that it has alone, on made-up examples."""
+    """Return whether one pass gives each made-up example the gradient that it has alone."""
     task, layers = network.fed_task, list(network.module.modules())
     if task is None or transformer_in(network.module) is None:
         return False
     if not all(map(is_library_layer, layers)) or any(map(has_hooks, layers)):
+        return False
+    kernels = (w for w in network.trainable if w.dim() > 2)
+    if any(weight.numel() > _MOST_FORMED for weight in kernels):
         return False
     # LayerDrop tosses one coin for a whole batch.
     holders = (holder for layer in layers for holder in (layer, vars(layer).get("config", layer)))
@@ -225,7 +281,7 @@ def trains_in_buckets(network: Network) -> bool:
 
 
 def draws_in_training(network: Network, task: FedTask) -> bool:
-    """Whether a pass takes random numbers. Comparing losses would miss a rare coin."""
+    """Return whether a pass takes random numbers. Comparing losses would miss a rare coin."""
     example = task.stand_in(_TRIAL_LENGTHS[0], torch.Generator().manual_seed(0))
     batch = network.moved(task.stacked([example] * 2, example.length))
 
@@ -252,7 +308,8 @@ def _agrees_with_loop(network: Network, task: FedTask) -> bool:
         chosen = torch.eye(rows, dtype=torch.float64, device=network.device)[row]
         # Batches of one shape then have the same dropout.
         with network.seeded(0):
-            return [t.weighted_sum(chosen, 2) for t in layer_gradients(network, task, batch, rows)]
+            found = layer_gradients(network, task.example_losses, batch, rows)
+        return [tensor.weighted_sum(chosen, 2) for tensor in found]
 
     def looped() -> list[Tensor]:
         own = network.fork()
@@ -273,7 +330,7 @@ def _agrees_with_loop(network: Network, task: FedTask) -> bool:
 
 
 def _are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> bool:
-    """Tensor by tensor, but for those whose gradient is no more than rounding."""
+    """Compare tensor by tensor, with an allowance for those that hold only rounding."""
     norms = torch.stack([tensor.norm() for tensor in wanted])
     pairs = zip(found, wanted, strict=True)
     errors = torch.stack([(one.flatten() - other.flatten()).norm() for one, other in pairs])
@@ -281,9 +338,10 @@ def _are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: flo
 
 
 class _WithoutRouting(TorchDispatchMode):
-    """Where tokens are routed, as among experts, each one's product has the others' number of rows.
+    """Raises if the model routes tokens, as a mixture of experts does.
 
-    That moves the rounding of only a few examples, so comparing gradients would miss it.
+    The size of a token's product then follows from the other examples. That moves the rounding of
+    only a few of them, so comparing gradients would miss it.
     """
 
     def __torch_dispatch__(
@@ -296,7 +354,7 @@ class _WithoutRouting(TorchDispatchMode):
 
 @contextmanager
 def _on_trial(network: Network) -> Iterator[Network]:
-    """A copy without dropout, at weights that follow from the first ones, whenever it is made."""
+    """Yield a copy without dropout, at fixed weights near the initial ones."""
     tried, generator = network.fork(), torch.Generator().manual_seed(0)
     first = network.layout.split(network.layout.flatten(network.initial))
     for weight, initial in zip(tried.trainable, first, strict=True):

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from xxhash import xxh3_128
 
 from fl_dp.base.errors import InputError
+from fl_dp.privacy.copying.pickling import for_reading
 
 # Weights as Flower carries them: one array for each of a layout's names, in its order.
 Arrays = list[NDArray[Any]]
@@ -35,7 +37,10 @@ class Slot:
 
 @dataclass(frozen=True)
 class Layout:
-    """Every float that training can change is in a slot. All else keeps the server's values."""
+    """The arrays that stand for a model, and which of them are released.
+
+    Every float that training can change is in a slot. All else keeps the server's values.
+    """
 
     names: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
@@ -48,9 +53,10 @@ class Layout:
     def of(
         cls, model: nn.Module, freeze: Sequence[str] = (), constants: Collection[str] = ()
     ) -> "Layout":
-        """Tensors are frozen by `requires_grad`, or by a name that matches a `freeze` pattern.
+        """Lay out `model`. A tensor is frozen by `requires_grad`, or by a `freeze` pattern.
 
-        The buffers of a layer whose parameters are all frozen are frozen with them.
+        The buffers of a layer whose parameters are all frozen are frozen with them, and so are
+        `constants`.
         """
         state = model.state_dict(keep_vars=True)
         names = tuple(state)
@@ -92,7 +98,7 @@ class Layout:
     def of_arrays(
         cls, names: Sequence[str], arrays: Arrays, freeze: Sequence[str] = ()
     ) -> "Layout":
-        """For weights without their module, where only names or shapes can tell of a buffer."""
+        """Lay out weights without their module, where only names or shapes can show a buffer."""
         frozen = {name for pattern in freeze for name in _matches(pattern, names)}
         slots = []
         for entry, (name, array) in enumerate(zip(names, arrays, strict=True)):
@@ -121,7 +127,7 @@ class Layout:
         return replace(self, slots=tuple(slot for slot in self.slots if not slot.is_buffer))
 
     def released(self) -> "Layout":
-        """For arrays that hold each released tensor once, and nothing else."""
+        """Return the layout of arrays that hold each released tensor once, and nothing else."""
         slots = tuple(replace(slot, entries=(entry,)) for entry, slot in enumerate(self.slots))
         names, shapes = tuple(s.name for s in slots), tuple(s.shape for s in slots)
         return Layout(names, shapes, slots, self.padding)
@@ -130,7 +136,7 @@ class Layout:
         return [arrays[slot.entries[0]] for slot in self.slots]
 
     def with_extra(self, size: int) -> "Layout":
-        """With one more array, for the values that an algorithm sends beside its update."""
+        """Add one array, for the values that an algorithm sends beside its update."""
         if not size:
             return self
         extra = Slot("(extra)", (size,), (len(self.names),), is_buffer=False)
@@ -146,7 +152,7 @@ class Layout:
         return torch.from_numpy(np.flatnonzero(wanted))
 
     def places_of(self, *statistics: str) -> Tensor:
-        """Where the flat vector holds such running statistics."""
+        """Return where the flat vector holds such running statistics."""
         ends = np.cumsum(self.sizes).tolist()
         found = [
             torch.arange(end - size, end)
@@ -167,7 +173,7 @@ class Layout:
         return torch.from_numpy(np.concatenate([arrays[s.entries[0]].ravel() for s in self.slots]))
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """A view for each slot. Leading dimensions are kept."""
+        """Return a view of `vector` for each slot. Leading dimensions are kept."""
         parts = vector.split(self.sizes, dim=-1)
         return [
             part.view(vector.shape[:-1] + slot.shape)
@@ -175,14 +181,14 @@ class Layout:
         ]
 
     def gradients_in(self, vector: Tensor) -> list[Tensor]:
-        """As `split`, once the rows for padding have been set to zero."""
+        """Split `vector`, and set the rows for padding to zero."""
         parts = self.split(vector)
         for name, row in self.padding:
             parts[[slot.name for slot in self.slots].index(name)][row] = 0
         return parts
 
     def with_values(self, arrays: Arrays, vector: Tensor) -> Arrays:
-        """`arrays`, with the released tensors taken from `vector`, but for rows of padding."""
+        """Return `arrays` with the released tensors of `vector`, but for rows of padding."""
         merged, values, start = list(arrays), vector.cpu().numpy(), 0
         for slot, size in zip(self.slots, self.sizes, strict=True):
             tensor = values[start : start + size].reshape(slot.shape)
@@ -202,8 +208,19 @@ def arrays_of(model: nn.Module) -> Arrays:
     return [tensor.cpu().numpy().copy() for tensor in model.state_dict().values()]
 
 
+def digest_of(*tensors: Tensor) -> str:
+    """Return a checksum of the bytes of `tensors`."""
+    checksum = xxh3_128()
+    for tensor in tensors:
+        values = for_reading(tensor).cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+        # A single value, or none, counts as contiguous at any stride.
+        values = values.as_strided(values.shape, (1,))
+        checksum.update(values.view(torch.uint8).numpy().data)
+    return checksum.hexdigest()
+
+
 def kind_of(layer: nn.Module) -> Any:
-    """Its class or, for one of torch's that has been scripted, the class that it had."""
+    """Return the layer's class or, for a scripted layer of torch's, the class that it had."""
     is_scripted = isinstance(layer, torch.jit.ScriptModule)
     return getattr(nn, str(layer.original_name), nn.Module) if is_scripted else type(layer)
 
@@ -213,9 +230,10 @@ def _statistic_named(name: str) -> str | None:
 
 
 def _statistic_at(arrays: Arrays, place: int) -> str | None:
-    """In a list, torch's BatchNorm is a scale and a shift, a mean, a variance and a counter.
+    """Recognise a running statistic in a list of arrays without names.
 
-    The first two may be absent. A server's arithmetic may have made a float of the last.
+    torch's BatchNorm is a scale and a shift, a mean, a variance and a counter. The first two may be
+    absent, and a server's arithmetic may have made a float of the last.
     """
     for statistic, end in ((MEAN, place + 2), (VARIANCE, place + 1)):
         if end >= len(arrays) or arrays[end].shape:
@@ -228,7 +246,7 @@ def _statistic_at(arrays: Arrays, place: int) -> str | None:
 
 
 def _padding_rows(model: nn.Module) -> dict[int, int | None]:
-    """By the id of each weight: the row that every layer which holds it takes for padding."""
+    """Return, by the id of each weight, the row that all its layers take for padding, if any."""
     rows: dict[int, int | None] = {}
     for layer in model.modules():
         is_table = issubclass(kind_of(layer), nn.Embedding | nn.EmbeddingBag)
@@ -239,7 +257,7 @@ def _padding_rows(model: nn.Module) -> dict[int, int | None]:
 
 
 def _matches(pattern: str, names: Sequence[str]) -> list[str]:
-    """A pattern names tensors, or the layer that holds them."""
+    """Return the tensors that `pattern` names, by themselves or by the layer that holds them."""
     found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
     if not found:
         raise InputError(

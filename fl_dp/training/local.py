@@ -1,5 +1,6 @@
-"""One client's ordinary local training."""
+"""One client's ordinary training: its batches, their gradients, and the optimiser."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
@@ -9,17 +10,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fl_dp.base.config.schema import TrainConfig
+from fl_dp.base.config.schema import TrainConfig, rate_left
 from fl_dp.data.examples import AnyExamples, Examples, Records, opened
-from fl_dp.privacy.copying.generators import torch_seeded
 from fl_dp.privacy.randomness import SecureStream
 from fl_dp.training.chain import DenseChain
 from fl_dp.training.layout import Arrays
-from fl_dp.training.micro_batches import accumulated_gradients
 from fl_dp.training.network import Network
-from fl_dp.training.optimizer import LocalOptimizer
+from fl_dp.training.tasks.builtin import LanguageModel
+from fl_dp.training.tasks.feeds import Encoded, FedTask
 
 _BATCHES_GATHERED_AT_ONCE = 16
+_BETAS = (0.9, 0.999)
+_ADAM_EPSILON = 1e-8
+# The most positions in one of a transformer's passes.
+_POSITIONS = {"cpu": 1024, "cuda": 8192}
+_LOGITS_PER_POSITION = 2**15
+# A pass reads all the weights once, which takes about as long as so many more positions.
+_PASS_COST = 48
 
 
 class Steps(NamedTuple):
@@ -29,18 +36,19 @@ class Steps(NamedTuple):
     gradients: Iterator[Sequence[Tensor]]
 
 
-def examples_used(held: Any, settings: TrainConfig) -> Any:
-    """How many examples a client, or each of an array of them, trains on in a round."""
-    return held if settings.max_examples is None else np.minimum(held, settings.max_examples)
-
-
-def epoch_orders(
-    examples: int, settings: TrainConfig, generator: np.random.Generator
-) -> NDArray[np.int64]:
-    """The order of the examples, an epoch a row. Every engine trains in this order."""
-    used = examples_used(examples, settings)
-    rows = examples if used == examples else generator.choice(examples, used, replace=False)
-    return np.array([generator.permutation(rows) for _ in range(settings.epochs)])
+def train(
+    network: Network,
+    start: Arrays,
+    examples: AnyExamples,
+    settings: TrainConfig,
+    generator: np.random.Generator,
+    *,
+    secret: bool = False,
+) -> Tensor:
+    """Train from the weights `start`, and return the flat result."""
+    network.load(start, training=True)
+    with ordinary_steps(network, examples, settings, generator, secret=secret) as steps:
+        return descend(network, steps, settings)
 
 
 @contextmanager
@@ -53,16 +61,20 @@ def ordinary_steps(
     own_algorithm: bool = False,
     secret: bool = False,
 ) -> Iterator[Steps]:
-    """`generator` orders the examples. Unless they are `secret`, it seeds all other draws too."""
+    """Yield the steps of a round.
+
+    `generator` orders the examples. It also seeds all other draws, unless those must be `secret`.
+    """
     orders = torch.from_numpy(epoch_orders(len(examples), settings, generator))
     count = settings.epochs * -(-orders.shape[1] // settings.batch_size)
-    only_torch = network.is_stock and isinstance(examples, Examples) and not own_algorithm
-    if only_torch and (dense := DenseChain.of(network, cast(Examples, examples))):
+    is_plain = network.is_stock and isinstance(examples, Examples) and not own_algorithm
+    if is_plain and (dense := DenseChain.of(network, cast(Examples, examples))):
         batches = _batches(network, examples, orders, settings.batch_size)
         yield Steps(count, (dense.gradients(*batch) for batch, _ in batches))
         return
-    seeding = torch_seeded if only_torch else network.seeded
-    with network.keyed(SecureStream()) if secret else seeding(int(generator.integers(2**32))):
+    with (
+        network.keyed(SecureStream()) if secret else network.seeded(int(generator.integers(2**32)))
+    ):
         yield Steps(count, _gradients(network, opened(examples), orders, settings.batch_size))
 
 
@@ -74,34 +86,31 @@ def descend(network: Network, steps: Steps, settings: TrainConfig) -> Tensor:
     return network.vector()
 
 
-def train(
-    network: Network,
-    start: Arrays,
-    examples: AnyExamples,
-    settings: TrainConfig,
-    generator: np.random.Generator,
-    *,
-    secret: bool = False,
-) -> Tensor:
-    """The flat weights after training from `start`."""
-    network.load(start, training=True)
-    with ordinary_steps(network, examples, settings, generator, secret=secret) as steps:
-        return descend(network, steps, settings)
+def examples_used(held: Any, settings: TrainConfig) -> Any:
+    """Return how many examples a client, or each of an array of them, trains on in a round."""
+    return held if settings.max_examples is None else np.minimum(held, settings.max_examples)
+
+
+def epoch_orders(
+    examples: int, settings: TrainConfig, generator: np.random.Generator
+) -> NDArray[np.int64]:
+    """Return the order of the examples, an epoch a row. Every engine trains in this order."""
+    used = examples_used(examples, settings)
+    rows = examples if used == examples else generator.choice(examples, used, replace=False)
+    return np.array([generator.permutation(rows) for _ in range(settings.epochs)])
 
 
 def _gradients(
     network: Network, examples: AnyExamples, orders: Tensor, size: int
 ) -> Iterator[Sequence[Tensor]]:
-    updating_norms = [layer for layer in network.running_norms if layer.training]
     # Batch statistics need the batch whole.
-    if (task := network.fed_task) and isinstance(examples, Records) and not updating_norms:
+    task = None if network.current.uses_batch_statistics else network.fed_task
+    if task and isinstance(examples, Records):
         for rows in (rows for order in orders if len(order) for rows in order.split(size)):
             yield accumulated_gradients(network, task, examples[rows])
         return
     for batch, count in _batches(network, examples, orders, size):
-        # One example has no variance, so it is normalised by the running statistics.
-        for layer in updating_norms:
-            layer.train(count > 1)
+        network.expect(count)
         with torch.enable_grad():
             loss = network.loss(batch)
         yield network.gradients(loss)
@@ -119,3 +128,99 @@ def _batches(
             # Each batch gets its own version counter, so that a layer may work in place on it.
             for pair in zip(some.inputs.unsafe_split(size), some.targets.split(size), strict=True):
                 yield list(pair), len(pair[1])
+
+
+class LocalOptimizer:
+    """torch.optim's SGD and Adam with FedProx, for one model or a stack of them, for one round.
+
+    A client takes only a few steps, so torch.optim's set-up would cost more than they do.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], settings: TrainConfig, steps: int = 0) -> None:
+        """A schedule runs over so many `steps`."""
+        self._weights = [weight.detach() for weight in weights]
+        self._settings = settings
+        self._steps, self._total = 0, steps
+        adam = settings.optimizer == "adam"
+        self._anchors = [w.clone() for w in self._weights] if settings.proximal_mu else []
+        self._means = self._zeros() if adam or settings.momentum else []
+        self._squares = self._zeros() if adam else []
+
+    def step(self, gradients: Sequence[Tensor], leading: int | None = None) -> None:
+        """Take one step. In a stack, only the `leading` models step: the others have finished."""
+        settings = self._settings
+        rate = settings.lr * rate_left(settings.schedule, self._steps, self._total)
+        self._steps += 1
+        part = slice(leading) if leading is not None else ...
+        for index, direction in enumerate(gradients):
+            weight = self._weights[index][part]
+            if self._anchors:
+                drift = weight - self._anchors[index][part]
+                direction = direction.add(drift, alpha=settings.proximal_mu)
+            if self._squares:
+                direction = self._adam(
+                    direction, self._means[index][part], self._squares[index][part]
+                )
+            elif self._means:
+                direction = self._means[index][part].mul_(settings.momentum).add_(direction)
+            weight.sub_(direction, alpha=rate)
+
+    def _adam(self, gradient: Tensor, mean: Tensor, square: Tensor) -> Tensor:
+        mean.lerp_(gradient, 1 - _BETAS[0])
+        square.mul_(_BETAS[1]).addcmul_(gradient, gradient, value=1 - _BETAS[1])
+        spread = square.sqrt().div_(math.sqrt(1 - _BETAS[1] ** self._steps)).add_(_ADAM_EPSILON)
+        return mean / spread.mul_(1 - _BETAS[0] ** self._steps)
+
+    def _zeros(self) -> list[Tensor]:
+        return [torch.zeros_like(weight) for weight in self._weights]
+
+
+# A transformer's batches, in bounded memory and with little padding. DP-SGD has `Buckets` instead.
+
+
+def accumulated_gradients(network: Network, task: FedTask, examples: Records) -> list[Tensor]:
+    """Return the gradients of the loss on all `examples`, as if they were one batch."""
+    totals: list[Tensor] = []
+    count = 0
+    for batch in micro_batches(network, task, examples):
+        weight = task.weight(batch)
+        # Gradient checkpointing runs layers again in the backward pass, with the same kernels.
+        with torch.enable_grad(), network.kernels.in_use():
+            loss = network.loss(batch) * weight
+            gradients = network.gradients(loss)
+        totals = [*map(torch.add, totals, gradients)] if totals else [*gradients]
+        count += weight
+    return [total / max(count, 1) for total in totals]
+
+
+def micro_batches(network: Network, task: FedTask, examples: Records) -> Iterator[Any]:
+    """Yield all of `examples`, in batches of like length."""
+    for start in range(0, len(examples), task.feed.at_once):
+        encoded = [*map(task.encoded, examples[start : start + task.feed.at_once].read())]
+        for rows in alike_in_length(encoded, most_positions(network)):
+            group = [encoded[row] for row in rows]
+            yield network.moved(task.stacked(group, group[0].length))
+
+
+def alike_in_length(examples: Sequence[Encoded], positions: int) -> Iterator[list[int]]:
+    """Yield the places of `examples` in groups of like length, each with its longest first."""
+    group: list[int] = []
+    width = padding = 0
+    for row in sorted(range(len(examples)), key=lambda row: -examples[row].length):
+        padding += width - examples[row].length
+        if group and ((len(group) + 1) * width > positions or padding > _PASS_COST):
+            yield group
+            group = []
+        if not group:
+            width, padding = examples[row].length, 0
+        group.append(row)
+    if group:
+        yield group
+
+
+def most_positions(network: Network) -> int:
+    """Return how many positions one pass may hold, by the model and the device alone."""
+    positions = _POSITIONS[network.device.type]
+    if isinstance(network.task, LanguageModel) and (vocabulary := network.task.feed.vocabulary):
+        return min(positions, positions * _LOGITS_PER_POSITION // vocabulary)
+    return positions

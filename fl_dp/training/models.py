@@ -22,6 +22,8 @@ Shape = tuple[int, ...]
 MAX_PARAMETERS = 2_000_000_000
 # The convolutions and pools leave nothing of a smaller image.
 _LEAST_CNN_SIDE = 16
+# Where Lightning, timm, torchvision's scripts and torch's tutorials keep the state dict.
+_KEYS = ("state_dict", "model_state_dict", "model")
 
 
 def linear(shape: Shape, classes: int) -> nn.Module:
@@ -63,7 +65,7 @@ BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {"mlp": mlp, "cnn": cnn
 
 
 def build_model(settings: Mapping[str, Any], shape: Shape, classes: int, seed: int) -> nn.Module:
-    """The configured model for inputs of `shape`, with starting weights that follow `seed`."""
+    """Build the configured model for inputs of `shape`, with weights that follow `seed`."""
     name = builtin_name("model", settings, BUILT_IN)
     with seeded_weights(seed):
         if name is None:
@@ -100,6 +102,7 @@ def check_size(model: nn.Module) -> None:
 
 
 def copy_of(model: nn.Module) -> nn.Module:
+    """Return a deep copy of the user's model, or refuse one that cannot be trained."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     check_size(model)
@@ -122,25 +125,8 @@ def copy_of(model: nn.Module) -> nn.Module:
         ) from error
 
 
-# Where Lightning, timm, torchvision's scripts and torch's tutorials keep it.
-_KEYS = ("state_dict", "model_state_dict", "model")
-
-
-class _Unread:
-    """Stands in for a class that a checkpoint names, such as a config's, so that none is run."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
-
-
-class _UnreadDict:
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
 def stored_weights(path: str, names: Collection[str]) -> Any:
-    """What the file holds of a model whose tensors have these `names`."""
+    """Return what the file holds for a model whose tensors have these `names`."""
     stored = _loaded(path)
     if not isinstance(stored, Mapping):
         return stored
@@ -162,7 +148,7 @@ def stored_weights(path: str, names: Collection[str]) -> Any:
 
 
 def load_weights(model: nn.Module, path: str, state: Any = None) -> None:
-    """`state` stands for the file's, where the caller has added to that."""
+    """Load the file's weights, or `state` where the caller has added to them."""
     state = stored_weights(path, model.state_dict()) if state is None else state
     try:
         model.load_state_dict(state)
@@ -194,3 +180,16 @@ def _stand_ins(path: str) -> list[Any]:
         # Of the format before torch 1.6.
         return []
     return [(_UnreadDict if name.lower().endswith("dict") else _Unread, name) for name in named]
+
+
+class _Unread:
+    """Stands in for a class that a checkpoint names, such as a config's, so that none is run."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
+class _UnreadDict:
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()

@@ -1,8 +1,10 @@
-"""The class that a user's own algorithm extends, its two views of a round, and its state.
+"""`Algorithm`, its two views of a round, the built-in algorithms, and the server's step.
 
 Weights, gradients and updates are flat vectors of the trainable parameters. Buffers, such as
 BatchNorm's statistics, are not in them: they are released and combined alongside.
 """
+
+from __future__ import annotations
 
 import copy
 import io
@@ -15,26 +17,98 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from fl_dp.base.config.schema import TrainConfig
-from fl_dp.base.errors import RunError
-from fl_dp.training.local import Steps
+from fl_dp.base.config.schema import Config, ServerConfig, TrainConfig, rate_left
+from fl_dp.base.errors import InputError, RunError
+from fl_dp.base.factories import builtin_name, custom_object
+from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.training.algorithms.buffers import RunningStatistics
+from fl_dp.training.layout import Layout
+from fl_dp.training.local import LocalOptimizer, Steps
 from fl_dp.training.network import Network
-from fl_dp.training.optimizer import LocalOptimizer
 
-# Tensors, numbers and text, perhaps in lists and dicts.
+# What an algorithm keeps between rounds: tensors, numbers and text, perhaps in lists and dicts.
 State = dict[str, Any]
+_PLAIN = (bool, int, float, str, type(None))
+_SECOND_MOMENT_DECAY = 0.99
+_ADAM_EPSILON = 1e-8
+
+
+class Algorithm:
+    """A federated algorithm: FedAvg (McMahan et al. 2017), unless a subclass overrides a method.
+
+    Pass an instance as `fl_dp.run(algorithm=...)`. It cannot weaken the guarantee by accident:
+    whatever `train` returns is clipped as one vector and noised afterwards, and under `dp_sgd` it
+    sees only noised gradients.
+
+    Each call gets a fresh copy of the object, so keep whatever must last in `client.state` and
+    `server.state`, which are checkpointed. All vectors are flat, and hold the trainable parameters
+    without buffers.
+
+    Attributes:
+        weights_by_size: whether, under `dp=none`, replies count by their clients' sizes. Private
+            replies always count equally.
+    """
+
+    weights_by_size = True
+
+    def extra_size(self, size: int) -> int:
+        """Return how many values `train` sends beside its update. They share its clipping bound.
+
+        Args:
+            size: the number of values in an update.
+        """
+        return 0
+
+    def train(self, client: ClientRound) -> Tensor | tuple[Tensor, Tensor]:
+        """Train one client for one round.
+
+        Args:
+            client: its starting weights, gradients and state.
+
+        Returns:
+            The change to `client.start` or, with an `extra_size`, the pair (update, extra).
+        """
+        return client.train()
+
+    def combine(self, replies: Tensor) -> Tensor:
+        """Combine the clients' replies into one.
+
+        Overriding it needs `dp.trust=local`, and makes the public ε that against the server.
+
+        Args:
+            replies: the noised replies, a client a row, with any buffers and extra values.
+
+        Returns:
+            One such row. By default it is their mean.
+        """
+        return replies.mean(dim=0)
+
+    def step(self, server: ServerRound) -> Tensor:
+        """Take the server's step.
+
+        Args:
+            server: the round's weights, its combined reply and the server's state.
+
+        Returns:
+            The next global weights.
+        """
+        return server.optimize(server.update)
 
 
 class ClientRound:
-    """One client's round. It reaches the data through gradients alone, and holds no noise.
+    """One client's round, as `Algorithm.train` gets it.
+
+    It reaches the data through gradients alone, and never sees the noise of the client's reply.
 
     Attributes:
         round: the round's number, from 1.
         start: the global weights.
         steps: how many gradients the round has, by `train.epochs` and `train.batch_size`.
         lr: `train.lr`.
-        state: what this client keeps from round to round. Change it in place.
-        server_state: a copy of the server's.
+        state: a dict that this client keeps from round to round. Change it in place. It may hold
+            tensors, numbers and text, in lists and dicts.
+        server_state: a copy of the server's state.
     """
 
     def __init__(
@@ -53,7 +127,17 @@ class ClientRound:
         self.state, self.server_state = states
 
     def gradient(self, weights: Tensor) -> Tensor:
-        """That of the next batch, at `weights`. Under `dp_sgd` it is clipped and noised."""
+        """Take the gradient of the next batch, which uses up one of the round's `steps`.
+
+        Args:
+            weights: where to take it, in the shape of `start`.
+
+        Returns:
+            The gradient of the batch's mean loss. Under `dp_sgd` it is clipped and noised.
+
+        Raises:
+            RunError: if no step is left.
+        """
         self._set(weights)
         gradients = next(self._gradients, None)
         if gradients is None:
@@ -64,9 +148,13 @@ class ClientRound:
         return _flat(gradients)
 
     def train(self, adjust: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Take the remaining steps from `start` with the configured optimiser; return the update.
+        """Take the remaining steps from `start`, with the optimiser of the `train.*` settings.
 
-        `adjust` gets each gradient, and returns the one to step with.
+        Args:
+            adjust: gets each gradient, and returns the one to step with.
+
+        Returns:
+            The update: the trained weights less `start`.
         """
         self._set(self.start)
         optimizer = LocalOptimizer(self._weights, self._settings, self.steps)
@@ -75,7 +163,15 @@ class ClientRound:
         return _flat(self._weights) - self.start
 
     def clipped(self, update: Tensor, extra: Tensor) -> tuple[Tensor, Tensor]:
-        """What clipping will leave of these two, for state that must agree with the server's."""
+        """Show what clipping will leave of a reply, for state that must agree with the server's.
+
+        Args:
+            update: the update that `Algorithm.train` is about to return.
+            extra: the extra values that go with it.
+
+        Returns:
+            The two after clipping, without noise. Under `dp_sgd` they are unchanged.
+        """
         return self._clip(update, extra)
 
     def _set(self, weights: Tensor) -> None:
@@ -90,16 +186,19 @@ class ClientRound:
 
 @dataclass(frozen=True)
 class ServerRound:
-    """The server's round, in float64. All of it follows from what the guarantee covers.
+    """The server's round, as `Algorithm.step` gets it. The guarantee covers all of it.
 
     Attributes:
         round: the round's number, from 1.
-        weights: the global weights that the clients started from.
-        update, extra: the clients' noised replies, combined.
+        weights: the global weights that the clients started from, in float64.
+        update: the clients' noised updates, combined, in float64.
+        extra: their extra values, combined in the same way.
         participation: the replies that were combined, as a fraction of all clients. Under central
             trust it is the planned fraction.
-        state: what the server keeps from round to round, and tells clients. Change it in place.
-        optimize: the next weights from an update, by the `server.*` settings. Call it once.
+        state: a dict that the server keeps from round to round, and sends to clients. Change it in
+            place. It may hold tensors, numbers and text, in lists and dicts.
+        optimize: takes an update, and returns the next weights by the `server.*` settings. Call it
+            once.
     """
 
     round: int
@@ -111,40 +210,135 @@ class ServerRound:
     optimize: Callable[[Tensor], Tensor]
 
 
-class Algorithm:
-    """FedAvg (McMahan et al. 2017). A subclass overrides any of the four methods.
+def _flat(tensors: Any) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
-    It cannot weaken the guarantee by accident. Whatever `train` returns is clipped as one vector
-    and noised afterwards, and under `dp_sgd` it sees only noised gradients. Each client gets its
-    own copy of the object, so keep whatever must last in `client.state` and `server.state`, which
-    are checkpointed.
-    """
 
-    # Under dp=none, whether replies count by their clients' sizes. Private ones count equally.
-    weights_by_size = True
+class TrimmedMean(Algorithm):
+    """The mean, without the fraction `trim` of the replies at each end."""
 
-    def extra_size(self, size: int) -> int:
-        """How many values `train` returns beside an update of `size` values."""
-        return 0
-
-    def train(self, client: ClientRound) -> Tensor | tuple[Tensor, Tensor]:
-        """The change to `client.start`; with an `extra_size`, the pair (update, extra)."""
-        return client.train()
+    def __init__(self, trim: float = 0.1) -> None:
+        if isinstance(trim, bool) or not isinstance(trim, int | float) or not 0 <= trim < 0.5:
+            raise InputError(
+                f"algorithm.trim={trim!r} is not valid. It must be at least 0 and below 0.5."
+            )
+        self.trim = trim
 
     def combine(self, replies: Tensor) -> Tensor:
-        """One row from the noised replies, a client a row.
+        return _middle_mean(replies, int(self.trim * len(replies)))
 
-        Overriding it needs `dp.trust=local`, and makes the public ε that against the server.
-        """
-        return replies.mean(dim=0)
+
+class Median(Algorithm):
+    """The median of each value over the replies."""
+
+    def combine(self, replies: Tensor) -> Tensor:
+        # torch's own median takes the lower of two middle values, which would bias every step.
+        return _middle_mean(replies, (len(replies) - 1) // 2)
+
+
+def _middle_mean(replies: Tensor, cut: int) -> Tensor:
+    return replies.sort(dim=0).values[cut : len(replies) - cut].mean(dim=0)
+
+
+class Scaffold(Algorithm):
+    """SCAFFOLD: corrects each step by the server's control variate less the client's own.
+
+    The change in a client's variate is private, so it is clipped and noised with the update.
+    """
+
+    weights_by_size = False
+
+    def extra_size(self, size: int) -> int:
+        return size
+
+    def train(self, client: ClientRound) -> tuple[Tensor, Tensor]:
+        zero = torch.zeros_like(client.start)
+        own = client.state.get("variate", zero)
+        correction = client.server_state.get("variate", zero).to(zero) - own
+        total = torch.zeros_like(zero)
+
+        def corrected(gradient: Tensor) -> Tensor:
+            total.add_(gradient)
+            return gradient + correction
+
+        update = client.train(corrected)
+        # Under plain SGD the mean gradient is the paper's cᵢ − c + (x − yᵢ)/(Kη).
+        change = total / client.steps - own if client.steps else zero
+        # The server's variate is the mean of the clients' only if both get the clipped change.
+        client.state["variate"] = own + client.clipped(update, change)[1]
+        return update, change
 
     def step(self, server: ServerRound) -> Tensor:
-        """The next global weights."""
+        server.state["variate"] = (
+            server.state.get("variate", 0) + server.participation * server.extra
+        )
         return server.optimize(server.update)
 
 
+_BUILT_IN: dict[str, type[Algorithm]] = {
+    "fedavg": Algorithm,
+    "scaffold": Scaffold,
+    "trimmed_mean": TrimmedMean,
+    "median": Median,
+}
+
+
+def requested_algorithm(config: Config, given: Any = None) -> Algorithm:
+    """Return the user's own algorithm if it is `given`, or else the one that `config` names."""
+    if isinstance(given, Algorithm):
+        return given
+    if given is not None:
+        raise InputError(
+            f"algorithm={given!r} is not valid. Give an instance of a subclass of "
+            "fl_dp.Algorithm, or put algorithm=NAME among the overrides."
+        )
+    settings = dict(config.algorithm or {"name": "fedavg"})
+    trims = settings.get("name") == "trimmed_mean" and "trim" in settings
+    arguments = {"trim": settings.pop("trim")} if trims else {}
+    name = builtin_name("algorithm", settings, _BUILT_IN)
+    return _BUILT_IN[name](**arguments) if name else custom_object("algorithm", settings, Algorithm)
+
+
+def server_side_algorithm(config: Config, door: str) -> Algorithm:
+    """Return the algorithm for a `door` whose clients keep no state and send only weights."""
+    algorithm = requested_algorithm(config)
+    if not trains_plainly(algorithm):
+        raise InputError(
+            f"{door} cannot run an algorithm with its own training, such as "
+            f"{type(algorithm).__name__}. Use algorithm=fedavg, or simulate it with fl_dp.run."
+        )
+    return algorithm
+
+
+def trains_plainly(algorithm: Algorithm) -> bool:
+    return type(algorithm).train is Algorithm.train
+
+
+def sums(algorithm: Algorithm) -> bool:
+    """Return whether the server needs only the sum of the replies."""
+    return type(algorithm).combine is Algorithm.combine
+
+
+def clipped_sizes(algorithm: Algorithm, layout: Layout, config: Config) -> tuple[int, ...]:
+    """Return the sizes of what is clipped together. Under DP-SGD, extra values need no clip."""
+    whole = reply_layout(algorithm, layout)
+    return (layout if mechanism_of(config.dp).clips_examples else whole).sizes
+
+
+def reply_layout(algorithm: Algorithm, layout: Layout) -> Layout:
+    """Return the model's `layout`, with the algorithm's extra values."""
+    size = sum(n for slot, n in zip(layout.slots, layout.sizes, strict=True) if not slot.is_buffer)
+    extra = algorithm.extra_size(size)
+    if type(extra) is not int or extra < 0 or (extra and trains_plainly(algorithm)):
+        raise InputError(
+            f"algorithm: extra_size returned {extra!r}. It must be the number of values that the "
+            "algorithm's own train returns beside the update."
+        )
+    return layout.with_extra(extra)
+
+
 def fresh_copy(algorithm: Algorithm) -> Algorithm:
-    """One through which nothing passes from call to call, nor through a dict on its class."""
+    """Copy `algorithm`, and the containers on its class, so that no call leaves it anything."""
     shared = {
         name: value
         for kind in reversed(type(algorithm).__mro__)
@@ -156,36 +350,131 @@ def fresh_copy(algorithm: Algorithm) -> Algorithm:
     return made
 
 
-def trains_plainly(algorithm: Algorithm) -> bool:
-    return type(algorithm).train is Algorithm.train
+class ServerSide:
+    """Takes the combined replies to the next model, and keeps the server's state.
+
+    Each call gets its own copy of the algorithm, so all that lasts is in the checkpoint.
+    """
+
+    def __init__(
+        self, algorithm: Algorithm, settings: ServerConfig, layout: Layout, plan: PrivacyPlan
+    ) -> None:
+        self._algorithm, self._layout = algorithm, layout
+        self._optimizer = ServerOptimizer(settings, plan.rounds)
+        self._statistics = RunningStatistics(plan, layout)
+        # The algorithm's state, packed as it is sent to clients.
+        self.told = b""
+
+    def combined(self, updates: list[Tensor]) -> Tensor:
+        row = fresh_copy(self._algorithm).combine(torch.stack(updates))
+        return _checked(row, updates[0], "combine")
+
+    def step(
+        self,
+        weights: Tensor,
+        combined: Tensor,
+        number: int,
+        participation: float,
+        bound: float,
+        noise: float,
+    ) -> Tensor:
+        """Return the next flat weights, in the precision of `weights`. Buffers skip the algorithm.
+
+        `bound` is the round's clipping bound, and `noise` the std of the noise in `combined`.
+        """
+        places = self._layout.parameter_places
+        update, extra = combined.tensor_split([len(weights)])
+        # Buffers take the plain step, which `stepped` holds from the start.
+        stepped, start = weights + update, weights[places].to(torch.float64, copy=True)
+
+        def optimize(change: Tensor) -> Tensor:
+            change = _checked(change, start, "argument of optimize")
+            return self._optimizer.step(weights[places], change, number)
+
+        state = unpacked(self.told)
+        view = ServerRound(number, start, update[places], extra, participation, state, optimize)
+        stepped[places] = _checked(fresh_copy(self._algorithm).step(view), start, "step")
+        self.told = packed(state)
+        self._statistics.settle(stepped, update, bound, noise)
+        return stepped.to(weights.dtype)
+
+    def state(self) -> dict[str, Any]:
+        own = {"optimizer": self._optimizer.state(), "algorithm": self.told or None}
+        return own | self._statistics.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        # Older checkpoints also hold the optimiser's state for buffers, which it never used.
+        whole, places = (sum(self._layout.sizes),), self._layout.parameter_places
+        self._optimizer.restore(
+            {
+                name: value[places] if getattr(value, "shape", None) == whole else value
+                for name, value in state["optimizer"].items()
+            }
+        )
+        self._statistics.restore(state)
+        self.told = state.get("algorithm") or b""
 
 
-def sums(algorithm: Algorithm) -> bool:
-    """Whether the server needs only the sum of the replies."""
-    return type(algorithm).combine is Algorithm.combine
+class ServerOptimizer:
+    """SGD with momentum, or Adam with `momentum` as β₁."""
+
+    def __init__(self, settings: ServerConfig, rounds: int) -> None:
+        self._settings, self._rounds, self._steps = settings, rounds, 0
+        # A single zero, until the first step gives them the size of an update.
+        self._velocity = torch.zeros((), dtype=torch.float64)
+        self._squares = torch.zeros_like(self._velocity) if settings.optimizer == "adam" else None
+
+    def step(self, weights: Tensor, update: Tensor, round_number: int) -> Tensor:
+        """Return the next flat weights, in float64."""
+        self._steps += 1
+        rate = self._settings.lr * rate_left(
+            self._settings.schedule, round_number - 1, self._rounds
+        )
+        return (self._direction(update) * rate).add_(weights)
+
+    def state(self) -> dict[str, Any]:
+        return {"steps": self._steps, "velocity": self._velocity, "squares": self._squares}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._steps, self._velocity, self._squares = (
+            state[key] for key in ("steps", "velocity", "squares")
+        )
+
+    def _direction(self, update: Tensor) -> Tensor:
+        momentum = self._settings.momentum
+        self._velocity = torch.add(update, self._velocity.to(update.device), alpha=momentum)
+        if self._squares is None:
+            return self._velocity
+        squares = self._squares.to(update.device)
+        self._squares = squares.lerp(update.square(), 1 - _SECOND_MOMENT_DECAY)
+        mean = self._velocity * ((1 - momentum) / (1 - momentum**self._steps))
+        spread = (self._squares / (1 - _SECOND_MOMENT_DECAY**self._steps)).sqrt()
+        return mean / (spread + _ADAM_EPSILON)
 
 
-def _flat(tensors: Any) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-
-
-_PLAIN = (bool, int, float, str, type(None))
+def _checked(vector: Any, like: Tensor, role: str) -> Tensor:
+    if not isinstance(vector, Tensor) or vector.shape != like.shape:
+        found = tuple(vector.shape) if isinstance(vector, Tensor) else type(vector).__name__
+        raise RunError(
+            f"The algorithm's {role} gave {found}, and must give a tensor of the shape "
+            f"{tuple(like.shape)}."
+        )
+    return vector.detach().to(like)
 
 
 def packed(state: State, *, even_if_empty: bool = False) -> bytes:
+    """Serialise an algorithm's state, or raise if it holds what `unpacked` would refuse."""
     if not state and not even_if_empty:
         return b""
     stored = io.BytesIO()
-    torch.save(tree_map(_storable, state, is_leaf=_is_leaf), stored)
+    torch.save(
+        tree_map(_storable, state, is_leaf=lambda v: type(v) not in (dict, list, tuple)), stored
+    )
     return stored.getvalue()
 
 
 def unpacked(stored: bytes, device: torch.device | str = "cpu") -> State:
     return torch.load(io.BytesIO(stored), device, weights_only=True) if stored else {}
-
-
-def _is_leaf(value: Any) -> bool:
-    return type(value) not in (dict, list, tuple)
 
 
 def _storable(value: Any) -> Any:

@@ -30,7 +30,7 @@ _KEPT, _LEAST_VARIANCE = 0.7, 1e-3
 def weights_first(
     plan: PrivacyPlan, layout: Layout, start: Tensor, trained: Tensor, bound: float | None = None
 ) -> Tensor:
-    """`trained`, with its buffers' change cut to what the weights leave, or to their share."""
+    """Return `trained`, with its buffers' change cut to what the weights leave, or their share."""
     weights, clipper = layout.parameter_places, plan.clipper
     if isinstance(weights, slice) or not _clips_updates(plan) or clipper.scope == "per_layer":
         return trained
@@ -54,14 +54,19 @@ def weights_first(
 
 
 def with_positive_variances(layout: Layout, noised: Arrays) -> Arrays:
-    """For a server that would only average them."""
-    places, vector = layout.places_of(VARIANCE), layout.flatten(noised)
-    vector[places] = _above(vector[places], 0)
-    return layout.with_values(noised, vector)
+    """Return `noised` with its running variances above zero, for a server that only averages."""
+    mended = list(noised)
+    for slot in layout.slots:
+        for entry in slot.entries if slot.statistic == VARIANCE else ():
+            mended[entry] = _above(torch.tensor(noised[entry]), 0).numpy()
+    return mended
 
 
 class RunningStatistics:
-    """Each has a gain, which doubles while its steps keep their sign, as in Rprop."""
+    """Speeds up the server's steps of running statistics, which clipping holds back.
+
+    Each value has a gain, which doubles while its steps keep their sign, as in Rprop.
+    """
 
     def __init__(self, plan: PrivacyPlan, layout: Layout) -> None:
         self._plan = plan
@@ -93,7 +98,7 @@ class RunningStatistics:
 
 
 def _above(variances: Tensor, least: float) -> Tensor:
-    """One near zero would multiply its channel by a figure that is all noise."""
+    """Raise `variances` to `least`. One near zero would scale its channel by pure noise."""
     variances = variances.clamp(min=least)
     return variances.where(variances > 0, _LEAST_VARIANCE)
 

@@ -1,4 +1,4 @@
-"""What DP-SGD needs of a model and a loss: that each example's gradient is its own."""
+"""Checks that each example's gradient is its own, as DP-SGD needs of a model and a loss."""
 
 import copy
 from dataclasses import replace
@@ -13,11 +13,9 @@ from torch.utils._pytree import tree_leaves
 from fl_dp.base.errors import InputError
 from fl_dp.data.examples import AnyExamples
 from fl_dp.training.checks.gradients import COMPARING, trial_loss
-from fl_dp.training.layout import kind_of
+from fl_dp.training.layout import digest_of, kind_of
 from fl_dp.training.network import Network
-from fl_dp.training.resident import digest_of
-from fl_dp.training.tasks.outputs import outputs_of
-from fl_dp.training.tasks.supervised import Supervised
+from fl_dp.training.tasks.supervised import Supervised, outputs_of
 
 _FREEZE = "'finetune.freeze=*running_*'"
 
@@ -48,7 +46,7 @@ def fit_for_single_examples(network: Network, sample: AnyExamples) -> list[str]:
 
 
 class _KeepingWeights(nn.Module):
-    """torch divides by the sum of the class weights, which for one example cancels its weight."""
+    """A weighted loss that keeps one example's class weight, which torch's mean would cancel."""
 
     def __init__(self, given: Any) -> None:
         super().__init__()
@@ -62,11 +60,12 @@ class _KeepingWeights(nn.Module):
 
 
 def check_layers(network: Network) -> None:
+    """Refuse layers that take statistics over examples, or rewrite their weights."""
     network.load(network.initial, training=True)
     for name, layer in network.module.named_modules():
         kind = kind_of(layer)
         mixes = issubclass(kind, _BatchNorm) and not getattr(layer, "track_running_stats", True)
-        if mixes or (layer in network.running_norms and layer.training):
+        if mixes or (layer in network.current.norms and layer.training):
             freezing = "" if mixes else f", or freeze the statistics of all such with {_FREEZE}"
             raise InputError(
                 f"dp=dp_sgd cannot bound one example's effect through the layer {name} "
@@ -84,7 +83,7 @@ def _check_statistics(network: Network, sample: AnyExamples) -> None:
     network.load(network.initial, training=True)
     before = {name: digest_of(tensor) for name, tensor in network.tensors().items()}
     with network.seeded(0), torch.enable_grad():
-        network.loss(network.batch(sample[np.arange(len(sample))]))
+        network.loss(network.trial_batch(sample))
     for name, tensor in network.tensors().items():
         if digest_of(tensor) != before.get(name):
             raise InputError(
@@ -130,7 +129,7 @@ def _is_close(one: Tensor, other: Tensor, mixed: bool) -> bool:
 
 
 def _is_a_mean(network: Network, sample: AnyExamples) -> bool:
-    """Whether mixed batches give the gradient that batches of one repeated example give.
+    """Return whether mixed batches give the gradient that batches of one repeated example give.
 
     Each example takes each place once in both, so dropout does the same to them.
     """

@@ -1,5 +1,10 @@
-"""Checks that no state passes between units through a model, a task, a loss or a Dataset."""
+"""Checks of where a model, a task, a loss or a Dataset keeps state.
 
+State outside them, such as a global, would carry one unit's data to the next, and is refused.
+State inside them is safe, since each unit gets a copy, but a stack of clients cannot keep it.
+"""
+
+import math
 import os
 import sys
 import warnings
@@ -12,17 +17,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import ConcatDataset
+from xxhash import xxh3_128
 
 from fl_dp.base.errors import InputError, is_out_of_memory
 from fl_dp.data.datasets import is_indexable
-from fl_dp.data.examples import AnyExamples, Records, located, runs_code, template_of
+from fl_dp.data.examples import AnyExamples, Examples, Records, located, runs_code, template_of
 from fl_dp.data.keys import listed
 from fl_dp.privacy.copying.generators import seeded
+from fl_dp.privacy.copying.pickling import is_plain
 from fl_dp.privacy.copying.surroundings import Surroundings, Watch, digest
 from fl_dp.privacy.copying.template import Copy
-from fl_dp.training.layout import Arrays
+from fl_dp.training.layout import Arrays, digest_of
 from fl_dp.training.network import Network
 
 # Threads and compilers may round one pass in two ways.
@@ -32,17 +40,29 @@ _SCALES = (4.0, -4.0)
 # A counter may act only after a warm-up. It gets so many passes, or as many as cost so much.
 _MOST_PASSES, _MOST_WEIGHTS_PASSED, _MOST_VALUES_PASSED = 256, 2**26, 2**20
 _SEEDS = 16
+# A warm-up or a slow annealing inside a model shows only after many steps.
+_MOST_STEPS = 1000
+_ROWS_READ, _ROWS_LOOKED_AT = 24, 1024
+_CPU = torch.device("cpu")
+# For each row, a digest of the example and one of its whole numbers.
+_Reads = list[tuple[str, str]]
+
+
+# State outside a model, a task or a loss
 
 
 def surroundings_of(network: Network) -> Surroundings:
-    """To be taken before the model's first pass."""
-    return Surroundings(network.template().code if network.is_copied else ())
+    """Record the globals that the user's code can reach. Call it before the model's first pass."""
+    return Surroundings(_users_code(network))
 
 
 def watch_of(network: Network) -> Watch:
-    """To be taken after its trial."""
-    code = network.template().code if network.is_copied else ()
-    return Watch(tuple(code), frozenset(network.harmless_writes))
+    """Return what looks for writes to those globals during a run. Call it after the checks."""
+    return Watch(_users_code(network), frozenset(network.harmless_writes))
+
+
+def _users_code(network: Network) -> tuple[Any, ...]:
+    return tuple(network.originals.template().code) if network.is_copied else ()
 
 
 def check_passes(network: Network, sample: AnyExamples, before: Surroundings) -> None:
@@ -86,7 +106,7 @@ def check_passes(network: Network, sample: AnyExamples, before: Surroundings) ->
 
 
 def check_copies(network: Network, sample: AnyExamples, before: Surroundings) -> None:
-    """Refuse what would train otherwise in a copy than as it was given, without a word."""
+    """Refuse what would silently train otherwise in a copy than as it was given."""
     if not network.is_copied or (found := _in_memory(network, sample)) is None:
         return
     examples = found[:1] if network.by_example else found
@@ -119,7 +139,7 @@ def check_copies(network: Network, sample: AnyExamples, before: Surroundings) ->
 
 
 def are_close(first: list[Tensor], again: list[Tensor] | None, tolerance: float) -> bool:
-    """Whether `again` has `first`'s values, and is not finite in the same places."""
+    """Return whether `again` has `first`'s values, and is not finite in the same places."""
     if again is None or [t.shape for t in first] != [t.shape for t in again]:
         return False
     for one, other in zip(first, again, strict=True):
@@ -132,7 +152,7 @@ def are_close(first: list[Tensor], again: list[Tensor] | None, tolerance: float)
 
 
 def refuse(finding: str, holder: str, before: Surroundings, again: Callable[[], Any]) -> None:
-    """Unless the two results differ because the code asks the system for randomness."""
+    """Raise about state outside `holder`, unless the code only asks the system for randomness."""
     names = before.changed()
     if not names and _takes_entropy(again):
         return
@@ -174,13 +194,12 @@ def _outcome(
     training: bool = True,
     collates_apart: bool = False,
 ) -> list[Tensor] | None:
-    """The loss and the gradient of a fresh copy, or None if it fails."""
+    """Return the loss and the gradient of a fresh copy, or None if it fails."""
     network.load(weights or network.initial, training=training)
     try:
         with torch.set_grad_enabled(training), network.containing_faults():
             with network.seeded(seed):
-                # A model may write to its inputs, and these rows are used again.
-                batch = network.batch(examples[np.arange(len(examples))])
+                batch = network.trial_batch(examples)
             if scale != 1:
                 batch = tree_map_only(Tensor, partial(_scaled, scale), batch)
             if collates_apart:
@@ -199,7 +218,7 @@ def _scaled(scale: float, tensor: Tensor) -> Tensor:
 
 
 def _disturb(network: Network, sample: AnyExamples, before: Surroundings) -> None:
-    """Passes on other values, with other draws and at other weights."""
+    """Run passes on other values, with other draws and at other weights."""
     before.rewind()
     last, seeds = np.full(len(sample), len(sample) - 1), count(_SEEDS)
     # On a GPU, a value out of range could end the process's use of it.
@@ -215,7 +234,7 @@ def _disturb(network: Network, sample: AnyExamples, before: Surroundings) -> Non
 
 
 def _takes_entropy(action: Callable[[], Any]) -> bool:
-    """As `np.random.default_rng()` does without a seed. That carries nobody's data."""
+    """Return whether `action` seeds a generator from the system, which carries nobody's data."""
     found = False
 
     def watch(frame: Any, event: str, called: Any) -> None:
@@ -236,14 +255,81 @@ def _takes_entropy(action: Callable[[], Any]) -> bool:
     return found
 
 
-_ROWS_READ, _ROWS_LOOKED_AT = 24, 1024
-# Of each row, a digest of the example and one of its whole numbers.
-_Reads = list[tuple[str, str]]
-_CPU = torch.device("cpu")
+# State inside them
+
+
+def writes_state(network: Network, sample: Examples) -> bool:
+    """Return whether a pass writes to any state, even the value that it had already."""
+    network.load(network.initial, training=True)
+    before = _state(network)
+    marks = list(map(_mark, before))
+    network.loss(network.trial_batch(sample))
+    return marks != list(map(_mark, _state(network)))
+
+
+def state_changes_loss(network: Network, sample: Examples) -> bool:
+    """Return whether that state changes the loss, as one batch comes again and again."""
+    if not writes_state(network, sample):
+        return False
+    network.load(network.initial, training=True)
+    first, left = None, list[str]()
+    for _ in range(1 + _MOST_STEPS):
+        loss = network.loss(network.trial_batch(sample)).item()
+        first = loss if first is None else first
+        if math.isfinite(first) and not math.isclose(loss, first, rel_tol=1e-5):
+            return True
+        if (values := list(map(_value, _state(network)))) == left:
+            break
+        left = values
+    return False
+
+
+def views_state(network: Network) -> bool:
+    """Return whether an attribute is a view of a tensor of the state dict."""
+    network.load(network.initial, training=True)
+    state = {id(tensor): tensor for tensor in network.tensors().values()}
+    others = [part for part in network.current.template().arrays if id(part) not in state]
+    return not _storages(state.values()).isdisjoint(_storages(others))
+
+
+def _storages(parts: Iterable[object]) -> set[torch.UntypedStorage]:
+    return {p.untyped_storage() for p in parts if isinstance(p, Tensor) and is_plain(p)}
+
+
+def _state(network: Network) -> list[object]:
+    """Return all that the model, the task and the loss hold, but for large or trainable weights."""
+    template, state = network.current.template(), network.tensors()
+    apart = {*map(id, network.trainable), *(id(state[name]) for name in network.resident.large)}
+    return [template.pickled, *(part for part in template.arrays if id(part) not in apart)]
+
+
+def _mark(part: object) -> object:
+    """Return what a write to `part` changes. One through `.data` shows only in the value."""
+    return (id(part), part._version, _value(part)) if isinstance(part, Tensor) else _value(part)
+
+
+def _value(part: object) -> str:
+    if isinstance(part, np.ndarray | bytes):
+        return xxh3_128(part if isinstance(part, bytes) else part.tobytes()).hexdigest()
+    if not isinstance(part, Tensor) or part.is_meta or is_lazy(part):
+        return repr(part)
+    return digest_of(*part.unbind()) if part.is_nested else digest_of(part.to_dense())
+
+
+# State of a Dataset
+
+
+def check_source(source: Any, *, private: bool) -> Watch:
+    """Refuse a Dataset whose reads change one another, or that a copy for each would misread."""
+    watch = Watch()
+    for kind, rows in rows_with_code(source).items():
+        chosen = [rows[place] for place in _spread(len(rows), _ROWS_READ)]
+        watch += _check_rows(chosen, kind.__name__, private)
+    return watch
 
 
 def rows_with_code(source: Any) -> dict[type, list[tuple[Any, Any]]]:
-    """By the class of each Dataset in `source` that runs code, some rows as (Dataset, index)."""
+    """Return some rows, as (Dataset, index), for each class of Dataset that runs code."""
     given = source.values() if isinstance(source, Mapping) else [source]
     if not (sets := [each for each in given if is_indexable(each) and len(each)]):
         return {}
@@ -255,15 +341,6 @@ def rows_with_code(source: Any) -> dict[type, list[tuple[Any, Any]]]:
             dataset, place = located(whole, row)
             found.setdefault(type(dataset), []).append((dataset, place))
     return found
-
-
-def check_source(source: Any, *, private: bool) -> Watch:
-    """Refuse a Dataset whose reads change one another, or that a copy for each would misread."""
-    watch = Watch()
-    for kind, rows in rows_with_code(source).items():
-        chosen = [rows[place] for place in _spread(len(rows), _ROWS_READ)]
-        watch += _check_rows(chosen, kind.__name__, private)
-    return watch
 
 
 def _check_rows(rows: list[tuple[Any, Any]], name: str, private: bool) -> Watch:
@@ -327,7 +404,7 @@ def _compare(apart: _Reads, together: _Reads, name: str) -> None:
 
 
 def _is_an_id(leaf: Any) -> bool:
-    """A whole number, but for a pixel."""
+    """Return whether `leaf` holds whole numbers, of a type that is not for pixels."""
     if isinstance(leaf, Tensor):
         return leaf.dtype in (torch.int64, torch.int32, torch.int16)
     if isinstance(leaf, np.ndarray | np.generic):

@@ -1,10 +1,12 @@
-"""Trains a plain chain of layers by plain SGD, with matrix products over all clients at once.
+"""Trains a chain of layers by plain SGD, with matrix products over many clients at once.
 
 Flat activations hold all clients' batches end to end. Each layer multiplies a client's values by
 that client's weights alone, so examples of different clients never meet.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +19,138 @@ from fl_dp.privacy.contributions import Contributions, Dense, product
 from fl_dp.training.chain import through
 from fl_dp.training.kernels import times
 from fl_dp.training.network import Network
-from fl_dp.training.stacked.batches import Step, padded_sizes, padded_steps
+
+
+class Step(NamedTuple):
+    """One step of the leading clients, or of all."""
+
+    # Rows of the training set, a client a row. A short batch is padded with its own last example.
+    rows: Tensor
+    lengths: Tensor
+
+
+class ChainTrainer:
+    # Whether the order of examples within a batch can only change rounding.
+    ignores_order = True
+
+    def __init__(
+        self, network: Network, examples: Examples, settings: TrainConfig, layers: list[nn.Module]
+    ) -> None:
+        self._network, self._examples, self._settings = network, examples, settings
+        # The layers before the first weights, then each weighted layer with those that follow it.
+        self._prelude: list[nn.Module] = []
+        self._stages: list[tuple[nn.Linear | nn.Conv2d, list[nn.Module]]] = []
+        self._values_per_example = 0
+        activations = network.on_device(examples[:1]).inputs
+        for layer in layers:
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                self._stages.append((layer, []))
+            else:
+                (self._stages[-1][1] if self._stages else self._prelude).append(layer)
+            activations = layer(activations)
+            self._values_per_example += 2 * activations.numel()
+
+    def padded(self, sizes: NDArray[np.int64], *, even: bool) -> NDArray[np.int64]:
+        """Return the size that each client trains as, which its own size decides."""
+        return sizes if even else padded_sizes(sizes, self._settings.batch_size)
+
+    def values_held(self, examples: int) -> int:
+        """Estimate the memory, in values, of one client with so many examples."""
+        rows = examples * self._settings.epochs
+        held = min(examples, self._settings.batch_size) * self._values_per_example
+        for layer, _ in self._stages:
+            factored = isinstance(layer, nn.Linear) and _factoring_pays(layer, rows)
+            held += rows * (sum(layer.weight.shape) + rows) if factored else layer.weight.numel()
+        return held
+
+    def updates(self, orders: list[NDArray[np.int64]], size: int) -> list[Contributions]:
+        """Return the clients' updates. `orders` holds each one's rows, an epoch a row."""
+        steps = _padded_steps(orders, size, self._settings.batch_size)
+        clients, rows = len(orders), size * self._settings.epochs
+        first, *others = (layer for layer, _ in self._stages)
+        stacks = [_stacked(layer, clients, rows) for layer in others]
+        if isinstance(first, nn.Linear) and _factoring_pays(first, rows):
+            inputs = self._inputs(torch.cat([step.rows for step in steps], dim=1).view(-1))
+            stacks.insert(0, FirstLinear(first, inputs.view(clients, rows, -1)))
+        else:
+            stacks.insert(0, _stacked(first, clients, rows))
+        for step in steps:
+            self._step(stacks, step)
+        return [update for stack in stacks for update in stack.updates()]
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        return through(self._prelude, self._network.on_device(self._examples[rows]).inputs)
+
+    def _step(self, stacks: "list[Stacked]", step: Step) -> None:
+        clients, rows = len(step.rows), step.rows.view(-1)
+        spans: list[tuple[Tensor, Tensor]] = []
+        # Autograd covers only the layers without weights, from each product to the next.
+        for stack, (_, following) in zip(stacks, self._stages, strict=True):
+            if isinstance(stack, FirstLinear):
+                product = stack.next_outputs(step.rows.shape[1])
+            elif spans:
+                product = stack.forward(spans[-1][1].detach(), clients)
+            else:
+                inputs = self._inputs(rows)
+                product = stack.forward(
+                    _abreast(inputs, clients) if inputs.dim() == 4 else inputs, clients
+                )
+            activations = product.requires_grad_()
+            for layer in following:
+                if isinstance(layer, nn.Flatten) and activations.dim() == 4:
+                    activations = _end_to_end(activations, clients)
+                activations = through([layer], activations)
+            spans.append((product, activations))
+        logits = spans[-1][1].detach()
+        targets = self._examples.targets[rows].to(logits.device)
+        changes: Any = self._logit_changes(logits, targets, step)
+        for stack, (product, activations) in zip(stacks[::-1], spans[::-1], strict=True):
+            (changes,) = torch.autograd.grad(activations, product, changes)
+            changes = stack.backward(changes, clients, to_inputs=stack is not stacks[0])
+
+    def _logit_changes(self, logits: Tensor, targets: Tensor, step: Step) -> Tensor:
+        """Return -lr times the gradient of each client's mean cross-entropy, and 0 for padding."""
+        lengths = step.lengths[:, None].to(logits)
+        is_real = torch.arange(step.rows.shape[1], device=logits.device) < lengths
+        weights = (is_real / lengths.clamp(min=1) * -self._settings.lr).view(-1, 1)
+        errors = logits.softmax(dim=1).scatter_add_(1, targets[:, None], -torch.ones_like(weights))
+        return errors.mul_(weights)
+
+
+def padded_sizes(sizes: NDArray[np.int64], batch_size: int) -> NDArray[np.int64]:
+    """Round each size up to one of a few, so that clients of like size can share their shapes."""
+    in_batches = _rounded_up(-(-sizes // batch_size)) * batch_size
+    few = sizes < 2 * batch_size
+    return np.where(few, np.minimum(_rounded_up(sizes), in_batches), in_batches)
+
+
+def _rounded_up(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Keep two significant bits. More sizes would cost more in steps than they save in padding."""
+    unit = 2 ** np.maximum(np.frexp(counts)[1] - 2, 0)
+    return np.asarray(-(-counts // unit) * unit)
+
+
+def _padded_steps(orders: Sequence[NDArray[np.int64]], size: int, batch_size: int) -> list[Step]:
+    """Return the steps of a client of `size`, for clients of up to that size. All take each one."""
+    sizes = np.array([order.shape[1] for order in orders])
+    places = (np.cumsum(sizes) - sizes)[:, None] + np.minimum(np.arange(size), sizes[:, None] - 1)
+    return [
+        Step(
+            torch.from_numpy(np.ascontiguousarray(epoch[:, first : first + batch_size])),
+            torch.from_numpy(np.clip(sizes - first, 0, batch_size)),
+        )
+        for epoch in np.concatenate(orders, axis=1)[:, places]
+        for first in range(0, size, batch_size)
+    ]
 
 
 class StackedLinear:
     """Keeps each client's weight matrix, transposed: products are faster that way round."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, clients: int) -> None:
-        self._weight, self._bias = weight, bias
-        self._bias_changes = weight.new_zeros(clients, 1, len(weight))
+    def __init__(self, layer: nn.Linear, clients: int) -> None:
+        self._weight = layer.weight.detach()
+        self._bias = None if layer.bias is None else layer.bias.detach()
+        self._bias_changes = self._weight.new_zeros(clients, 1, layer.out_features)
         self._allocate(clients)
 
     def forward(self, inputs: Tensor, clients: int) -> Tensor:
@@ -72,9 +197,9 @@ class FactoredLinear(StackedLinear):
     which the update's norm needs.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, clients: int, rows: int) -> None:
+    def __init__(self, layer: nn.Linear, clients: int, rows: int) -> None:
         self._rows = rows
-        super().__init__(weight, bias, clients)
+        super().__init__(layer, clients)
 
     def _allocate(self, clients: int) -> None:
         outputs, inputs = self._weight.shape
@@ -109,10 +234,10 @@ class FactoredLinear(StackedLinear):
 
 
 class FirstLinear(FactoredLinear):
-    """Its inputs are the data, so those of all steps are known, and multiplied, beforehand."""
+    """A first layer. Its inputs are the data, so those of all steps are multiplied beforehand."""
 
     def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
-        super().__init__(layer.weight.detach(), _bias_of(layer), *inputs.shape[:2])
+        super().__init__(layer, *inputs.shape[:2])
         self._seen, self._gram = inputs, inputs @ inputs.mT
         self._shared = times(inputs, self._weight.T)
 
@@ -123,7 +248,7 @@ class FirstLinear(FactoredLinear):
 
 
 class StackedConvolution:
-    """One grouped convolution, with a group for each client. Its images lie abreast."""
+    """One grouped convolution, with a group for each client, on images laid `_abreast`."""
 
     def __init__(self, layer: nn.Conv2d, clients: int) -> None:
         self._layer, self._clients = layer, clients
@@ -151,118 +276,27 @@ class StackedConvolution:
         return [Dense(stack.sub_(start)) for stack, start in zip(stacks, self._start, strict=True)]
 
 
-def abreast(images: Tensor, clients: int) -> Tensor:
-    """From all clients' batches end to end, to one batch with all their channels, channels last."""
+Stacked = StackedLinear | StackedConvolution
+
+
+def _stacked(layer: nn.Linear | nn.Conv2d, clients: int, rows: int) -> Stacked:
+    """`rows` is how many examples a client sees over all its steps."""
+    if isinstance(layer, nn.Conv2d):
+        return StackedConvolution(layer, clients)
+    if _factoring_pays(layer, rows):
+        return FactoredLinear(layer, clients, rows)
+    return StackedLinear(layer, clients)
+
+
+def _factoring_pays(layer: nn.Linear, rows: int) -> bool:
+    return rows * (layer.in_features + layer.out_features) <= 2 * layer.weight.numel()
+
+
+def _abreast(images: Tensor, clients: int) -> Tensor:
+    """Turn all clients' batches into one batch with all their channels, in channels-last order."""
     pixels = images.unflatten(0, (clients, -1)).permute(1, 3, 4, 0, 2).contiguous()
     return pixels.flatten(3).permute(0, 3, 1, 2)
 
 
-def end_to_end(images: Tensor, clients: int) -> Tensor:
+def _end_to_end(images: Tensor, clients: int) -> Tensor:
     return images.unflatten(1, (clients, -1)).transpose(0, 1).flatten(0, 1)
-
-
-Stacked = StackedLinear | StackedConvolution
-
-
-def factoring_pays(layer: nn.Linear, rows: int) -> bool:
-    return rows * (layer.in_features + layer.out_features) <= 2 * layer.weight.numel()
-
-
-def stacked(layer: nn.Linear | nn.Conv2d, clients: int, rows: int) -> Stacked:
-    """`rows` is how many examples a client sees over all its steps."""
-    if isinstance(layer, nn.Conv2d):
-        return StackedConvolution(layer, clients)
-    if factoring_pays(layer, rows):
-        return FactoredLinear(layer.weight.detach(), _bias_of(layer), clients, rows)
-    return StackedLinear(layer.weight.detach(), _bias_of(layer), clients)
-
-
-def _bias_of(layer: nn.Linear | nn.Conv2d) -> Tensor | None:
-    return None if layer.bias is None else layer.bias.detach()
-
-
-class ChainTrainer:
-    # Whether the order of examples within a batch can only change rounding.
-    ignores_order = True
-
-    def __init__(
-        self, network: Network, examples: Examples, settings: TrainConfig, layers: list[nn.Module]
-    ) -> None:
-        self._network, self._examples, self._settings = network, examples, settings
-        # The layers before the first weights, then each weighted layer with those that follow it.
-        self._prelude: list[nn.Module] = []
-        self._stages: list[tuple[nn.Linear | nn.Conv2d, list[nn.Module]]] = []
-        self._values_per_example = 0
-        activations = network.on_device(examples[:1]).inputs
-        for layer in layers:
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                self._stages.append((layer, []))
-            else:
-                (self._stages[-1][1] if self._stages else self._prelude).append(layer)
-            activations = layer(activations)
-            self._values_per_example += 2 * activations.numel()
-
-    def padded(self, sizes: NDArray[np.int64], *, even: bool) -> NDArray[np.int64]:
-        """The size that each client trains as, which its own size decides."""
-        return sizes if even else padded_sizes(sizes, self._settings.batch_size)
-
-    def values_held(self, examples: int) -> int:
-        """Roughly, for one client of that size."""
-        rows = examples * self._settings.epochs
-        held = min(examples, self._settings.batch_size) * self._values_per_example
-        for layer, _ in self._stages:
-            factored = isinstance(layer, nn.Linear) and factoring_pays(layer, rows)
-            held += rows * (sum(layer.weight.shape) + rows) if factored else layer.weight.numel()
-        return held
-
-    def updates(self, orders: list[NDArray[np.int64]], size: int) -> list[Contributions]:
-        steps = padded_steps(orders, size, self._settings.batch_size)
-        clients, rows = len(orders), size * self._settings.epochs
-        first, *others = (layer for layer, _ in self._stages)
-        stacks = [stacked(layer, clients, rows) for layer in others]
-        if isinstance(first, nn.Linear) and factoring_pays(first, rows):
-            inputs = self._inputs(torch.cat([step.rows for step in steps], dim=1).view(-1))
-            stacks.insert(0, FirstLinear(first, inputs.view(clients, rows, -1)))
-        else:
-            stacks.insert(0, stacked(first, clients, rows))
-        for step in steps:
-            self._step(stacks, step)
-        return [update for stack in stacks for update in stack.updates()]
-
-    def _inputs(self, rows: Tensor) -> Tensor:
-        return through(self._prelude, self._network.on_device(self._examples[rows]).inputs)
-
-    def _step(self, stacks: list[Stacked], step: Step) -> None:
-        clients, rows = len(step.rows), step.rows.view(-1)
-        spans: list[tuple[Tensor, Tensor]] = []
-        # Autograd covers only the layers without weights, from each product to the next.
-        for stack, (_, following) in zip(stacks, self._stages, strict=True):
-            if isinstance(stack, FirstLinear):
-                product = stack.next_outputs(step.rows.shape[1])
-            elif spans:
-                product = stack.forward(spans[-1][1].detach(), clients)
-            else:
-                inputs = self._inputs(rows)
-                product = stack.forward(
-                    abreast(inputs, clients) if inputs.dim() == 4 else inputs, clients
-                )
-            activations = product.requires_grad_()
-            for layer in following:
-                if isinstance(layer, nn.Flatten) and activations.dim() == 4:
-                    activations = end_to_end(activations, clients)
-                activations = through([layer], activations)
-            spans.append((product, activations))
-        logits = spans[-1][1].detach()
-        targets = self._examples.targets[rows].to(logits.device)
-        changes: Tensor | None = self._logit_changes(logits, targets, step)
-        for stack, (product, activations) in zip(stacks[::-1], spans[::-1], strict=True):
-            (slopes,) = torch.autograd.grad(activations, product, changes)
-            changes = stack.backward(slopes, clients, to_inputs=stack is not stacks[0])
-
-    def _logit_changes(self, logits: Tensor, targets: Tensor, step: Step) -> Tensor:
-        """-lr times the gradient of each client's mean cross-entropy, and 0 for padding."""
-        lengths = step.lengths[:, None].to(logits)
-        is_real = torch.arange(step.rows.shape[1], device=logits.device) < lengths
-        weights = (is_real / lengths.clamp(min=1) * -self._settings.lr).view(-1, 1)
-        errors = logits.softmax(dim=1).scatter_add_(1, targets[:, None], -torch.ones_like(weights))
-        return errors.mul_(weights)

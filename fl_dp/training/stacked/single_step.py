@@ -1,4 +1,4 @@
-"""Clients that take one step of SGD on a transformer, so their examples can share its passes.
+"""Trains clients that take one step of SGD on a transformer, whose passes they can share.
 
 All start from the same weights, and an update is the mean of a client's examples' gradients.
 """
@@ -30,7 +30,7 @@ class SingleStepTrainer:
     ignores_order = True
 
     def obstacle(self) -> str | None:
-        """By the settings alone, so that no client's size decides how the others are trained."""
+        """Return why it cannot serve, if so. No client's size has a say, since all are affected."""
         settings, network = self.settings, self.network
         one_batch = settings.max_examples and settings.max_examples <= settings.batch_size
         if not one_batch or settings.epochs > 1 or settings.optimizer != "sgd":
@@ -40,9 +40,8 @@ class SingleStepTrainer:
             )
         if not self.examples.are_listed:
             return "its examples are lazy"
-        if sum(network.layout.sizes) > _MOST_WEIGHTS or len(network.trainable) < len(
-            network.initial
-        ):
+        has_others = len(network.trainable) < len(network.initial)
+        if has_others or sum(network.layout.sizes) > _MOST_WEIGHTS:
             return "it trains more than a small adapter"
         if not trains_in_buckets(network):
             return "one pass of the model does not give each example's gradient"
@@ -51,11 +50,11 @@ class SingleStepTrainer:
         return None
 
     def padded(self, sizes: NDArray[np.int64], *, even: bool) -> NDArray[np.int64]:
-        """No client is padded, so all that have examples go together."""
+        """Give all clients with examples one size, so that they go together. None is padded."""
         return np.minimum(sizes, 1)
 
     def values_held(self, examples: int) -> int:
-        """Less than it takes, as a chunk must be large to fill the buckets."""
+        """Underestimate memory, so that chunks fill their buckets."""
         return sum(self.network.layout.sizes) // 4 + 1
 
     def updates(self, orders: list[NDArray[np.int64]], size: int) -> list[Contributions]:

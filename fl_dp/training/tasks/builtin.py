@@ -1,22 +1,35 @@
-"""Classification, multilabel classification and regression."""
+"""The built-in tasks: classification, multilabel, regression and language modelling."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
+from torch.utils._pytree import tree_leaves
 
 from fl_dp.base.errors import InputError
-from fl_dp.training.tasks.supervised import Supervised, Unscorable, area_under_curve
+from fl_dp.base.hugging_face import transformer_in
+from fl_dp.data.forms import NO_LABEL
+from fl_dp.training.tasks.base import Task
+from fl_dp.training.tasks.feeds import Encoded, TokenFeed, padded_to
+from fl_dp.training.tasks.supervised import Supervised, Unscorable
 
-# At each end of the classes. A vocabulary has its special tokens there.
-_LABELS_TRIED = 128
 EITHER_AXIS = (
     "The model gives as many scores as positions, so the classes are taken to be its second "
     "dimension, as in torch. If they are the last, transpose its output."
 )
+# The labels at each end of the classes that are tried for being ignored by a loss. A vocabulary has
+# its special tokens there.
+_LABELS_TRIED = 128
+# Each AUC takes a call to scikit-learn, so a mask with a label for each pixel gets none.
+_MOST_CURVES = 1000
+# The values that often stand for a missing target.
+_MARKS = (0.0, -1.0, -99.0, -100.0, -999.0, -9999.0, 255.0)
+# The exponential of a greater loss is no float.
+_GREATEST_LOSS = 700
 
 
 class ClassScores(dict[str, float]):
@@ -86,7 +99,7 @@ class Classification(Supervised):
         return self._with_ignored(outputs, targets, width)
 
     def _with_ignored(self, outputs: Any, targets: Tensor, width: int) -> "Classification":
-        """The loss shows which labels it counts, however it was told to leave one out."""
+        """Find the labels that the loss leaves out, by trying it, however it was told to."""
         if self.loss_function is None or targets.is_floating_point():
             return self
         if isinstance(outputs, Tensor):
@@ -114,7 +127,7 @@ class Classification(Supervised):
                 "balanced_accuracy": sum(known) / len(known),
             }
         if len(known) == len(counts) == 2:
-            scores["auc"] = area_under_curve(true, margins)
+            scores["auc"] = _area_under_curve(true, margins)
         names = [*self.classes, *map(str, range(len(self.classes), len(counts)))]
         scores.per_class = [
             {"label": label, "examples": count, "accuracy": recall}
@@ -124,7 +137,7 @@ class Classification(Supervised):
         return scores
 
     def _guesses(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """The guessed and the true classes, and how far the second class leads the first."""
+        """Return the guessed and the true classes, and how far the second class leads the first."""
         scores, targets = batch
         if self._by_position(targets):
             scores = (scores if self.classes_last else scores.movedim(1, -1)).flatten(0, -2)
@@ -146,10 +159,6 @@ class Classification(Supervised):
 
     def _by_position(self, targets: Tensor) -> bool:
         return targets.dim() > 1 and not targets.is_floating_point() and not self.single_labels
-
-
-# Each takes a call to scikit-learn, so a mask with a label for each pixel gets none.
-_MOST_CURVES = 1000
 
 
 @dataclass(frozen=True)
@@ -190,12 +199,15 @@ class Multilabel(Supervised):
         }
         if margins:
             columns = zip(torch.cat(truths).T, torch.cat(margins).T, strict=True)
-            if areas := [area_under_curve(t, m) for t, m in columns if t.any() and not t.all()]:
+            if areas := [_area_under_curve(t, m) for t, m in columns if t.any() and not t.all()]:
                 scores["auc"] = sum(areas) / len(areas)
         return scores
 
 
-_MARKS = (0.0, -1.0, -99.0, -100.0, -999.0, -9999.0, 255.0)
+def _area_under_curve(truths: Tensor, margins: Tensor) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(truths, margins)) if margins.isfinite().all() else torch.nan
 
 
 @dataclass(frozen=True)
@@ -229,7 +241,7 @@ class Regression(Supervised):
         return replace(self, ignored=tuple(ignored))
 
     def _aims_at_targets(self, outputs: Any, targets: Tensor) -> bool:
-        """A loss on logits or logarithms does not, and errors in its outputs would mean nothing."""
+        """Return whether the loss is least at the targets. On logits or logarithms it is not."""
         # Made up, as counts of zero would show nothing.
         targets = torch.linspace(0.2, 0.8, targets.numel()).view(targets.shape).to(targets)
         exact = targets.reshape(self.predictions(outputs).shape)
@@ -259,3 +271,120 @@ class Regression(Supervised):
             "mae": float(absolute.mean()),
             "r2": float(1 - squared.mean() / variance),
         }
+
+
+@dataclass(frozen=True)
+class LanguageModel(Task):
+    """Predicts each token from those before it. A batch's loss is the mean over its tokens.
+
+    A batch is the tokens but for each example's last, and the token that follows each.
+    """
+
+    feed: TokenFeed = field(default_factory=TokenFeed)
+
+    def collate(self, examples: list[Any]) -> Any:
+        encoded = list(map(self.encoded, examples))
+        return self.stacked(encoded, max(example.length for example in encoded))
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        logits, targets = _logits_with_targets(model, *batch)
+        return cross_entropy(logits, targets, reduction="sum") / _scored(targets).sum().clamp(min=1)
+
+    def scores(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float]:
+        total, hits, count = 0.0, 0, 0
+        for batch in batches:
+            logits, targets = _logits_with_targets(model, *batch)
+            total += float(cross_entropy(logits, targets, reduction="none").double().sum())
+            hits += int((logits.max(dim=1).indices == targets).sum())
+            count += self.weight(batch)
+        loss, accuracy = (total / count, hits / count) if count else (math.nan, math.nan)
+        perplexity = math.inf if loss > _GREATEST_LOSS else math.exp(loss)
+        return {"perplexity": perplexity, "accuracy": accuracy, "loss": loss}
+
+    def encoded(self, example: Any) -> Encoded:
+        if isinstance(example, tuple) and len(example) == 1:
+            # As a TensorDataset gives it.
+            example = example[0]
+        if isinstance(example, tuple | list) and not all(isinstance(t, int) for t in example):
+            raise InputError(
+                "Under task=language_model an example is a text, its token ids, or a dict with "
+                "either. For pairs of inputs and next tokens, use task=classification."
+            )
+        tokens = labels = self.feed.inputs(example)["input_ids"]
+        if isinstance(example, Mapping) and {"input_ids", "labels"} <= example.keys():
+            # As in transformers: the tokens once more, with -100 where none is to be scored.
+            length = len(example["input_ids"])
+            labels = torch.as_tensor(example["labels"]).view(length).long()
+            labels = labels[self.feed.unpadded(example, length)]
+            self.feed.check_known(labels[_scored(labels)])
+        return Encoded({"input_ids": tokens[:-1]}, labels[1:], max(1, len(tokens) - 1))
+
+    def stacked(self, examples: Sequence[Encoded], width: int) -> Any:
+        """Pad on the right. No token sees the padding after it, so there is no mask."""
+        tokens = [example.inputs["input_ids"] for example in examples]
+        targets = [example.label for example in examples]
+        return [padded_to(tokens, width, self.feed.pad_id), padded_to(targets, width, NO_LABEL)]
+
+    def stand_in(self, length: int, generator: torch.Generator) -> Encoded:
+        tokens, targets = (self.feed.stand_in(length, generator) for _ in range(2))
+        return Encoded({"input_ids": tokens}, targets, length)
+
+    def example_losses(self, model: nn.Module, batch: Any) -> Tensor:
+        tokens, targets = batch
+        logits = logits_of(model, tokens).flatten(0, 1)
+        losses = cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
+        return losses.sum(dim=1) / _scored(targets).sum(dim=1).clamp(min=1)
+
+    def weight(self, batch: Any) -> int:
+        return int(_scored(batch[1]).sum())
+
+    def check_is_causal(self, model: nn.Module, device: torch.device) -> None:
+        """Refuse a model that sees the next token: it would score well, and learn nothing."""
+        tokens = torch.tensor([[1, 0, 1, 0]], device=device)[:, : self.feed.limit]
+        other = tokens.clone()
+        other[:, -1] = 1 - other[:, -1]
+        one, another = (logits_of(model, each)[:, :-1] for each in (tokens, other))
+        if not torch.allclose(one, another, rtol=1e-5, atol=1e-6, equal_nan=True):
+            raise InputError(
+                "task=language_model needs a causal model, such as GPT-2, and this one looks at "
+                "later tokens. Choose another, or classify the text with data.label."
+            )
+
+
+def logits_of(model: nn.Module, tokens: Tensor) -> Tensor:
+    """Return the scores by (example, position, token of the vocabulary)."""
+    logits = _outputs(model, tokens)
+    if logits.dim() != 3 or len(logits) != len(tokens) or logits.shape[1] < tokens.shape[1]:
+        raise InputError(
+            f"model gives scores of shape {tuple(logits.shape)} for tokens of shape "
+            f"{tuple(tokens.shape)}. A language model gives the vocabulary's at each position."
+        )
+    # Some adapters put tokens of their own in front.
+    return logits[:, -tokens.shape[1] :]
+
+
+def _outputs(model: nn.Module, tokens: Tensor) -> Tensor:
+    if transformer_in(model) is None:
+        outputs = model(tokens)
+    else:
+        outputs = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+    named = outputs.get("logits") if isinstance(outputs, Mapping) else None
+    logits: Tensor = tree_leaves(outputs)[0] if named is None else named
+    return logits if logits.dtype == torch.float64 else logits.float()
+
+
+def _logits_with_targets(
+    model: nn.Module, tokens: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return both, a position a row. Logits take most memory, so unscored positions get none."""
+    inner = transformer_in(model)
+    head = None if inner is None else inner.get_output_embeddings()
+    if head is None:
+        return logits_of(model, tokens).flatten(0, 1), targets.flatten()
+    scored, width = _scored(targets), tokens.shape[1]
+    with head.register_forward_pre_hook(lambda _, given: given[0][:, -width:][scored][None]):
+        return _outputs(model, tokens)[0], targets[scored]
+
+
+def _scored(targets: Tensor) -> Tensor:
+    return targets != NO_LABEL

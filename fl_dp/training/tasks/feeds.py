@@ -1,4 +1,4 @@
-"""How text, tokens and pictures become the inputs of a pretrained model.
+"""Turns text, tokens and pictures into the inputs of a pretrained model.
 
 Each example is prepared alone, by a tokeniser or a preprocessing that is public.
 """
@@ -17,7 +17,7 @@ from fl_dp.base.errors import InputError
 from fl_dp.base.hugging_face import transformer_in
 from fl_dp.data.forms import as_tensor, inputs_and_label
 from fl_dp.data.raw import rgb_image
-from fl_dp.training.pretrained.hub import Base
+from fl_dp.training.pretrained.model import Base
 
 Inputs = dict[str, Tensor]
 TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -27,6 +27,9 @@ _PAIRS = (
     *(("sentence1", "sentence2"), ("sentence_a", "sentence_b"), ("question1", "question2")),
     *(("question", second) for second in ("sentence", "passage", "context")),
 )
+_DEFAULT_LENGTH = 512
+# A tokeniser that knows no limit states 1e30.
+_NO_LIMIT = 10**9
 
 
 class Encoded(NamedTuple):
@@ -40,6 +43,8 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenFeed:
+    """Makes token ids from a text, a pair of texts or given ids, and pads them into batches."""
+
     tokenizer: Any = None
     # The key of the text, where an example is a dict.
     key: str | None = None
@@ -85,7 +90,7 @@ class TokenFeed:
         return {name: values[kept] for name, values in found.items()}
 
     def unpadded(self, given: Any, length: int) -> Tensor:
-        """The places of an example's own tokens, up to `max_length`."""
+        """Return the places of an example's own tokens, up to `max_length`."""
         mask = given.get("attention_mask") if isinstance(given, Mapping) else None
         places = torch.arange(length) if mask is None else torch.as_tensor(mask).nonzero()[:, 0]
         return places[: self.max_length]
@@ -94,12 +99,12 @@ class TokenFeed:
         return max(1, len(inputs["input_ids"]))
 
     def bucket(self, length: int) -> int:
-        """A width that follows from this length alone, and is at most a quarter more beyond 16."""
+        """Return a padded width for this length alone. Beyond 16 it is at most a quarter more."""
         step = max(4, 2 ** (length - 1).bit_length() // 8)
         return min(-(-length // step) * step, self.limit or 2 * length + 4)
 
     def stacked(self, examples: Sequence[Inputs], width: int) -> Inputs:
-        """Padded on the right. An example without tokens attends to its first padding."""
+        """Pad on the right. An example without tokens attends to its first padding."""
         lengths = torch.tensor([*map(self.length, examples)])
         batch = {
             name: padded_to(
@@ -110,13 +115,13 @@ class TokenFeed:
         return batch | {"attention_mask": (torch.arange(width) < lengths[:, None]).long()}
 
     def stand_in(self, length: int, generator: torch.Generator) -> Any:
-        """Made up from a few tokens, so that some repeat."""
+        """Make up ids from a few tokens, so that some repeat."""
         known = min(self.vocabulary or 2, 12)
         ids = torch.randint(known, (length,), generator=generator)
         return ids.where(ids != self.pad_id, (self.pad_id + 1) % known)
 
     def check_known(self, ids: Tensor) -> None:
-        """On a GPU, a lookup out of range would end the run, and not just this example's pass."""
+        """Refuse an id out of range. On a GPU its lookup would end the whole run."""
         if self.vocabulary and ((ids < 0) | (ids >= self.vocabulary)).any():
             raise InputError(f"An example has a token outside the model's {self.vocabulary:,}.")
 
@@ -138,6 +143,8 @@ class TokenFeed:
 
 @dataclass(frozen=True)
 class ImageFeed:
+    """Makes pixel values from a picture, with the model's own preprocessing."""
+
     processor: Any
     # The length to which both sides are resized first.
     side: int | None = None
@@ -156,7 +163,7 @@ class ImageFeed:
         return {"pixel_values": self.processor(image, return_tensors="pt")["pixel_values"][0]}
 
     def length(self, inputs: Inputs) -> int:
-        """In patches of 16×16."""
+        """Return the number of patches of 16×16."""
         return max(1, inputs["pixel_values"].shape[1:].numel() // 256)
 
     def bucket(self, length: int) -> int:
@@ -173,7 +180,7 @@ Feed = TokenFeed | ImageFeed
 
 
 class FedTask(Protocol):
-    """A built-in task whose examples can go in batches of any width and any members."""
+    """A built-in task with a feed, whose examples can go in batches of any width and members."""
 
     @property
     def feed(self) -> Feed: ...
@@ -183,20 +190,20 @@ class FedTask(Protocol):
     def stacked(self, examples: Sequence[Encoded], width: int) -> Any: ...
 
     def stand_in(self, length: int, generator: torch.Generator) -> Encoded:
-        """An example that is made up, for trials and to fill a batch."""
+        """Make up an example, for a trial or to fill a batch."""
         ...
 
     def example_losses(self, model: nn.Module, batch: Any) -> Tensor:
-        """What `loss` gives for each example alone."""
+        """Return what `loss` gives for each example alone."""
         ...
 
     def weight(self, batch: Any) -> int:
-        """How many terms the batch's `loss` is the mean of."""
+        """Return how many terms the batch's `loss` is the mean of."""
         ...
 
 
 def texts_in(given: Any, key: str | None) -> dict[str, str]:
-    """The text or the pair of texts that an example is or holds, unless it holds tokens too."""
+    """Return the text or the pair of texts in an example, unless it holds tokens too."""
     if not isinstance(given, Mapping):
         parts = given if isinstance(given, tuple | list) and len(given) == 2 else [given]
         are_texts = all(isinstance(part, str) for part in parts)
@@ -214,11 +221,6 @@ def padded_to(rows: Sequence[Tensor], width: int, filler: int) -> Tensor:
     return nn.functional.pad(stack, (0, width - stack.shape[1]), value=filler)
 
 
-_DEFAULT_LENGTH = 512
-# A tokeniser that knows no limit states 1e30.
-_NO_LIMIT = 10**9
-
-
 def is_causal_language_model(model: object) -> bool:
     inner = transformer_in(model)
     return inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder
@@ -229,7 +231,7 @@ def inputs_of(example: Any, *, labelled: bool) -> Any:
 
 
 def is_text_or_tokens(inputs: Any, config: DataConfig) -> bool:
-    """Whether a token feed would lose nothing of these inputs that a model could take."""
+    """Return whether a token feed would lose nothing of `inputs` that a model could take."""
     if texts_in(inputs, config.text):
         return True
     if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
@@ -239,7 +241,7 @@ def is_text_or_tokens(inputs: Any, config: DataConfig) -> bool:
 
 
 def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: Any) -> TokenFeed:
-    """For examples like these `inputs`. `base` has the tokeniser, unless the model names one."""
+    """Make the feed for examples like `inputs`, with the tokeniser of `base` or of the model."""
     inner, tokenizer = transformer_in(model), None
     if texts_in(inputs, config.text):
         base = base or _base_of(inner)
@@ -269,18 +271,17 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
 
 
 def form_of(inputs: Any, config: DataConfig) -> tuple[tuple[str, ...], bool]:
-    """The keys of its two texts, if it is a pair, and whether it has token types."""
+    """Return the keys of an example's texts, if it is a pair, and whether it has token types."""
     texts = texts_in(inputs, config.text)
     typed = isinstance(inputs, Mapping) and "token_type_ids" in inputs
     return tuple(texts) if len(texts) > 1 else (), typed
 
 
 def unused_texts(inputs: Any, config: DataConfig) -> list[str]:
-    """The keys of the texts that a feed passes over, unless the user has said which one counts."""
+    """Return the keys of the texts that a feed skips, unless the user has named the one to use."""
     used = texts_in(inputs, None) if isinstance(inputs, Mapping) and not config.text else {}
-    return (
-        [key for key in inputs if isinstance(inputs[key], str) and key not in used] if used else []
-    )
+    given = inputs.items() if used else ()
+    return [key for key, value in given if isinstance(value, str) and key not in used]
 
 
 def _base_of(model: Any) -> Base:

@@ -1,117 +1,56 @@
-"""What the built-in tasks share: a model takes the inputs, and a loss compares with the label."""
+"""What the built-in tasks with labels share: calling a model, and reading its outputs."""
 
+import inspect
 import math
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from inspect import signature
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cross_entropy,
-    nll_loss,
 )
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fl_dp.base.errors import InputError, is_out_of_memory
+from fl_dp.base.hugging_face import transformer_in
 from fl_dp.data.forms import as_tensor, inputs_and_label, padded, stacked_labels
 from fl_dp.data.keys import listed
-from fl_dp.training.tasks.base import Loss, Task
+from fl_dp.training.tasks.base import Loss, MeanLoss, Task
 from fl_dp.training.tasks.feeds import Encoded
-from fl_dp.training.tasks.outputs import (
-    arguments_of,
-    ends_in,
-    keywords_for,
-    named_logits,
-    outputs_of,
-    weights_in,
-)
-
-_SIGNATURES = {function: signature(function) for function in (cross_entropy, nll_loss)}
-# Each takes one more pass of the loss. More terms than this are taken as one.
-_MOST_TERMS_APART = 4
-
-
-class MeanLoss:
-    """What the loss would give with the whole set as one batch, and so in any order.
-
-    torch's cross-entropy divides by the weights of the labels that it counts, and not by the number
-    of examples. So each such term of a loss is averaged by its own divisors.
-    """
-
-    def __init__(self) -> None:
-        # By term, with None for the rest of the loss.
-        self._sums: dict[int | None, float] = defaultdict(float)
-        self._divisors: dict[int | None, float] = defaultdict(float)
-
-    def add(self, loss: Callable[[], Tensor], examples: int) -> None:
-        """`loss` gives that of one batch, and may be called again."""
-        with _Terms() as seen:
-            whole = rest = float(loss())
-        terms = range(len(seen.divisors))
-        groups = [[term] for term in terms] if len(terms) <= _MOST_TERMS_APART else [[*terms]]
-        for group in groups:
-            with _Terms(left_out=group):
-                part = whole if seen.values == [whole] else whole - float(loss())
-            self._include(group[0], part, sum(seen.divisors[term] for term in group))
-            rest -= part
-        self._include(None, rest, examples)
-
-    def value(self) -> float:
-        counted = [term for term, divisor in self._divisors.items() if divisor]
-        if counted == [None] and len(self._divisors) > 1 and not self._sums[None]:
-            # No label counts.
-            return torch.nan
-        return sum(self._sums[term] / self._divisors[term] for term in counted)
-
-    def _include(self, term: int | None, mean: float, divisor: float) -> None:
-        self._sums[term] += mean * divisor
-        self._divisors[term] += divisor
-
-
-class _Terms(TorchFunctionMode):
-    """Notes the divisor of each mean cross-entropy. One that is `left_out`, or of nothing, is 0."""
-
-    def __init__(self, left_out: Collection[int] = ()) -> None:
-        self._left_out = left_out
-        self.divisors: list[float] = []
-        self.values: list[float] = []
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = function(*args, **kwargs or {})
-        if function is not cross_entropy and function is not nll_loss:
-            return result
-        given = _SIGNATURES[function].bind(*args, **kwargs or {})
-        given.apply_defaults()
-        labels, weights = given.arguments["target"], given.arguments["weight"]
-        if given.arguments["reduction"] != "mean" or labels.is_floating_point():
-            return result
-        counted = labels[labels != given.arguments["ignore_index"]].long()
-        divisor = len(counted) if weights is None else float(weights[counted].double().sum())
-        self.divisors.append(divisor)
-        self.values.append(float(result) if divisor else 0)
-        is_left_out = len(self.divisors) - 1 in self._left_out
-        return torch.zeros_like(result) if is_left_out or not divisor else result
-
 
 _UNUSED_TERM = (
     "The model also returns a single number, which the loss leaves out. If it is a term of the "
     "loss, add it in a loss= of your own."
 )
+_BUILT_IN_LOSS = (
+    "The model's outputs in eval mode are not those that the loss takes, so the held-out loss is "
+    "the task's built-in one."
+)
+# The operations that may follow a sigmoid or a softmax, and leave its outputs probabilities.
+_AFTER_SQUASHING = (
+    *("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Slice"),
+    *("ToCopy", "Clone", "Clamp"),
+)
+# No token has this id.
+_PADDING = -1
+
+
+class Unscorable(Exception):
+    """The model's outputs are not what the task can score. The message has the remedy."""
 
 
 @dataclass(frozen=True)
 class Supervised(Task):
-    """As it stands, the task of a user's `loss=` that we cannot score in any other way."""
+    """A task in which a model takes the inputs, and a loss compares its outputs with the labels.
+
+    Subclasses add a default loss and scores. Alone, it serves a user's `loss=` that has no other
+    score. `fitted_to` settles how the outputs are read, from one batch of them.
+    """
 
     loss_function: Loss | None = None
     # Whether the user left the choice of task to us.
@@ -127,7 +66,7 @@ class Supervised(Task):
     # For a pretrained model: what prepares its inputs, and zeros in the form of a label.
     feed: Any = None
     blank_label: Any = None
-    # What takes the outputs of either mode to a loss, where this task cannot.
+    # The task that computes the loss in that mode, where the model's outputs differ by mode.
     in_training: "Supervised | None" = None
     in_eval: "Supervised | None" = None
 
@@ -180,7 +119,7 @@ class Supervised(Task):
         return scores
 
     def check_suits(self, model: nn.Module, inputs: Any, targets: Tensor) -> None:
-        takes_labels = isinstance(inputs, Mapping) and "labels" in arguments_of(model).names
+        takes_labels = isinstance(inputs, Mapping) and "labels" in _arguments_of(model).names
         is_settled = self.loss_function or self.single_labels or self.feed is not None
         if takes_labels and targets.dim() > 1 and not is_settled:
             raise InputError(
@@ -189,7 +128,7 @@ class Supervised(Task):
             )
 
     def fitted_to(self, outputs: Any, targets: Tensor, like: Tensor | None = None) -> "Supervised":
-        """This task, once it has seen a model's outputs. `like` is its prediction in eval mode."""
+        """Return this task, set to read such `outputs`. `like` is its prediction in eval mode."""
         try:
             task = replace(self, output=self._output_with_predictions(outputs, targets, like))
             scalars = (
@@ -204,17 +143,17 @@ class Supervised(Task):
         return self.bare()
 
     def reading(self) -> tuple[Any, ...]:
-        """What `fitted_to` has settled of the training, and of what is stored."""
+        """Return what `fitted_to` has settled that affects training or stored files."""
         in_training = self.in_training and self.in_training.reading()
         return type(self), self.output, self.probabilities, in_training
 
     def bare(self) -> "Supervised":
-        """With the loss as its only score."""
+        """Return this task with the loss as its only score."""
         bare = Supervised(self.loss_function, self.inferred, self.single_labels)
         return replace(bare, feed=self.feed, blank_label=self.blank_label)
 
     def doubts(self, model: nn.Module, singles: list[Any]) -> list[str]:
-        """What the user should know of how examples reach `model`, given some batches of one."""
+        """Return warnings about how examples reach `model`, given some batches of one."""
         found, inputs = list(self.notes), singles[0][0]
         shapes = [[getattr(leaf, "shape", None) for leaf in tree_leaves(one)] for one in singles]
         if self.feed is None and any(each != shapes[0] for each in shapes):
@@ -222,17 +161,14 @@ class Supervised(Task):
                 "Examples differ in length, so a batch's inputs are padded with 0 and its labels "
                 "with -100. The model must ignore that padding; an fl_dp.Task can pad otherwise."
             )
-        used = keywords_for(model, inputs) if isinstance(inputs, Mapping) else {}
-        if (
-            unused := [k for k in inputs if k not in used and torch.is_tensor(inputs[k])]
-            if used
-            else []
-        ):
+        used = _keywords_for(model, inputs) if isinstance(inputs, Mapping) else {}
+        given = inputs.items() if used else ()
+        if unused := [key for key, value in given if key not in used and torch.is_tensor(value)]:
             found.append(f"The model's forward has no argument for {listed(unused)}, so gets none.")
         return found
 
     def is_cross_entropy(self, targets: Tensor, width: int) -> bool:
-        """Whether the loss on so many outputs is torch's plain one, which fast paths know."""
+        """Return whether the loss on `width` outputs is torch's plain one, which chains know."""
         return False
 
     def _for(self, model: nn.Module) -> "Supervised":
@@ -264,11 +200,11 @@ class Supervised(Task):
     def predictions(self, outputs: Any) -> Tensor:
         if isinstance(outputs, Tensor):
             return outputs
-        named = named_logits(outputs)
+        named = _named_logits(outputs)
         return tree_leaves(outputs)[self.output] if named is None else named
 
     def _output_with_predictions(self, outputs: Any, targets: Tensor, like: Tensor | None) -> int:
-        if isinstance(outputs, Tensor) or named_logits(outputs) is not None:
+        if isinstance(outputs, Tensor) or _named_logits(outputs) is not None:
             return 0
         leaves, form = tree_flatten(outputs)
         places = [
@@ -293,10 +229,10 @@ class Supervised(Task):
         return (suitable or places)[0]
 
     def _with_yes_or_no(self, outputs: Any, targets: Tensor) -> Self:
-        """Only a logit gains by going below 0 for a no, so the user's loss shows which it takes."""
+        """Settle whether outputs are logits: only a logit gains on a no by going below 0."""
         predictions = self.predictions(outputs)
         if self.loss_function is None:
-            return replace(self, probabilities=ends_in(predictions, "Sigmoid"))
+            return replace(self, probabilities=_ends_in(predictions, "Sigmoid"))
         no = torch.zeros_like(targets)
         try:
             below, level = (self._loss_with(outputs, torch.tensor(v), no) for v in (-1, 0))
@@ -305,7 +241,7 @@ class Supervised(Task):
         return replace(self, probabilities=not below < level)
 
     def _loss_with(self, outputs: Any, values: Tensor, targets: Tensor) -> float:
-        """The loss if the predictions among `outputs` were these `values`."""
+        """Return the loss that would result if the predictions were these `values`."""
         predictions, (leaves, form) = self.predictions(outputs), tree_flatten(outputs)
         values = values.to(predictions).expand_as(predictions).contiguous()
         altered = [values if leaf is predictions else leaf for leaf in leaves]
@@ -319,7 +255,7 @@ class Supervised(Task):
         others: Iterable[float],
         spread: float = 1,
     ) -> bool:
-        """Whether no prediction for `label` changes the loss, in a batch with each of `others`."""
+        """Return whether no prediction for `label` changes the loss, beside each of `others`."""
         predictions = self.predictions(outputs)
         theirs = (torch.arange(targets.numel()) % 2 == 0).view(targets.shape)
         drawn = torch.rand(predictions.shape, generator=torch.Generator().manual_seed(0))
@@ -336,7 +272,7 @@ class Supervised(Task):
         return targets.numel() > 1
 
     def _as_predictions(self, marks: Tensor, predictions: Tensor) -> Tensor:
-        """`marks`, which has the targets' shape, in one that fits the predictions."""
+        """Reshape `marks` from the targets' shape to one that fits the predictions."""
         return marks.reshape(predictions.shape)
 
     def _yes_or_no_loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
@@ -344,18 +280,8 @@ class Supervised(Task):
         return loss(predictions, targets.to(predictions.dtype).view_as(predictions))
 
     def _margins(self, predictions: Tensor) -> Tensor:
-        """Above 0 for a yes."""
+        """Return values that are above 0 for a yes."""
         return predictions - 0.5 if self.probabilities else predictions
-
-
-class Unscorable(Exception):
-    """The model's outputs are not what the task can score. The message has the remedy."""
-
-
-def area_under_curve(truths: Tensor, margins: Tensor) -> float:
-    from sklearn.metrics import roc_auc_score
-
-    return float(roc_auc_score(truths, margins)) if margins.isfinite().all() else torch.nan
 
 
 def _widened(predictions: Tensor) -> Tensor:
@@ -363,7 +289,7 @@ def _widened(predictions: Tensor) -> Tensor:
 
 
 def _collated(values: Sequence[Any]) -> Any:
-    """Unlike `default_collate`, it pads with zeros, and takes a list of numbers as one tensor."""
+    """Do as `default_collate` does, but pad with zeros and take a list of numbers as one tensor."""
     first = values[0]
     if isinstance(first, Mapping):
         return {key: _collated([value[key] for value in values]) for key in first}
@@ -374,14 +300,8 @@ def _collated(values: Sequence[Any]) -> Any:
     return padded([as_tensor(value, "An input") for value in values], 0, "Inputs")
 
 
-_BUILT_IN_LOSS = (
-    "The model's outputs in eval mode are not those that the loss takes, so the held-out loss is "
-    "the task's built-in one."
-)
-
-
 def fitted_to_modes(task: Supervised, scored: Any, trained: Any, targets: Tensor) -> Supervised:
-    """The model gave the outputs `scored` in eval mode, and `trained` in training mode."""
+    """Fit `task` to a model that gave `scored` in eval mode, and `trained` in training mode."""
     if _form(scored) == _form(trained):
         return task.fitted_to(scored, targets)
     squashed = _squashings(scored) - _squashings(trained)
@@ -393,7 +313,7 @@ def fitted_to_modes(task: Supervised, scored: Any, trained: Any, targets: Tensor
         if task.loss_function is None:
             raise
         return task.bare()
-    if ends_in(fitted.predictions(scored), "Softmax") and "Softmax" in squashed:
+    if _ends_in(fitted.predictions(scored), "Softmax") and "Softmax" in squashed:
         fitted = replace(fitted, probabilities=True)
     if task.loss_function is not None:
         own: Any = {"loss_function": task.loss_function, "notes": (_BUILT_IN_LOSS,)}
@@ -410,11 +330,11 @@ def _form(outputs: Any) -> tuple[Any, ...]:
 
 def _squashings(outputs: Any) -> set[str]:
     tensors = [leaf for leaf in tree_flatten(outputs)[0] if isinstance(leaf, Tensor)]
-    return {name for name in ("Sigmoid", "Softmax") for t in tensors if ends_in(t, name)}
+    return {name for name in ("Sigmoid", "Softmax") for t in tensors if _ends_in(t, name)}
 
 
 def _takes(task: Supervised, outputs: Any, targets: Tensor) -> bool:
-    """`outputs[0]` of a tensor is one example's, of which torch may only warn."""
+    """Return whether the user's loss takes `outputs`, without broadcasting them by mistake."""
     assert task.loss_function is not None
     try:
         with warnings.catch_warnings():
@@ -424,3 +344,112 @@ def _takes(task: Supervised, outputs: Any, targets: Tensor) -> bool:
         if is_out_of_memory(error):
             raise
         return False
+
+
+# Calling a model
+
+
+class _Arguments(NamedTuple):
+    """What a model's `forward` takes."""
+
+    names: set[str]
+    any_keyword: bool
+    by_position: float
+
+
+def outputs_of(model: nn.Module, inputs: Any) -> Any:
+    """Call `model`, with a dict by keyword and a tuple by position, as far as it takes them."""
+    if (decoder := _without_padding(model)) is not None:
+        return _by_last_token(model, decoder, inputs)
+    return _called(model, inputs)
+
+
+def _called(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Tensor):
+        return model(inputs)
+    if isinstance(inputs, Mapping):
+        if keywords := _keywords_for(model, inputs):
+            return model(**keywords)
+        tensors = [value for value in inputs.values() if isinstance(value, Tensor)]
+        return model(tensors[0] if len(tensors) == 1 else inputs)
+    several = isinstance(inputs, tuple) and _arguments_of(model).by_position > 1
+    return model(*inputs) if several else model(inputs)
+
+
+def _keywords_for(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    names, any_keyword, _ = _arguments_of(model)
+    return {key: value for key, value in inputs.items() if any_keyword or key in names}
+
+
+def _arguments_of(model: Any) -> _Arguments:
+    """Return those of the model itself, inside what compiles it or spreads it over GPUs."""
+    while isinstance(model, nn.DataParallel) or "_orig_mod" in vars(model).get("_modules", ()):
+        model = model.module if isinstance(model, nn.DataParallel) else model._orig_mod
+    if isinstance(model, torch.jit.ScriptModule):
+        _, *taken = model._c._get_method("forward").schema.arguments
+        return _Arguments({argument.name for argument in taken}, False, len(taken))
+    kind: Any = type(model)
+    return _arguments_of_class(kind)
+
+
+@lru_cache(maxsize=32)
+def _arguments_of_class(kind: type[nn.Module]) -> _Arguments:
+    _, *taken = inspect.signature(kind.forward).parameters.values()
+    kinds = [parameter.kind for parameter in taken]
+    positions = torch.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(taken)
+    return _Arguments({p.name for p in taken}, inspect.Parameter.VAR_KEYWORD in kinds, positions)
+
+
+def _without_padding(model: nn.Module) -> Any:
+    """Return the decoder in `model`, if it classifies sequences and has no token for padding."""
+    inner = transformer_in(model)
+    if inner is None or "score" not in inner._modules or "Sequence" not in type(inner).__name__:
+        return None
+    return inner if getattr(inner.config.get_text_config(), "pad_token_id", None) is None else None
+
+
+def _by_last_token(model: nn.Module, decoder: Any, inputs: Any) -> Any:
+    """Call a decoder with padding of an id of its own, since any real id could also end a text."""
+    if isinstance(inputs, Mapping) and {"input_ids", "attention_mask"} <= inputs.keys():
+        ids = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, _PADDING)
+        inputs = {**inputs, "input_ids": ids}
+    settings, table = vars(decoder.config.get_text_config()), decoder.get_input_embeddings()
+    settings["pad_token_id"] = _PADDING
+    try:
+        with table.register_forward_pre_hook(lambda _, given: given[0].clamp(min=0)):
+            return _called(model, inputs)
+    finally:
+        settings["pad_token_id"] = None
+
+
+def _named_logits(outputs: Any) -> Tensor | None:
+    is_dict = isinstance(outputs, Mapping)
+    return outputs.get("logits") if is_dict else getattr(outputs, "logits", None)
+
+
+# How a tensor was computed
+
+
+def _ends_in(outputs: Tensor, operation: str) -> bool:
+    """Return whether `operation` made `outputs`, but for a change of shape or a clamp."""
+    step = outputs.grad_fn
+    while step is not None and step.name().startswith(_AFTER_SQUASHING):
+        step = step.next_functions[0][0]
+    return step is not None and step.name().startswith(operation)
+
+
+def steps_of(result: Tensor) -> Iterator[Any]:
+    """Yield each node of the autograd graph that made `result`."""
+    seen, waiting = set(), [result.grad_fn]
+    while waiting:
+        step = waiting.pop()
+        if step is not None and step not in seen:
+            seen.add(step)
+            waiting += [following for following, _ in step.next_functions]
+            yield step
+
+
+def weights_in(result: Tensor) -> set[int]:
+    """Return the ids of the parameters that `result` was computed from."""
+    leaves = (getattr(step, "variable", None) for step in steps_of(result))
+    return {id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)}

@@ -14,7 +14,7 @@ from fl_dp.federation.engines.choice import fastest_engine, open_engine
 from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.contributions import clip_and_sum, product
-from fl_dp.training.stacked.batches import padded_sizes
+from fl_dp.training.stacked.chained import padded_sizes
 
 DIGITS = load_data(load_config().data)
 FEW = list(zip(DIGITS.train.inputs[::40], DIGITS.train.targets[::40], strict=True))
