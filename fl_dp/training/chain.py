@@ -3,8 +3,8 @@
 Such a model treats each row of a batch apart by construction, so no trial has to show that.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -78,30 +78,6 @@ def is_plain_convolution(layer: nn.Module) -> bool:
     if type(layer) is not nn.Conv2d or isinstance(layer.padding, str):
         return False
     return layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
-
-
-def through(layers: Iterable[nn.Module], activations: Tensor) -> Tensor:
-    """Run the `layers` of a chain in turn."""
-    for layer in layers:
-        if type(layer) is nn.Conv2d:
-            # Convolutions and the pools after them are faster in this order.
-            activations = activations.to(memory_format=torch.channels_last)
-        activations = _Tanh.apply(activations) if type(layer) is nn.Tanh else layer(activations)
-    return activations
-
-
-class _Tanh(torch.autograd.Function):
-    """Computes 2σ(2x) − 1, which on a CPU takes a third of the time of torch's own tanh."""
-
-    @staticmethod
-    def forward(context: Any, inputs: Tensor) -> Tensor:
-        outputs = (inputs * 2).sigmoid_().mul_(2).sub_(1)
-        context.save_for_backward(outputs)
-        return outputs
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        return _aten.tanh_backward(*gradients, *context.saved_tensors)
 
 
 class _Stage(NamedTuple):

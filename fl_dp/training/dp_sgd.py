@@ -34,7 +34,7 @@ from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import key_torch, noisy_gradient_sum
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import Stream, seeded_generator
-from fl_dp.training.chain import chain_of, layers_of, through
+from fl_dp.training.chain import chain_of, layers_of
 from fl_dp.training.layer_gradients import Buckets, layer_gradients
 from fl_dp.training.local import Steps
 from fl_dp.training.network import Network, gradients_of
@@ -246,7 +246,13 @@ def chain_gradients(network: Network, batch: Examples) -> list[Contributions]:
 
 
 def _chain_losses(model: nn.Module, batch: Any) -> Tensor:
-    return cross_entropy(through(layers_of(model), batch[0]), batch[1], reduction="none")
+    activations, targets = batch
+    for layer in layers_of(model):
+        if isinstance(layer, nn.Conv2d):
+            # Convolutions and the pools after them are faster in this order.
+            activations = activations.to(memory_format=torch.channels_last)
+        activations = layer(activations)
+    return cross_entropy(activations, targets, reduction="none")
 
 
 # vmap

@@ -80,11 +80,6 @@ class Kernels:
         return self._forwards.in_use(weight_gradients)
 
 
-def times(rows: Tensor, matrix: Tensor) -> Tensor:
-    """Return `rows @ matrix`, with no derivative."""
-    return _product(rows, matrix.T) if _suits_onednn(matrix) else rows @ matrix
-
-
 def _kernel_for(layer: Any) -> Forward | None:
     if type(layer).__name__ == "NewGELUActivation" and is_library_layer(layer):
         return _fused_gelu

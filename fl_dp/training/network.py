@@ -85,7 +85,7 @@ class Network:
         self.dtype: torch.dtype = getattr(torch, weight_type(config.precision))
         self._precision, self.mixed = config.precision, is_mixed(config.precision)
         mechanism = mechanism_of(config.dp)
-        self._is_private, self.by_example = mechanism.private, mechanism.clips_examples
+        self.is_private, self.by_example = mechanism.private, mechanism.clips_examples
         if config.finetune.lora.rank and not is_adapted(model):
             raise InputError(
                 "finetune.lora applies in a run of fl-dp's own. Here, wrap the model with peft."
@@ -138,7 +138,7 @@ class Network:
 
     def keep_padding(self, rows: Rows) -> None:
         """Keep noise from these rows. Without noise, a model that trains one of them still does."""
-        self.layout = replace(self.layout, padding=rows if self._is_private else ())
+        self.layout = replace(self.layout, padding=rows if self.is_private else ())
 
     @property
     def bucketed(self) -> bool:

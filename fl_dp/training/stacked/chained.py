@@ -5,7 +5,6 @@ that client's weights alone, so examples of different clients never meet.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,6 @@ from torch import Tensor, nn
 from fl_dp.base.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense, product
-from fl_dp.training.chain import through
-from fl_dp.training.kernels import times
 from fl_dp.training.network import Network
 
 
@@ -38,7 +35,7 @@ class ChainTrainer:
     ) -> None:
         self._network, self._examples, self._settings = network, examples, settings
         # The layers before the first weights, then each weighted layer with those that follow it.
-        self._prelude: list[nn.Module] = []
+        self._prelude = nn.Sequential()
         self._stages: list[tuple[nn.Linear | nn.Conv2d, list[nn.Module]]] = []
         self._values_per_example = 0
         activations = network.on_device(examples[:1]).inputs
@@ -79,7 +76,7 @@ class ChainTrainer:
         return [update for stack in stacks for update in stack.updates()]
 
     def _inputs(self, rows: Tensor) -> Tensor:
-        return through(self._prelude, self._network.on_device(self._examples[rows]).inputs)
+        return self._prelude(self._network.on_device(self._examples[rows]).inputs)
 
     def _step(self, stacks: "list[Stacked]", step: Step) -> None:
         clients, rows = len(step.rows), step.rows.view(-1)
@@ -99,7 +96,7 @@ class ChainTrainer:
             for layer in following:
                 if isinstance(layer, nn.Flatten) and activations.dim() == 4:
                     activations = _end_to_end(activations, clients)
-                activations = through([layer], activations)
+                activations = layer(activations)
             spans.append((product, activations))
         logits = spans[-1][1].detach()
         targets = self._examples.targets[rows].to(logits.device)
@@ -213,14 +210,14 @@ class FactoredLinear(StackedLinear):
         self._seen[:, past:end] = inputs
         overlaps = inputs @ self._seen[:, :end].mT
         self._gram[:, past:end, :end] = overlaps
-        outputs = times(inputs, self._weight.T)
+        outputs = inputs @ self._weight.T
         if past:
             self._gram[:, :past, past:end] = overlaps[:, :, :past].mT
             outputs.baddbmm_(overlaps[:, :, :past], self._changes[:, :past])
         return outputs
 
     def _multiply_back(self, changes: Tensor) -> Tensor:
-        passed_on, past = times(changes, self._weight), self._used
+        passed_on, past = changes @ self._weight, self._used
         if past:
             passed_on.baddbmm_(changes @ self._changes[:, :past].mT, self._seen[:, :past])
         return passed_on
@@ -230,7 +227,7 @@ class FactoredLinear(StackedLinear):
         self._changes[:, past : self._used] = changes
 
     def _weight_updates(self) -> Contributions:
-        return replace(product(self._changes, self._seen, self._gram), multiply=times)
+        return product(self._changes, self._seen, self._gram)
 
 
 class FirstLinear(FactoredLinear):
@@ -239,7 +236,7 @@ class FirstLinear(FactoredLinear):
     def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
         super().__init__(layer, *inputs.shape[:2])
         self._seen, self._gram = inputs, inputs @ inputs.mT
-        self._shared = times(inputs, self._weight.T)
+        self._shared = inputs @ self._weight.T
 
     def next_outputs(self, rows: int) -> Tensor:
         past, now = slice(self._used), slice(self._used, self._used + rows)
