@@ -11,12 +11,16 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Kind:
+    """The wording and the consequences of all notes with one code."""
+
     # A format string, which takes the note's values.
     text: str
     # What a statement lists as outside the guarantee. It has no values, which may be private.
     limit: str | None = None
     # Why the model must not be exported, and the way out.
     bar: str | None = None
+    # What a statement asks its reader to read first, though the guarantee stands.
+    caution: str | None = None
     # Whether `preparation.json` then holds what was taken from the data.
     in_preparation: bool = False
     # Whether the run's stated guarantee is too strong, which a report says first.
@@ -72,7 +76,7 @@ _ABOUT_DATA = {
         "ones, delete the line `draft: true`, and train it again.",
         in_preparation=True,
     ),
-    # Whether it bars export depends on the mechanism and the partition: see `handover/alerts.py`.
+    # Whether it bars export depends on the mechanism and the partition: see `handover/ended.py`.
     "dropped_rows": Kind(
         "Rows with {lack} were dropped, outside the guarantee: a client's number of examples, "
         "which the guarantee does not hide, then follows their values."
@@ -190,7 +194,9 @@ _ABOUT_THE_RUN = {
     ),
     "simulated_masks": Kind(
         "Secure aggregation was simulated. The ε against the server holds only for a server that "
-        "sees nothing but the sum, as under engine=flower."
+        "sees nothing but the sum, as under engine=flower.",
+        caution="Secure aggregation was simulated. The ε against the server holds only for one "
+        "that sees nothing but the sum, which this run did not enforce.",
     ),
     "public_sizes": Kind(
         "Each client's number of examples sets its sampling rate and its steps. It was taken from "
@@ -239,7 +245,7 @@ _WARNINGS = {
     "idle": Kind("{setting} has no effect: {reason}"),
     # How the plan came about. It is printed with the plan, and is no warning.
     "planning": Kind("{text}"),
-    # Of stored runs.
+    # Only runs of earlier versions have it.
     "calibrated": Kind(
         "dp.target_epsilon={target} against the {adversary} sets dp.{key} to {noise}, in place of "
         "any configured value."
@@ -264,12 +270,17 @@ _WARNINGS = {
 
 _RESTATE = "`fl-dp resume=FOLDER` restates it."
 _AGAIN = "Its accuracy stands. Do not release its model: run it again."
+_OLD_WRITES = (
+    "fl-dp 0.1 trained this run. It overstated the guarantee of a model that writes to its inputs "
+    "or keeps data in a plain attribute, which a result cannot show."
+)
 # Of earlier versions. `results/upgrades.py` says which runs have each.
 _FAULTS = {
     "old_batched": _fault(
         "The ε stated for this run is too low: fl-dp 0.1 trained it on engine=batched, where one "
         f"client could change how the others were clipped. {_AGAIN}"
     ),
+    "old_writes": Kind(_OLD_WRITES, caution=_OLD_WRITES),
     "old_count": _fault(
         "The ε stated for this run is too low: fl-dp 0.1 paid too little for the count of "
         f"dp.adaptive on cyclic cohorts. {_RESTATE}"
@@ -340,19 +351,9 @@ class Note(str):
 
 
 def as_note(warning: str) -> Note:
-    """A plain sentence is a remark."""
+    """Return `warning` as a note. A plain sentence becomes a remark."""
     return warning if isinstance(warning, Note) else Note("remark", text=warning)
 
 
 def codes(notes: Iterable[str]) -> set[str]:
     return {as_note(note).code for note in notes}
-
-
-def notes_record(caveats: Iterable[Note], warnings: Iterable[str]) -> dict[str, list[Any]]:
-    """For `result.json`: the sentences for people, and the same as data."""
-    limits, advice = list(caveats), list(map(as_note, warnings))
-    return {
-        "caveats": list(map(str, limits)),
-        "warnings": list(map(str, advice)),
-        "notes": [note.as_json() for note in dict.fromkeys([*limits, *advice])],
-    }

@@ -1,7 +1,8 @@
-"""The files that a run leaves at its end."""
+"""Write the files that a run leaves at its end, whether it finished or not."""
 
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -9,11 +10,10 @@ from fl_dp.base.atomic import replacing, set_aside
 from fl_dp.base.errors import cause_of, warn
 from fl_dp.base.hugging_face import is_adapted
 from fl_dp.base.machine import device_name
-from fl_dp.base.notes import notes_record
 from fl_dp.base.signals import uninterrupted
 from fl_dp.experiments.state import RunState
-from fl_dp.results import checkpoint as tensor_files
 from fl_dp.results.advice import caveats_for, caveats_on_start
+from fl_dp.results.checkpoint import save_tensors
 from fl_dp.results.folder import (
     ADAPTER,
     ATTENDANCE_CAVEAT,
@@ -26,8 +26,7 @@ from fl_dp.results.folder import (
 )
 from fl_dp.results.handover.recording import edited_weights, write_preparation
 from fl_dp.results.outcome import Result
-from fl_dp.results.record import client_privacy, privacy_record, projection_record, versions
-from fl_dp.results.scores import STANDING_SCORES
+from fl_dp.results.record import client_privacy, run_record
 from fl_dp.results.wording import OUTSIDE
 from fl_dp.results.written import withdraw_pages, write_report
 from fl_dp.training.evaluation import Evaluation
@@ -35,7 +34,7 @@ from fl_dp.training.pretrained.lora import adapter_files
 
 
 def end_early(state: RunState, status: str, error: str | None) -> Result | None:
-    """Ends from the checkpoint, because what is in memory may be half updated."""
+    """Write the result of the last checkpoint, as what is in memory may be half updated."""
     try:
         with uninterrupted():
             state.restore()
@@ -54,7 +53,8 @@ def end_early(state: RunState, status: str, error: str | None) -> Result | None:
 
 @uninterrupted()
 def conclude(state: RunState, status: str, error: str | None, evaluation: Evaluation) -> Result:
-    setup, plan, folder = state.setup, state.plan, state.folder
+    """Write the model, `metrics.csv`, `result.json`, `preparation.json` and the report."""
+    setup, folder = state.setup, state.folder
     # For this result only: the checkpoint keeps the round open, to be replayed or charged.
     if lost := state.forfeit_lost_round():
         state.warn(f"Round {lost.request.round} was cut short, and the ε includes it.")
@@ -62,45 +62,12 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
     rows = [empty | row for row in state.rows]
     if rows:
         rows[-1] |= evaluation.scores
-    per_client = dict(evaluation.per_client)
-    for name, own in client_privacy(plan, state.strategy.log, setup.data.client_names).items():
-        per_client[name] = per_client.get(name, {"examples": 0}) | own
-    scored_apart = evaluation.per_client or evaluation.per_group or evaluation.site_comparison
-    outside = [OUTSIDE] if plan.noise and scored_apart else []
-    outside += [ATTENDANCE_CAVEAT] * bool(state.attendance)
-    caveats = [
-        *caveats_for(plan, masked=state.masked),
-        *caveats_on_start(state.config, plan),
-        *setup.data.caveats,
-        *outside,
-    ]
-    # These may warn, so they come before the notes are recorded.
+    # These may warn, so they come before the record is made.
     for warning in withdraw_pages(folder):
         state.warn(warning)
     state_dict = _write_model(state)
-    record = {
-        "status": status,
-        "error": error,
-        "rounds_completed": len(state.rows),
-        "evaluated_on": setup.data.held_out_name,
-        **{name: evaluation.scores.get(name) for name in STANDING_SCORES},
-        **asdict(evaluation),
-        "per_client": per_client,
-        "target_names": list(setup.data.target_names),
-        "target_scale": [list(scale) for scale in setup.data.target_scale],
-        **privacy_record(plan, plan.spent(state.strategy.log)),
-        "planned_privacy": plan.planned().as_json(),
-        **projection_record(plan, len(state.rows)),
-        **notes_record(caveats, state.warnings),
-        **({"attendance": state.attendance} if state.attendance else {}),
-        "given": setup.given,
-        "identity": setup.identity,
-        **({"base_model": setup.pretrained.as_json()} if setup.pretrained else {}),
-        "config": asdict(replace(state.config, resume=None)),
-        "device": device_name(setup.recipe.network.device),
-        "versions": versions(),
-    }
-    state.discard_frozen()
+    record = _record(state, status, error, evaluation)
+    state.frozen.discard()
     MetricsFile(folder).update(rows)
     write_result(folder, record)
     write_preparation(folder, setup.recipe, setup.data, setup.pretrained)
@@ -109,8 +76,48 @@ def conclude(state: RunState, status: str, error: str | None, evaluation: Evalua
     return Result(folder, state_dict, rows, record)
 
 
+def _record(
+    state: RunState, status: str, error: str | None, evaluation: Evaluation
+) -> dict[str, Any]:
+    setup, plan, log, data = state.setup, state.plan, state.strategy.log, state.setup.data
+    per_client = dict(evaluation.per_client)
+    for name, own in client_privacy(plan, log, data.client_names).items():
+        per_client[name] = per_client.get(name, {"examples": 0}) | own
+    caveats = [
+        *caveats_for(plan, masked=state.masked),
+        *caveats_on_start(state.config, plan),
+        *data.caveats,
+    ]
+    if plan.noise and (evaluation.per_client or evaluation.per_group or evaluation.site_comparison):
+        caveats.append(OUTSIDE)
+    optional: dict[str, Any] = {}
+    if state.attendance:
+        caveats.append(ATTENDANCE_CAVEAT)
+        optional["attendance"] = state.attendance
+    if setup.pretrained:
+        optional["base_model"] = setup.pretrained.as_json()
+    return run_record(
+        state.config,
+        plan,
+        log,
+        replace(evaluation, per_client=per_client),
+        status=status,
+        error=error,
+        rounds_completed=len(state.rows),
+        evaluated_on=data.held_out_name,
+        target_names=list(data.target_names),
+        target_scale=[list(scale) for scale in data.target_scale],
+        caveats=caveats,
+        warnings=state.warnings,
+        given=setup.given,
+        identity=setup.identity,
+        device=device_name(setup.recipe.network.device),
+        **optional,
+    )
+
+
 def _write_model(state: RunState) -> dict[str, Tensor]:
-    """A pretrained model's holds only what its base lacks. An adapter is also written for peft."""
+    """Write `model.pt`, without what a pretrained base has, and any adapter in peft's files."""
     network, pretrained = state.setup.recipe.network, state.setup.pretrained
     tensors, layout = network.state_dict(state.strategy.final_model()), network.whole_layout
     trained = {layout.names[entry] for slot in layout.slots for entry in slot.entries}
@@ -124,7 +131,7 @@ def _write_model(state: RunState) -> dict[str, Tensor]:
     if is_adapted(network.module):
         _write_adapter(state, tensors if pretrained is None else whole | tensors, trained)
     with replacing(state.folder / MODEL) as file:
-        tensor_files.save(tensors, file)
+        save_tensors(tensors, file)
     return tensors
 
 

@@ -1,4 +1,4 @@
-"""The rounds of a run, one after another."""
+"""Play the rounds of a run, and save, evaluate and show each one."""
 
 import shutil
 import time
@@ -31,38 +31,11 @@ from fl_dp.training.evaluation import Evaluation
 
 _FLOAT64_BYTES = 8
 
-
-def check_room(recipe: Recipe, folder: Path) -> None:
-    """Counts the noise alone, so it refuses only what cannot fit."""
-    plan = recipe.plan
-    vectors = plan.distribution.vectors_kept(plan.rounds) if plan.noise else 0
-    if not vectors:
-        return
-    each = _FLOAT64_BYTES * sum(recipe.network.layout.sizes)
-    remedy = "Use" if plan.dp.buffered else "Lower dp.bands, use dp.correlation=blt or"
-    # A checkpoint stays until the next is whole.
-    places = (("memory", 1, free_memory()), (f"disk in {folder}", 2, _free_disk(folder)))
-    for place, copies, free in places:
-        if (needed := copies * vectors * each) > free:
-            raise InputError(
-                f"{plan.dp.correlated_by} needs {decimal(needed)} of {place} for {vectors:,} "
-                f"vectors of past noise, and {decimal(free)} is free. {remedy} a smaller model, or "
-                "make room."
-            )
-
-
-def _free_disk(folder: Path) -> int:
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    checkpoint = folder / CHECKPOINT
-    replaced = checkpoint.stat().st_size if checkpoint.exists() else 0
-    return shutil.disk_usage(existing).free + replaced
-
-
 OnRound = Callable[[Row], object]
 
 
 class Run:
-    """Nothing of a round is shown or saved before its checkpoint, so none is released twice."""
+    """One run in its folder. Nothing of a round is shown or written before its checkpoint is."""
 
     def __init__(self, setup: Setup, folder: Path) -> None:
         check_room(setup.recipe, folder)
@@ -74,7 +47,7 @@ class Run:
 
     @escaping_output()
     def train(self, engine: AbstractContextManager[Engine], on_round: OnRound | None) -> Result:
-        """Leaves a readable result behind even when it raises, if the disk allows."""
+        """Play the rounds that are left. Even if that raises, write a result if the disk allows."""
         state = self._state
         try:
             state.save()
@@ -115,7 +88,7 @@ class Run:
         # Rows with no scores have their columns too.
         empty = empty_row(*state.rows, dict.fromkeys(state.setup.score_names))
         if len(state.rows) < config.rounds:
-            self._get_going()
+            self._before_rounds()
 
         def present(current: Round) -> list[int]:
             state.exposed = current.request.round
@@ -148,7 +121,7 @@ class Run:
         config = self._state.config
         return number % config.eval_every == 0 or number == config.rounds
 
-    def _get_going(self) -> None:
+    def _before_rounds(self) -> None:
         state = self._state
         if not state.rows:
             # It serves only a warning, and an evaluation that fails will do so again.
@@ -159,7 +132,7 @@ class Run:
         for warning in withdraw_pages(state.folder):
             state.warn(warning)
         # Old noise must meet the same update, so a round that cannot be replayed stays spent.
-        if not state.replays_lost_round() and (lost := state.forfeit_lost_round()):
+        if not state.can_replay_lost_round() and (lost := state.forfeit_lost_round()):
             state.rows.append(self._row(lost, Diagnostics()))
             state.warn(f"Round {len(state.rows)} was cut short. It is charged, and not redone.")
         state.save(going_on=True)
@@ -189,8 +162,34 @@ class Run:
             )
 
 
+def check_room(recipe: Recipe, folder: Path) -> None:
+    """Refuse correlated noise whose history alone would not fit in memory or on disk."""
+    plan = recipe.plan
+    vectors = plan.distribution.vectors_kept(plan.rounds) if plan.noise else 0
+    if not vectors:
+        return
+    each = _FLOAT64_BYTES * sum(recipe.network.layout.sizes)
+    remedy = "Use" if plan.dp.buffered else "Lower dp.bands, use dp.correlation=blt or"
+    # A checkpoint stays until the next is whole.
+    places = (("memory", 1, free_memory()), (f"disk in {folder}", 2, _free_disk(folder)))
+    for place, copies, free in places:
+        if (needed := copies * vectors * each) > free:
+            raise InputError(
+                f"{plan.dp.correlated_by} needs {decimal(needed)} of {place} for {vectors:,} "
+                f"vectors of past noise, and {decimal(free)} is free. {remedy} a smaller model, or "
+                "make room."
+            )
+
+
+def _free_disk(folder: Path) -> int:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    checkpoint = folder / CHECKPOINT
+    replaced = checkpoint.stat().st_size if checkpoint.exists() else 0
+    return shutil.disk_usage(existing).free + replaced
+
+
 def _free_memory_held_by(error: BaseException) -> None:
-    """A traceback keeps the tensors that filled the memory, and writing results needs some."""
+    """Drop the tensors that a traceback keeps, so that there is memory to write results."""
     chain = [raised for raised in (error, error.__cause__) if raised is not None]
     if any(map(is_out_of_memory, chain)):
         for raised in chain:

@@ -1,7 +1,7 @@
-"""From a config to all that a run needs. Whatever is wrong with the input shows here."""
+"""Turn a config into the data, model and plan of a run. Bad input is refused here."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from torch import nn
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import AdaptiveConfig, ClientsConfig, Config, ProjectionConfig
 from fl_dp.base.errors import InputError
-from fl_dp.base.notes import Note
+from fl_dp.base.notes import Note, codes
 from fl_dp.data.choice import load_data
 from fl_dp.data.datasets import by_number, from_datasets, is_indexable, is_labelled
 from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
@@ -29,18 +29,17 @@ from fl_dp.privacy.copying.surroundings import Watch
 from fl_dp.privacy.noise import Noise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import check_can_run, make_plan, with_cohort
-from fl_dp.results import resume as frozen
 from fl_dp.results.advice import precision_warnings, preset_advice
-from fl_dp.results.checkpoint import Checkpoint
+from fl_dp.results.checkpoint import Checkpoint, restore_frozen
 from fl_dp.results.folder import COLUMNS
-from fl_dp.results.identity import of_data, of_model, of_object
-from fl_dp.results.resume import check_same_noise, described, fingerprint, kept_noise, kept_strategy
+from fl_dp.results.identity import described, fingerprint, of_data, of_model, of_object
+from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import STANDING_SCORES, check_objective
 from fl_dp.training.algorithms.base import Algorithm, sums
 from fl_dp.training.algorithms.builtin import clipped_sizes, requested_algorithm
 from fl_dp.training.checks.state import check_source, rows_with_code, watch_of
-from fl_dp.training.modelling import modelled, pinned_base, sizes_model
-from fl_dp.training.network import choose_device
+from fl_dp.training.modelling import Modelled, modelled, pinned_base, sizes_model
+from fl_dp.training.network import Network, choose_device
 from fl_dp.training.preparation import ready_network
 from fl_dp.training.pretrained.hub import Base
 from fl_dp.training.pretrained.model import Pretrained
@@ -53,6 +52,8 @@ from fl_dp.training.tasks.language_model import LanguageModel
 _MANY_CLASSES = 20
 # Clients that all take part in every round are a few sites, and not a crowd of devices.
 _DEFAULT_SITES = 5
+# Results hold these beside a task's scores.
+_RESERVED_NAMES = {*COLUMNS, "examples", "pooled", "verdict"} - {"accuracy", "loss"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Given:
         return frozenset(roles + ["clients"] * isinstance(self.train_data, Mapping))
 
     def names(self) -> dict[str, str]:
-        """With settings where they have any, so that runs which differ are told apart."""
+        """Name each object by its role, an algorithm or a noise with its settings."""
         given = {role: value for role, value in vars(self).items() if value is not None}
         names = {role: getattr(v, "__name__", type(v).__name__) for role, v in given.items()}
         return names | {
@@ -86,14 +87,16 @@ class Given:
 
 @dataclass(frozen=True)
 class Setup:
+    """All that a run needs before its first round."""
+
     recipe: Recipe
     data: Data
     partition: Partition
     given: dict[str, str] = field(default_factory=dict)
-    # What looked odd as the data was read.
     warnings: tuple[str, ...] = ()
     score_names: tuple[str, ...] = ()
     pretrained: Pretrained | None = None
+    # Notices when the user's code writes to what all clients share.
     watch: Watch = field(default_factory=Watch)
     # By role, a digest of what the config does not describe.
     identity: dict[str, str] = field(default_factory=dict)
@@ -119,9 +122,14 @@ def prepare(
     *,
     sample_features: bool = False,
 ) -> Setup:
+    """Check the settings, read and divide the data, build and try the model, and plan the noise.
+
+    With `sample_features`, only a few examples get their features, which is enough for the plan.
+    """
+    # The settings, and the objects that they choose.
     given = given or Given()
     asked = replace(asked or Asked(), given=given.roles())
-    config, idle = settled(config, asked)
+    config, unused = settled(config, asked)
     as_asked = config
     check_combination(config)
     check_can_run(config)
@@ -131,52 +139,29 @@ def prepare(
     config, base = pinned_base(config)
     if requested == "auto" and _is_language_modelling(config, given, base):
         requested = "language_model"
-    private = mechanism_of(config.dp).private
-    # A run that began before 0.3 must find the rows that it was trained on.
-    is_old = resumed is not None and resumed.first_format < 3
-    in_order, written = is_old or not private, list[Note]()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        watch = _tried_sources(config, given, in_order=in_order)
-        with watch.reporting_to(written.append):
-            data = _data(config, given, requested, base, in_order=in_order)
-    doubts = [*(str(w.message) for w in caught if w.category is UserWarning), *written]
-    if private and _made_by_code(given.train_data):
-        codes = ["own_reading", *["old_datasets"] * is_old]
-        data = replace(data, caveats=(*data.caveats, *map(Note, codes)))
+
+    # The data, its clients and its task.
+    data, watch, data_warnings = _read(config, given, requested, base, resumed)
     identity = _identity(config, given, data, algorithm)
     config, data, division = _divided(config, given, data)
-    began_in_0_1 = resumed is not None and resumed.first_format == 1
-    task, inferred = _task(requested, given.loss, data, division, config, began_in_0_1)
-    data = replace(data, caveats=(*data.caveats, *inferred))
-    if sample_features:
-        data = replace(data, train=data.train[:4], held_out=data.held_out[:4], held_out_owners=None)
+    task, data = _task(requested, given.loss, data, division, config)
+    data = _first_examples(data) if sample_features else data
     data = with_features(data, config.features, choose_device(config.device))
+
+    # The model.
     made = modelled(config, given.model, base, task, data)
-    task, data = made.task, made.data
     if not sizes_model(config, given.model):
         identity["model"] = of_model(made.model if given.model is None else given.model)
-    network, found, scores, caveats = ready_network(
-        made.model,
-        task,
-        # A pretrained model has taken any starting weights already.
-        replace(config, finetune=replace(config.finetune, weights=None))
-        if made.pretrained
-        else config,
-        data,
-        division.sizes(),
-        noises_constants=began_in_0_1,
-    )
-    data = replace(data, caveats=(*data.caveats, *caveats))
-    check_score_names(scores)
-    # A few examples may have too few classes for an AUC.
-    check_objective(config.objective, scores, STANDING_SCORES if len(data.classes) == 2 else ())
+    network, data, scores, model_warnings = _tried(made, config, division)
     if resumed is not None:
-        frozen.restore(network.resident, resumed, Path(config.resume or ""))
-    sizes = clipped_sizes(algorithm, network.layout, config)
+        restore_frozen(network.resident, resumed, Path(config.resume or ""))
+    if isinstance(requested, Task):
+        identity["task"] = of_object(requested, network.task_counters)
+
+    # The privacy plan.
     plan = make_plan(
         config,
-        sizes,
+        clipped_sizes(algorithm, network.layout, config),
         division.sizes(),
         kept_noise(config, resumed),
         names=data.client_names,
@@ -187,34 +172,38 @@ def prepare(
     )
     if resumed is not None:
         check_same_noise(config, resumed, plan)
-    doubts += [*found, *precision_warnings(plan, network.layout.flatten(network.initial).numpy())]
-    doubts += preset_advice(config, data)
+
+    # What to warn of.
     has_tokens = given.train_data is None or network.fed_task is not None
     facts = Facts(plan.sampler.per_round, int(division.sizes().max()), data.unread, has_tokens)
-    doubts = [*(idle_in_data(as_asked, asked, facts) | idle).values(), *doubts]
-    recipe = Recipe(config, plan, network, algorithm)
-    names = given.names()
-    if isinstance(requested, Task):
-        identity["task"] = of_object(requested, network.task_counters)
-    if given.task is not None:
-        # What the trial changed is a counter or a cache, and no setting.
-        names["task"] = described(task, vars(task).keys() - network.task_counters)
-    setup = Setup(recipe, data, division, names, tuple(doubts), tuple(scores), made.pretrained)
-    setup = replace(setup, watch=watch + watch_of(network) if private else watch, identity=identity)
-    if config.engine != "auto":
-        return setup
-    # The config then names it, so a resumed run keeps it.
-    engine: Any = fastest_engine(setup.clients)
-    return replace(setup, recipe=replace(recipe, config=replace(config, engine=engine)))
+    all_warnings = (
+        *(idle_in_data(as_asked, asked, facts) | unused).values(),
+        *data_warnings,
+        *model_warnings,
+        *precision_warnings(plan, network.layout.flatten(network.initial).numpy()),
+        *preset_advice(config, data),
+    )
+    setup = Setup(
+        Recipe(config, plan, network, algorithm),
+        data,
+        division,
+        given=_names(given, made.task, network),
+        warnings=all_warnings,
+        score_names=tuple(scores),
+        pretrained=made.pretrained,
+        watch=watch + watch_of(network) if plan.private else watch,
+        identity=identity,
+    )
+    return _with_fastest_engine(setup) if config.engine == "auto" else setup
 
 
 def plan_only(config: Config) -> PrivacyPlan:
-    """The plan that `prepare` makes, without the wait for every example's features."""
+    """Return the plan that `prepare` makes, without the wait for every example's features."""
     return prepare(config, sample_features=True).recipe.plan
 
 
 def released_sizes(config: Config) -> tuple[int, ...]:
-    """Of the tensors that are clipped, whatever the population."""
+    """Return the sizes of the tensors that are clipped, whatever the population."""
     plain = replace(config.dp, target_epsilon=None, min_replies=None, bands=1, correlation="sqrt")
     few = replace(
         config,
@@ -227,18 +216,13 @@ def released_sizes(config: Config) -> tuple[int, ...]:
     return plan_only(few).clipper.sizes
 
 
-def _identity(config: Config, given: Given, data: Data, algorithm: Algorithm) -> dict[str, str]:
-    """Of all but the model and the task, which are made later."""
-    is_own = given.algorithm is not None or "_target_" in config.algorithm
-    objects = {"loss": given.loss, "noise": given.noise, "algorithm": algorithm if is_own else None}
-    identity = {role: of_object(each) for role, each in objects.items() if each is not None}
-    if given.train_data is not None or config.data.is_users:
-        identity["data"] = of_data(data)
-    return identity
+def check_score_names(names: list[str]) -> None:
+    for name in sorted(_RESERVED_NAMES.intersection(names)):
+        raise InputError(f"task: a score cannot be named {name!r}, which results use. Rename it.")
 
 
 def _is_language_modelling(config: Config, given: Given, base: Base | None) -> bool:
-    """Text without labels. Their values have no say in it."""
+    """Whether the data is text without labels. No example's value decides that."""
     if given.loss is not None:
         return False
     if given.train_data is None:
@@ -248,12 +232,26 @@ def _is_language_modelling(config: Config, given: Given, base: Base | None) -> b
     return base is not None and not base.takes_images and not is_labelled(given.train_data)
 
 
-def _tried_sources(config: Config, given: Given, *, in_order: bool) -> Watch:
-    watch, private = Watch(), mechanism_of(config.dp).private
-    for source in (given.train_data, given.test_data):
-        if config.data.lazy or isinstance(source, Mapping) or not in_order:
-            watch += check_source(source, private=private)
-    return watch if private else Watch()
+def _read(
+    config: Config, given: Given, task: Task | str, base: Base | None, resumed: Checkpoint | None
+) -> tuple[Data, Watch, list[str]]:
+    """Check any Datasets and read the data. Return it, a watch on their code, and warnings."""
+    private = mechanism_of(config.dp).private
+    # Each row is read from a copy of its own, unless no ε rests on that. A run that is noted for
+    # sharing its Datasets claims none, and could not find its examples again otherwise.
+    in_order = not private or (resumed is not None and "old_datasets" in codes(resumed.warnings))
+    watch, written = Watch(), list[Note]()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        for source in (given.train_data, given.test_data):
+            if config.data.lazy or isinstance(source, Mapping) or not in_order:
+                watch += check_source(source, private=private)
+        watch = watch if private else Watch()
+        with watch.reporting_to(written.append):
+            data = _data(config, given, task, base, in_order=in_order)
+    if private and _made_by_code(given.train_data):
+        data = _with_caveats(data, [Note("own_reading")])
+    return data, watch, [*(str(w.message) for w in caught if w.category is UserWarning), *written]
 
 
 def _made_by_code(source: Any) -> bool:
@@ -280,8 +278,8 @@ def _data(
     if task == "auto" and config.data.classes:
         task = "classification"
     how = reading_for(task, lazy=config.data.lazy, needs_labels=needs_labels)
-    how = replace(how, collates=how.collates or base is not None, sizes_model=built_in)
-    how = replace(how, in_order=in_order)
+    collates = how.collates or base is not None
+    how = replace(how, collates=collates, sizes_model=built_in, in_order=in_order)
     data = from_datasets(given.train_data, given.test_data, config.data, how)
     # The last layer of the user's own model says how many classes they mean.
     if built_in and task == "auto" and len(data.classes) > _MANY_CLASSES:
@@ -293,7 +291,18 @@ def _data(
     return data
 
 
+def _identity(config: Config, given: Given, data: Data, algorithm: Algorithm) -> dict[str, str]:
+    """Digest the user's data and objects, but for the model and the task, which come later."""
+    is_own = given.algorithm is not None or "_target_" in config.algorithm
+    objects = {"loss": given.loss, "noise": given.noise, "algorithm": algorithm if is_own else None}
+    identity = {role: of_object(each) for role, each in objects.items() if each is not None}
+    if given.train_data is not None or config.data.is_users:
+        identity["data"] = of_data(data)
+    return identity
+
+
 def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Partition]:
+    """Divide the data among clients, and write their number into the config."""
     if config.partition.name == "auto":
         chosen: Any = "iid" if data.owners is None else "natural"
         config = replace(config, partition=replace(config.partition, name=chosen))
@@ -314,27 +323,54 @@ def _divided(config: Config, given: Given, data: Data) -> tuple[Config, Data, Pa
         caveats += (dropped_caveat(config.data.missing),)
     config = with_cohort(config, len(division))
     check_combination(config)
-    return config, replace(data, caveats=(*data.caveats, *caveats)), division
+    return config, _with_caveats(data, caveats), division
 
 
 def _task(
-    requested: Task | str,
-    loss: Loss | None,
-    data: Data,
-    division: Partition,
-    config: Config,
-    began_in_0_1: bool,
-) -> tuple[Task, tuple[Note, ...]]:
+    requested: Task | str, loss: Loss | None, data: Data, division: Partition, config: Config
+) -> tuple[Task, Data]:
     if isinstance(requested, Task):
-        return requested, ()
+        return requested, data
     if requested == "language_model":
-        return LanguageModel(), ()
-    if began_in_0_1 and loss is None:
-        # Its default loss was cross-entropy, whatever the labels.
-        requested = "classification"
-    return task_for(requested, data, division, loss, config.data)
+        return LanguageModel(), data
+    task, caveats = task_for(requested, data, division, loss, config.data)
+    return task, _with_caveats(data, caveats)
 
 
-def check_score_names(names: list[str]) -> None:
-    for name in set(names) & set(COLUMNS) - {"accuracy", "loss"} | set(names) & {"examples"}:
-        raise InputError(f"task: a score cannot be named {name!r}, which results use. Rename it.")
+def _first_examples(data: Data) -> Data:
+    return replace(data, train=data.train[:4], held_out=data.held_out[:4], held_out_owners=None)
+
+
+def _tried(
+    made: Modelled, config: Config, division: Partition
+) -> tuple[Network, Data, list[str], list[str]]:
+    """Try the model on a few examples. Return its network, data, scores' names and warnings."""
+    data = made.data
+    if made.pretrained:
+        # It has taken any starting weights already.
+        config = replace(config, finetune=replace(config.finetune, weights=None))
+    network, found, scores, caveats = ready_network(
+        made.model, made.task, config, data, division.sizes()
+    )
+    check_score_names(scores)
+    # A few examples may have too few classes for an AUC.
+    check_objective(config.objective, scores, STANDING_SCORES if len(data.classes) == 2 else ())
+    return network, _with_caveats(data, caveats), scores, found
+
+
+def _names(given: Given, task: Task, network: Network) -> dict[str, str]:
+    if given.task is None:
+        return given.names()
+    # What the trial changed is a counter or a cache, and no setting.
+    return given.names() | {"task": described(task, vars(task).keys() - network.task_counters)}
+
+
+def _with_fastest_engine(setup: Setup) -> Setup:
+    """Name the engine in the config, so that a resumed run keeps it."""
+    engine: Any = fastest_engine(setup.clients)
+    config = replace(setup.recipe.config, engine=engine)
+    return replace(setup, recipe=replace(setup.recipe, config=config))
+
+
+def _with_caveats(data: Data, caveats: Iterable[Note]) -> Data:
+    return replace(data, caveats=(*data.caveats, *caveats))

@@ -30,41 +30,6 @@ from fl_dp.training.algorithms.base import Algorithm
 from fl_dp.training.tasks.base import Loss, Task
 
 
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Gradients are on inside, even if the caller has turned them off."""
-    # Asking for a GPU's generator would start CUDA for a run that may not need it.
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
-        restore.enter_context(torch.random.fork_rng(devices=gpus))
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
-        restore.callback(sys.path.__setitem__, slice(None), list(sys.path))
-        restore.enter_context(_keeping_logging())
-        restore.enter_context(torch.inference_mode(False))
-        restore.enter_context(torch.enable_grad())
-        yield
-
-
-@contextmanager
-def _keeping_logging() -> Iterator[None]:
-    # A library that is first imported inside keeps the level that it gives its own logger.
-    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
-    levels = {logger: logger.level for logger in loggers if isinstance(logger, logging.Logger)}
-    # dp-accounting logs through absl, which gives the root a handler if it has none.
-    handlers = list(logging.root.handlers)
-    try:
-        yield
-    finally:
-        logging.root.handlers[:] = handlers
-        for logger, level in levels.items():
-            if logger.level != level:
-                logger.setLevel(level)
-
-
-@isolated()
 def run(
     overrides: Overrides = (),
     *,
@@ -79,24 +44,43 @@ def run(
 ) -> Result:
     """Train one model, write its run folder, and return its result.
 
-    `overrides` are those of the `fl-dp` command, as a list or one string. `model` is copied, not
-    changed. The data are each a `Dataset`, or one for each client, in a list or by client id.
-    `loss(outputs, labels)` returns a batch's mean, in place of a built-in task's own. `task`,
-    `algorithm` and `noise` are instances of your own subclasses of `Task`, `Algorithm` and
-    `Noise`. `on_round` gets each row of `metrics.csv` as a dict.
+    Each object that you give takes the place of its config group. Hydra's state, the global random
+    generators, torch's settings and signal handlers are restored afterwards. Unless you handle
+    SIGTERM yourself, it ends the process only once the result is written.
 
-    Bad input raises a `ValueError` before training, and a failure later a `RuntimeError`. Unless
-    you handle SIGTERM yourself, it ends the process only once the result is written.
+    Args:
+        overrides: Those of the `fl-dp` command, as a list or one string, such as
+            `"rounds=10 dp.target_epsilon=3"`. With `resume=FOLDER`, give the same objects again.
+        model: A `torch.nn.Module` with the starting weights. It is copied, and not changed.
+        train_data: A `Dataset` to divide among clients, or one for each client, in a list or in a
+            mapping from client id.
+        test_data: Held-out examples, in any form that `train_data` takes. Without them, a part of
+            `train_data` is held out.
+        loss: `loss(outputs, labels)` returns a batch's mean, in place of a built-in task's loss.
+        task: An instance of your subclass of `Task`, which makes batches, the loss and the scores.
+        algorithm: An instance of your subclass of `Algorithm`, for local training and the server's
+            step.
+        noise: An instance of your subclass of `Noise`. The ε then rests on the loss that it states.
+        on_round: Called after each round with its row of `metrics.csv`, as a dict.
+
+    Returns:
+        A `Result`, with the `folder`, the model's `state_dict`, the `metrics` of each round, and
+        each key of `result.json` as an attribute, such as `scores` and `privacy`.
+
+    Raises:
+        ValueError: A setting, the data or an object is not valid. Nothing has been trained.
+        RuntimeError: The run failed later. Its folder has the result of the last whole round.
     """
     for name, function in (("loss", loss), ("on_round", on_round)):
         if function is not None and not callable(function):
             raise InputError(f"{name}={function!r} is not valid. It must be a function.")
-    check_working_directory()
-    overrides = override_list(overrides)
-    config, folder = config_and_folder(overrides)
-    given = Given(model, train_data, test_data, loss, task, algorithm, noise)
-    with dying_of_sigterm(), stoppable():
-        return execute(config, overrides, folder, given, on_round)
+    with _isolated():
+        check_working_directory()
+        overrides = override_list(overrides)
+        config, folder = config_and_folder(overrides)
+        given = Given(model, train_data, test_data, loss, task, algorithm, noise)
+        with dying_of_sigterm(), stoppable():
+            return execute(config, overrides, folder, given, on_round)
 
 
 @naming_lack_of_memory()
@@ -129,3 +113,37 @@ def execute(
         print(f"engine=auto chose {setup.recipe.config.engine}.", flush=True)
     with claimed(folder, resuming=config.resume is not None):
         return Run(setup, folder).train(unopened_engine, after_round)
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Turn gradients on, and restore the caller's generators, settings and logging afterwards."""
+    # Asking for a GPU's generator would start CUDA for a run that may not need it.
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state(legacy=False))
+        restore.enter_context(torch.random.fork_rng(devices=gpus))
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        restore.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        restore.enter_context(_keeping_logging())
+        restore.enter_context(torch.inference_mode(False))
+        restore.enter_context(torch.enable_grad())
+        yield
+
+
+@contextmanager
+def _keeping_logging() -> Iterator[None]:
+    # A library that is first imported inside keeps the level that it gives its own logger.
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    levels = {logger: logger.level for logger in loggers if isinstance(logger, logging.Logger)}
+    # dp-accounting logs through absl, which gives the root a handler if it has none.
+    handlers = list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = handlers
+        for logger, level in levels.items():
+            if logger.level != level:
+                logger.setLevel(level)

@@ -1,4 +1,4 @@
-"""What a run has done so far, and its way to and from the checkpoint."""
+"""What a run has done so far, saved to its checkpoint and restored from it."""
 
 import math
 from dataclasses import asdict, replace
@@ -18,22 +18,25 @@ from fl_dp.federation.protocol import ClientResult
 from fl_dp.federation.round import Round
 from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.mechanism import Curator
-from fl_dp.results import resume as frozen
 from fl_dp.results.advice import preset_advice
-from fl_dp.results.checkpoint import CHECKPOINT_FORMAT, Checkpoint, Journal
+from fl_dp.results.checkpoint import Checkpoint, FrozenTensors, Journal
 from fl_dp.results.folder import Attendance, Row
 from fl_dp.results.handover.recording import meaning_of, recorded_meaning
-from fl_dp.results.resume import replays_exactly
-from fl_dp.results.upgrades import training_faults
+from fl_dp.results.identity import replays_exactly
+from fl_dp.results.resume import environment
+from fl_dp.results.upgrades import without_cleared
 from fl_dp.training.evaluation import Evaluation, client_scores, evaluate, loss_by_batch_statistics
 from fl_dp.training.tasks.builtin import Classification
 
+# The most examples on which the loss of a model that takes tokens or pictures is watched.
 _SAMPLE = 128
-
+# BatchNorm's statistics lag if each batch's own give less than this share of the loss.
 _CLEARLY_LOWER = 0.7
 
 
 class RunState:
+    """The server, the clients' states and the rows of a run, new or resumed."""
+
     def __init__(self, setup: Setup, folder: Path) -> None:
         self.setup, self.folder = setup, folder
         self.config, self.plan = setup.recipe.config, setup.recipe.plan
@@ -55,30 +58,32 @@ class RunState:
         self.masked = False
         # The last round whose releases the server may have seen. A lost one has no row.
         self.exposed = 0
-        self.first_format = CHECKPOINT_FORMAT
         self.initial_loss: float | None = None
         self._fingerprint, self._meaning = setup.fingerprint(), meaning_of(setup.data)
+        self._environment = environment(network.device)
+        # Any round that was cut short in another environment, where it may have rounded otherwise.
+        self._foreign_round = 0
         network.load(network.initial, training=False)
-        self._frozen = frozen.for_checkpoint(network.resident.values())
-        # That of `frozen.pt`, if the run needs one. A pretrained model's tensors are its base's, or
-        # follow from the seed.
-        self._stored = (
-            self._frozen if isinstance(self._frozen, str) and not setup.pretrained else ""
-        )
-        if self._stored:
-            frozen.check_free(folder, self._stored)
+        self.frozen = FrozenTensors(network.resident, folder, pretrained=bool(setup.pretrained))
         self._journal = Journal(folder)
         if self.config.resume is not None:
-            checkpoint = self.restore()
-            self._check_same_meaning(checkpoint)
-            self.exposed = len(self.rows) + checkpoint.next_round_begun
-            self.warnings, self.first_format = checkpoint.warnings, checkpoint.first_format
-            self.initial_loss = checkpoint.initial_loss
-            if checkpoint.loaded_format < CHECKPOINT_FORMAT and self.exposed and self.plan.noise:
-                self._correct(checkpoint)
+            self._resume()
+
+    def _resume(self) -> None:
+        checkpoint = self.restore()
+        self._check_same_meaning(checkpoint)
+        self.exposed = len(self.rows) + checkpoint.next_round_begun
+        if checkpoint.environment != self._environment:
+            self._foreign_round = self.exposed
+        self.initial_loss = checkpoint.initial_loss
+        self.warnings = without_cleared(checkpoint.warnings, self.setup.data.caveats)
+        # Whoever goes on must hear again that the ε does not hold.
+        for warning in self.warnings:
+            if warning.kind.bar:
+                warn(warning)
 
     def _check_same_meaning(self, checkpoint: Checkpoint) -> None:
-        """Scaling and numbering hide other units and names from the fingerprint."""
+        """Refuse other units or names, which scaling and numbering hide from the fingerprint."""
         before = checkpoint.meaning or recorded_meaning(self.folder)
         for part, digest in (before or {}).items():
             if digest != self._meaning[part]:
@@ -87,30 +92,20 @@ class RunState:
                     "it the same data, or start a new run."
                 )
 
-    def _correct(self, checkpoint: Checkpoint) -> None:
-        """What an earlier version understated must not outlive it, unnoted or in a row."""
-        # Each revision of the guarantee so far came with the format of its number.
-        for fault in training_faults(checkpoint.loaded_format, checkpoint.config, self.setup.given):
-            # The Datasets are at hand now, and `prepare` has noted any that could keep state.
-            if fault.code != "old_datasets":
-                self.warn(fault)
-        spent = self.plan.spent(self.strategy.log)
-        for column, true in (("epsilon_server", spent.server), ("epsilon_public", spent.public)):
-            if self.rows and (self.rows[-1][column] or math.inf) < true.epsilon * (1 - 1e-4):
-                self.rows = [row | {column: true.epsilon} for row in self.rows]
-
     def warn(self, warning: str) -> None:
+        """Show and record `warning`, unless the run has done so before."""
         if warning not in self.warnings:
             self.warnings.append(as_note(warning))
             warn(warning)
 
     def evaluate(self, examples: AnyExamples | None = None) -> Evaluation:
+        """Score the model as it stands, by default on all held-out examples."""
         examples = self.setup.data.held_out if examples is None else examples
         model, size = self.strategy.final_model(), self.config.train.batch_size
         return evaluate(self.setup.recipe.network, model, examples, size)
 
     def watched_loss(self, whole: Evaluation | None = None) -> float | None:
-        """What shows whether training did harm. A pretrained model's is taken on a sample."""
+        """Return the figure that shows whether training did harm, from a sample if it is dear."""
         held_out = self.setup.data.held_out
         if self.setup.recipe.network.fed_task and len(held_out) > _SAMPLE:
             whole = self.evaluate(held_out[np.arange(_SAMPLE) * len(held_out) // _SAMPLE])
@@ -125,14 +120,12 @@ class RunState:
         return isinstance(self.setup.recipe.network.fed_task, Classification)
 
     def final_evaluation(self, overall: Evaluation | None = None) -> Evaluation:
-        """With a warning if training has done harm. The last round may have given `overall`."""
+        """Score the final model in every way, and warn of harm. `overall` saves scoring again."""
         network, size = self.setup.recipe.network, self.config.train.batch_size
         final = overall or self.evaluate()
         per_client = client_scores(network, self.strategy.final_model(), self.setup.data, size)
-        final, began = (
-            replace(final, per_client=per_client),
-            self.initial_loss if self.rows else None,
-        )
+        final = replace(final, per_client=per_client)
+        began = self.initial_loss if self.rows else None
         if began is not None and ((ended := self.watched_loss(final)) is None or ended > began):
             self.warn(
                 f"The {'error rate' if self._watches_errors else 'loss'} ended at "
@@ -157,38 +150,35 @@ class RunState:
             )
 
     def save(self, *, going_on: bool = False) -> None:
-        """`going_on` marks the next round as begun, which a kill would leave no time to do.
+        """Write the checkpoint.
 
-        Without it the run may end here, so the checkpoint holds every row itself.
+        `going_on` marks the next round as begun, which a kill would leave no time to do. Without
+        it the run may end here, so the checkpoint holds every row itself.
         """
         completed = len(self.rows)
+        goes_on = going_on and completed < self.config.rounds
         checkpoint = Checkpoint(
-            asdict(replace(self.config, resume=None)),
-            self._fingerprint,
-            self.strategy.state(),
-            self.client_states.ledgers,
-            self.rows,
-            self.warnings,
-            self.exposed > completed or (going_on and completed < self.config.rounds),
-            self.first_format,
-            self.client_states.algorithm,
-            self._frozen,
-            self.initial_loss,
-            self.attendance,
-            (self.plan.projected or self.plan).noise,
-            self._meaning,
+            config=asdict(replace(self.config, resume=None)),
+            fingerprint=self._fingerprint,
+            meaning=self._meaning,
+            noise=(self.plan.projected or self.plan).noise,
+            strategy=self.strategy.state(),
+            frozen=self.frozen.for_checkpoint,
+            ledgers=self.client_states.ledgers,
+            client_states=self.client_states.algorithm,
+            rows=self.rows,
+            attendance=self.attendance,
+            warnings=self.warnings,
+            initial_loss=self.initial_loss,
+            next_round_begun=self.exposed > completed or goes_on,
+            environment=None if self._foreign_round > completed else self._environment,
         )
         with uninterrupted():
-            if self._stored:
-                frozen.store(self.setup.recipe.network.resident.values(), self.folder)
+            self.frozen.store()
             checkpoint.save(self.folder, self._journal if going_on else None)
 
-    def discard_frozen(self) -> None:
-        """For when `model.pt` has them."""
-        if self._stored:
-            frozen.discard(self.folder, self._stored)
-
     def restore(self) -> Checkpoint:
+        """Go back to the folder's checkpoint, unless that is of other data or objects."""
         self._drop_vectors()
         checkpoint = Checkpoint.load(self.folder)
         if checkpoint.fingerprint != self._fingerprint:
@@ -198,25 +188,28 @@ class RunState:
                 f"what {self.folder} was trained with. Give it the same ones, or start a new run."
             )
         self.strategy.restore(checkpoint.strategy)
-        self.client_states, self.rows = (
-            ClientStates(checkpoint.ledgers, checkpoint.client_states),
-            checkpoint.rows,
-        )
-        self.attendance = checkpoint.attendance
+        self.client_states = ClientStates(checkpoint.ledgers, checkpoint.client_states)
+        self.rows, self.attendance = checkpoint.rows, checkpoint.attendance
         return checkpoint
 
     def _drop_vectors(self) -> None:
-        """Past noise and the optimiser's state, because there may be no room for them twice."""
+        """Free the past noise and the optimiser's state: there may be no room for them twice."""
         state = self.strategy.state()
         state["curator"] = Curator(self.plan).state()
         state["optimizer"], state["average"] = dict.fromkeys(state["optimizer"]), torch.empty(0)
         self.strategy.restore(state)
 
-    def replays_lost_round(self) -> bool:
-        if self.exposed <= len(self.rows):
+    def can_replay_lost_round(self) -> bool:
+        """Whether a round that was cut short, if there is one, would make the same releases again.
+
+        Otherwise its seeded noise would meet new updates, or new noise would be a second release.
+        """
+        completed = len(self.rows)
+        if self.exposed <= completed:
             return True
-        setup = self.setup
-        return not self.plan.dp.secure_rng and replays_exactly(setup.data, setup.recipe.network)
+        if self.plan.dp.secure_rng or self._foreign_round > completed:
+            return False
+        return replays_exactly(self.setup.data, self.setup.recipe.network)
 
     def forfeit_lost_round(self) -> Round | None:
         """Charge a round that has no row. A trusted server's was never released, so it is free."""

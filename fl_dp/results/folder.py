@@ -1,4 +1,4 @@
-"""A run folder: `result.json` and `metrics.csv`. Reading one needs no torch."""
+"""A run folder: the names of its files, its lock, and the writing of its result and metrics."""
 
 import csv
 import io
@@ -15,29 +15,6 @@ from filelock import FileLock, Timeout
 from fl_dp.base.atomic import OWNER_ONLY, GrowingFile, remove_drafts, write_text
 from fl_dp.base.errors import InputError, unwritable
 from fl_dp.base.notes import Note
-
-# `unused` is a node that was willing, in a round that had too few others to go on.
-Outcome = Literal["replied", "declined", "timed_out", "offline", "failed", "nonsense", "unused"]
-OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-ATTENDANCE_CAVEAT = Note("attendance")
-
-Attendance = dict[str, Any]
-
-
-def attendance_of(
-    number: int, replied: int, others: Mapping[int, tuple[Outcome, str]]
-) -> Attendance:
-    """A count for each outcome, and the reason of each node that did not reply."""
-    counts: dict[str, int] = {
-        name: sum(outcome == name for outcome, _ in others.values()) for name in OUTCOMES
-    }
-    # As text, because a node's id has more digits than many readers of JSON keep.
-    reasons = [
-        {"node": str(node), "outcome": outcome, "reason": reason}
-        for node, (outcome, reason) in sorted(others.items())
-    ]
-    return {"round": number, **counts, "replied": replied, "reasons": reasons}
-
 
 RESULT_FORMAT = 1
 RESULT, METRICS, MODEL, CHECKPOINT = "result.json", "metrics.csv", "model.pt", "checkpoint.pt"
@@ -70,35 +47,18 @@ COLUMNS = (
 # One round's figures. None, an empty cell, is a figure not taken or an ε with no guarantee.
 Row = dict[str, Any]
 
+# `unused` is a node that was willing, in a round that had too few others to go on.
+Outcome = Literal["replied", "declined", "timed_out", "offline", "failed", "nonsense", "unused"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+ATTENDANCE_CAVEAT = Note("attendance")
 
-def holds_a_run(folder: Path) -> bool:
-    return bool({CHECKPOINT, MODEL, METRICS, RESULT}.intersection(_in_the_way(folder)))
-
-
-def _in_the_way(folder: Path) -> list[str]:
-    """The files that a new run would take for its own."""
-    found = [name for name in _TAKEN if os.path.lexists(folder / name)]
-    with suppress(OSError, ValueError):
-        if is_stub(json.loads((folder / RESULT).read_bytes())):
-            found.remove(RESULT)
-    return found
-
-
-def _is_a_result(path: Path) -> bool:
-    with suppress(OSError, ValueError, TypeError):
-        return {"format", "status", "privacy"} <= set(json.loads(path.read_bytes()))
-    return False
-
-
-def is_stub(record: Any) -> bool:
-    """Whether `record` is that of a job that failed before it began. A run may take its place."""
-    is_failure = isinstance(record, dict) and record.get("status") == "failed"
-    return is_failure and "overrides" in record and "config" not in record
+# Which nodes replied in one round.
+Attendance = dict[str, Any]
 
 
 @contextmanager
 def claimed(folder: Path, *, resuming: bool, own_app: bool = False) -> Iterator[None]:
-    """Keep `folder` for one run at a time, and never for a new run over what is there."""
+    """Lock `folder` for one run. Unless `resuming`, refuse it if the run would replace a file."""
     key = "folder" if own_app else "hydra.run.dir"
     lock = FileLock(folder / _LOCK, timeout=0, mode=OWNER_ONLY)
     try:
@@ -109,19 +69,45 @@ def claimed(folder: Path, *, resuming: bool, own_app: bool = False) -> Iterator[
     except OSError as error:
         raise unwritable(folder, error, key) from error
     try:
-        if not resuming and (found := _in_the_way(folder)):
-            if CHECKPOINT not in found and not _is_a_result(folder / RESULT):
-                raise InputError(
-                    f"{folder / found[0]} is there already, and a run writes a file of that name. "
-                    f"Move it away, or choose another {key}."
-                )
-            otherwise = "" if own_app else f", or continue it with resume={folder}"
-            raise InputError(f"{folder} already holds a run. Choose another {key}{otherwise}.")
+        if not resuming:
+            _check_empty(folder, key, "" if own_app else f", or continue it with resume={folder}")
         for name in (*_TAKEN, FROZEN, REPORT, *STATEMENTS):
             remove_drafts(folder / name)
         yield
     finally:
         lock.release()
+
+
+def holds_a_run(folder: Path) -> bool:
+    found, _ = _in_the_way(folder)
+    return bool({CHECKPOINT, MODEL, METRICS, RESULT}.intersection(found))
+
+
+def _check_empty(folder: Path, key: str, otherwise: str) -> None:
+    found, has_result = _in_the_way(folder)
+    if found and (has_result or CHECKPOINT in found):
+        raise InputError(f"{folder} already holds a run. Choose another {key}{otherwise}.")
+    if found:
+        raise InputError(
+            f"{folder / found[0]} is there already, and a run writes a file of that name. "
+            f"Move it away, or choose another {key}."
+        )
+
+
+def _in_the_way(folder: Path) -> tuple[list[str], bool]:
+    """Return the files that a new run would replace, and whether `result.json` is fl-dp's."""
+    found, record = [name for name in _TAKEN if os.path.lexists(folder / name)], None
+    with suppress(OSError, ValueError):
+        record = json.loads((folder / RESULT).read_bytes())
+    if is_stub(record):
+        found.remove(RESULT)
+    return found, isinstance(record, dict) and {"format", "status", "privacy"} <= record.keys()
+
+
+def is_stub(record: Any) -> bool:
+    """Whether `record` is that of a job that failed before it began. A run may take its place."""
+    is_failure = isinstance(record, dict) and record.get("status") == "failed"
+    return is_failure and "overrides" in record and "config" not in record
 
 
 def write_result(folder: Path, record: Mapping[str, Any]) -> None:
@@ -143,17 +129,34 @@ def write_not_started(folder: Path, overrides: Sequence[str]) -> None:
     write_text(folder / NOT_STARTED, json.dumps({"overrides": list(overrides)}) + "\n")
 
 
+def attendance_of(
+    number: int, replied: int, others: Mapping[int, tuple[Outcome, str]]
+) -> Attendance:
+    """Count the nodes with each outcome, and give the reason of each that did not reply."""
+    counts: dict[str, int] = {
+        name: sum(outcome == name for outcome, _ in others.values()) for name in OUTCOMES
+    }
+    # As text, because a node's id has more digits than many readers of JSON keep.
+    reasons = [
+        {"node": str(node), "outcome": outcome, "reason": reason}
+        for node, (outcome, reason) in sorted(others.items())
+    ]
+    return {"round": number, **counts, "replied": replied, "reasons": reasons}
+
+
 def empty_row(*named: Iterable[str]) -> Row:
-    """The columns of every run, then any others that are `named`, all with no figure."""
+    """Return a row with no figures: the columns of every run, then any others that are `named`."""
     return dict.fromkeys(chain(COLUMNS, *named))
 
 
 def spreadsheet_text(text: str) -> str:
-    """A spreadsheet would run text that starts with these signs as a formula."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 class MetricsFile:
+    """Writes `metrics.csv` as a run goes on."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / METRICS
         self._file = GrowingFile(self._path)
@@ -161,7 +164,7 @@ class MetricsFile:
         self._rows = 0
 
     def update(self, rows: Sequence[Row]) -> None:
-        """Give all of a run's `rows`. The file grows, unless it is new or gains a column."""
+        """Append the new ones of all a run's `rows`. Rewrite the file if it gains a column."""
         table = io.StringIO()
         writer = csv.writer(table, lineterminator="\n")
         columns = list(empty_row(self._columns, *rows[self._rows :]))

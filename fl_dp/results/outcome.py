@@ -21,7 +21,19 @@ _ENDINGS = {
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """Each key of `result.json` is an attribute too, such as `scores` and `privacy`."""
+    """What `fl_dp.run` returns. Printing it gives the run's closing summary.
+
+    Each key of `result.json` but `format` is an attribute too, such as `status`, `scores`,
+    `privacy` and `warnings`. So `result.privacy["server"]["epsilon"]` is the ε spent against the
+    server, or None where there is no guarantee.
+
+    Attributes:
+        folder: The run folder. The ε covers the model, and not the rest of this folder.
+        state_dict: The final model, as in `model.pt`. Of a pretrained model it has only the tensors
+            that its base lacks.
+        metrics: Each round's row of `metrics.csv`, as a dict.
+        record: The keys of `result.json` but `format`, as a dict.
+    """
 
     folder: Path
     state_dict: dict[str, Tensor]

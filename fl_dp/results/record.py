@@ -1,13 +1,15 @@
-"""The contents of `result.json`, and a round's row of figures."""
+"""Turn a plan and what it has spent into `result.json`, and into a round's row of figures."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
 from typing import Any
 
+from fl_dp.base.config.schema import Config
+from fl_dp.base.notes import Note, as_note
 from fl_dp.federation.round import Round
 from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
@@ -15,11 +17,47 @@ from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import MOST_SAMPLED_KINDS
 from fl_dp.privacy.spending import SpendingLog
 from fl_dp.results.folder import COLUMNS, Row
-from fl_dp.results.upgrades import GUARANTEE_REVISION
+from fl_dp.results.schema import GUARANTEE_REVISION, ResultRecord
+from fl_dp.results.scores import STANDING_SCORES
 from fl_dp.results.wording import FEW_SITES
+from fl_dp.training.evaluation import Evaluation
+
+_PACKAGES = ("fl-dp", "torch", "flwr", "numpy", "dp-accounting")
+# Under a shared noise, more clients than this have only the worst one's ε.
+_MOST_NAMED = 1000
+
+
+def run_record(
+    config: Config,
+    plan: PrivacyPlan,
+    log: SpendingLog,
+    evaluation: Evaluation,
+    *,
+    rounds_completed: int,
+    caveats: Sequence[Note],
+    warnings: Iterable[str],
+    **others: Any,
+) -> dict[str, Any]:
+    """Return the contents of `result.json`. `others` are further fields of `ResultRecord`."""
+    warned = list(map(as_note, warnings))
+    fields = {
+        "rounds_completed": rounds_completed,
+        **{name: evaluation.scores.get(name) for name in STANDING_SCORES},
+        **asdict(evaluation),
+        **privacy_record(plan, plan.spent(log)),
+        "planned_privacy": plan.planned().as_json(),
+        **projection_record(plan, rounds_completed),
+        "caveats": list(map(str, caveats)),
+        "warnings": list(map(str, warned)),
+        "notes": [note.as_json() for note in dict.fromkeys([*caveats, *warned])],
+        "config": asdict(replace(config, resume=None)),
+        "versions": versions(),
+    }
+    return ResultRecord.model_validate(fields | others).model_dump(exclude_unset=True)
 
 
 def round_row(plan: PrivacyPlan, log: SpendingLog, ended: Round, diagnostics: Diagnostics) -> Row:
+    """Return the row of `metrics.csv` for a round, without its scores and its time."""
     spent, bound = plan.spent_roughly(log), ended.request.clipping_norm
     noise = plan.round_noise_std(ended.replied, diagnostics.steps, bound or 0)
     figures = {
@@ -33,12 +71,8 @@ def round_row(plan: PrivacyPlan, log: SpendingLog, ended: Round, diagnostics: Di
     return {key: None if figures.get(key) == math.inf else figures.get(key) for key in COLUMNS}
 
 
-_PACKAGES = ("fl-dp", "torch", "flwr", "numpy", "dp-accounting")
-# Under a shared noise, more clients than this have only the worst one's ε.
-_MOST_NAMED = 1000
-
-
 def privacy_record(plan: PrivacyPlan, guarantees: Guarantees) -> dict[str, Any]:
+    """Return the noise and both guarantees, as results, audits and `fl-dp epsilon` state them."""
     scales: dict[str, float | None] = {"noise_multiplier": None, "laplace_scale": None}
     if plan.private:
         scales[plan.mechanism.noise_key] = plan.noise
@@ -52,7 +86,7 @@ def privacy_record(plan: PrivacyPlan, guarantees: Guarantees) -> dict[str, Any]:
 
 
 def projection_record(plan: PrivacyPlan, rounds: int) -> dict[str, Any]:
-    """What any deployment that `plan` simulates would have spent in so many rounds."""
+    """Return what the deployment that `plan` simulates, if any, would have spent in `rounds`."""
     if plan.projected is None:
         return {}
     deployment, sampler = replace(plan.projected, rounds=rounds), plan.projected.sampler
@@ -70,7 +104,7 @@ def projection_record(plan: PrivacyPlan, rounds: int) -> dict[str, Any]:
 def client_privacy(
     plan: PrivacyPlan, log: SpendingLog, names: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
-    """Under `dp_sgd`, each client's own ε after `log`, unless there are too many to account."""
+    """Return each client's own ε under `dp_sgd`, unless there are too many to account for."""
     population = plan.sampler.population
     worth_listing = plan.by_client or population <= (_MOST_NAMED if names else FEW_SITES)
     if not (plan.mechanism.clips_examples and worth_listing):

@@ -1,15 +1,24 @@
-"""Results and checkpoints of earlier versions, brought up to date once, as they are loaded."""
+"""Bring the results and checkpoints of earlier versions up to date, once, as they are loaded.
+
+An upgrade fills in the config as it then was, turns sentences into notes, and adds a note for each
+fault in that version's guarantee. Other modules know only today's formats.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
-from fl_dp.base.config.schema import flattened
-from fl_dp.base.notes import Note
+from fl_dp.base.config.schema import Config, flattened
+from fl_dp.base.notes import Note, codes
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
+from fl_dp.results.scores import STANDING_SCORES, score_names
 
-# In `result.json`. It rises with each correction, and a result without it is of revision 1.
-GUARANTEE_REVISION = 3
+# A run that is older than a key ran as the key's default does, except for these.
+_EARLIER_SETTINGS = {"data": {"stratify": True}}
+_EARLIER_CHOICES = {"features": "none", "task": "auto", "algorithm": "fedavg", "noise": "auto"}
+# The faults that made the ε of a round too low, and that a new account mends.
+_UNDERSTATED = {"old_count", "old_tiny_delta"}
 
 # Before revision 3 a note was stored as its sentence alone. These are those sentences, which no
 # longer change, and each group is a value of the note.
@@ -52,75 +61,130 @@ _SENTENCES = {
 }
 
 
-def upgraded_result(record: dict[str, Any]) -> dict[str, Any]:
-    """A checked `result.json` with its `notes`, among them what was wrong with its guarantee."""
-    revision = record["guarantee_revision"]
-    if record["notes"] is not None:
-        return record | {"notes": list(map(Note.from_json, record["notes"]))}
-    # A caveat that is not known may be any limit at all.
-    notes = [_note_of(caveat) or Note("unknown") for caveat in record["caveats"]]
-    notes += _warnings(record["warnings"])
-    faults = []
+def upgraded_result(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a `result.json` of any version in today's form. Neither has been checked yet."""
+    record = stored | {"config": _config(stored["config"])}
+    if "notes" in record:
+        return record
+    standing = [name for name in STANDING_SCORES if name == "loss" or record[name] is not None]
+    record = {
+        "scores": {name: record[name] for name in score_names([standing])},
+        "per_client": {},
+        "per_group": {},
+        "site_comparison": None,
+        "guarantee_revision": 1,
+    } | record
+    for key in record.keys() & {"privacy", "planned_privacy", "projected_privacy"}:
+        record[key] = {name: _guarantee(stated) for name, stated in record[key].items()}
+
+    revision, settings, faults = record["guarantee_revision"], flattened(record["config"]), []
     if record["privacy"]["public"]["epsilon"]:
-        faults = training_faults(revision, record["config"], record["given"])
-        faults += _faults_of_account(flattened(record["config"])) if revision == 1 else []
-    for stated in (record["privacy"], record["projected_privacy"] or {}):
-        for guarantee in stated.values():
-            # The number of units was public then too.
-            if guarantee["relation"] == "add_remove":
-                guarantee["relation"] = "zero_out"
+        faults = _training_faults(revision, settings) + _accounting_faults(revision, settings)
+        if record["given"].get("train_data") not in (None, "your Flower app's"):
+            faults.append(Note("old_datasets"))
+    # A caveat that is not known may be any limit at all.
+    caveats = [_note_of(caveat) or Note("unknown") for caveat in record["caveats"]]
     return record | {
-        "notes": [*notes, *faults],
-        "warnings": [*record["warnings"], *(f for f in faults if not f.kind.overstates)],
-        "config": _config(record["config"]),
+        "notes": [note.as_json() for note in (*caveats, *_warnings(record["warnings"]), *faults)],
+        "warnings": [*record["warnings"], *(str(f) for f in faults if not f.kind.overstates)],
     }
 
 
-def upgraded_checkpoint(contents: dict[str, Any]) -> dict[str, Any]:
-    """The contents of format 1 or 2, as those of format 3."""
+def upgraded_checkpoint(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Return the contents of a checkpoint of format `version` in today's form."""
+    contents = stored | {"config": _config(stored["config"])}
+    if version >= 4:
+        return contents
+    # Until there was a key for the frozen tensors, the strategy held the whole model.
+    absent = {"frozen": stored["strategy"]["model"], "attendance": []}
+    contents = absent | {"initial_loss": None, "meaning": None} | contents
+    # Formats 1 to 3 each came with the guarantee revision of the same number.
+    first_revision = contents.pop("first_format", version)
+    if version < 3:
+        contents = _as_format_3(contents, version)
+    if first_revision < 3 and _has_noised_rounds(contents):
+        # A checkpoint does not say whether it was trained on Datasets: see `without_cleared`.
+        contents["warnings"] = [*contents["warnings"], Note("old_datasets").as_json()]
+    # Training may round otherwise now, so a round that was cut short is never replayed.
+    return contents | {"environment": None}
+
+
+def without_cleared(warnings: Iterable[Note], caveats: Iterable[Note]) -> list[Note]:
+    """Drop `old_datasets` from a resumed run's warnings if its data turns out to run no code."""
+    runs_code = "own_reading" in codes(caveats)
+    return [note for note in warnings if runs_code or note.code != "old_datasets"]
+
+
+def _as_format_3(contents: dict[str, Any], revision: int) -> dict[str, Any]:
+    settings, rows = flattened(contents["config"]), contents["rows"]
     warnings = _warnings(contents["warnings"])
-    noises = (float(note.values["noise"]) for note in warnings if note.code == "calibrated")
+    noises = [float(note.values["noise"]) for note in warnings if note.code == "calibrated"]
+    if _has_noised_rounds(contents):
+        warnings += _training_faults(revision, settings)
+    if codes(_accounting_faults(revision, settings)) & _UNDERSTATED:
+        # The resumed run states what was really spent, in its result and in each new row.
+        rows = [row | {"epsilon_server": None, "epsilon_public": None} for row in rows]
     return contents | {
-        "config": _config(contents["config"]),
+        "rows": rows,
         "warnings": [note.as_json() for note in warnings],
-        "noise": next(noises, None),
+        "noise": noises[0] if noises else None,
     }
 
 
-def training_faults(
-    revision: int, config: Mapping[str, Any], given: Mapping[str, str]
-) -> list[Note]:
-    """What no new account can mend, in noised rounds that were made under `revision`."""
-    settings = flattened(config)
-    trust = TRUSTS.get(str(settings.get("dp.trust")))
+def _has_noised_rounds(contents: Mapping[str, Any]) -> bool:
+    dp = contents["config"]["dp"]
+    mechanism = MECHANISMS[dp["mechanism"]]
+    is_noised = mechanism.private and (
+        dp[mechanism.noise_key] != 0 or dp["target_epsilon"] or dp["client_epsilon"]
+    )
+    return bool(is_noised and (contents["rows"] or contents["next_round_begun"]))
+
+
+def _training_faults(revision: int, settings: Mapping[str, Any]) -> list[Note]:
+    """Return the faults of noised rounds under `revision` that no new account can mend."""
+    trust = TRUSTS.get(str(settings["dp.trust"]))
     # The server sees no single share.
     masked = trust is not None and trust.needs_secure_sum
-    own_app = given.get("train_data") == "your Flower app's"
-    batched = settings.get("engine") == "batched" and not _by_example(settings)
+    batched = settings["engine"] == "batched" and not _by_example(settings)
     faults = {
         "old_batched": revision < 2 and batched,
-        "old_low_bits": revision < 3 and settings.get("precision") == "float64" and not masked,
-        "old_datasets": revision < 3 and "train_data" in given and not own_app,
+        "old_writes": revision < 2,
+        "old_low_bits": revision < 3 and settings["precision"] == "float64" and not masked,
     }
     return [Note(code) for code, applies in faults.items() if applies]
 
 
-def _faults_of_account(settings: Mapping[str, Any]) -> list[Note]:
-    """Of revision 1. Resuming restates the account."""
-    delta, poisson, by_example = settings.get("dp.delta"), _poisson(settings), _by_example(settings)
+def _accounting_faults(revision: int, settings: Mapping[str, Any]) -> list[Note]:
+    """Return the faults of the account under `revision`. Resuming restates it."""
+    if revision > 1:
+        return []
+    delta, poisson, by_example = settings["dp.delta"], _poisson(settings), _by_example(settings)
     tiny_delta = isinstance(delta, float) and 1e-11 <= delta < 1e-9
     faults = {
-        "old_count": settings.get("dp.adaptive.enabled") is True and not poisson,
+        "old_count": settings["dp.adaptive.enabled"] is True and not poisson,
         "old_tiny_delta": tiny_delta and (poisson or by_example),
-        "old_risk": by_example and settings.get("clients.count") != 1,
+        "old_risk": by_example and settings["clients.count"] != 1,
     }
     return [Note(code) for code, applies in faults.items() if applies]
 
 
 def _config(stored: dict[str, Any]) -> dict[str, Any]:
-    """With what was then the only way, where a key now chooses."""
-    data = stored.get("data")
-    return stored | {"data": {"stratify": True} | data} if isinstance(data, dict) else stored
+    """Fill in each key that the run was older than, with the value by which it ran."""
+    config = _filled(_filled(stored, _EARLIER_SETTINGS), asdict(Config()))
+    return config | {g: {"name": name} for g, name in _EARLIER_CHOICES.items() if not config[g]}
+
+
+def _filled(stored: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    filled = dict(stored)
+    for key, default in defaults.items():
+        value = stored.get(key, default)
+        filled[key] = _filled(value, default) if isinstance(default, dict) else value
+    return filled
+
+
+def _guarantee(stated: dict[str, Any]) -> dict[str, Any]:
+    """`add_remove` was a misnomer: the number of units was public then too."""
+    return stated | {"relation": "zero_out"} if stated["relation"] == "add_remove" else stated
 
 
 def _warnings(sentences: Iterable[str]) -> list[Note]:
@@ -135,12 +199,11 @@ def _note_of(sentence: str) -> Note | None:
 
 
 def _poisson(settings: Mapping[str, Any]) -> bool:
-    sampling = settings.get("clients.sampling")
-    trust = TRUSTS.get(str(settings.get("dp.trust")))
-    independent = trust is not None and trust.trusts_server and settings.get("dp.bands") == 1
-    return sampling == "poisson" or (sampling == "auto" and independent)
+    sampling, trust = settings["clients.sampling"], TRUSTS.get(str(settings["dp.trust"]))
+    independent = trust is not None and trust.trusts_server and settings["dp.bands"] == 1
+    return bool(sampling == "poisson" or (sampling == "auto" and independent))
 
 
 def _by_example(settings: Mapping[str, Any]) -> bool:
-    mechanism = MECHANISMS.get(str(settings.get("dp.mechanism")))
+    mechanism = MECHANISMS.get(str(settings["dp.mechanism"]))
     return mechanism is not None and mechanism.clips_examples

@@ -30,24 +30,18 @@ _BESIDE_PLOTS = TABLES[0]
 
 def check_free(folder: Path, names: Iterable[str], otherwise: str = "") -> None:
     """Refuse if writing `names` would cost the user a file. `otherwise` is a second way out."""
-    listed = _listed(folder)
-    for name in names:
-        if os.path.lexists(folder / name) and not _is_own(folder / name, listed):
-            raise InputError(
-                f"{folder / name} is not a file that fl-dp wrote, or has been changed since, and "
-                f"would be replaced. Move it away{otherwise and f', or {otherwise}'}."
-            )
+    _check_free(folder, names, otherwise, _listed(folder))
 
 
 def write(folder: Path, files: Mapping[str, str | bytes], otherwise: str = "") -> None:
     """Write all of `files`, or none if one of them would replace the user's."""
-    check_free(folder, files, otherwise)
+    listed = _listed(folder)
+    _check_free(folder, files, otherwise, listed)
     contents = {
         # A path in the text may hold bytes that the locale could not decode.
         name: content.encode(errors="surrogateescape") if isinstance(content, str) else content
         for name, content in files.items()
     }
-    listed = _listed(folder)
     for name in contents.keys() - listed.keys():
         _keep_unlisted(folder / name)
     # Listed first, with what they replace, so that a kill leaves no file of ours unlisted.
@@ -73,14 +67,48 @@ def remove(folder: Path, names: Iterable[str]) -> list[str]:
     return changed
 
 
+def check_report_is_free(folder: Path) -> None:
+    check_free(folder, [REPORT], "set report=false")
+
+
+def write_report(folder: Path) -> None:
+    """Write a run's own page. A failure is only a warning."""
+    try:
+        from fl_dp.results.report.reading import read_run
+        from fl_dp.results.report.writing import run_files
+
+        write(folder, run_files(read_run(folder)))
+    except Exception as error:
+        warn(f"The results are saved, but {REPORT} is not. {cause_of(error)}")
+
+
+def withdraw_pages(folder: Path) -> list[str]:
+    """Remove the pages, whose ε is too low once a run goes on. Return a warning for any kept."""
+    return [
+        f"{name} has been changed since fl-dp wrote it, and so is kept. Its ε is out of date."
+        for name in remove(folder, (REPORT, *STATEMENTS))
+    ]
+
+
+def _check_free(
+    folder: Path, names: Iterable[str], otherwise: str, listed: Mapping[str, set[str]]
+) -> None:
+    for name in names:
+        if os.path.lexists(folder / name) and not _is_own(folder / name, listed):
+            raise InputError(
+                f"{folder / name} is not a file that fl-dp wrote, or has been changed since, and "
+                f"would be replaced. Move it away{otherwise and f', or {otherwise}'}."
+            )
+
+
 def _keep_unlisted(path: Path) -> None:
-    """It looks like ours, but nothing shows that the user has not added to it."""
+    """Set aside a file that looks like fl-dp's, as the user may have added to it."""
     if path.exists():
         warn(f"{path} may have been edited, so it is kept as {set_aside(path).name}.")
 
 
 def _listed(folder: Path) -> dict[str, set[str]]:
-    """The digests of all that was written under each name."""
+    """Read the digests of all that was written under each name."""
     path, digests = folder / _LIST, dict[str, set[str]]()
     text = path.read_text("utf-8", "replace") if path.exists() else ""
     for digest, name in re.findall(r"(?m)^([0-9a-f]{64}) (.+)$", text):
@@ -101,25 +129,3 @@ def _is_own(path: Path, listed: Mapping[str, set[str]]) -> bool:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def check_report_is_free(folder: Path) -> None:
-    check_free(folder, [REPORT], "set report=false")
-
-
-def write_report(folder: Path) -> None:
-    try:
-        from fl_dp.results.report.reading import read_run
-        from fl_dp.results.report.writing import run_files
-
-        write(folder, run_files(read_run(folder)))
-    except Exception as error:
-        warn(f"The results are saved, but {REPORT} is not. {cause_of(error)}")
-
-
-def withdraw_pages(folder: Path) -> list[str]:
-    """Once a run goes on, they state too low an ε. Returns a warning for each that has to stay."""
-    return [
-        f"{name} has been changed since fl-dp wrote it, and so is kept. Its ε is out of date."
-        for name in remove(folder, (REPORT, *STATEMENTS))
-    ]

@@ -109,7 +109,6 @@ def prepare_network(
     trial: Callable[[Network], Findings],
     *,
     whole: bool = True,
-    freezes: bool = True,
 ) -> tuple[Network, Findings]:
     """Make the network that every door trains: constants frozen, and padding kept from noise.
 
@@ -122,17 +121,16 @@ def prepare_network(
         network = Network(model, config, task, whole=whole, constants=constants)
         found = trial(network)
         is_confirmed &= found.is_confirmed
-        if not freezes or not found.constants:
+        if not found.constants:
             break
         constants.update(found.constants)
     network.keep_padding(found.padding)
     warnings = list(found.warnings)
-    if buffers := sorted(constants or found.constants):
-        treated = "get noise, as they did when this run began" if found.constants else "are frozen"
+    if constants:
         warnings.append(
-            f"The buffers {listed(buffers)} did not change in a trial of training, and {treated}. "
-            "If they are constants, name them in finetune.freeze for new runs; if not, write to "
-            "them at every step."
+            f"The buffers {listed(sorted(constants))} did not change in a trial of training, and "
+            "are frozen. If they are constants, name them in finetune.freeze for new runs; if not, "
+            "write to them at every step."
         )
     frozen = tuple(sorted(constants))
     return network, replace(found, constants=frozen, warnings=warnings, is_confirmed=is_confirmed)
@@ -338,13 +336,8 @@ def ready_network(
     config: Config,
     data: Data,
     client_sizes: NDArray[np.int64],
-    *,
-    noises_constants: bool = False,
 ) -> tuple[Network, list[str], list[str], tuple[Note, ...]]:
-    """The network, what to warn of, the names of its scores, and any caveat.
-
-    Only a run that began in version 0.1 `noises_constants`, as it must go on as it began.
-    """
+    """Prepare a run's network. Return it, its warnings, its scores' names, and any caveat."""
     samples = Samples.of(data, config)
     network, found = prepare_network(
         model,
@@ -352,7 +345,6 @@ def ready_network(
         task,
         partial(check_model, samples=samples, config=config, original=model),
         whole=False,
-        freezes=not noises_constants,
     )
     sample, warnings, is_confirmed = samples.first, found.warnings, found.is_confirmed
     size = config.train.batch_size

@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 from fl_dp.base.atomic import replacing
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError, RunError, warn
-from fl_dp.base.notes import Note, notes_record
+from fl_dp.base.notes import Note
 from fl_dp.base.signals import uninterrupted
 from fl_dp.federation.engines.base import drops_out
 from fl_dp.federation.protocol import ClientResult
@@ -30,8 +30,8 @@ from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import target_adversary, with_cohort
-from fl_dp.results import checkpoint as tensor_files
 from fl_dp.results.advice import caveats_for, noise_advice, precision_warnings, warnings_for
+from fl_dp.results.checkpoint import save_tensors
 from fl_dp.results.folder import (
     ATTENDANCE_CAVEAT,
     COLUMNS,
@@ -42,7 +42,7 @@ from fl_dp.results.folder import (
     write_result,
 )
 from fl_dp.results.handover.recording import write_preparation
-from fl_dp.results.record import privacy_record, round_row, versions
+from fl_dp.results.record import round_row, run_record
 from fl_dp.results.scores import STANDING_SCORES, score_names
 from fl_dp.results.written import write_report
 from fl_dp.training.algorithms.builtin import requested_algorithm
@@ -264,28 +264,27 @@ def result_record(
 ) -> dict[str, Any]:
     plan = session.plan
     caveats = [*caveats_for(plan, masked=False, diagnosed=False), *_CAVEATS]
-    return {
-        "status": status,
-        "error": error,
-        "rounds_completed": len(session.rows),
-        "evaluated_on": "server's evaluation",
-        **{name: scores.get(name) for name in STANDING_SCORES},
-        **asdict(Evaluation(scores)),
-        **privacy_record(plan, plan.spent(session.aggregator.log)),
-        "planned_privacy": plan.planned().as_json(),
-        **notes_record([*caveats, *[_SCORES_CAVEAT] * bool(scores)], session.warnings),
-        "attendance": session.attendance,
-        "given": dict.fromkeys(("model", "train_data", "task"), _OWN),
-        "config": asdict(session.config),
-        "versions": versions(),
-    }
+    return run_record(
+        session.config,
+        plan,
+        session.aggregator.log,
+        Evaluation(scores),
+        status=status,
+        error=error,
+        rounds_completed=len(session.rows),
+        evaluated_on="server's evaluation",
+        caveats=[*caveats, *[_SCORES_CAVEAT] * bool(scores)],
+        warnings=session.warnings,
+        attendance=session.attendance,
+        given=dict.fromkeys(("model", "train_data", "task"), _OWN),
+    )
 
 
 @uninterrupted()
 def write_run(session: Session, record: dict[str, Any], folder: Path) -> None:
     arrays = session.form.typed(session.aggregator.final_model())
     with replacing(folder / MODEL) as file:
-        tensor_files.save(session.form.layout.state_dict(arrays), file)
+        save_tensors(session.form.layout.state_dict(arrays), file)
     MetricsFile(folder).update(session.rows)
     write_result(folder, record)
     write_preparation(folder)

@@ -1,6 +1,5 @@
 """A run that has ended, and what the reader of its statement must learn first."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,13 @@ from fl_dp.results.handover.preparation import (
 )
 from fl_dp.results.report.reading import read_run
 
+_LARGE_EPSILON, _LARGE_DELTA = 10, 1e-3
+
 
 @dataclass(frozen=True)
 class EndedRun:
+    """A run's result, model and preparation, which have been checked against each other."""
+
     record: dict[str, Any]
     # The config, under dotted keys.
     settings: dict[str, Any]
@@ -48,7 +51,7 @@ class EndedRun:
     @property
     def samples_clients(self) -> bool:
         """Whether its cohorts were Poisson samples."""
-        clients = ClientsConfig(sampling=self.settings.get("clients.sampling", "auto"))
+        clients = ClientsConfig(sampling=self.settings["clients.sampling"])
         return samples_by_poisson(Config(clients=clients, dp=self.dp))
 
     @property
@@ -64,10 +67,10 @@ class EndedRun:
     @property
     def clients_from_data(self) -> bool:
         """Whether records named the clients. The names of a folder's tables are the user's own."""
-        if self.settings.get("data.client"):
+        if self.settings["data.client"]:
             return True
         encoding = (self.preparation.encoding if self.preparation else None) or {}
-        return self.settings.get("partition.name") == "natural" and encoding.get("kind") != "table"
+        return self.settings["partition.name"] == "natural" and encoding.get("kind") != "table"
 
     def noted(self, code: str) -> bool:
         return code in codes(self.notes)
@@ -84,23 +87,19 @@ def read_ended(folder: Path) -> EndedRun:
     run = read_run(folder)
     if not run.record:
         raise InputError(f"The run in {folder} has no final model and ε. {run.error}")
-    stored = json.loads((folder / RESULT).read_text("utf-8-sig"))
     model, preparation = model_bytes(folder), read_preparation(folder)
     if preparation is not None:
-        if preparation.result_sha256 != result_digest(stored):
+        if preparation.result_sha256 != result_digest(run.as_stored):
             raise InputError(
                 f"{folder / RESULT} is not the result that {PREPARATION} was written for, so its ε "
                 f"may not be the model's. Rewrite both with `fl-dp resume={folder}`."
             )
         preparation.check_model(model, folder)
     config = run.record["config"]
-    dp = validated(DpConfig, config.get("dp", {}), f"{folder / RESULT}: config.dp.")
-    seeded = stored.get("seeded_noise") is not False or not dp.secure_rng
+    dp = validated(DpConfig, config["dp"], f"{folder / RESULT}: config.dp.")
+    seeded = run.record["seeded_noise"] or not dp.secure_rng
     deployed = (folder / PLACES).exists() or "deployed" in codes(run.record["notes"])
     return EndedRun(run.record, flattened(config), dp, seeded, deployed, model, preparation)
-
-
-_LARGE_EPSILON, _LARGE_DELTA = 10, 1e-3
 
 
 def bars_to_release(run: EndedRun) -> list[str]:
@@ -130,7 +129,7 @@ def bars_to_release(run: EndedRun) -> list[str]:
             "Train it again with a schema of public facts as data.schema."
         )
     # A named client whose size is private can lose rows, and move nobody else's.
-    sizes_show = run.mechanism.sizes_are_public or run.settings.get("partition.name") != "natural"
+    sizes_show = run.mechanism.sizes_are_public or run.settings["partition.name"] != "natural"
     if run.noted("dropped_rows") and sizes_show:
         found.append(
             "Its clients' sizes count as public, and follow which rows had a missing value. Train "
@@ -170,19 +169,10 @@ def cautions(run: EndedRun) -> list[str]:
             "The noise is the trainers' own, and so is the claim of its privacy loss. fl-dp only "
             "added it up, and has not proved it."
         )
-    if run.noted("simulated_masks"):
-        found.append(
-            "Secure aggregation was simulated. The ε against the server holds only for one that "
-            "sees nothing but the sum, which this run did not enforce."
-        )
+    found += dict.fromkeys(note.kind.caution for note in run.notes if note.kind.caution)
     if run.mechanism.clips_weights:
         found.append("The mechanism, which adds noise to the trained weights, is experimental.")
-    if run.record["guarantee_revision"] < 2:
-        found.append(
-            "fl-dp 0.1 made this result. It overstated the guarantee of a model that writes to its "
-            "inputs or keeps data in a plain attribute, which a result cannot show."
-        )
-    if run.settings.get("finetune.weights"):
+    if run.settings["finetune.weights"]:
         found.append(
             "Training began from stored weights, which the ε takes for public. It does not cover "
             "the data that made them. If that was this data, their own guarantee counts too, and "

@@ -107,9 +107,9 @@ def _check_is_free(destination: Path) -> None:
 
 def _tensors_alone(stored: bytes, folder: Path) -> bytes:
     """torch saves all the memory that a tensor is a view of, which may be a whole data set."""
-    from fl_dp.results import checkpoint as tensor_files
+    from fl_dp.results.checkpoint import save_tensors
     from fl_dp.results.handover.model import state_in
 
     file = io.BytesIO()
-    tensor_files.save({name: t.clone() for name, t in state_in(stored, folder).items()}, file)
+    save_tensors({name: t.clone() for name, t in state_in(stored, folder).items()}, file)
     return file.getvalue()

@@ -13,6 +13,7 @@ from fl_dp.base.atomic import write_text
 from fl_dp.base.config.schema import Precision
 from fl_dp.base.errors import InputError
 from fl_dp.results.folder import MODEL, PREPARATION
+from fl_dp.results.schema import first_problem
 
 PREPARATION_FORMAT = 1
 _SEAL = "sha256"
@@ -140,8 +141,7 @@ def read_preparation(folder: Path) -> Preparation | None:
     try:
         preparation = Preparation.model_validate(stored)
     except ValidationError as error:
-        [problem, *_] = error.errors()
-        raise damaged(folder, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        raise damaged(folder, first_problem(error)) from None
     # Those of version 0.2 have none.
     if _SEAL in stored and stored[_SEAL] != _seal_on(stored):
         raise InputError(

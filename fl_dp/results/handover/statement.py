@@ -247,8 +247,8 @@ def _limits(run: EndedRun) -> list[str]:
     found = list(dict.fromkeys(kind.limit for kind in kinds if kind.limit))
     if run.prepared_from_data and not any(kind.in_preparation for kind in kinds):
         found.append("Part of the preparation was read from the data.")
-    reads_files = run.settings.get("data.name") in ("file", "huggingface") and not run.deployed
-    if reads_files and (fault := _DROPPED_FOR.get(run.settings.get("data.missing", ""))):
+    reads_files = run.settings["data.name"] in ("file", "huggingface") and not run.deployed
+    if reads_files and (fault := _DROPPED_FOR.get(run.settings["data.missing"])):
         found.append(
             f"Any row of a table with {fault} was left out of training. This page does not say "
             "whether there was one."

@@ -33,8 +33,9 @@ _DESCRIBED_BY = {
     "model": ("model.", "given.model", "finetune.lora."),
     **{role: (f"{role}.", f"given.{role}") for role in ("loss", "task", "algorithm", "noise")},
 }
-# A run that is older than a key or a group ran as its default does.
-_DEFAULT_CHOICES = {"features": "none", "task": "auto", "algorithm": "fedavg", "noise": "auto"}
+_BASELINES = {NO_DP: "no DP", CLIPPING_ONLY: "clipping alone"}
+# The answer is about the run whose ε is nearest to this.
+_USUAL_EPSILON = 3
 
 Settings = dict[str, Any]
 
@@ -43,16 +44,9 @@ def settings_of(run: StoredRun) -> Settings:
     """All that shaped a run but its seed, without what the user's own objects replaced."""
     record = run.record
     replaced = tuple(_REPLACED_BY_GIVEN[r] for r in record["given"] if r in _REPLACED_BY_GIVEN)
-    choices = {
-        f"{group}.name": choice
-        for group, choice in _DEFAULT_CHOICES.items()
-        if not record["config"].get(group)
-    }
-    stored = flattened(record["config"])
-    missing = {key: value for key, value in (DEFAULTS | choices).items() if key not in stored}
     configured = {
         key: value
-        for key, value in (stored | missing).items()
+        for key, value in flattened(record["config"]).items()
         if key not in ("seed", "resume", "report", "compare_sites", "objective")
         and (key in _HEEDED_BY_GIVEN or not key.startswith(replaced))
     }
@@ -305,7 +299,7 @@ def compare(runs: Sequence[StoredRun]) -> Comparison:
         ending = [run.status, run.corrections]
         kind = _frozen([settings, ending, guarantees, record["evaluated_on"], held_out])
         # A seed seen before is a copy or a rerun, and would shrink the deviation.
-        seed = _frozen(record["config"].get("seed"))
+        seed = _frozen(record["config"]["seed"])
         repeats[kind, seed] += 1
         groups.setdefault((kind, repeats[kind, seed]), Group(settings, [])).runs.append(run)
     others = [run for run in runs if run.status not in COMPLETE]
@@ -315,11 +309,6 @@ def compare(runs: Sequence[StoredRun]) -> Comparison:
 
 def _frozen(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
-
-
-_BASELINES = {NO_DP: "no DP", CLIPPING_ONLY: "clipping alone"}
-# The sentence is about the run whose ε is nearest to this.
-_USUAL_EPSILON = 3
 
 
 def answer(comparison: Comparison) -> str | None:
@@ -371,7 +360,7 @@ def _place(group: Group, focus: Group) -> str:
 
 
 def _by_seed(group: Group, name: str) -> dict[int, float]:
-    return {run.record["config"].get("seed"): run.record["scores"][name] for run in group.runs}
+    return {run.record["config"]["seed"]: run.record["scores"][name] for run in group.runs}
 
 
 def _standard_error(values: list[float]) -> float | None:

@@ -12,7 +12,6 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fl_dp.base.errors import warn
-from fl_dp.base.notes import as_note
 from fl_dp.base.terminal import printable
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.folder import spreadsheet_text
@@ -30,6 +29,8 @@ from fl_dp.results.scores import STANDING_SCORES, score_title
 _TERMS = ("epsilon", "delta", "unit", "relation")
 _RISKS = ("true_positive_rate", "advantage")
 _PROJECTED = "ε projected is the deployment's, against the public. The others are the simulation's."
+# The most lines of each kind in a brief account. The report has them all.
+_FEW = 5
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -132,7 +133,7 @@ def _group_row(group: Group) -> dict[str, Any]:
     shared = ("status", "evaluated_on", "noise_multiplier", "laplace_scale")
     row = group.settings | {key: group.record[key] for key in shared}
     row["runs"] = len(group.runs)
-    row["seeds"] = " ".join(str(run.record["config"].get("seed")) for run in group.runs)
+    row["seeds"] = " ".join(str(run.record["config"]["seed"]) for run in group.runs)
     row["folders"] = " ".join(str(run.folder) for run in group.runs)
     for name in group.record["scores"]:
         if score := group.score(name):
@@ -149,10 +150,6 @@ def _cell(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
     return spreadsheet_text(value_text(value))
-
-
-# In a brief account, of each kind of line. The report has them all.
-_FEW = 5
 
 
 def show(comparison: Comparison, report: Path | None = None, *, brief: bool = False) -> None:
@@ -175,9 +172,7 @@ def show(comparison: Comparison, report: Path | None = None, *, brief: bool = Fa
     footnotes += _about_scores(comparison)
     for line in [*footnotes, *some([f"Note: {caveat}" for caveat in comparison.noted("caveats")])]:
         print(line, flush=True)
-    # The table has each run's ε, so how a target set its noise is no news.
-    known = [note for note in comparison.noted("notes") if as_note(note).code == "calibrated"]
-    unseen = [w for w in comparison.noted("warnings") if brief and w not in known]
+    unseen = comparison.noted("warnings") if brief else []
     for warning in some([f"{_runs_with(w, comparison)}: {w}" for w in unseen]):
         warn(warning)
     for correction, runs in comparison.corrections().items():

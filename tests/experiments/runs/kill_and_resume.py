@@ -10,7 +10,7 @@ from pathlib import Path
 
 from experiments.runs.run_cases import STATEFUL, assert_same_run, resume, start
 
-from fl_dp.results import checkpoint as journal
+from fl_dp.results import checkpoint
 from fl_dp.results.checkpoint import Checkpoint
 
 ROUNDS = 8
@@ -46,7 +46,7 @@ def kill(folder, overrides, after_round, delay):
 
 def main(base):
     # So that kills also fall among the journal's writes.
-    journal._BATCH = 1
+    checkpoint._BATCH = 1
     moments, rounds_at_kill = random.Random(0), []
     for index, setting in enumerate(SETTINGS):
         overrides = f"{STATEFUL} rounds={ROUNDS} device=cpu {setting}"

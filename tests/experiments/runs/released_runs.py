@@ -1,6 +1,6 @@
 """The runs in tests/fixtures/runs_v0.1, which fl-dp 0.1 made. Never write those again.
 
-Each was interrupted after round 2. `final.pt` has the weights that 0.1 reached without a break.
+Each was interrupted after round 2.
 """
 
 import torch

@@ -10,6 +10,7 @@ from experiments.runs.released_runs import RUNS, given_to
 from experiments.runs.run_cases import record_in
 
 from fl_dp import run
+from fl_dp.results.report.reading import read_run
 
 FAULTS = {
     "batched": "is too low",
@@ -25,13 +26,25 @@ def stored(tmp_path):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_checkpoint_resumes_to_the_weights_that_0_1_reached(stored, name, monkeypatch):
-    # That version clipped BatchNorm's statistics as weights, and only kept a variance above zero.
-    monkeypatch.setattr("fl_dp.training.algorithms.buffers._clips_updates", lambda plan: False)
-    monkeypatch.setattr("fl_dp.training.algorithms.buffers._DEVIATIONS", 0)
-    result = run(f"resume={stored / name}", **given_to(name))
+def test_a_checkpoint_resumes_with_its_model_its_noise_and_what_it_spent(stored, name):
+    before, weights = record_in(stored / name), torch.load(stored / name / "model.pt")
+    assert len(read_run(stored / name).rows) == 2
+    if not before["config"]["dp"]["target_epsilon"]:
+        reopened = run(f"resume={stored / name} rounds=2", **given_to(name))
+        torch.testing.assert_close(reopened.state_dict, weights, rtol=0, atol=0)
+    result = run(f"resume={stored / name} rounds=4", **given_to(name))
     assert (result.status, result.rounds_completed) == ("finished", 4)
-    torch.testing.assert_close(result.state_dict, torch.load(stored / name / "final.pt"))
+    for key in ("noise_multiplier", "laplace_scale", "seeded_noise"):
+        assert result.record[key] == before[key]
+    for adversary, planned in before["planned_privacy"].items():
+        spent, earlier = (
+            each[adversary]["epsilon"] for each in (result.privacy, before["privacy"])
+        )
+        assert spent is earlier is None or spent >= earlier
+        # Two accounts were at fault, and a plan cannot foresee who drops out or declines.
+        is_foreseen = name != "distributed" and (name, adversary) != ("local", "public")
+        if spent and is_foreseen and name not in ("adaptive", "tiny_delta"):
+            assert spent == pytest.approx(planned["epsilon"], rel=1e-3)
     again = run(f"resume={stored / name}", **given_to(name))
     torch.testing.assert_close(again.state_dict, result.state_dict, rtol=0, atol=0)
 
@@ -52,6 +65,8 @@ def test_resuming_restates_an_account_but_cannot_mend_the_training(fl_dp, stored
     assert "is too low" in (stored / "batched/report.html").read_text()
     assert "guarantee overstated" in (stored / "batched/summary.csv").read_text()
     assert results["adaptive"].privacy["public"]["epsilon"] > 4
-    # Each client has made one release by round 2, as by round 3.
-    assert len({row["epsilon_public"] for row in results["adaptive"].metrics[:3]}) == 1
+    # No row keeps an ε that was too low.
+    for name in ("adaptive", "tiny_delta"):
+        epsilons = [row["epsilon_public"] for row in results[name].metrics]
+        assert epsilons[:2] == [None, None] and 0 < epsilons[2] <= epsilons[3]
     assert any("start a new run" in text for text in record_in(stored / "adaptive")["warnings"])

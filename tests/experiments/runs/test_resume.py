@@ -18,6 +18,7 @@ from experiments.runs.run_cases import (
 from torch import nn
 
 from fl_dp.base.errors import InputError, RunError
+from fl_dp.base.machine import threads
 from fl_dp.federation.engines.inprocess import InProcessEngine
 from fl_dp.federation.round import Round
 from fl_dp.federation.strategy import PrivateFedAvg
@@ -159,6 +160,30 @@ def test_with_secure_noise_only_a_trusted_server_redoes_a_lost_round(trust, tmp_
     assert ("not redone" in str(resume(tmp_path / "broken").warnings)) == (trust != "central")
 
 
+@pytest.mark.parametrize("ends_first", [False, True])
+@pytest.mark.parametrize(
+    ("changed", "other"),
+    [
+        ("fl_dp.results.resume.versions", lambda: {"torch": "9"}),
+        ("fl_dp.results.resume.device_name", lambda device: "cuda (another)"),
+        ("torch.backends.cpu.get_cpu_capability", lambda: "another"),
+        ("torch.get_num_threads", lambda: 2),
+    ],
+)
+def test_seeded_noise_is_not_replayed_where_training_may_round_otherwise(
+    changed, other, ends_first, unbroken, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as elsewhere, threads(1):
+        elsewhere.setattr(changed, other)
+        lose_round(elsewhere, tmp_path, EVERYONE, 2)
+    if ends_first:
+        # This writes a checkpoint here, with the round still open.
+        assert resume(tmp_path, "rounds=1").rounds_completed == 1
+    result = resume(tmp_path, "rounds=3")
+    assert [row["replies"] for row in result.metrics] == [6, 0, 6]
+    assert result.privacy["server"] == unbroken.privacy["server"]
+
+
 def test_a_lost_secure_round_counts_against_the_budget(tmp_path, monkeypatch):
     lose_round(monkeypatch, tmp_path, f"{EVERYONE} dp.secure_rng=true budget.max_releases=2", 2)
     result = resume(tmp_path, "rounds=9")
@@ -240,9 +265,9 @@ def test_a_damaged_missing_or_newer_checkpoint_is_refused_and_kept(unbroken, tmp
     cases = dict.fromkeys([b"", whole[:-99], bytes(flipped)], "damaged")
     cases |= {
         saved(value): "damaged"
-        for value in ([1], *({"format": n, "contents": "x"} for n in (1, 2, 3)))
+        for value in ([1], *({"format": n, "contents": "x"} for n in (1, 2, 3, 4)))
     }
-    for contents, named in (cases | {saved({"format": 4}): "unknown format 4"}).items():
+    for contents, named in (cases | {saved({"format": 5}): "unknown format 5"}).items():
         (tmp_path / "checkpoint.pt").write_bytes(contents)
         with pytest.raises(InputError, match=named):
             resume(tmp_path)

@@ -4,6 +4,7 @@ import resource
 import shutil
 import tracemalloc
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -110,10 +111,11 @@ def test_the_disk_needs_room_for_two_checkpoints_of_the_rounds_that_will_run(tmp
 
 
 def test_saving_and_loading_copy_no_tensor(tmp_path):
+    small = Checkpoint.load(start(tmp_path, "rounds=0").folder)
     noise = torch.ones(2**21, dtype=torch.float64)
     tracemalloc.start()
     try:
-        Checkpoint({}, "", {"noise": noise}, {}, [], [], False).save(tmp_path)
+        replace(small, strategy={"noise": noise}).save(tmp_path)
         loaded = Checkpoint.load(tmp_path)
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 from experiments.runs.run_cases import (
     SMALL,
     assert_same_run,
@@ -20,7 +21,6 @@ from experiments.runs.run_cases import (
 
 from fl_dp.base.signals import Terminated, stoppable
 from fl_dp.experiments import ending
-from fl_dp.results import checkpoint as tensor_files
 
 SCRIPT = """
 import signal, sys
@@ -93,7 +93,7 @@ def test_more_signals_do_not_spoil_the_results(repeat_seconds, unbroken, tmp_pat
 
     def from_now_on(row):
         if row["round"] == 2:
-            patch.setattr(tensor_files, "save", signalled(tensor_files.save))
+            patch.setattr(torch, "save", signalled(torch.save))
             patch.setattr(ending, "write_result", signalled(ending.write_result))
             patch.setattr(ending.RunState, "evaluate", signalled(ending.RunState.evaluate))
         terminate_after_round_2(row)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from experiments.runs.run_cases import record_in
+from experiments.runs.run_cases import record_in, resume, start
 
 import fl_dp
 from fl_dp.privacy.accounting import PrivacyLoss
-from fl_dp.results.checkpoint import Checkpoint
+from fl_dp.results.checkpoint import CHECKPOINT_FORMAT, save_tensors
 from fl_dp.results.report.reading import read_run
 
 
@@ -30,8 +30,8 @@ def test_a_format_1_folder_opens_and_resumes_with_its_budgets(tmp_path, monkeypa
     assert longer.status == "budget_exhausted"
     assert [row["replies"] for row in longer.metrics if row["replies"]] == [2, 2, 2]
     assert longer.privacy["server"]["epsilon"] == pytest.approx(PrivacyLoss(3).epsilon(1e-5))
-    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == 3
-    assert Checkpoint.load(Path("run")).first_format == 1
+    assert torch.load("run/checkpoint.pt", weights_only=True)["format"] == CHECKPOINT_FORMAT
+    assert "old_writes" in {note["code"] for note in longer.notes}
 
 
 def test_format_2_resumes_from_a_run_that_ended_and_one_that_was_killed(tmp_path, monkeypatch):
@@ -40,11 +40,11 @@ def test_format_2_resumes_from_a_run_that_ended_and_one_that_was_killed(tmp_path
     weights = torch.load("run/model.pt", weights_only=True)
     torch.testing.assert_close(fl_dp.run("resume=run").state_dict, weights, rtol=0, atol=0)
 
-    # It was killed after 20 of the same run's 22 rounds.
+    # It was killed after 20 of the same run's 22 rounds. Its seeded noise meets no new update.
     resumed = fl_dp.run("resume=killed")
-    torch.testing.assert_close(resumed.state_dict, weights)
     assert [row["round"] for row in resumed.metrics] == list(range(1, 23))
-    assert Checkpoint.load(Path("killed")).first_format == 2
+    assert [row["replies"] for row in resumed.metrics[19:]] == [2, 0, 2]
+    assert resumed.privacy["server"] == pytest.approx(record_in("run")["privacy"]["server"])
 
     longer = fl_dp.run("resume=killed rounds=30")
     assert longer.status == "budget_exhausted"
@@ -67,3 +67,21 @@ def test_format_3_keeps_its_default_noise_its_split_and_its_notes(tmp_path, monk
     # The server may have seen the lost round, and the public saw three models as before.
     assert resumed.privacy["server"]["epsilon"] > stored["privacy"]["server"]["epsilon"]
     assert resumed.privacy["public"] == pytest.approx(stored["privacy"]["public"])
+
+
+@pytest.mark.parametrize("ends_first", [False, True])
+def test_a_seeded_round_that_format_3_left_cut_short_is_charged(ends_first, tmp_path):
+    def keep_as_format_3(row):
+        if row["round"] == 1:
+            stored = torch.load(tmp_path / "whole/checkpoint.pt", weights_only=True)
+            del stored["contents"]["environment"]
+            stored["contents"]["first_format"] = 3
+            with (tmp_path / "checkpoint.pt").open("wb") as file:
+                save_tensors(stored | {"format": 3}, file, sealed=True)
+
+    whole = start(tmp_path / "whole", "rounds=3 clients.per_round=6", on_round=keep_as_format_3)
+    if ends_first:
+        assert resume(tmp_path, "rounds=1").rounds_completed == 1
+    resumed = resume(tmp_path, "rounds=3")
+    assert [row["replies"] for row in resumed.metrics] == [6, 0, 6]
+    assert resumed.privacy["server"] == whole.privacy["server"]

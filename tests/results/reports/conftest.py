@@ -30,6 +30,8 @@ def stored(real_run, tmp_path):
             for parent in parents:
                 place = place[parent]
             place[key] = value
+            if dotted in record["scores"]:
+                record["scores"][dotted] = value
         (folder / "result.json").write_text(json.dumps(record))
         return folder
 
