@@ -1,4 +1,4 @@
-"""The final model for each site and each group, beside models that were trained without noise."""
+"""Score the final model by site and by group, beside models that were trained without noise."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ from fl_dp.training.layout import Arrays
 def broken_down(
     setup: Setup, model: Arrays, evaluation: Evaluation, warn: Callable[[str], None]
 ) -> Evaluation:
-    """`evaluation` of `model`, with what `compare_sites` and `data.groups` ask for."""
+    """Add to the `evaluation` of `model` what `compare_sites` and `data.groups` ask for."""
     config, data = setup.recipe.config, setup.data
     # A deployed server holds none of the sites' examples.
     compares = config.compare_sites and len(setup.partition.rows) > 0
@@ -98,7 +98,7 @@ class _Breakdown:
 
 
 def _difference(federated: Estimate, other: Estimate, score: str) -> dict[str, Any]:
-    """The federated model's score less the other's, and which the interval shows to be better."""
+    """Subtract the other model's score, and say which the interval shows to be better."""
     lead, interval = federated.lead_over(other, score)
     verdict = UNCLEAR
     if interval is not None and interval[0] * interval[1] > 0:

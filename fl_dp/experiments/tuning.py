@@ -33,7 +33,7 @@ class Best:
 
 
 def prepare_search(config: Config, asked: Asked | None = None) -> Setup:
-    """One division of the data for all trials, so that a client is the same unit in each."""
+    """Divide the data once for all trials, so that a client is the same unit in each."""
     if config.resume is not None:
         raise InputError("A search starts its own runs. Leave resume out.")
     if config.budget != BudgetConfig():
@@ -48,7 +48,7 @@ def prepare_search(config: Config, asked: Asked | None = None) -> Setup:
 
 
 def validates_on_public_data(setup: Setup) -> bool:
-    """Scores have no noise, so an ε holds only if no unit that it protects is scored."""
+    """Whether no protected unit is scored. Scores have no noise, so only then does an ε hold."""
     config = setup.recipe.config
     within_clients = setup.data.owners is not None and config.data.split == "rows"
     scores_a_client = within_clients and not mechanism_of(config.dp).clips_examples
@@ -56,7 +56,7 @@ def validates_on_public_data(setup: Setup) -> bool:
 
 
 def best_trial(setup: Setup, search: Search, direction: int | None = None) -> Best:
-    """`direction` is 1 if more of the objective is better, and is needed for a user's own score."""
+    """Run the trials and return the best. A user's own score needs a `direction`: 1 maximises."""
     config, plan = setup.recipe.config, setup.recipe.plan
     objective = config.objective or first_known(setup.score_names)
     sign = direction or DIRECTIONS.get(objective)
@@ -80,7 +80,7 @@ def best_trial(setup: Setup, search: Search, direction: int | None = None) -> Be
 
 
 def candidate(config: Config, draws: np.ndarray) -> Settings:
-    """From three uniform draws. The ranges are absolute, so bad rates in `config` mislead nothing.
+    """Turn three uniform draws into settings, in ranges that do not follow `config`'s own rates.
 
     What is clipped moves a model by the rate times the bound, so that product is what is drawn.
     """
@@ -122,7 +122,7 @@ def _recipe(recipe: Recipe, settings: Settings, seed: int) -> Recipe:
 
 
 def _score(setup: Setup, recipe: Recipe, objective: str) -> float | None:
-    """None for a trial that diverged. A client's failure has no noise, and so ends the search."""
+    """Score one trial, or None if it diverged. A client's failure has no noise, and ends all."""
     config, network = recipe.config, recipe.network
     strategy = PrivateFedAvg(
         recipe.plan, config.server, network.layout, network.initial, recipe.algorithm

@@ -1,4 +1,4 @@
-"""What a user must be told about a plan, beside its ε."""
+"""Warnings, advice and caveats about a privacy plan."""
 
 import math
 from dataclasses import replace
@@ -27,19 +27,19 @@ _EXAMPLES_FOR_DP_SGD = 10
 
 
 def noise_to_signal(plan: PrivacyPlan) -> float:
-    """The L2 norm of the noise in a round's average, over the most that its signal can be."""
+    """Return the L2 norm of the noise in a round's average, over the most its signal can be."""
     clipper = plan.clipper
     noise = plan.average_noise_std * math.sqrt(sum(clipper.sizes))
     return noise / (clipper.bound * clipper.l2_sensitivity)
 
 
 def planning_notes(plan: PrivacyPlan) -> list[str]:
-    """How the plan came about, which is no cause for a warning."""
+    """Return the notes on how the plan came about, which are no warnings."""
     return [note for note in plan.notes if as_note(note).code == "planning"]
 
 
 def warnings_for(plan: PrivacyPlan) -> list[str]:
-    """What to say before training. Of a projection, it is the deployment that matters."""
+    """Return what to warn of before training. A projection is judged by its deployment."""
     found = [note for note in plan.notes if note not in planning_notes(plan)]
     plan = plan.projected or plan
     if experimental := experimental_warning(plan.dp):
@@ -52,7 +52,7 @@ def warnings_for(plan: PrivacyPlan) -> list[str]:
 
 
 def noise_advice(config: Config, plan: PrivacyPlan, *, can_mask: bool = True) -> list[str]:
-    """Where an ε leaves too much noise. `can_mask` says that secure aggregation is to be had."""
+    """Suggest remedies if the ε leaves too much noise. `can_mask` allows secure aggregation."""
     projects = config.projects
     if plan.projected is not None:
         config, plan = deployed_config(config), plan.projected
@@ -101,7 +101,7 @@ def _lowers_noise(other: Config, plan: PrivacyPlan) -> bool:
 
 
 def preset_advice(config: Config, data: Data, *, harmed: bool = False) -> list[str]:
-    """For a table whose run looks like one of a few sites, or was `harmed` by its training."""
+    """Suggest the preset `silos` for a table of a few sites, or one that training has `harmed`."""
     is_flat = isinstance(data.held_out, Examples) and data.held_out.inputs.dim() == 2
     is_table = is_flat and config.data.name == "file" and config.features.get("name") == "none"
     few_sites = mechanism_of(config.dp).clips_examples and (config.clients.count or 0) <= FEW_SITES
@@ -115,7 +115,7 @@ def preset_advice(config: Config, data: Data, *, harmed: bool = False) -> list[s
 
 
 def precision_warnings(plan: PrivacyPlan, weights: NDArray[Any]) -> list[str]:
-    """A guarantee that adds up several clients' noise needs each one's to survive rounding."""
+    """Warn if rounding would lose a client's noise, where the ε counts on their sum."""
     try:
         if plan.client_noise and plan.noise_adds_up and not plan.mechanism.clips_examples:
             check_precision(plan, weights)
@@ -125,7 +125,7 @@ def precision_warnings(plan: PrivacyPlan, weights: NDArray[Any]) -> list[str]:
 
 
 def caveats_for(plan: PrivacyPlan, *, masked: bool, diagnosed: bool = True) -> list[Note]:
-    """What to state with the result. `masked` says that the engine runs real secure aggregation."""
+    """Return the limits of the guarantee. `masked` says that secure aggregation really ran."""
     if not plan.noise:
         return []
     found = [plan.own_noise.claim] if plan.own_noise else []

@@ -52,7 +52,7 @@ def _noise_text(plan: PrivacyPlan) -> str:
 
 @contextmanager
 def progress(completed: int, rounds: int) -> Iterator[Callable[[Row, Scores], None]]:
-    """Gives the function to call with each round's row, and its scores if it has any."""
+    """Yield the function to call with each round's row, and its scores if it has any."""
     console = Console()
     if not console.is_interactive:
         yield lambda row, scores: print(

@@ -17,26 +17,29 @@ _TITLES = {
 # Every result.json and summary.csv has these, whatever the task.
 STANDING_SCORES = tuple(_TITLES)
 _TITLES["perplexity"] = "Perplexity"
+# Whether more of a built-in score is better. Of a user's own we cannot know.
+DIRECTIONS = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1", "r2"), 1)
+DIRECTIONS |= dict.fromkeys(("rmse", "mae", "perplexity", "loss"), -1)
 
 
 def score_names(all_scores: Iterable[Iterable[str]]) -> list[str]:
-    """Each name once, in the order first met, but for the loss, which is last."""
+    """List each name once, in the order first met, with the loss last."""
     names = dict.fromkeys(name for scores in all_scores for name in scores)
     return sorted(names, key=lambda name: name == "loss")
 
 
 def score_title(name: str) -> str:
-    """For the head of a column or an axis."""
+    """Name a score at the head of a column, or on an axis."""
     return _TITLES.get(name) or score_label(name)
 
 
 def score_label(name: str) -> str:
-    """For a sentence. A control character must not drive the terminal."""
+    """Name a score in a sentence, with any control character escaped."""
     return "AUC" if name == "auc" else name if name.isprintable() else repr(name)
 
 
 def score_text(value: float | None, like: float | None = None) -> str:
-    """A deviation is written to the precision of the mean that it is `like`."""
+    """Format `value`, to the precision that suits `like` if that is given, such as its mean."""
     if value is None:
         return "not finite"
     size = abs(value if like is None else like)
@@ -57,13 +60,8 @@ def headline_text(scores: Scores) -> str:
     return "no score"
 
 
-# Whether more of a built-in score is better. Of a user's own we cannot know.
-DIRECTIONS = dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1", "r2"), 1)
-DIRECTIONS |= dict.fromkeys(("rmse", "mae", "perplexity", "loss"), -1)
-
-
 def check_objective(objective: str | None, names: Sequence[str], possible: Sequence[str]) -> None:
-    """`names` are the scores that a trial gave, and `possible` any that more examples may give."""
+    """Refuse an objective that is neither among a trial's scores nor `possible` with more data."""
     if objective is not None and objective not in (*names, *possible):
         raise InputError(
             f"objective={objective} is not among this task's scores. Choose one of "
@@ -72,12 +70,12 @@ def check_objective(objective: str | None, names: Sequence[str], possible: Seque
 
 
 def first_known(names: Sequence[str], direction: int | None = None) -> str:
-    """The first score that is known to go in `direction`, or in any."""
+    """Pick the first score that is known to improve in `direction`, or in any."""
     wanted = (1, -1) if direction is None else (direction,)
     return next((name for name in names if DIRECTIONS.get(name) in wanted), names[0])
 
 
 def value_of(scores: Scores, objective: str | None, direction: int) -> float:
-    """What a job returns. One that has no such score is the worst there can be."""
+    """Return a job's objective for its sweeper, or the worst value if it has no such score."""
     value = scores.get(objective or first_known([*scores], direction)) if scores else None
     return -direction * math.inf if value is None else value

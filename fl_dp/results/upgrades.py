@@ -63,7 +63,7 @@ _SENTENCES = {
 
 def upgraded_result(stored: dict[str, Any]) -> dict[str, Any]:
     """Return a `result.json` of any version in today's form. Neither has been checked yet."""
-    record = stored | {"config": _config(stored["config"])}
+    record: dict[str, Any] = stored | {"config": _config(stored["config"])}
     if "notes" in record:
         return record
     standing = [name for name in STANDING_SCORES if name == "loss" or record[name] is not None]
@@ -92,7 +92,7 @@ def upgraded_result(stored: dict[str, Any]) -> dict[str, Any]:
 
 def upgraded_checkpoint(stored: dict[str, Any], version: int) -> dict[str, Any]:
     """Return the contents of a checkpoint of format `version` in today's form."""
-    contents = stored | {"config": _config(stored["config"])}
+    contents: dict[str, Any] = stored | {"config": _config(stored["config"])}
     if version >= 4:
         return contents
     # Until there was a key for the frozen tensors, the strategy held the whole model.

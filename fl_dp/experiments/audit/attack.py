@@ -14,14 +14,15 @@ from scipy.special import bdtrc, expit, ndtr, ndtri
 from scipy.stats import binom
 
 from fl_dp.base.config.schema import Config
-from fl_dp.experiments.audit.game import Game, canary_clients
-from fl_dp.experiments.audit.play import Sightings, play
+from fl_dp.experiments.audit.game import Game, Sightings, canary_clients, play
 from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.randomness import Floats, seeded_generator
 
 # No number of canaries that can be run rules out an ε or a μ this large.
 _BEYOND_REACH = 32.0
 _HALVINGS = 25
+_LEAST_PURE_FRACTION = 0.04
+_NEGLIGIBLE_LOG_CHANCE = -30
 
 
 @dataclass(frozen=True)
@@ -33,155 +34,6 @@ class Tally:
 
 # From a tally, δ and the allowed chance of a false alarm to a lower bound on ε.
 LowerBound = Callable[[Tally, float, float], float]
-
-
-def steinke_bound(tally: Tally, delta: float, significance: float) -> float:
-    """The test of Steinke, Nasr and Jagielski (2023), which holds for any mechanism."""
-    # bdtrc(k, ...) is the chance of more than k: here of `correct` or more, then one fewer, ...
-    thresholds = np.arange(tally.correct - 1, -2, -1)
-    shortfalls = np.arange(1, tally.correct + 1)
-
-    def ruled_out(epsilon: float) -> bool:
-        # Pure ε allows no more than independent guesses, each right with odds e^ε.
-        tails = bdtrc(thresholds, tally.guesses, expit(epsilon))
-        # δ lets a few more be right, wherever that adds the most.
-        gain = ((tails[1:] - tails[0]) / shortfalls).max(initial=0.0)
-        return bool(tails[0] + 2 * tally.canaries * delta * gain <= significance)
-
-    return _greatest(ruled_out)
-
-
-def gaussian_bound(tally: Tally, delta: float, significance: float) -> float:
-    """The f-DP test of Mahloujifar, Melis and Chaudhuri (2024), on Gaussian curves.
-
-    It gives the ε of the weakest curve that it rules out. So it exceeds a claimed curve's ε just
-    when that curve is refuted, but it bounds the true ε only if the true curve is Gaussian.
-    """
-    mu = _greatest(lambda mu: _rules_out_curve(tally, mu, significance))
-    return PrivacyLoss(mu_squared=mu * mu).epsilon(delta)
-
-
-def _rules_out_curve(tally: Tally, mu: float, significance: float) -> bool:
-    """Suppose that so good a tally had the chance `significance`, and look for a contradiction.
-
-    Flipping one coin turns a right guess into a wrong one, and the curve limits how much rarer
-    that outcome can be. So each score forces some chance onto the score below it. The curve is
-    ruled out if these chances add up to more than 1.
-    """
-    canaries, guesses = tally.canaries, tally.guesses
-    # The least chance that a given canary is guessed right, or wrong, at the scores so far.
-    right = significance * tally.correct / canaries
-    wrong = significance * (guesses - tally.correct) / canaries
-    for score in range(tally.correct - 1, -1, -1):
-        forced = float(ndtr(ndtri(right) - mu)) - wrong
-        if forced <= 0:
-            return False
-        right += forced * score / (guesses - score)
-        wrong += forced
-        if right + wrong > guesses / canaries:
-            return True
-    return False
-
-
-def _greatest(ruled_out: Callable[[float], bool]) -> float:
-    """The greatest value that is ruled out, rounded down, or 0."""
-    low, high = 0.0, _BEYOND_REACH
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        low, high = (middle, high) if ruled_out(middle) else (low, middle)
-    return low
-
-
-_LEAST_PURE_FRACTION = 0.04
-_NEGLIGIBLE_LOG_CHANCE = -30
-
-
-def canary_scores(game: Game, seen: Sightings, flipping: NDArray[np.bool_]) -> Floats:
-    """In proportion to the log odds of heads, if the mechanism is as the plan says."""
-    plan = game.plan
-    signs, values = _whitened(game, seen.signs)[..., None], _whitened(game, seen.values)
-    # Flipping canaries are scored on differences between rounds, where repeated noise cancels.
-    own_rounds = not plan.server_adds_noise and game.turns > 1
-    compared = signs != 0 if own_rounds else np.ones_like(signs, bool)
-    values = _centred(values, compared, flipping)
-    if plan.pure:
-        # The log odds under Laplace noise. Any score gives a valid test of another pure noise.
-        odds = np.clip(signs * values, game.tails, 1) - (1 + game.tails) / 2
-        return np.asarray((odds * (signs != 0)).sum(axis=(0, 2)))
-    if game.loss.sampled:
-        return np.asarray((_sampled_log_odds(game, signs * values) * (signs != 0)).sum(axis=(0, 2)))
-    signs = _centred(signs, compared, flipping)
-    midpoint = (1 + game.tails) / 2 * game.sampling[1] * plan.clipper.l2_sensitivity
-    return np.asarray((signs * (values - signs * midpoint)).sum(axis=(0, 2)))
-
-
-def count_guesses(
-    score: Floats, heads: NDArray[np.bool_], guesses: int, *, heads_only: bool = False
-) -> Tally:
-    """`heads_only` suits sampling, where tails looks just like a canary that was never drawn."""
-    clearest = np.argsort(-score if heads_only else -np.abs(score), kind="stable")[:guesses]
-    guessed_heads = (score > 0) | heads_only
-    return Tally(len(score), guesses, int((guessed_heads == heads)[clearest].sum()))
-
-
-def guess_count(game: Game, canaries: int, bound: LowerBound, significance: float) -> int:
-    """Chosen from the claim alone, never from an outcome.
-
-    Few guesses give the best bound on a sound mechanism, and many are needed to refute a broken
-    one. This count weighs one of each: the claimed one, and one that leaks four times over.
-    """
-    if game.plan.pure:
-        # This fraction of canaries reaches the greatest possible score, and shows the whole of ε.
-        fraction = max(0.5 ** (game.turns * game.tensors), _LEAST_PURE_FRACTION)
-        enough_to_refute = 10 * math.exp(min(game.claim.epsilon, 30))
-        return math.ceil(min(max(fraction * canaries, enough_to_refute), canaries))
-    false_rates = np.concatenate([[0], np.geomspace(1e-7, 1, 200)])
-    twice = game.loss + game.loss
-    curves = [loss.true_positive_rate(false_rates) for loss in (game.loss, twice + twice)]
-    # Under sampling only heads is guessed, so the guesses must stay below the number of heads.
-    each_side, most = (canaries / 2, 0.4 * canaries) if game.loss.sampled else (canaries, canaries)
-
-    def bound_with(guesses: int, wrong: float) -> float:
-        tally = Tally(canaries, guesses, guesses - round(wrong))
-        return bound(tally, game.claim.delta, significance)
-
-    def merit(guesses: int) -> float:
-        fraction = guesses / each_side
-        wrong = (each_side * np.interp(fraction, false_rates + c, false_rates) for c in curves)
-        sound, broken = (bound_with(guesses, errors) for errors in wrong)
-        return 2 * sound + broken
-
-    counts = np.unique(np.geomspace(min(16, most), most, 24).round().astype(int)).tolist()
-    refuting = [count for count in counts if bound_with(count, 1) > game.claim.epsilon]
-    return int(max(reversed(refuting or counts), key=merit))
-
-
-def _whitened(game: Game, by_round: Floats) -> Floats:
-    """Times the strategy matrix, which makes correlated noise independent again."""
-    whitened = np.zeros_like(by_round)
-    for lag, weight in enumerate(game.plan.distribution.strategy_column[: len(by_round)]):
-        whitened[lag:] += weight * by_round[: len(by_round) - lag]
-    return whitened
-
-
-def _centred(by_round: Floats, compared: NDArray[np.bool_], flipping: NDArray[np.bool_]) -> Floats:
-    mean = (by_round * compared).sum(axis=0) / np.maximum(compared.sum(axis=0), 1)
-    return np.asarray((by_round - mean * flipping[:, None]) * compared)
-
-
-def _sampled_log_odds(game: Game, values: Floats) -> Floats:
-    """Heads adds the canary once for each step that sampled it, and that number is secret."""
-    plan, (rate, steps) = game.plan.for_client(int(game.holders[0])), game.sampling
-    variance = (plan.sum_noise_std(steps, plan.clipper.bound) / plan.clipper.bound) ** 2
-    log_chances = binom.logpmf(np.arange(steps + 1), steps, rate)
-    odds = np.full_like(values, -np.inf)
-    for count in np.flatnonzero(log_chances > _NEGLIGIBLE_LOG_CHANCE):
-        shift = count * plan.clipper.l2_sensitivity
-        odds = np.logaddexp(odds, log_chances[count] + shift * (values - shift / 2) / variance)
-    return odds
-
-
-_BOUNDS: dict[str, LowerBound] = {"f_dp": gaussian_bound, "steinke": steinke_bound}
 
 
 @dataclass(frozen=True)
@@ -238,6 +90,7 @@ class Verdict:
 
 
 def plan_audit(game: Game, confidence: float) -> Audit:
+    """Fix the test and the number of guesses, before any coin is tossed."""
     test = "steinke" if game.loss.sampled or game.loss.pure_epsilon else "f_dp"
     flipping = game.flipping[: game.canaries]
     kinds = {"steady": np.flatnonzero(~flipping), "flipping": np.flatnonzero(flipping)}
@@ -251,6 +104,7 @@ def plan_audit(game: Game, confidence: float) -> Audit:
 
 
 def run_audit(audit: Audit, config: Config, on_run: Callable[[], object] = lambda: None) -> Verdict:
+    """Toss the coins, play the game, guess, and bound ε from below."""
     game = audit.game
     shape = (game.runs, game.width)
     heads = seeded_generator(config.seed, "canary coins").random(shape) < 0.5
@@ -266,3 +120,148 @@ def run_audit(audit: Audit, config: Config, on_run: Callable[[], object] = lambd
         )
         findings.append(Finding(trial.kind, own_scores, own_heads, tally, audit.lower_bound(tally)))
     return Verdict(audit, tuple(findings))
+
+
+def steinke_bound(tally: Tally, delta: float, significance: float) -> float:
+    """The test of Steinke, Nasr and Jagielski (2023), which holds for any mechanism."""
+    # bdtrc(k, ...) is the chance of more than k: here of `correct` or more, then one fewer, ...
+    thresholds = np.arange(tally.correct - 1, -2, -1)
+    shortfalls = np.arange(1, tally.correct + 1)
+
+    def ruled_out(epsilon: float) -> bool:
+        # Pure ε allows no more than independent guesses, each right with odds e^ε.
+        tails = bdtrc(thresholds, tally.guesses, expit(epsilon))
+        # δ lets a few more be right, wherever that adds the most.
+        gain = ((tails[1:] - tails[0]) / shortfalls).max(initial=0.0)
+        return bool(tails[0] + 2 * tally.canaries * delta * gain <= significance)
+
+    return _greatest(ruled_out)
+
+
+def gaussian_bound(tally: Tally, delta: float, significance: float) -> float:
+    """The f-DP test of Mahloujifar, Melis and Chaudhuri (2024), on Gaussian curves.
+
+    It gives the ε of the weakest curve that it rules out. So it exceeds a claimed curve's ε just
+    when that curve is refuted, but it bounds the true ε only if the true curve is Gaussian.
+    """
+    mu = _greatest(lambda mu: _rules_out_curve(tally, mu, significance))
+    return PrivacyLoss(mu_squared=mu * mu).epsilon(delta)
+
+
+_BOUNDS: dict[str, LowerBound] = {"f_dp": gaussian_bound, "steinke": steinke_bound}
+
+
+def _rules_out_curve(tally: Tally, mu: float, significance: float) -> bool:
+    """Suppose that so good a tally had the chance `significance`, and look for a contradiction.
+
+    Flipping one coin turns a right guess into a wrong one, and the curve limits how much rarer
+    that outcome can be. So each score forces some chance onto the score below it. The curve is
+    ruled out if these chances add up to more than 1.
+    """
+    canaries, guesses = tally.canaries, tally.guesses
+    # The least chance that a given canary is guessed right, or wrong, at the scores so far.
+    right = significance * tally.correct / canaries
+    wrong = significance * (guesses - tally.correct) / canaries
+    for score in range(tally.correct - 1, -1, -1):
+        forced = float(ndtr(ndtri(right) - mu)) - wrong
+        if forced <= 0:
+            return False
+        right += forced * score / (guesses - score)
+        wrong += forced
+        if right + wrong > guesses / canaries:
+            return True
+    return False
+
+
+def _greatest(ruled_out: Callable[[float], bool]) -> float:
+    """Find the greatest value that is ruled out, rounded down, or 0."""
+    low, high = 0.0, _BEYOND_REACH
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if ruled_out(middle) else (low, middle)
+    return low
+
+
+def canary_scores(game: Game, seen: Sightings, flipping: NDArray[np.bool_]) -> Floats:
+    """Score each canary by the log odds of heads, if the mechanism is as the plan says."""
+    plan = game.plan
+    signs, values = _whitened(game, seen.signs)[..., None], _whitened(game, seen.values)
+    # Flipping canaries are scored on differences between rounds, where repeated noise cancels.
+    own_rounds = not plan.server_adds_noise and game.turns > 1
+    compared = signs != 0 if own_rounds else np.ones_like(signs, bool)
+    values = _centred(values, compared, flipping)
+    if plan.pure:
+        # The log odds under Laplace noise. Any score gives a valid test of another pure noise.
+        odds = np.clip(signs * values, game.tails, 1) - (1 + game.tails) / 2
+        return np.asarray((odds * (signs != 0)).sum(axis=(0, 2)))
+    if game.loss.sampled:
+        return np.asarray((_sampled_log_odds(game, signs * values) * (signs != 0)).sum(axis=(0, 2)))
+    signs = _centred(signs, compared, flipping)
+    midpoint = (1 + game.tails) / 2 * game.sampling[1] * plan.clipper.l2_sensitivity
+    return np.asarray((signs * (values - signs * midpoint)).sum(axis=(0, 2)))
+
+
+def count_guesses(
+    score: Floats, heads: NDArray[np.bool_], guesses: int, *, heads_only: bool = False
+) -> Tally:
+    """Guess the clearest coins. `heads_only` suits sampling, where tails looks like no draw."""
+    clearest = np.argsort(-score if heads_only else -np.abs(score), kind="stable")[:guesses]
+    guessed_heads = (score > 0) | heads_only
+    return Tally(len(score), guesses, int((guessed_heads == heads)[clearest].sum()))
+
+
+def guess_count(game: Game, canaries: int, bound: LowerBound, significance: float) -> int:
+    """Choose the number of guesses from the claim alone, never from an outcome.
+
+    Few guesses give the best bound on a sound mechanism, and many are needed to refute a broken
+    one. This count weighs one of each: the claimed one, and one that leaks four times over.
+    """
+    if game.plan.pure:
+        # This fraction of canaries reaches the greatest possible score, and shows the whole of ε.
+        fraction = max(0.5 ** (game.turns * game.tensors), _LEAST_PURE_FRACTION)
+        enough_to_refute = 10 * math.exp(min(game.claim.epsilon, 30))
+        return math.ceil(min(max(fraction * canaries, enough_to_refute), canaries))
+    false_rates = np.concatenate([[0], np.geomspace(1e-7, 1, 200)])
+    twice = game.loss + game.loss
+    curves = [loss.true_positive_rate(false_rates) for loss in (game.loss, twice + twice)]
+    # Under sampling only heads is guessed, so the guesses must stay below the number of heads.
+    each_side, most = (canaries / 2, 0.4 * canaries) if game.loss.sampled else (canaries, canaries)
+
+    def bound_with(guesses: int, wrong: float) -> float:
+        tally = Tally(canaries, guesses, guesses - round(wrong))
+        return bound(tally, game.claim.delta, significance)
+
+    def merit(guesses: int) -> float:
+        fraction = guesses / each_side
+        wrong = (each_side * np.interp(fraction, false_rates + c, false_rates) for c in curves)
+        sound, broken = (bound_with(guesses, errors) for errors in wrong)
+        return 2 * sound + broken
+
+    counts = np.unique(np.geomspace(min(16, most), most, 24).round().astype(int)).tolist()
+    refuting = [count for count in counts if bound_with(count, 1) > game.claim.epsilon]
+    return int(max(reversed(refuting or counts), key=merit))
+
+
+def _whitened(game: Game, by_round: Floats) -> Floats:
+    """Multiply by the strategy matrix, which makes correlated noise independent again."""
+    whitened = np.zeros_like(by_round)
+    for lag, weight in enumerate(game.plan.distribution.strategy_column[: len(by_round)]):
+        whitened[lag:] += weight * by_round[: len(by_round) - lag]
+    return whitened
+
+
+def _centred(by_round: Floats, compared: NDArray[np.bool_], flipping: NDArray[np.bool_]) -> Floats:
+    mean = (by_round * compared).sum(axis=0) / np.maximum(compared.sum(axis=0), 1)
+    return np.asarray((by_round - mean * flipping[:, None]) * compared)
+
+
+def _sampled_log_odds(game: Game, values: Floats) -> Floats:
+    """Average the odds of heads over the secret number of steps that sampled the canary."""
+    plan, (rate, steps) = game.plan.for_client(int(game.holders[0])), game.sampling
+    variance = (plan.sum_noise_std(steps, plan.clipper.bound) / plan.clipper.bound) ** 2
+    log_chances = binom.logpmf(np.arange(steps + 1), steps, rate)
+    odds = np.full_like(values, -np.inf)
+    for count in np.flatnonzero(log_chances > _NEGLIGIBLE_LOG_CHANCE):
+        shift = count * plan.clipper.l2_sensitivity
+        odds = np.logaddexp(odds, log_chances[count] + shift * (values - shift / 2) / variance)
+    return odds

@@ -1,10 +1,12 @@
-"""The rules of an audit: the claim, the canaries, and how often the run is repeated.
+"""The game of an audit: its rules, its canaries, and what the adversary sees as it is played.
 
-All of it follows from the plan, before a coin is tossed.
+The rules follow from the plan, before a coin is tossed. The canaries then go through the real
+engine and strategy.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,15 +14,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fl_dp.base.config.schema import Adversary, Config, FinetuneConfig, TrainConfig
-from fl_dp.base.errors import InputError
+from fl_dp.base.config.schema import Adversary, Config, FinetuneConfig, ServerConfig, TrainConfig
+from fl_dp.base.errors import InputError, RunError
 from fl_dp.data.examples import Examples, Partition
-from fl_dp.federation.engines.base import SimulatedClients
+from fl_dp.federation.engines.base import ClientStates, Engine, Results, SimulatedClients
+from fl_dp.federation.engines.choice import open_engine
+from fl_dp.federation.loop import play_rounds
+from fl_dp.federation.protocol import ClientResult, Result
 from fl_dp.federation.recipe import Recipe
+from fl_dp.federation.round import Round
+from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.guarantee import Guarantee
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import with_cohort
+from fl_dp.privacy.randomness import Floats
 from fl_dp.training.layout import Arrays
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.supervised import Supervised
@@ -33,6 +42,10 @@ _MOST_WORK = 1_000_000
 _VALUES_PER_STEP = 30_000
 _FLOWER_ROUND_STEPS = 50
 _MASKED_SHARE_STEPS = 100
+# In units of C: far beyond it, so that broken clipping shows.
+_CANARY_SIZE = 1e4
+# An optimiser only post-processes the round's mean, so an attacker can undo it.
+_PLAIN_AVERAGING = ServerConfig(lr=1.0, momentum=0.0)
 
 
 @dataclass(frozen=True)
@@ -102,7 +115,7 @@ class Game:
 def make_game(
     config: Config, plan: PrivacyPlan, canaries: int, adversary: Adversary | None = None
 ) -> Game:
-    """Refuses a plan that promises nothing, or that cannot be audited in reasonable time."""
+    """Set the rules. Refuse a plan that promises nothing, or whose audit would take too long."""
     if adversary is None:
         hidden = plan.trust.trusts_server or config.engine_may_sum
         adversary = "public" if hidden else "server"
@@ -132,7 +145,7 @@ def make_game(
 
 
 def _holders(plan: PrivacyPlan, claim: Guarantee, loss: PrivacyLoss) -> NDArray[np.int64]:
-    """The claim is for the worst clients, so those hold the canaries."""
+    """Give the canaries to the clients with the worst ε, which is the one claimed."""
     if plan.sampler.poisson:
         return np.arange(min(plan.sampler.population, _CANARIES_AT_ONCE))
     turns = plan.sampler.turns(plan.rounds)
@@ -162,7 +175,7 @@ def _example_holders(
 
 
 def _within_planned_replies(plan: PrivacyPlan, clients: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Some of `clients`, so chosen that no round asks more of them than the plan counts on."""
+    """Choose among `clients`, so that no round asks more of them than the plan counts on."""
     _check_work(plan.rounds * plan.sampler.per_round / 10)
     rounds_of = defaultdict(list)
     for number in range(1, plan.rounds + 1):
@@ -203,10 +216,6 @@ def _check_work(work: float) -> None:
         )
 
 
-# In units of C: far beyond it, so that broken clipping shows.
-_CANARY_SIZE = 1e4
-
-
 class CanaryModel(nn.Module):
     """An example is a canary's place, then its coin in each run: 1, 0 or -1.
 
@@ -236,15 +245,15 @@ def canary_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     return -outputs.mean()
 
 
-def broadcast(network: Network, run: int, signs: NDArray[np.int64]) -> Arrays:
-    """The global model for a round. Its weights are zero, so a release is its own update."""
+def _broadcast(network: Network, run: int, signs: NDArray[np.int64]) -> Arrays:
+    """Return a round's global model. Its weights are zero, so a release is its own update."""
     told = {"run": np.array([run]), "signs": signs.copy()}
     entries = zip(network.layout.names, network.initial, strict=True)
     return [told.get(name, array) for name, array in entries]
 
 
 def canary_clients(config: Config, game: Game, heads: NDArray[np.bool_]) -> SimulatedClients:
-    """The user's federation and plan, with canaries for data. `heads` has a row for each run."""
+    """Build the user's federation with canaries for data. `heads` has a row for each run."""
     plan = game.plan
     config = replace(
         with_cohort(config, plan.sampler.population),
@@ -272,7 +281,7 @@ def canary_clients(config: Config, game: Game, heads: NDArray[np.bool_]) -> Simu
 
 
 def _partition(game: Game) -> Partition:
-    """Under `dp_sgd` each client keeps its number of examples, which fixes its sampling."""
+    """Place the canaries. Under `dp_sgd` each client keeps its size, which fixes its sampling."""
     sizes = game.plan.client_sizes
     if not game.plan.mechanism.sizes_are_public:
         sizes = np.ones_like(sizes)
@@ -281,3 +290,123 @@ def _partition(game: Game) -> Partition:
     rows = np.full(offsets[-1], game.width)
     rows[offsets[game.holders] + places - np.searchsorted(game.holders, game.holders)] = places
     return Partition(rows, offsets)
+
+
+@dataclass(frozen=True)
+class Sightings:
+    """One run as the adversary knows it, by round and canary. It holds no coin and no sample."""
+
+    # The sign of a canary that may have taken part, else 0.
+    signs: Floats
+    # The noised sum at the canary's place, in units of C. The last axis is for tensors.
+    values: Floats
+
+
+class _CuriousServer:
+    """It stands between the real engine and the real strategy, and looks at each release."""
+
+    def __init__(self, engine: Engine, recipe: Recipe, game: Game) -> None:
+        self.masks_shares = engine.masks_shares
+        self._engine, self._game, self.plan = engine, game, recipe.plan
+        # Asked together, such an engine's clients would arrive as one sum.
+        self._singly = game.sees_releases and recipe.config.engine_may_sum
+        self._releases = np.zeros((game.tensors, game.width))
+
+    def results(
+        self,
+        current: Round,
+        present: list[int],
+        client_states: ClientStates,
+        diagnostics: Diagnostics,
+    ) -> Results:
+        for group in [[client] for client in present] if self._singly else [present]:
+            for result in self._engine.results(current, group, client_states, diagnostics):
+                if self._game.sees_releases:
+                    self._look_at(result, current)
+                yield result
+
+    def seen(self, strategy: PrivateFedAvg, replies: int) -> Floats:
+        """The last round's noised sums, by tensor and canary."""
+        if self._game.sees_releases:
+            return self._releases
+        return self._by_place(strategy.weights) * self.plan.divisor(replies)
+
+    def _look_at(self, result: Result, current: Round) -> None:
+        if isinstance(result, ClientResult):
+            client, update = result.client, result.reply and current.update_in(result.reply)
+        elif len(result.clients) == 1:
+            client, update = result.clients[0], result.total / result.weight
+        else:
+            raise RunError("The engine summed the releases that the audit must see one by one.")
+        if update is not None:
+            own = self._game.holders == client
+            self._releases[:, own] = self._by_place(update)[:, own] * self._batch(client)
+
+    def _by_place(self, vector: Tensor) -> Floats:
+        return vector.double().cpu().numpy().reshape(-1, self._game.width)[: self._game.tensors]
+
+    def _batch(self, client: int) -> float:
+        """What the client divided its sums by."""
+        if not self.plan.mechanism.clips_examples:
+            return 1.0
+        examples = int(self.plan.client_sizes[client])
+        return self.plan.example_sampling(examples)[0] * examples
+
+
+def play(game: Game, clients: SimulatedClients) -> Iterator[Sightings]:
+    """Play each run of the game, and yield what the adversary saw of it."""
+    with open_engine(clients) as engine:
+        for run, flipping in enumerate(game.flipping.reshape(game.runs, game.width)):
+            yield _one_run(game, clients.recipe, engine, run, flipping)
+
+
+def _one_run(
+    game: Game, recipe: Recipe, engine: Engine, run: int, flipping: NDArray[np.bool_]
+) -> Sightings:
+    plan, earlier_rounds = game.plan, run * _stride(game)
+    network, server = recipe.network, _CuriousServer(engine, recipe, game)
+    strategy = PrivateFedAvg(recipe.plan, _PLAIN_AVERAGING, network.layout, network.initial)
+    strategy.start_after(earlier_rounds)
+    holders = set(game.holders.tolist())
+    signs = np.ones(game.width, np.int64)
+    shape = (plan.rounds, game.width)
+    seen = Sightings(np.zeros(shape), np.zeros((*shape, game.tensors if plan.pure else 1)))
+
+    def numbers() -> Iterator[int]:
+        """Before each round, the model tells the canaries their signs."""
+        for number in range(earlier_rounds + 1, earlier_rounds + plan.rounds + 1):
+            strategy.set_model(_broadcast(network, run, signs))
+            yield number
+
+    rounds = play_rounds(
+        strategy, server, ClientStates(), numbers(), lambda r: _present(game, holders, r.cohort)
+    )
+    for index, (current, _) in enumerate(rounds):
+        if current.aborted and not game.sees_releases:
+            continue
+        # A cyclic cohort is public, and a Poisson one is not.
+        took_part = np.isin(game.holders, current.replied) | plan.sampler.poisson
+        values = server.seen(strategy, len(current.replied)).T / (
+            current.request.clipping_norm or 1
+        )
+        if not plan.pure:
+            values = values.sum(axis=1, keepdims=True) / math.sqrt(game.tensors)
+        seen.signs[index], seen.values[index] = signs * took_part, values
+        signs[flipping & took_part] *= -1
+    return seen
+
+
+def _stride(game: Game) -> int:
+    """Return how many rounds apart the runs start, so that they differ only in their draws."""
+    plan = game.plan
+    cycle = math.lcm(plan.sampler.population, plan.budget.period_rounds or 1)
+    return math.ceil(plan.rounds / cycle) * cycle
+
+
+def _present(game: Game, holders: set[int], cohort: list[int]) -> list[int]:
+    """Choose the worst case: canaries always reply, and others only as the claim counts on them."""
+    present = [client for client in cohort if client in holders]
+    if not game.needs_cohort:
+        return present
+    others = [client for client in cohort if client not in holders]
+    return sorted(present + others[: game.plan.planned_replies - len(present)])

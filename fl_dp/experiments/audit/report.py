@@ -17,9 +17,8 @@ from fl_dp.experiments.audit.game import Game
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results import written
 from fl_dp.results.record import privacy_record, versions
-from fl_dp.results.report.pages import embedded, template
 from fl_dp.results.report.plots import rendered
-from fl_dp.results.report.templates import BASE
+from fl_dp.results.report.templates import BASE, embedded, template
 from fl_dp.results.wording import describe, headline, meaning
 
 AUDIT_FORMAT = 1
@@ -30,6 +29,34 @@ _TESTS = {
     "steinke": "The test is that of Steinke, Nasr and Jagielski, which holds for any mechanism. "
     "On Gaussian noise with sampling it finds only large errors.",
 }
+RECORD, PAGE = "audit.json", "audit.html"
+
+_COLOURS = {"steady": "#0072b2", "flipping": "#009e73"}
+_TEMPLATE = (
+    BASE
+    + """
+<p{% if record.refuted %} class="alert"{% endif %}><strong>{{ conclusion }}</strong></p>
+{% if warning %}<p class="alert">{{ warning }}</p>{% endif %}
+<h2>The attack against what the guarantee allows</h2>
+<img src="{{ plot }}" alt="The attack's ROC curve, and the best that the claim allows">
+<p class="aside">Under a true claim no attack rises above the dashed curve, except by chance. At the
+left of the second plot each point rests on a few canaries, so chance moves it most there.</p>
+<table class="figures">
+<tr><th>Canaries</th><th>Number</th><th>Guesses</th><th>Right</th><th>ε is at least</th></tr>
+{% for trial in record.trials %}
+<tr><td>{{ trial.kind }}</td><td>{{ trial.canaries }}</td><td>{{ trial.guesses }}</td>
+<td>{{ trial.correct }}</td><td>{{ bound_text(trial.epsilon_lower_bound) }}</td></tr>
+{% endfor %}
+</table>
+<h2>What is claimed</h2>
+{{ guarantees(pair) }}
+{{ bullets("What was tested", record.notes) }}
+<h2>Settings</h2>
+{{ listing("Every setting and version", settings) }}
+</body>
+</html>
+"""
+)
 
 
 def audit_record(verdict: Verdict, config: Config) -> dict[str, Any]:
@@ -55,7 +82,7 @@ def audit_record(verdict: Verdict, config: Config) -> dict[str, Any]:
 
 
 def out_of_reach(audit: Audit) -> str | None:
-    """A warning if the claim is too weak for any outcome to refute it."""
+    """Return a warning if the claim is too weak for any outcome to refute it."""
     game = audit.game
     if audit.reach > game.claim.epsilon:
         return None
@@ -69,7 +96,7 @@ def out_of_reach(audit: Audit) -> str | None:
 
 
 def bound_text(epsilon: float) -> str:
-    """Rounded down, so that it is still a lower bound."""
+    """Round down, so that it is still a lower bound."""
     return f"{math.floor(epsilon * 100) / 100:.2f}"
 
 
@@ -100,7 +127,7 @@ def audit_text(record: dict[str, Any]) -> str:
 
 
 def _differences(game: Game, config: Config) -> list[str]:
-    """What the audit ran, and each way in which that is not the user's run."""
+    """Say what the audit ran, and each way in which that is not the user's run."""
     plan = game.plan
     notes = [
         f"The run was played {game.runs:,} time{'s' * (game.runs > 1)} on engine={config.engine}, "
@@ -140,36 +167,6 @@ def _differences(game: Game, config: Config) -> list[str]:
     if plan.trust.needs_secure_sum:
         notes.append("The attacker saw each round's sum. The masks of shares were not attacked.")
     return notes
-
-
-RECORD, PAGE = "audit.json", "audit.html"
-
-_COLOURS = {"steady": "#0072b2", "flipping": "#009e73"}
-_TEMPLATE = (
-    BASE
-    + """
-<p{% if record.refuted %} class="alert"{% endif %}><strong>{{ conclusion }}</strong></p>
-{% if warning %}<p class="alert">{{ warning }}</p>{% endif %}
-<h2>The attack against what the guarantee allows</h2>
-<img src="{{ plot }}" alt="The attack's ROC curve, and the best that the claim allows">
-<p class="aside">Under a true claim no attack rises above the dashed curve, except by chance. At the
-left of the second plot each point rests on a few canaries, so chance moves it most there.</p>
-<table class="figures">
-<tr><th>Canaries</th><th>Number</th><th>Guesses</th><th>Right</th><th>ε is at least</th></tr>
-{% for trial in record.trials %}
-<tr><td>{{ trial.kind }}</td><td>{{ trial.canaries }}</td><td>{{ trial.guesses }}</td>
-<td>{{ trial.correct }}</td><td>{{ bound_text(trial.epsilon_lower_bound) }}</td></tr>
-{% endfor %}
-</table>
-<h2>What is claimed</h2>
-{{ guarantees(pair) }}
-{{ bullets("What was tested", record.notes) }}
-<h2>Settings</h2>
-{{ listing("Every setting and version", settings) }}
-</body>
-</html>
-"""
-)
 
 
 def write_audit(verdict: Verdict, record: dict[str, Any], folder: Path, *, page: bool) -> None:

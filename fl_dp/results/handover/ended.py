@@ -1,4 +1,4 @@
-"""A run that has ended, and what the reader of its statement must learn first."""
+"""Read a run that has ended, and judge whether its model may be released."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,7 +103,7 @@ def read_ended(folder: Path) -> EndedRun:
 
 
 def bars_to_release(run: EndedRun) -> list[str]:
-    """Why the model has no guarantee to rely on. An export refuses any of these."""
+    """List the reasons why the model has no guarantee to rely on. Any of them bars export."""
     found = []
     if not run.noised:
         found.append(
@@ -140,7 +140,7 @@ def bars_to_release(run: EndedRun) -> list[str]:
 
 
 def cautions(run: EndedRun) -> list[str]:
-    """What leaves the guarantee standing, but weaker than it looks."""
+    """List what leaves the guarantee standing, but weaker than it looks."""
     privacy, found = run.record["privacy"], []
     if run.record["status"] == "interrupted":
         found.append(

@@ -18,7 +18,10 @@ from fl_dp.results.handover.statement import NOT_FOR_RELEASE, statement_files, s
 
 
 def export(folder: Path, destination: Path) -> list[str]:
-    """Returns the statement's cautions. Each file is read once, so a run cannot overtake it."""
+    """Write the export, unless the run bars it, and return its statement's cautions.
+
+    Each file is read once, so a run that resumes meanwhile cannot mix in its own.
+    """
     run = read_ended(folder)
     if bars := bars_to_release(run):
         raise InputError(" ".join([NOT_FOR_RELEASE, *bars]))
@@ -68,7 +71,7 @@ def _take_rights(folder: Path, draft: Path) -> None:
 
 
 def _adapter(folder: Path, preparation: Preparation) -> dict[str, bytes]:
-    """Its files as the run wrote them, but for the path of a base that is a folder."""
+    """Read and check the adapter's files, and take out any path of its base model."""
     files = {}
     for name, digest in preparation.adapter_sha256.items():
         path = folder / ADAPTER / Path(name).name
@@ -106,7 +109,7 @@ def _check_is_free(destination: Path) -> None:
 
 
 def _tensors_alone(stored: bytes, folder: Path) -> bytes:
-    """torch saves all the memory that a tensor is a view of, which may be a whole data set."""
+    """Save copies of the tensors. torch would save all that a view is of, even a whole data set."""
     from fl_dp.results.checkpoint import save_tensors
     from fl_dp.results.handover.model import state_in
 

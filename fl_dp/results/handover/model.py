@@ -1,4 +1,4 @@
-"""The model that a folder describes, and its outputs. The folder may be a stranger's."""
+"""Rebuild the model that a folder describes, and read its outputs. It may be a stranger's."""
 
 import io
 import math
@@ -45,6 +45,11 @@ from fl_dp.training.tasks.feeds import Encoded, Feed, ImageFeed, TokenFeed, toke
 from fl_dp.training.tasks.language_model import logits_of
 from fl_dp.training.tasks.outputs import outputs_of
 
+# A spreadsheet runs none of these: a number such as -1, or signs alone such as + and +/-.
+_HARMLESS = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[+-][+/-]*")
+# The most tokens in one batch.
+_POSITIONS = 512
+
 
 def state_in(stored: bytes, folder: Path) -> dict[str, Tensor]:
     try:
@@ -61,7 +66,7 @@ def state_in(stored: bytes, folder: Path) -> dict[str, Tensor]:
 
 
 def trained_model(folder: Path, preparation: Preparation, own: nn.Module | str | None) -> nn.Module:
-    """`own` is the user's model, which is copied, or the name of its factory."""
+    """Load the weights into the built-in model, or into `own`: a model to copy, or a factory."""
     stored = model_bytes(folder)
     preparation.check_model(stored, folder)
     state, built_in = state_in(stored, folder), own is None and preparation.model.name is not None
@@ -84,7 +89,7 @@ def trained_model(folder: Path, preparation: Preparation, own: nn.Module | str |
 
 
 def factory_settings(group: str, stored: StoredModule, named: object) -> dict[str, Any]:
-    """Only what the user has `named` is imported. The run's own factory gets its arguments."""
+    """Return the settings of the factory that the user has `named`. No other is imported."""
     if named is None:
         origin = "given in Python" if stored.factory is None else f"made by {stored.factory!r}"
         raise InputError(
@@ -120,12 +125,8 @@ def _built_in(preparation: Preparation, folder: Path) -> nn.Module:
         raise damaged(folder, "no model can have its shape") from None
 
 
-# A spreadsheet runs none of these: a number such as -1, or signs alone such as + and +/-.
-_HARMLESS = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[+-][+/-]*")
-
-
 def answers(outputs: Tensor, task: StoredTask) -> pd.DataFrame:
-    """`outputs` has a row for each example."""
+    """Turn `outputs`, with a row for each example, into a table of predictions."""
     if task.name is None:
         return pd.DataFrame(_columns("output", (), outputs))
     read = {"classification": _classes, "multilabel": _flags, "regression": _quantities}[task.name]
@@ -133,7 +134,7 @@ def answers(outputs: Tensor, task: StoredTask) -> pd.DataFrame:
 
 
 def as_csv(table: pd.DataFrame) -> tuple[str, list[str]]:
-    """With the texts that got an apostrophe, lest a spreadsheet run them as formulas."""
+    """Return the CSV, and the texts that got an apostrophe so that no spreadsheet runs them."""
     guarded: dict[str, str] = {}
     for name in table.select_dtypes(exclude="number"):
         texts = (text for text in table[name].unique() if not _HARMLESS.fullmatch(text))
@@ -187,16 +188,13 @@ def _yes_or_no(outputs: Tensor, task: StoredTask) -> tuple[Tensor, Tensor]:
 
 
 def _names(known: Sequence[str], values: Tensor) -> list[str]:
-    """A model of the user's own may have more outputs than the data has names for."""
+    """Name each output. A user's model may have more than the data has names for."""
     return [*known, *map(str, range(len(known), values.shape[1]))]
 
 
 def _columns(prefix: str, known: Sequence[str], values: Tensor) -> dict[str, Any]:
     columns = zip(_names(known, values), values.numpy().T, strict=True)
     return {f"{prefix}_{name}": column for name, column in columns}
-
-
-_POSITIONS = 512
 
 
 def is_fed(preparation: Preparation) -> bool:
@@ -211,7 +209,7 @@ def fed_predictions(
     own: nn.Module | str | None,
     device: torch.device,
 ) -> tuple[pd.DataFrame, list[str] | None]:
-    """A row for each example and, for a folder of images, each one's file."""
+    """Predict with a model that takes tokens or pictures. Also return any images' file names."""
     if preparation.task.name is None:
         raise InputError(
             f"Only this run's own task knows how to feed its model. Load {MODEL} into the model, "
@@ -262,7 +260,7 @@ def _read(data: Any, encoding: TextEncoding | PictureEncoding) -> tuple[Any, lis
 
 
 def _pairs(data: Any, keys: list[str]) -> tuple[list[Any], None]:
-    """From a table or dicts with both `keys`, or from a list of pairs."""
+    """Read pairs of texts from a table or dicts with both `keys`, or from a list of pairs."""
     if isinstance(data, list | tuple):
         rows = [[*map(row.get, keys)] if isinstance(row, Mapping) else row for row in data]
         if not all(isinstance(row, list | tuple) and len(row) == 2 for row in rows):
@@ -307,7 +305,7 @@ def _model(
 def _rows(
     feed: Feed, inputs: Sequence[Any], device: torch.device, answer: Callable[[Any], Any]
 ) -> list[Any]:
-    """What `answer` gives for each of `inputs`, in their order."""
+    """Call `answer` on batches of like length, and return its rows in the order of `inputs`."""
     found: list[Any] = [None] * len(inputs)
     for start in range(0, len(inputs), feed.at_once):
         some = [*map(feed.inputs, inputs[start : start + feed.at_once])]
@@ -322,7 +320,7 @@ def _rows(
 
 
 def _continuations(model: nn.Module, feed: TokenFeed) -> Callable[[Any], Iterator[dict[str, Any]]]:
-    """The likeliest next token, and how well the model foresaw each text."""
+    """Return a function that gives each text's likeliest next token and its perplexity."""
 
     def answer(batch: dict[str, Tensor]) -> Iterator[dict[str, Any]]:
         tokens, lengths = batch["input_ids"], batch["attention_mask"].sum(dim=1).tolist()

@@ -170,13 +170,13 @@ def model_bytes(folder: Path) -> bytes:
 
 
 def result_digest(record: Mapping[str, Any]) -> str:
-    """Of `result.json`, as it is stored."""
+    """Digest what a statement takes from `result.json`, as it is stored."""
     keys = (*_STATED_KEYS, "notes") if "notes" in record else _STATED_KEYS
     return hashlib.sha256(json.dumps([*map(record.get, keys)]).encode()).hexdigest()
 
 
 def _is_plain(key: str, value: Any) -> bool:
-    """Other text may be a path, and Hydra would import or interpolate what is left."""
+    """Whether an argument is safe to store: no seed, no path, and nothing that Hydra would run."""
     if not key.isidentifier() or key.startswith("_") or "seed" in key.lower():
         return False
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""From a run that has written its model and result to its `preparation.json`."""
+"""Write the `preparation.json` of a run, once its model and result are written."""
 
 import hashlib
 import json
@@ -46,7 +46,7 @@ def write_preparation(
     data: Data | None = None,
     pretrained: Pretrained | None = None,
 ) -> None:
-    """Without a recipe and data it only ties `model.pt` to the result, which an export needs."""
+    """Write the file. Without a recipe and data, it only ties `model.pt` to the result."""
     record = json.loads((folder / RESULT).read_bytes())
     model_sha256 = _sha256(folder / MODEL)
     known = {} if recipe is None or data is None else _parts(recipe, data, record["given"])
@@ -63,7 +63,7 @@ def write_preparation(
 
 
 def edited_weights(folder: Path) -> list[Path]:
-    """The files of weights that differ from what the run wrote when it last ended."""
+    """Return the files of weights that differ from what the run wrote when it last ended."""
     digests = {}
     with suppress(InputError):
         if stored := read_preparation(folder):
@@ -78,12 +78,12 @@ def _sha256(path: Path) -> str:
 
 
 def meaning_of(data: Data) -> dict[str, str]:
-    """Digests of what the model's inputs and outputs stand for, by what a message calls each."""
+    """Digest what the model's inputs and outputs stand for, under the words that name each part."""
     return _meaning(data.encoding, data.classes, data.target_names, data.target_scale)
 
 
 def recorded_meaning(folder: Path) -> dict[str, str] | None:
-    """The same from the run's `preparation.json`, if that can be read and knows the data's form."""
+    """Return the same from `preparation.json`, if that can be read and has the data's encoding."""
     with suppress(InputError):
         if (stored := read_preparation(folder)) and stored.encoding is not None:
             task, encoding = stored.task, encoding_from(stored.encoding)
@@ -136,7 +136,7 @@ def _parts(recipe: Recipe, data: Data, given: dict[str, str]) -> dict[str, Any]:
 
 
 def _some_inputs(recipe: Recipe, data: Data, model: StoredModule) -> Tensor | None:
-    """Lazy examples may differ in shape, unless a built-in model took them."""
+    """Return a batch of inputs if all have one shape, which lazy examples need not."""
     if isinstance(data.held_out, Examples):
         return data.held_out.inputs
     if model.name is not None:
@@ -148,14 +148,14 @@ def _some_inputs(recipe: Recipe, data: Data, model: StoredModule) -> Tensor | No
 
 
 def _names_classes(recipe: Recipe, given: dict[str, str]) -> bool:
-    """With Datasets and a model of the user's own, its outputs say how many classes there are."""
+    """Whether the data names the classes. With the user's own Datasets and model it need not."""
     config = recipe.config
     own_model = "model" in given or "_target_" in config.model
     return not (own_model and "train_data" in given) or bool(config.data.classes)
 
 
 def _stored_task(task: Task, data: Data, names_classes: bool) -> StoredTask:
-    """A label for each position gives no row of a table, and so counts as no built-in task."""
+    """Describe the task. One with a label for each position gets no name, as it fits no table."""
     name: Any = _TASK_NAMES.get(type(task))
     form = task if isinstance(task, Supervised) else Supervised()
     if isinstance(task, Classification) and not task.single_labels:

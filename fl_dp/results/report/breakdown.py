@@ -165,7 +165,7 @@ def _ordered(scores: Mapping[str, Any]) -> list[str]:
 
 
 def _epsilon(own: Entry, worst: Entry) -> Cell:
-    """Where a client has no ε of its own, the run's holds for it."""
+    """State a client's own ε, or else the run's, which holds for it too."""
     return epsilon_text((own if "noise_multiplier" in own else worst).get("epsilon")), ""
 
 

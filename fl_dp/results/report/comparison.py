@@ -41,7 +41,7 @@ Settings = dict[str, Any]
 
 
 def settings_of(run: StoredRun) -> Settings:
-    """All that shaped a run but its seed, without what the user's own objects replaced."""
+    """Return all that shaped a run but its seed, without what the user's own objects replaced."""
     record = run.record
     replaced = tuple(_REPLACED_BY_GIVEN[r] for r in record["given"] if r in _REPLACED_BY_GIVEN)
     configured = {
@@ -55,7 +55,7 @@ def settings_of(run: StoredRun) -> Settings:
 
 
 def _with_variants(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """Runs that are described alike, and differ in a digest, are numbered. Pages show no digest."""
+    """Number the runs that are described alike and differ in a digest, which pages never show."""
     runs = list(runs)
     for role, prefixes in _DESCRIBED_BY.items():
         alike = defaultdict(list)
@@ -87,7 +87,7 @@ def described(settings: Settings, keys: Iterable[str]) -> list[str]:
 
 
 def terms(stated: Mapping[str, Any]) -> str:
-    """What an ε is about. Two that differ in this do not compare."""
+    """Say what an ε is about. Two that differ in this do not compare."""
     return f"δ = {stated['delta']:g}, one {stated['unit']}, {stated['relation'].replace('_', '-')}"
 
 
@@ -129,7 +129,7 @@ class Group:
         return [mark for mark, applies in marks.items() if applies]
 
     def score(self, name: str) -> Score | None:
-        """None if any run lacks it: a mean without the runs that diverged would flatter."""
+        """Average over seeds. None if any lacks it: leaving out those that diverged flatters."""
         values = [run.record["scores"].get(name) for run in self.runs]
         if None in values:
             return None
@@ -137,15 +137,15 @@ class Group:
 
     @property
     def population(self) -> int | None:
-        """That of the deployment, if these runs project one."""
+        """The number of clients in the deployment, if these runs project one."""
         return (self.record["projection"] or {}).get("population")
 
     def aimed_at(self, adversary: str) -> dict[str, Any]:
-        """The guarantee that the scores are meant to show the price of."""
+        """Return the guarantee that the scores paid for: any projected one, or else their own."""
         return self.stated(adversary, "projected_privacy" if self.population else "privacy")
 
     def stated(self, adversary: str, key: str = "privacy") -> dict[str, Any]:
-        """The weakest guarantee among the seeds. An ε is never averaged."""
+        """Return the weakest guarantee among the seeds. An ε is never averaged."""
         stated = [run.record[key][adversary] for run in self.runs]
         return dict(max(stated, key=lambda s: (s["epsilon"] is None, s["epsilon"] or 0)))
 
@@ -209,12 +209,12 @@ class Comparison:
         }
 
     def noted(self, kind: str) -> list[str]:
-        """The runs' `caveats`, `warnings` or `notes`, once each."""
+        """List the runs' `caveats` or `warnings`, once each."""
         runs = [*(run for group in self.groups for run in group.runs), *self.others]
         return list(dict.fromkeys(text for run in runs for text in run.record.get(kind, ())))
 
     def corrections(self) -> dict[Note, list[StoredRun]]:
-        """Each fault in a stated guarantee, with the runs that have it."""
+        """Return each fault in a stated guarantee, with the runs that have it."""
         found = defaultdict(list)
         for run in [*(run for group in self.groups for run in group.runs), *self.others]:
             for correction in run.corrections:
@@ -240,7 +240,7 @@ class Comparison:
         return ", ".join(filter(None, [self.line_name(group), *noise]))
 
     def line_name(self, group: Group) -> str:
-        """What sets this group's line in a plot apart from the others, but for its noise."""
+        """Name what sets this group's line in a plot apart from the others, but for its noise."""
         name = group.settings["name"]
         among = self._namesakes.get(name, self)
         along: tuple[str, ...] = _NOISE_KEYS
@@ -261,7 +261,7 @@ class Comparison:
         return ", ".join(filter(None, parts))
 
     def curves(self, adversary: str, score: str) -> dict[tuple[str, str], list[Group]]:
-        """By name and terms, the groups that differ in noise or in population alone, in order."""
+        """Gather the groups that differ in noise or population alone, by name and terms."""
         found = defaultdict(list)
         for group in self.groups:
             stated = group.aimed_at(adversary)
@@ -277,7 +277,7 @@ class Comparison:
         }
 
     def position(self, group: Group, adversary: str) -> float:
-        """Where on its curve."""
+        """Return the place of `group` along its curve: its population, or its ε."""
         return float(
             group.population or 0 if self.by_population else group.aimed_at(adversary)["epsilon"]
         )
@@ -289,6 +289,7 @@ class Comparison:
 
 
 def compare(runs: Sequence[StoredRun]) -> Comparison:
+    """Group the complete runs that differ in their seed alone, and set the others aside."""
     runs = _with_variants(runs)
     groups: dict[tuple[str, int], Group] = {}
     repeats: Counter[tuple[str, str]] = Counter()
@@ -312,7 +313,7 @@ def _frozen(value: Any) -> str:
 
 
 def answer(comparison: Comparison) -> str | None:
-    """None unless it has one curve, and one of each baseline at most."""
+    """Say what privacy costs. None unless there is one curve, and at most one of each baseline."""
     if not comparison.scores:
         return None
     name = comparison.scores[0]
@@ -352,7 +353,7 @@ def _where(group: Group) -> str:
 
 
 def _place(group: Group, focus: Group) -> str:
-    """What sets it apart from `focus`."""
+    """Name what sets `group` apart from `focus`."""
     clients = [f"with {group.population:,} clients"] if group.population != focus.population else []
     epsilon = epsilon_text(_epsilon(group))
     is_same = clients and epsilon == epsilon_text(_epsilon(focus))
@@ -377,7 +378,7 @@ def _level(group: Group, name: str) -> str:
 
 
 def _gap(group: Group, baseline: Group, name: str) -> str:
-    """Runs of one seed share their clients and first weights, so they are compared in pairs."""
+    """State the gap to `baseline`, by pairs of one seed, which share clients and first weights."""
     own, others = _by_seed(group, name), _by_seed(baseline, name)
     level = statistics.mean(own.values())
     gap = level - statistics.mean(others.values())

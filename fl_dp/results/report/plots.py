@@ -52,7 +52,7 @@ _ADVERSARIES = {"public": "Against anyone who sees the models", "server": "Again
 
 
 def rendered(draw: Callable[[], Figure], formats: Sequence[str]) -> dict[str, bytes]:
-    """The figure in each format, whatever the caller's own matplotlib settings."""
+    """Draw the figure in each format, whatever the caller's own matplotlib settings."""
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure, files = draw(), {name: io.BytesIO() for name in formats}
@@ -104,7 +104,7 @@ def _by_round(axes: Axes, rows: Sequence[Row], columns: Sequence[str]) -> None:
 
 
 def tradeoff(comparison: Comparison) -> Figure:
-    """The first score against ε or against the population, with the baselines as lines across.
+    """Plot the first score against ε or against the population, with the baselines as lines across.
 
     An adversary against whom no run has a guarantee gets no panel.
     """

@@ -40,7 +40,7 @@ _LATEX = str.maketrans(
 
 
 def main_table(comparison: Comparison) -> tuple[list[list[str]], list[str]]:
-    """The rows, header first, and the footnotes that say what each ε is about."""
+    """Return the rows, header first, and the footnotes that say what each ε is about."""
     groups, scores = comparison.groups, comparison.scores
     if all(str(g.score("accuracy")) == str(g.score("balanced_accuracy")) for g in groups):
         scores = [name for name in scores if name != "balanced_accuracy"]
@@ -103,7 +103,7 @@ def _latex(text: str) -> str:
 
 
 def summary_csv(comparison: Comparison) -> str:
-    """A row for each group, then one for each run that counts in none."""
+    """Write a row for each group, then one for each run that counts in none."""
     own_scores = [name for name in comparison.score_names if name not in STANDING_SCORES]
     columns = [
         *("setting", "status", "runs", "seeds", "evaluated_on"),
@@ -153,7 +153,7 @@ def _cell(value: Any) -> Any:
 
 
 def show(comparison: Comparison, report: Path | None = None, *, brief: bool = False) -> None:
-    """The table and then the answer on standard output, and what is amiss on standard error.
+    """Print the table and the answer, and on standard error what is amiss.
 
     The jobs of a `brief` one printed nothing, so it has their warnings too.
     """

@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 import fl_dp
 from fl_dp.base.config.schema import Config
 from fl_dp.data.examples import Examples
-from fl_dp.results.report.pages import run_page
 from fl_dp.results.report.reading import read_run
+from fl_dp.results.report.writing import run_page
 from fl_dp.results.wording import OUTSIDE
 from fl_dp.training.baseline import train_baseline
 from fl_dp.training.evaluation import estimate, wilson

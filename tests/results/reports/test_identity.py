@@ -12,8 +12,8 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from fl_dp import Task
 from fl_dp.results.identity import of_model
 from fl_dp.results.report.comparison import compare
-from fl_dp.results.report.pages import comparison_page
 from fl_dp.results.report.reading import read_run
+from fl_dp.results.report.writing import comparison_page
 
 SMALL = "rounds=1 dp.noise_multiplier=0.1"
 

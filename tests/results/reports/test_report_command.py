@@ -71,6 +71,8 @@ def test_users_text_stays_text(fl_dp, stored, tmp_path):
         ("result.json", lambda text: text.replace('"public"', '"other"'), "privacy.public"),
         ("result.json", lambda text: re.sub(r'(?<="epsilon": )[\d.]+', "NaN", text), "epsilon"),
         ("result.json", lambda text: text.replace("finished", "paused"), "status"),
+        ("result.json", lambda text: text.replace('"config"', '"other"'), "lacks 'config'"),
+        ("result.json", lambda text: text.replace('"dp": {', '"dp": 3, "x": {'), "wrong type"),
         ("metrics.csv", lambda text: "", "header"),
         ("metrics.csv", lambda text: text.replace(",", ";"), "header"),
         ("metrics.csv", lambda text: text[:-60], "line 3"),
