@@ -33,26 +33,20 @@ _DESCRIBED_BY = {
     "model": ("model.", "given.model", "finetune.lora."),
     **{role: (f"{role}.", f"given.{role}") for role in ("loss", "task", "algorithm", "noise")},
 }
-# A run that is older than a key or a group ran as its default does.
-_DEFAULT_CHOICES = {"features": "none", "task": "auto", "algorithm": "fedavg", "noise": "auto"}
+_BASELINES = {NO_DP: "no DP", CLIPPING_ONLY: "clipping alone"}
+# The answer is about the run whose ε is nearest to this.
+_USUAL_EPSILON = 3
 
 Settings = dict[str, Any]
 
 
 def settings_of(run: StoredRun) -> Settings:
-    """All that shaped a run but its seed, without what the user's own objects replaced."""
+    """Return all that shaped a run but its seed, without what the user's own objects replaced."""
     record = run.record
     replaced = tuple(_REPLACED_BY_GIVEN[r] for r in record["given"] if r in _REPLACED_BY_GIVEN)
-    choices = {
-        f"{group}.name": choice
-        for group, choice in _DEFAULT_CHOICES.items()
-        if not record["config"].get(group)
-    }
-    stored = flattened(record["config"])
-    missing = {key: value for key, value in (DEFAULTS | choices).items() if key not in stored}
     configured = {
         key: value
-        for key, value in (stored | missing).items()
+        for key, value in flattened(record["config"]).items()
         if key not in ("seed", "resume", "report", "compare_sites", "objective")
         and (key in _HEEDED_BY_GIVEN or not key.startswith(replaced))
     }
@@ -61,7 +55,7 @@ def settings_of(run: StoredRun) -> Settings:
 
 
 def _with_variants(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """Runs that are described alike, and differ in a digest, are numbered. Pages show no digest."""
+    """Number the runs that are described alike and differ in a digest, which pages never show."""
     runs = list(runs)
     for role, prefixes in _DESCRIBED_BY.items():
         alike = defaultdict(list)
@@ -93,7 +87,7 @@ def described(settings: Settings, keys: Iterable[str]) -> list[str]:
 
 
 def terms(stated: Mapping[str, Any]) -> str:
-    """What an ε is about. Two that differ in this do not compare."""
+    """Say what an ε is about. Two that differ in this do not compare."""
     return f"δ = {stated['delta']:g}, one {stated['unit']}, {stated['relation'].replace('_', '-')}"
 
 
@@ -135,7 +129,7 @@ class Group:
         return [mark for mark, applies in marks.items() if applies]
 
     def score(self, name: str) -> Score | None:
-        """None if any run lacks it: a mean without the runs that diverged would flatter."""
+        """Average over seeds. None if any lacks it: leaving out those that diverged flatters."""
         values = [run.record["scores"].get(name) for run in self.runs]
         if None in values:
             return None
@@ -143,15 +137,15 @@ class Group:
 
     @property
     def population(self) -> int | None:
-        """That of the deployment, if these runs project one."""
+        """The number of clients in the deployment, if these runs project one."""
         return (self.record["projection"] or {}).get("population")
 
     def aimed_at(self, adversary: str) -> dict[str, Any]:
-        """The guarantee that the scores are meant to show the price of."""
+        """Return the guarantee that the scores paid for: any projected one, or else their own."""
         return self.stated(adversary, "projected_privacy" if self.population else "privacy")
 
     def stated(self, adversary: str, key: str = "privacy") -> dict[str, Any]:
-        """The weakest guarantee among the seeds. An ε is never averaged."""
+        """Return the weakest guarantee among the seeds. An ε is never averaged."""
         stated = [run.record[key][adversary] for run in self.runs]
         return dict(max(stated, key=lambda s: (s["epsilon"] is None, s["epsilon"] or 0)))
 
@@ -215,12 +209,12 @@ class Comparison:
         }
 
     def noted(self, kind: str) -> list[str]:
-        """The runs' `caveats`, `warnings` or `notes`, once each."""
+        """List the runs' `caveats` or `warnings`, once each."""
         runs = [*(run for group in self.groups for run in group.runs), *self.others]
         return list(dict.fromkeys(text for run in runs for text in run.record.get(kind, ())))
 
     def corrections(self) -> dict[Note, list[StoredRun]]:
-        """Each fault in a stated guarantee, with the runs that have it."""
+        """Return each fault in a stated guarantee, with the runs that have it."""
         found = defaultdict(list)
         for run in [*(run for group in self.groups for run in group.runs), *self.others]:
             for correction in run.corrections:
@@ -246,7 +240,7 @@ class Comparison:
         return ", ".join(filter(None, [self.line_name(group), *noise]))
 
     def line_name(self, group: Group) -> str:
-        """What sets this group's line in a plot apart from the others, but for its noise."""
+        """Name what sets this group's line in a plot apart from the others, but for its noise."""
         name = group.settings["name"]
         among = self._namesakes.get(name, self)
         along: tuple[str, ...] = _NOISE_KEYS
@@ -267,7 +261,7 @@ class Comparison:
         return ", ".join(filter(None, parts))
 
     def curves(self, adversary: str, score: str) -> dict[tuple[str, str], list[Group]]:
-        """By name and terms, the groups that differ in noise or in population alone, in order."""
+        """Gather the groups that differ in noise or population alone, by name and terms."""
         found = defaultdict(list)
         for group in self.groups:
             stated = group.aimed_at(adversary)
@@ -283,7 +277,7 @@ class Comparison:
         }
 
     def position(self, group: Group, adversary: str) -> float:
-        """Where on its curve."""
+        """Return the place of `group` along its curve: its population, or its ε."""
         return float(
             group.population or 0 if self.by_population else group.aimed_at(adversary)["epsilon"]
         )
@@ -295,6 +289,7 @@ class Comparison:
 
 
 def compare(runs: Sequence[StoredRun]) -> Comparison:
+    """Group the complete runs that differ in their seed alone, and set the others aside."""
     runs = _with_variants(runs)
     groups: dict[tuple[str, int], Group] = {}
     repeats: Counter[tuple[str, str]] = Counter()
@@ -305,7 +300,7 @@ def compare(runs: Sequence[StoredRun]) -> Comparison:
         ending = [run.status, run.corrections]
         kind = _frozen([settings, ending, guarantees, record["evaluated_on"], held_out])
         # A seed seen before is a copy or a rerun, and would shrink the deviation.
-        seed = _frozen(record["config"].get("seed"))
+        seed = _frozen(record["config"]["seed"])
         repeats[kind, seed] += 1
         groups.setdefault((kind, repeats[kind, seed]), Group(settings, [])).runs.append(run)
     others = [run for run in runs if run.status not in COMPLETE]
@@ -317,13 +312,8 @@ def _frozen(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-_BASELINES = {NO_DP: "no DP", CLIPPING_ONLY: "clipping alone"}
-# The sentence is about the run whose ε is nearest to this.
-_USUAL_EPSILON = 3
-
-
 def answer(comparison: Comparison) -> str | None:
-    """None unless it has one curve, and one of each baseline at most."""
+    """Say what privacy costs. None unless there is one curve, and at most one of each baseline."""
     if not comparison.scores:
         return None
     name = comparison.scores[0]
@@ -363,7 +353,7 @@ def _where(group: Group) -> str:
 
 
 def _place(group: Group, focus: Group) -> str:
-    """What sets it apart from `focus`."""
+    """Name what sets `group` apart from `focus`."""
     clients = [f"with {group.population:,} clients"] if group.population != focus.population else []
     epsilon = epsilon_text(_epsilon(group))
     is_same = clients and epsilon == epsilon_text(_epsilon(focus))
@@ -371,7 +361,7 @@ def _place(group: Group, focus: Group) -> str:
 
 
 def _by_seed(group: Group, name: str) -> dict[int, float]:
-    return {run.record["config"].get("seed"): run.record["scores"][name] for run in group.runs}
+    return {run.record["config"]["seed"]: run.record["scores"][name] for run in group.runs}
 
 
 def _standard_error(values: list[float]) -> float | None:
@@ -388,7 +378,7 @@ def _level(group: Group, name: str) -> str:
 
 
 def _gap(group: Group, baseline: Group, name: str) -> str:
-    """Runs of one seed share their clients and first weights, so they are compared in pairs."""
+    """State the gap to `baseline`, by pairs of one seed, which share clients and first weights."""
     own, others = _by_seed(group, name), _by_seed(baseline, name)
     level = statistics.mean(own.values())
     gap = level - statistics.mean(others.values())
