@@ -133,9 +133,11 @@ def prepare(
     as_asked = config
     check_combination(config)
     check_can_run(config)
-    requested = requested_task(config, given.task, given.loss)
     algorithm = requested_algorithm(config, given.algorithm)
     resumed = Checkpoint.load(Path(config.resume)) if config.resume else None
+    if resumed and resumed.default_task and given.loss is None:
+        config = replace(config, task={"name": resumed.default_task})
+    requested = requested_task(config, given.task, given.loss)
     config, base = pinned_base(config)
     if requested == "auto" and _is_language_modelling(config, given, base):
         requested = "language_model"
@@ -152,7 +154,7 @@ def prepare(
     made = modelled(config, given.model, base, task, data)
     if not sizes_model(config, given.model):
         identity["model"] = of_model(made.model if given.model is None else given.model)
-    network, data, scores, model_warnings = _tried(made, config, division)
+    network, data, scores, model_warnings = _tried(made, config, division, resumed)
     if resumed is not None:
         restore_frozen(network.resident, resumed, Path(config.resume or ""))
     if isinstance(requested, Task):
@@ -342,15 +344,16 @@ def _first_examples(data: Data) -> Data:
 
 
 def _tried(
-    made: Modelled, config: Config, division: Partition
+    made: Modelled, config: Config, division: Partition, resumed: Checkpoint | None
 ) -> tuple[Network, Data, list[str], list[str]]:
     """Try the model on a few examples. Return its network, data, scores' names and warnings."""
     data = made.data
     if made.pretrained:
         # It has taken any starting weights already.
         config = replace(config, finetune=replace(config.finetune, weights=None))
+    released = resumed.strategy["model"].keys() if resumed else ()
     network, found, scores, caveats = ready_network(
-        made.model, made.task, config, data, division.sizes()
+        made.model, made.task, config, data, division.sizes(), released
     )
     check_score_names(scores)
     # A few examples may have too few classes for an AUC.

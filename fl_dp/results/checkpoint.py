@@ -56,6 +56,8 @@ class Checkpoint:
     next_round_begun: bool
     # The software and hardware on which it began. It may be replayed only on the same.
     environment: dict[str, Any] | None
+    # Set by an upgrade: the task of a run from before `task=`, unless it has a loss of its own.
+    default_task: str | None = None
 
     def save(self, folder: Path, journal: "Journal | None" = None) -> None:
         """Replace the folder's checkpoint. Without a journal, it holds every row itself."""

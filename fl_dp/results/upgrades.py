@@ -100,6 +100,8 @@ def upgraded_checkpoint(stored: dict[str, Any], version: int) -> dict[str, Any]:
     contents = absent | {"initial_loss": None, "meaning": None} | contents
     # Formats 1 to 3 each came with the guarantee revision of the same number.
     first_revision = contents.pop("first_format", version)
+    if first_revision == 1:
+        contents["default_task"] = "classification"
     if version < 3:
         contents = _as_format_3(contents, version)
     if first_revision < 3 and _has_noised_rounds(contents):

@@ -1,6 +1,6 @@
 """From a model, a task and some examples to a `Network` that has passed its checks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -110,11 +110,13 @@ def prepare_network(
     trial: Callable[[Network], Findings],
     *,
     whole: bool = True,
+    released: Collection[str] = (),
 ) -> tuple[Network, Findings]:
     """Make the network that every door trains: constants frozen, and padding kept from noise.
 
     `trial` is `check_model` on examples that no one unit decides, or `probe` where there are none.
     With `whole`, the network exchanges the whole state dict, and not only the released tensors.
+    Those that a resumed run has `released` so far are never frozen.
     """
     constants, is_confirmed = set[str](), True
     # What a trial finds changes the network, which is then tried again.
@@ -122,9 +124,9 @@ def prepare_network(
         network = Network(model, config, task, whole=whole, constants=constants)
         found = trial(network)
         is_confirmed &= found.is_confirmed
-        if not found.constants:
+        if not (new := set(found.constants).difference(released)):
             break
-        constants.update(found.constants)
+        constants |= new
     network.keep_padding(found.padding)
     warnings = list(found.warnings)
     if constants:
@@ -344,6 +346,7 @@ def ready_network(
     config: Config,
     data: Data,
     client_sizes: NDArray[np.int64],
+    released: Collection[str] = (),
 ) -> tuple[Network, list[str], list[str], tuple[Note, ...]]:
     """Prepare a run's network. Return it, its warnings, its scores' names, and any caveat."""
     samples = Samples.of(data, config)
@@ -353,6 +356,7 @@ def ready_network(
         task,
         partial(check_model, samples=samples, config=config, original=model),
         whole=False,
+        released=released,
     )
     sample, warnings, is_confirmed = samples.first, found.warnings, found.is_confirmed
     size = config.train.batch_size

@@ -56,3 +56,20 @@ def given_to(name):
         "test_data": pairs[54:],
         "loss": loss,
     }
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.weight.data, self.bias.data = steady(3, 4), steady(3)
+        self.register_buffer("mask", torch.ones(4))
+
+    def forward(self, inputs):
+        return super().forward(inputs * self.mask)
+
+
+def masked_with_soft_labels():
+    """For tests/fixtures/masked_v0.1, whose mask got noise and whose loss was cross-entropy."""
+    inputs = steady(70, 4)
+    pairs = list(zip(inputs, (2 * inputs[:, :3]).exp(), strict=True))
+    return {"model": Masked(), "train_data": pairs[:54], "test_data": pairs[54:]}

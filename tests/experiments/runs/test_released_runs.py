@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from command_line import fl_dp as fl_dp
-from experiments.runs.released_runs import RUNS, given_to
+from experiments.runs.released_runs import RUNS, given_to, masked_with_soft_labels
 from experiments.runs.run_cases import record_in
 
 from fl_dp import run
@@ -70,3 +70,14 @@ def test_resuming_restates_an_account_but_cannot_mend_the_training(fl_dp, stored
         epsilons = [row["epsilon_public"] for row in results[name].metrics]
         assert epsilons[:2] == [None, None] and 0 < epsilons[2] <= epsilons[3]
     assert any("start a new run" in text for text in record_in(stored / "adaptive")["warnings"])
+
+
+def test_a_run_resumes_with_the_tensors_that_it_released_and_the_loss_that_it_had(tmp_path):
+    fixture = Path(__file__).parents[2] / "fixtures/masked_v0.1"
+    weights = torch.load(shutil.copytree(fixture, tmp_path / "run") / "model.pt")
+    reopened = run(f"resume={tmp_path / 'run'}", **masked_with_soft_labels())
+    torch.testing.assert_close(reopened.state_dict, weights, rtol=0, atol=0)
+    assert reopened.loss == pytest.approx(record_in(fixture)["loss"], rel=1e-4)
+    assert (
+        run(f"resume={tmp_path / 'run'} rounds=3", **masked_with_soft_labels()).status == "finished"
+    )
