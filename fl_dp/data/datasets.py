@@ -1,4 +1,4 @@
-"""From a user's own Datasets to the `Data` of a run."""
+"""Reads a user's own Datasets into the `Data` of a run."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -64,7 +64,7 @@ class _Gathered:
 
 
 def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None = None) -> Data:
-    """Each source is a Dataset, or a mapping from client id to Dataset."""
+    """Read and split `train` and `test`: each a Dataset, or a mapping of clients to them."""
     how = how or Reading()
     own = _gathered(train, "train_data", how)
     scored = own if test is None else _gathered(test, "test_data", how)
@@ -113,7 +113,7 @@ def from_datasets(train: Any, test: Any, config: DataConfig, how: Reading | None
 
 
 def by_number(source: Any, name: str) -> Any:
-    """A list of Datasets as a mapping from their positions. Any other source stays as it is."""
+    """Turn a list of Datasets into a mapping from their positions. Leave any other source."""
     if not isinstance(source, list | tuple):
         return source
     # Hugging Face's are no torch Datasets. An example, too, may have a length and an index.
@@ -127,7 +127,7 @@ def by_number(source: Any, name: str) -> Any:
 
 
 def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
-    """One client's, read at once unless `how` is lazy. They may be none, or not finite."""
+    """Read one client's examples, now unless `how` is lazy. They may be none, or NaN."""
     if how.lazy:
         return Records.of(_indexable(source, name))
     items = _read_once(source, name, how)
@@ -144,7 +144,7 @@ def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
 
 
 def is_labelled(source: Any) -> bool:
-    """Whether the first example is a pair, or a dict with a label. Its form alone decides."""
+    """Tell by its form alone whether the first example is a pair, or a dict with a label."""
     sets = source.values() if isinstance(source, Mapping) else [source]
     example = next((each[0] for each in sets if is_indexable(each) and len(each)), None)
     if not isinstance(example, Mapping):
@@ -158,12 +158,12 @@ def is_labelled(source: Any) -> bool:
 
 
 def stacked(pairs: Any, name: str) -> Examples:
-    """Any number of (input, label) pairs as two tensors. Errors call them `name`."""
+    """Read (input, label) pairs into two tensors. Errors call them `name`."""
     return _stacked(_read_once(pairs, name, Reading()), name)
 
 
 def labels_in(examples: AnyExamples, name: str, most: int | None = None) -> Tensor:
-    """Those of all `examples`, or of `most` that are spread among them."""
+    """Read the labels of all `examples`, or of `most` that are spread among them."""
     if isinstance(examples, Examples):
         return examples.targets
     rows = np.arange(len(examples))
@@ -215,7 +215,7 @@ def _by_client(source: Mapping[Any, Any], name: str, how: Reading) -> _Gathered:
 
 
 def _are_small_tensor_pairs(datasets: list[Any]) -> bool:
-    """Reading these gives the same in every round, so they can take the fast path."""
+    """Tell whether they can be joined in memory, and read alike in every round."""
     if not all(type(d) is TensorDataset and len(d.tensors) == 2 for d in datasets):
         return False
     forms = {tuple((t.shape[1:], t.dtype, t.layout) for t in d.tensors) for d in datasets}
@@ -335,7 +335,7 @@ def _check_same_form(train: Examples, test: Examples) -> None:
 
 
 def _labels(gathered: _Gathered, name: str, how: Reading) -> Tensor | None:
-    """None for a task of the user's own whose examples have no label that we know."""
+    """Read the labels that are needed. A task of the user's own may have none that we know."""
     glance = gathered.lazy and not how.needs_labels
     if how.task != "custom":
         return labels_in(gathered.examples, name, _GLANCE if glance else None)
@@ -351,7 +351,7 @@ def _may_be_yes_or_no(labels: Tensor | None) -> bool:
 
 
 def _classes(labelled: dict[str, Tensor | None], task: str, config: DataConfig) -> tuple[str, ...]:
-    """Labels other than class indices give none, unless `data.classes` states them."""
+    """Name the classes. Labels that are no class indices give none but `data.classes`."""
     known = {name: labels for name, labels in labelled.items() if labels is not None}
     stated = config.class_names
     if not known or task in ("regression", "multilabel"):

@@ -1,23 +1,37 @@
-"""How a user's files become a model's inputs, in a form that a run can store and use again."""
+"""Opens the encoding that a run stored. Any upgrade of an older form belongs here."""
 
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from numpy.typing import NDArray
+from fl_dp.base.config.schema import validated
+from fl_dp.base.errors import InputError
+from fl_dp.data.arrays import ArrayEncoding, ImageEncoding
+from fl_dp.data.raw import PictureEncoding
+from fl_dp.data.source import Encoding
+from fl_dp.data.tables.encoding import TableEncoding
+from fl_dp.data.tables.texts import TextEncoding
+
+_KINDS: dict[str, type[Encoding]] = {
+    "table": TableEncoding,
+    "arrays": ArrayEncoding,
+    "images": ImageEncoding,
+    "text": TextEncoding,
+    "pictures": PictureEncoding,
+}
 
 
-class Encoding(Protocol):
-    """Each kind has a class method `from_json`, which checks what `as_json` gave."""
-
-    @property
-    def public(self) -> bool:
-        """Whether nothing in it was taken from the data."""
-        ...
-
-    def as_json(self) -> dict[str, Any]:
-        """Plain values, with the `kind`. It holds no path."""
-        ...
-
-    def inputs(self, path: Path) -> NDArray[Any]:
-        """Each example in `path`, in its order, exactly as training would have had it."""
-        ...
+def encoding_from(stored: Any) -> Encoding:
+    """Check and return the encoding whose `as_json` gave `stored`."""
+    kind = stored.get("kind") if isinstance(stored, dict) else None
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise InputError(
+            f"The stored encoding is of the kind {kind!r}, and this fl-dp knows "
+            f"{', '.join(_KINDS)}. Upgrade fl-dp, or copy the file again."
+        )
+    try:
+        encoding = validated(_KINDS[kind], stored, "encoding.")
+        encoding.check(stored)
+    except InputError as error:
+        raise InputError(
+            f"The stored encoding is damaged. {error} Copy the file from the run again."
+        ) from None
+    return encoding

@@ -1,9 +1,9 @@
-"""Examples, and who holds them."""
+"""Examples in memory or in a user's Dataset, a run's `Data`, and who holds which rows."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,10 +15,12 @@ from xxhash import xxh32_intdigest, xxh64_intdigest
 
 from fl_dp.base.errors import InputError
 from fl_dp.base.notes import Note
-from fl_dp.data.encoding import Encoding
-from fl_dp.data.slots import Slots
+from fl_dp.data.splits import Slots
 from fl_dp.privacy.copying.generators import reseed, seed_globals, state_of
 from fl_dp.privacy.copying.template import ATOMS, Template
+
+if TYPE_CHECKING:
+    from fl_dp.data.source import Encoding
 
 # Reading these runs none of the user's code.
 _PLAIN = frozenset({list, tuple, TensorDataset, Tensor, np.ndarray})
@@ -36,7 +38,7 @@ class Reader:
         self._copies: dict[int, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process makes its own copies."""
+        """Leave the copies out, as another process makes its own."""
         return vars(self) | {"_templates": {}, "_copies": {}}
 
     def __getitem__(self, row: int) -> Any:
@@ -60,7 +62,7 @@ class Reader:
 
 
 def each_apart(source: Any, salt: str) -> Iterator[Any]:
-    """Every row from a copy of its own, with draws that no other row can shift.
+    """Read every row from a copy of its own, with draws that no other row can shift.
 
     It seeds the global generators, so the caller puts them back.
     """
@@ -84,7 +86,7 @@ def template_of(dataset: Any) -> Template[Any]:
 
 
 def located(source: Any, row: int) -> tuple[Any, Any]:
-    """The Dataset that holds `row`, and its place there. So no list of indices is copied."""
+    """Find the Dataset that holds `row`, and its place there, without copying any indices."""
     while type(source) in (ConcatDataset, Subset):
         if type(source) is Subset:
             source, row = source.dataset, source.indices[row]
@@ -146,7 +148,7 @@ class Records:
 
     @classmethod
     def of(cls, source: Any) -> "Records":
-        """All its slices read one copy of the Dataset, so whatever trains has them `opened`."""
+        """Take all rows of `source`. Slices share one copy of it until they are `opened`."""
         return cls(source, np.arange(len(source)), Reader(source, seeded=False))
 
     def __len__(self) -> int:
@@ -157,7 +159,7 @@ class Records:
         return Records(self.source, chosen, self.reader)
 
     def opened(self, *, apart: bool = False) -> "Records":
-        """For one client or one evaluation, whose reads share a copy unless they are `apart`."""
+        """Give one client or evaluation its own copy of the Dataset, or each row if `apart`."""
         return Records(self.source, self.rows, Reader(self.source, apart=apart))
 
     @property
@@ -166,6 +168,7 @@ class Records:
         return all(type(each) is list for each in getattr(self.source, "datasets", [self.source]))
 
     def read(self) -> list[Any]:
+        """Read the examples, each as a copy."""
         return [self.reader[row] for row in self.rows.tolist()]
 
 
@@ -206,7 +209,7 @@ class Data:
     # The rows of `held_out` for each value of each column of `data.groups`.
     held_out_groups: dict[str, dict[str, NDArray[np.int64]]] = field(default_factory=dict)
     # How the inputs were made from files, if they were.
-    encoding: Encoding | None = None
+    encoding: "Encoding | None" = None
     # Those of a Dataset given as `test_data`, which no ε covers, or of a lazy one just a few.
     test_labels: Tensor | None = None
     # Those of the training rows, where some may have been dropped.
@@ -218,7 +221,7 @@ class Data:
 
     @property
     def client_names(self) -> tuple[str, ...]:
-        """Empty where clients have only their numbers."""
+        """The clients' names, or none where they have only their numbers."""
         return self.client_ids or self.owner_names
 
     @property
@@ -226,7 +229,7 @@ class Data:
         return self.train.targets if isinstance(self.train, Examples) else self.labels
 
     def tensors(self, purpose: str) -> tuple[Examples, Examples]:
-        """The training and held-out sets, for a `purpose` that needs them in memory."""
+        """Return the training and held-out sets, for a `purpose` that needs them in memory."""
         if isinstance(self.train, Examples) and isinstance(self.held_out, Examples):
             return self.train, self.held_out
         raise InputError(

@@ -1,4 +1,4 @@
-"""How the built-in tasks find the inputs and the label in an example, or in a batch."""
+"""Finds the inputs and the label in an example, and stacks examples for the built-in tasks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ NO_LABEL = -100
 
 
 def inputs_and_label(example: Any, where: str) -> tuple[Any, Any]:
-    """The label is the last of a tuple, or has a usual name in a dict. Errors call it `where`."""
+    """Split an example, whose label is a tuple's last part or has a usual key."""
     if isinstance(example, tuple | list) and len(example) >= 2:
         *inputs, label = example
         return inputs[0] if len(inputs) == 1 else tuple(inputs), label
@@ -34,7 +34,7 @@ def inputs_and_label(example: Any, where: str) -> tuple[Any, Any]:
 
 
 def as_tensor(value: Any, where: str) -> Tensor:
-    """A copy on the CPU. Floats are float32 unless they were float64."""
+    """Copy `value` to a tensor on the CPU. Floats are float32 unless they were float64."""
     try:
         # torch takes neither reversed nor read-only arrays.
         tensor = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
@@ -49,7 +49,7 @@ def as_tensor(value: Any, where: str) -> Tensor:
 
 
 def padded(tensors: list[Tensor], filler: int, where: str) -> Tensor:
-    """Stacked, with `filler` after the end of those whose first dimension is shorter."""
+    """Stack the tensors, padding their first dimension with `filler`."""
     if all(tensor.shape == tensors[0].shape for tensor in tensors):
         return torch.stack(tensors)
     if len({(tensor.dim(), tensor.shape[1:]) for tensor in tensors}) > 1:
@@ -72,7 +72,7 @@ def stacked_labels(labels: list[Tensor], where: str) -> Tensor:
 
 
 def flat_if_single(labels: Tensor) -> Tensor:
-    """One whole number for each example, however it was wrapped."""
+    """Flatten labels that are one whole number for each example, however wrapped."""
     if labels.is_floating_point():
         return labels
     return (labels[:, 0] if labels.shape[1:] == (1,) else labels).long()

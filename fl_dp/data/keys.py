@@ -1,4 +1,4 @@
-"""Matching the `data.*` keys to a source."""
+"""Matches the `data.*` keys to a source, compares names and values, and quotes them in messages."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _FOR_EVERY_SOURCE = ("name", "root", "normalize", "validation", "stratify")
 
 
 def unread_keys(config: DataConfig, read: Collection[str], source: str) -> dict[str, str]:
-    """Each key that is not `read`, with the reason. One that guards privacy is refused."""
+    """Return each key that is not `read`, with the reason. Refuse one that guards privacy."""
     unread = [key for key in asdict(config) if key not in (*_FOR_EVERY_SOURCE, *read)]
     for key in unread:
         if key in PRIVACY_OF_DATA and getattr(config, key) is not None:
@@ -27,7 +27,7 @@ def unread_keys(config: DataConfig, read: Collection[str], source: str) -> dict[
 
 
 def without(config: DataConfig, keys: Collection[str]) -> DataConfig:
-    """So that no reader trips over them."""
+    """Reset those `keys` to their defaults, so that no reader acts on them."""
     return replace(config, **{key.removeprefix("data."): DEFAULTS[key] for key in keys})
 
 
@@ -40,13 +40,13 @@ def refuse_column_task(task: str, source: str) -> None:
 
 
 def folded(text: str) -> str:
-    """`text` without differences of letter case, spacing or Unicode form."""
+    """Return `text` without differences of letter case, spacing or Unicode form."""
     # Fixed-width exports pad with NUL.
     return " ".join(unicodedata.normalize("NFKC", text).replace("\0", " ").casefold().split())
 
 
 def identity(text: str, decimal_comma: bool) -> tuple[int, Decimal | str]:
-    """Equal for spellings of one value. Numbers sort by size, and before text."""
+    """Return a key that spellings of one value share. Numbers sort by size, and before text."""
     number = text.replace(",", ".") if decimal_comma else text
     if re.match(NUMBER, number):
         # A float would merge long ids.
@@ -55,11 +55,12 @@ def identity(text: str, decimal_comma: bool) -> tuple[int, Decimal | str]:
 
 
 def shown(text: str) -> str:
-    """A user's text, fit for a message of one line."""
+    """Quote and shorten a user's text for a message of one line."""
     return repr(text if len(text) <= 60 else text[:60] + "…")
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
+    """Quote the `names` for a message, leaving out the middle of a long list."""
     first = names if len(names) <= most else names[: most - 2]
     rest = "" if len(names) <= most else f", …, {shown(names[-1])}"
     return ", ".join(map(shown, first)) + rest
@@ -74,7 +75,7 @@ def not_found(key: str, wanted: str | None, names: Sequence[str], source: str) -
 
 
 def check_roles(config: DataConfig, names: Sequence[str], source: str) -> None:
-    """Each name in the config is one of `names`, and has one role."""
+    """Check that each column that the config names is one of `names`, and has one role."""
     known = set(map(folded, names))
     if len(set(map(folded, config.labels))) < len(config.labels):
         raise InputError(f"data.label repeats a name: {listed(config.labels)}. Give each once.")

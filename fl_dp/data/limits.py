@@ -1,4 +1,4 @@
-"""How large a user's own files may be. All of their data is held in memory."""
+"""Limits the size of a user's own files, since all of their data is held in memory."""
 
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -49,7 +49,7 @@ def check_empty_cells(path: Path, count: int) -> None:
 
 
 def check_bytes(source: Path | str, count: int, stored: int, *, markup: bool = False) -> None:
-    """`count` bytes, which take `stored` on disk."""
+    """Check `count` unpacked bytes, which take `stored` on disk."""
     check_limit("bytes", count, str(source), "Use a sample of it.")
     if count > _EXPANSION * stored:
         what = "bytes of JSON or XML after decompression" if markup else "bytes after decompression"
@@ -61,7 +61,7 @@ def check_bytes(source: Path | str, count: int, stored: int, *, markup: bool = F
 
 
 def check_archive(path: Path, *, markup: bool = False) -> None:
-    """By a zip file's directory, as no member is read past the size that it has there."""
+    """Check the sizes in a zip file's directory. No member is read past its size there."""
     with zipfile.ZipFile(path) as archive:
         count = sum(member.file_size for member in archive.infolist())
     check_bytes(path, count, path.stat().st_size, markup=markup)
@@ -76,7 +76,7 @@ def check_depth(source: Path | str, depth: int) -> None:
 
 
 def check_nesting(source: Path | str, value: Any) -> None:
-    """Of mappings and lists. One that is there many times is looked at once."""
+    """Check the depth of mappings and lists. One that is there many times is seen once."""
     level, depth = [value], 0
     while nested := {id(v): v for v in level if isinstance(v, Mapping | list)}:
         check_depth(source, depth := depth + 1)
@@ -85,7 +85,7 @@ def check_nesting(source: Path | str, value: Any) -> None:
 
 @contextmanager
 def naming_depth(source: Path | str) -> Iterator[None]:
-    """For a parser that recurses, and so gives up by itself some way past the limit."""
+    """Report the `RecursionError` of a parser as nesting past the limit."""
     try:
         yield
     except RecursionError:

@@ -1,4 +1,4 @@
-"""Dividing the training examples among clients. Each example goes to exactly one."""
+"""Divides the training examples among clients. Each example goes to exactly one."""
 
 import numpy as np
 import torch
@@ -9,8 +9,7 @@ from fl_dp.base.config.schema import PartitionConfig
 from fl_dp.base.errors import InputError
 from fl_dp.base.notes import Note
 from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
-from fl_dp.data.slots import Slots
-from fl_dp.data.splits import Rows
+from fl_dp.data.splits import Rows, Slots
 from fl_dp.privacy.randomness import seeded_generator
 
 _DEFAULT_EXAMPLES_PER_CLIENT = 4
@@ -21,7 +20,7 @@ _BY_LABEL = ("dirichlet", "shards")
 def partition(
     config: PartitionConfig, data: Data, count: int | None, seed: int, *, blanks: bool = False
 ) -> Partition:
-    """Who holds which training rows. `count=None` chooses a number that suits the data.
+    """Give each client its training rows. `count=None` chooses a number that suits the data.
 
     With `blanks`, a client holds the last row of `with_blank` in place of each that was dropped.
     """
@@ -38,14 +37,14 @@ def partition(
 
 
 def most_clients(data: Data) -> int:
-    """That `iid` can fill without a look at the labels, which alone put namesakes in order."""
+    """Count the clients that `iid` can fill without using labels to order namesakes."""
     if data.namesakes is not None:
         return int(data.namesakes.max()) + 1
     return len(data.slots or data.train)
 
 
 def with_blank(examples: Examples) -> Examples:
-    """With one more, which is all NaN and adds nothing to a step."""
+    """Append a blank example, which is all NaN and adds nothing to a step."""
     inputs, targets = examples.inputs, examples.targets
     return Examples(
         torch.cat([inputs, torch.full_like(inputs[:1], torch.nan)]),
@@ -54,7 +53,7 @@ def with_blank(examples: Examples) -> Examples:
 
 
 def without_blanks(examples: AnyExamples, rows: Tensor) -> Tensor:
-    """A model might make something of their NaN."""
+    """Drop the blank examples from `rows`, as a model might make something of their NaN."""
     if not isinstance(examples, Examples) or not examples.inputs.is_floating_point():
         return rows
     firsts = examples.inputs
@@ -111,7 +110,7 @@ def _divided(
 
 
 def partition_caveats(config: PartitionConfig, *, own_data: bool) -> tuple[Note, ...]:
-    """How the division itself looked at the data. The guarantee takes who holds what as given."""
+    """Note how the division looked at the data. The guarantee takes it as given."""
     if config.name in _BY_LABEL:
         return (Note("partition_by_label", partition=config.name),)
     if config.name == "iid" and own_data:
@@ -137,7 +136,7 @@ def _natural(data: Data, held_by: Rows | None, count: int | None) -> Partition:
 
 
 def _shard_clients(size: int, count: int, per_client: int, generator: Generator) -> Rows:
-    """The client of each of `size` rows, when equal runs of rows are dealt out at random."""
+    """Deal out equal runs of `size` rows at random, and return each row's client."""
     shards = count * per_client
     if shards > size:
         raise InputError(
@@ -148,7 +147,7 @@ def _shard_clients(size: int, count: int, per_client: int, generator: Generator)
 
 
 def _dirichlet_clients(size: int, count: int, alpha: float, generator: Generator) -> Rows:
-    """The client of each of one class's `size` rows, in shares drawn from Dirichlet(alpha)."""
+    """Share one class's `size` rows by Dirichlet(alpha), and return their clients."""
     # Past these bounds the shares are already one-hot, or equal, to the last bit.
     alpha = min(max(alpha, 1e-100), 1e100)
     # Gamma(α) is Gamma(α + 1)·U^(1/α). In logs, a small α cannot round every share to zero.

@@ -1,9 +1,9 @@
-"""Text and pictures that stay as they are until a pretrained model's own preparation gets them."""
+"""Keeps text and pictures as they are, for a pretrained model's own preparation."""
 
 import os
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,28 +14,22 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from fl_dp.base.config.schema import Section, validated
 from fl_dp.base.errors import InputError
-from fl_dp.data.arrays.encoding import ArrayEncoding, ImageEncoding, arranged, images_in
+from fl_dp.data.array_files import is_array_file, saved_inputs
+from fl_dp.data.arrays import ArrayEncoding, ImageEncoding, arranged
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records
-from fl_dp.data.images.pixels import Picture, decoded
+from fl_dp.data.images.files import Picture, decoded, images_in
+from fl_dp.data.source import Encoding
 from fl_dp.data.splits import Rows
 
 
 @dataclass(frozen=True)
-class PictureEncoding(Section):
-    """An input is the bytes of an image's file, or its pixels."""
+class PictureEncoding(Encoding):
+    """Leaves each image as the bytes of its file, or as its pixels."""
 
     side: Annotated[int, Field(ge=1, le=4096)] | None = None
     public: bool = True
     kind: Literal["pictures"] = "pictures"
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "PictureEncoding":
-        return validated(cls, stored, "encoding.")
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     def fit(
         self, pictures: Sequence[Picture], rows: Rows, fitted: int
@@ -43,8 +37,8 @@ class PictureEncoding(Section):
         return as_objects([_content(pictures[row]) for row in rows.tolist()]), self
 
     def inputs(self, path: Path) -> NDArray[Any]:
-        if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
-            return self.encode(ArrayEncoding().loaded(path))
+        if is_array_file(path):
+            return self.encode(saved_inputs(path, "x"))
         return as_objects([*map(_content, images_in(path))])
 
     def names(self, path: Path) -> list[str] | None:
@@ -67,17 +61,17 @@ def as_objects(values: Sequence[Any]) -> NDArray[Any]:
 
 
 def as_records(inputs: Sequence[Any], targets: Tensor) -> Records:
-    """Pairs, or the inputs alone where `targets` has no column."""
+    """Pair the inputs with their targets, or leave them alone if `targets` has no column."""
     return Records.of([*zip(inputs, targets, strict=True)] if targets.numel() else [*inputs])
 
 
 def tidy_text(text: str) -> str:
-    """Without what differs between ways of saving one table."""
+    """Remove what differs between ways of saving one text: line ends, Unicode form, margins."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")).strip()
 
 
 def as_pictures(data: Data, source: str | os.PathLike[str]) -> Data:
-    """`data`, which was read as shares of white, with the pixels themselves."""
+    """Turn `data` that was read as shares of white back into pixels."""
     if isinstance(data.encoding, PictureEncoding):
         return data
     if not isinstance(data.encoding, ArrayEncoding) or data.encoding.dtype != "pixels":
@@ -101,7 +95,7 @@ def as_pictures(data: Data, source: str | os.PathLike[str]) -> Data:
 
 
 def rgb_image(given: Image.Image | Tensor, side: int | None = None) -> Image.Image:
-    """From one of Pillow's, from bytes in a row, which are a file's, or from pixels."""
+    """Make an RGB image of one of Pillow's, of a file's bytes in one dimension, or of pixels."""
     if isinstance(given, Image.Image):
         return given.convert("RGB")
     values = given.numpy()
@@ -117,7 +111,7 @@ def rgb_image(given: Image.Image | Tensor, side: int | None = None) -> Image.Ima
 
 
 def _content(picture: Picture) -> NDArray[np.uint8]:
-    """Decoded once, so that a damaged file shows before training. It is far smaller undecoded."""
+    """Return an image's file, which is far smaller than its pixels, once it proves readable."""
     decoded(picture, 1)
     source = picture[1]
     return np.frombuffer(source if isinstance(source, bytes) else source.read_bytes(), np.uint8)

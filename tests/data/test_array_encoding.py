@@ -9,7 +9,7 @@ from PIL import Image
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.data.choice import load_data
-from fl_dp.data.stored_encoding import encoding_from
+from fl_dp.data.encoding import encoding_from
 
 RANDOM = np.random.default_rng(0)
 PIXELS = RANDOM.integers(0, 256, (12, 6, 8, 3), dtype=np.uint8)

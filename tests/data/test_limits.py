@@ -25,10 +25,9 @@ from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.data.choice import load_data
 from fl_dp.data.limits import LIMITS
-from fl_dp.data.tables.encoding import PublicTable
+from fl_dp.data.tables.encoding import PublicTable, read_node_table
 from fl_dp.data.tables.files import read_table
 from fl_dp.data.tables.fitting import draft_schema
-from fl_dp.data.tables.node_rows import read_leniently
 from fl_dp.data.tables.schema import read_schema
 from fl_dp.flower.nodes.examples import read_arrays
 from fl_dp.flower.nodes.policy import read_policy
@@ -228,10 +227,10 @@ def test_the_other_commands_have_the_same_limits(capped, tmp_path):
     with naming("values"):
         capped(partial(read_arrays, rows_apart=True), tmp_path / "values.npz")
     with naming(UNPACKED):
-        capped(partial(read_leniently, rows_apart=False), tmp_path / "text.parquet", PUBLIC)
+        capped(partial(read_node_table, rows_apart=False), tmp_path / "text.parquet", PUBLIC)
     PAST["rows.csv.gz"][1](tmp_path / "rows.csv.gz")
     with naming("rows"):
-        capped(read_leniently, tmp_path / "rows.csv.gz", PUBLIC)
+        capped(read_node_table, tmp_path / "rows.csv.gz", PUBLIC)
 
 
 def test_the_service_has_limits(tmp_path):
@@ -252,12 +251,12 @@ def test_the_service_has_limits(tmp_path):
 
 
 def test_on_a_node_an_endless_line_is_one_unusable_row(capped, tmp_path):
-    clean = read_leniently(saved(tmp_path / "a.csv", visits()), PUBLIC)
+    clean = read_node_table(saved(tmp_path / "a.csv", visits()), PUBLIC)
     lines = (tmp_path / "a.csv").read_bytes().splitlines(keepends=True)
     packed(path := tmp_path / "a.csv.gz", b"".join(lines[:3]), b"1", 1000)
     with path.open("ab") as file:
         file.write(gzip.compress(b"".join(lines[3:])))
-    read, others = capped(read_leniently, path, PUBLIC), np.arange(40) != 2
+    read, others = capped(read_node_table, path, PUBLIC), np.arange(40) != 2
     assert read.unusable.tolist() == (~others).tolist()
     assert np.array_equal(read.rows, clean.rows)
     assert np.array_equal(read.inputs[others], clean.inputs[others])
@@ -265,12 +264,12 @@ def test_on_a_node_an_endless_line_is_one_unusable_row(capped, tmp_path):
 
 def test_a_nodes_rows_are_the_same_in_any_batches_and_at_any_size(tmp_path, monkeypatch):
     visits().assign(id="x" * 200_000).to_csv(path := tmp_path / "a.csv.gz", index=False)
-    clean = read_leniently(saved(tmp_path / "a.csv", visits()), PUBLIC)
-    monkeypatch.setattr("fl_dp.data.tables.node_rows._BATCH_CHARACTERS", 50)
+    clean = read_node_table(saved(tmp_path / "a.csv", visits()), PUBLIC)
+    monkeypatch.setattr("fl_dp.data.tables.layouts._BATCH_CHARACTERS", 50)
     monkeypatch.setitem(LIMITS, UNPACKED, 1)
-    np.testing.assert_equal(vars(read_leniently(path, PUBLIC)), vars(clean))
+    np.testing.assert_equal(vars(read_node_table(path, PUBLIC)), vars(clean))
     with naming(UNPACKED):
-        read_leniently(path, PUBLIC, rows_apart=False)
+        read_node_table(path, PUBLIC, rows_apart=False)
 
 
 @pytest.mark.parametrize("merged", ["H1:Z1048576", "A50:XFD1048576"])
@@ -318,7 +317,7 @@ def test_blank_lines_count_towards_no_limit_of_a_node(tmp_path, monkeypatch):
     monkeypatch.setitem(LIMITS, "rows", 40)
     clean = saved(tmp_path / "a.csv", visits()).read_bytes()
     (path := tmp_path / "b.csv").write_bytes(clean + b"\n \r\n,,\n" * 100)
-    assert len(read_leniently(path, PUBLIC).rows) == 40
+    assert len(read_node_table(path, PUBLIC).rows) == 40
     path.write_bytes(clean + b"x")
     with naming("rows"):
-        read_leniently(path, PUBLIC)
+        read_node_table(path, PUBLIC)

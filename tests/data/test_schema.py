@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from fl_dp.base.errors import InputError
 from fl_dp.cli.schema import main
-from fl_dp.data.tables.encoding import PublicTable
-from fl_dp.data.tables.node_rows import read_leniently
+from fl_dp.data.tables.encoding import PublicTable, read_node_table
 from fl_dp.data.tables.schema import Listed, read_schema
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -167,6 +166,8 @@ MISTAKES = [
     (TEXT.replace("[1, 2, 3]", "[]"), "must be a list"),
     (TEXT.replace("[1, 2, 3]", "[[1], 2]"), "single value"),
     (TEXT.replace("[1, 2, 3]", "[1, 2"), "line 7, is not YAML"),
+    ("format: 1\ncolumns: &a {x: *a}", "levels of nesting"),
+    (TEXT.replace("id: ignore", "[id]: ignore"), "line 4: A name"),
     (TEXT.replace("classes", "categories"), "data.label is not set"),
     (TEXT.replace("categories", "classes"), "only one class"),
     (TEXT.replace("  id: ignore\n", ""), "says nothing of 'id'"),
@@ -220,19 +221,18 @@ def test_a_node_reads_what_a_run_reads(tmp_path, load, name):
     else:
         write = {".parquet": table.to_parquet, ".xlsx": table.to_excel}
         write.get(path.suffix, table.to_csv)(path, index=False)
-    read = read_leniently(path, PUBLIC)
+    read = read_node_table(path, PUBLIC)
     assert np.flatnonzero(read.unusable).tolist() == [5, 6]
     assert np.array_equal(read.inputs[~read.unusable], data.train.inputs[~read.unusable])
     assert np.array_equal(read.targets[~read.unusable], data.train.targets[~read.unusable])
-    assert np.flatnonzero(read_leniently(path, PUBLIC, fills=False).unusable).tolist() == [3, 5, 6]
     with pytest.raises(InputError, match="no column named 'age'"):
-        read_leniently(saved(tmp_path / "less.csv", table.drop(columns="age")), PUBLIC)
+        read_node_table(saved(tmp_path / "less.csv", table.drop(columns="age")), PUBLIC)
 
 
 def test_a_node_marks_the_lines_that_it_cannot_use(tmp_path):
     lines = ["Visits", HEADER, "é,30,1,2,NO,0", "", "b,30,1,2,é,0", "c,30,1", HEADER, "d,,,,,1,"]
     (tmp_path / "a.csv").write_bytes("\r\n".join(lines).encode("latin-1"))
-    read = read_leniently(tmp_path / "a.csv", PUBLIC)
+    read = read_node_table(tmp_path / "a.csv", PUBLIC)
     assert (read.rows.tolist(), read.rows[read.unusable].tolist()) == ([3, 5, 6, 8], [5, 6])
 
 
@@ -248,7 +248,7 @@ def test_a_node_marks_the_lines_that_it_cannot_use(tmp_path):
 def test_no_line_stops_a_node_or_changes_another(tmp_path, header, row, line):
     def read(lines):
         (tmp_path / "a.csv").write_bytes(b"\n".join([HEADER.encode()] * header + lines))
-        return read_leniently(tmp_path / "a.csv", PUBLIC, header=header)
+        return read_node_table(tmp_path / "a.csv", PUBLIC, header=header)
 
     lines = [b'a,30,1,2,"NO",0', b"b,1e00001,1,1,se,1", b'c",60,?,3,NA,2', b"d,41,0,1,se,0"]
     before = read(lines)

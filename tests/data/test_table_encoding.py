@@ -8,7 +8,7 @@ import pytest
 from data.clinic import FIXTURES, SCHEMA, loaded, saved, visits
 
 from fl_dp.base.errors import InputError
-from fl_dp.data.stored_encoding import encoding_from
+from fl_dp.data.encoding import encoding_from
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STORED = json.loads((FIXTURES / "table_encoding_v1.json").read_text())

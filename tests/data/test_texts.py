@@ -187,3 +187,31 @@ def test_stray_marks_in_a_lone_column_swallow_no_run_of_rows(tmp_path):
     (tmp_path / "t.csv").write_text("\n".join(lines))
     with pytest.raises(InputError, match=r"row 5.*27 lines"):
         loaded(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.tsv"])
+@pytest.mark.parametrize("last", [5, 6, 13])
+def test_one_stray_mark_in_a_lone_column_swallows_no_line(tmp_path, name, last):
+    lines = ["text", *(f"line {row}" for row in range(40))]
+    lines[last] = 'the screen is 15"'
+    (path := tmp_path / name).write_text("\n".join(lines))
+    assert sorted(all_examples(loaded(path))) == sorted(lines[1:])
+    lines[4] = '"so it begins'
+    path.write_text("\n".join(lines))
+    with pytest.raises(InputError, match=rf"row 5.*{last - 3} lines"):
+        loaded(path)
+
+
+def test_several_texts_of_two_lines_are_refused_beside_a_stray_mark(tmp_path):
+    content = "text\n" + '"one\ntwo"\nthree\n' * 5
+    (path := tmp_path / "t.csv").write_text(content)
+    assert len(all_examples(loaded(path))) == 10
+    path.write_text(content + 'a 5" nail\n')
+    with pytest.raises(InputError, match=r"row 2.*2 lines"):
+        loaded(path)
+
+
+def test_where_every_line_is_quoted_a_single_text_may_have_two(tmp_path):
+    texts = ["one\ntwo", *"abcd"]
+    pd.DataFrame({"text": texts}).to_csv(path := tmp_path / "t.csv", index=False, quoting=1)
+    assert sorted(all_examples(loaded(path))) == sorted(texts)

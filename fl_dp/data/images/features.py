@@ -1,9 +1,9 @@
 """Fixed features: one transform, chosen before any data is seen, applied to each example alone.
 
-An entry holds float32 rows and then a checksum. It is mapped into memory rather than read, so
-parallel jobs share its pages too.
+They cost no privacy, since changing one example changes only that example's features.
 
-That is why they cost no privacy: changing one example changes only that example's features.
+Results are cached. An entry holds float32 rows and then a checksum. It is mapped into memory
+rather than read, so parallel jobs share its pages.
 """
 
 import hashlib
@@ -31,84 +31,47 @@ from fl_dp.base.notes import Note
 from fl_dp.data.examples import Data, Examples
 from fl_dp.data.images.scattering import MAPS, STRIDE, Scattering
 
+PRETRAINING_CAVEAT = Note("pretrained_features")
 # Part of each file's name, so that no release opens an entry in another's format.
 FORMAT = 1
 _CHECKSUM_BYTES = 16
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fl-dp" / "features"
-
-
-def cached(key: str, shape: tuple[int, ...], batches: Iterable[Tensor]) -> Tensor:
-    """The rows stored under `key`. `batches` is read only if they are missing or damaged."""
-    path = cache_folder() / f"{key}.v{FORMAT}"
-    try:
-        rows = _read(path, shape)
-        if rows is None:
-            rows = _build(path, shape, batches)
-    except OSError as error:
-        raise InputError(
-            f"Cannot keep features in {path.parent}: {error.strerror or error}. Set XDG_CACHE_HOME "
-            f"to a folder that you can write, with {4e-6 * math.prod(shape):,.0f} MB free."
-        ) from error
-    return rows
-
-
-def _build(path: Path, shape: tuple[int, ...], batches: Iterable[Tensor]) -> Tensor:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _acquired(FileLock(path.with_suffix(".lock"), mode=0o600)):
-        # Another job may have held the lock, and done the work.
-        rows = _read(path, shape)
-        if rows is None:
-            _write(path, batches)
-            rows = _read(path, shape)
-    if rows is None:
-        raise OSError("what was written does not read back")
-    return rows
-
-
-def _acquired(lock: FileLock) -> AbstractContextManager[object]:
-    try:
-        return lock.acquire(blocking=False)
-    except Timeout:
-        print("Waiting for another job that is computing the same features.", file=sys.stderr)
-        return lock.acquire()
-
-
-def _write(path: Path, batches: Iterable[Tensor]) -> None:
-    # Under the lock, any draft belongs to a job that was killed.
-    remove_drafts(path)
-    checksum = xxhash.xxh3_128(path.name.encode())
-    with replacing(path) as file:
-        for batch in batches:
-            values = batch.contiguous().numpy().data
-            checksum.update(values)
-            file.write(values)
-        file.write(checksum.digest())
-
-
-def _read(path: Path, shape: tuple[int, ...]) -> Tensor | None:
-    size = 4 * math.prod(shape)
-    if not path.is_file() or path.stat().st_size != size + _CHECKSUM_BYTES:
-        return None
-    # Copy-on-write: a caller that changes its tensor does not change the file.
-    stored = np.memmap(path, np.uint8, mode="c")
-    checksum = xxhash.xxh3_128(path.name.encode())
-    checksum.update(stored[:size].data)
-    if checksum.digest() != stored[size:].tobytes():
-        return None
-    return torch.from_numpy(stored[:size].view(np.float32).reshape(shape))
-
-
-PRETRAINING_CAVEAT = Note("pretrained_features")
-
 # Cache keys hold this: change it whenever the values of features=scattering change.
 _SCATTERING_RECIPE = "scattering, Morlet, depth 2, J=2, 8 angles, GroupNorm(27), revision 1"
 _NAMES = ("none", "scattering")
 _NORM_GROUPS = 27
 _BATCH_ROWS = 256
 _BATCH_VALUES = 2**21
+
+
+def with_features(data: Data, settings: Mapping[str, Any], device: torch.device) -> Data:
+    """Replace the inputs of `data` by their features, which are float32 and on the CPU."""
+    name = builtin_name("features", settings, _NAMES)
+    if name == "none":
+        return data
+    train, held_out = data.tensors("A choice of features")
+    if name is None:
+        data = replace(data, caveats=(*data.caveats, PRETRAINING_CAVEAT))
+    with _feature_network(name, settings, train.inputs, device) as (network, identity, row_shape):
+
+        def transformed(examples: Examples, split: str) -> Examples:
+            key = _digest(identity, [examples.inputs])
+            batches = _batches(network, examples.inputs, row_shape, split)
+            return replace(examples, inputs=cached(key, (len(examples), *row_shape), batches))
+
+        return replace(
+            data,
+            train=transformed(train, "training"),
+            held_out=transformed(held_out, data.held_out_name),
+        )
+
+
+def features_of(inputs: Tensor, settings: Mapping[str, Any], device: torch.device) -> Tensor:
+    """Compute the features of new examples, of which the cache keeps nothing."""
+    name = builtin_name("features", settings, _NAMES)
+    if name == "none":
+        return inputs
+    with _feature_network(name, settings, inputs, device) as (network, _, row_shape):
+        return torch.cat(list(_batches(network, inputs, row_shape, "new")))
 
 
 @dataclass(frozen=True)
@@ -140,42 +103,11 @@ class _Network:
         return features.to("cpu", torch.float32, copy=True)
 
 
-def with_features(data: Data, settings: Mapping[str, Any], device: torch.device) -> Data:
-    """`data` with its inputs replaced by their features, which are float32 and on the CPU."""
-    name = builtin_name("features", settings, _NAMES)
-    if name == "none":
-        return data
-    train, held_out = data.tensors("A choice of features")
-    if name is None:
-        data = replace(data, caveats=(*data.caveats, PRETRAINING_CAVEAT))
-    with _feature_network(name, settings, train.inputs, device) as (network, identity, row_shape):
-
-        def transformed(examples: Examples, split: str) -> Examples:
-            key = _digest(identity, [examples.inputs])
-            batches = _batches(network, examples.inputs, row_shape, split)
-            return replace(examples, inputs=cached(key, (len(examples), *row_shape), batches))
-
-        return replace(
-            data,
-            train=transformed(train, "training"),
-            held_out=transformed(held_out, data.held_out_name),
-        )
-
-
-def features_of(inputs: Tensor, settings: Mapping[str, Any], device: torch.device) -> Tensor:
-    """As `with_features`, for new examples, of which the cache keeps nothing."""
-    name = builtin_name("features", settings, _NAMES)
-    if name == "none":
-        return inputs
-    with _feature_network(name, settings, inputs, device) as (network, _, row_shape):
-        return torch.cat(list(_batches(network, inputs, row_shape, "new")))
-
-
 @contextmanager
 def _feature_network(
     name: str | None, settings: Mapping[str, Any], like: Tensor, device: torch.device
 ) -> Iterator[tuple[_Network, str, torch.Size]]:
-    """With what identifies it in the cache, and the shape of one example's features."""
+    """Build the network, with its key in the cache and the shape of its features."""
     # A network that starts from random weights must be the same one in every run.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -206,13 +138,13 @@ def _scattering(images: Tensor) -> nn.Module:
 
 
 def _synthetic(like: Tensor) -> Tensor:
-    """Four random examples in [0, 1], which take only their shape and type from the data."""
+    """Draw four examples in [0, 1], which take only their shape and type from the data."""
     values = torch.rand(4, *like.shape[1:])
     return (values if like.is_floating_point() else values.round()).to(like.dtype)
 
 
 def _checked_behaviour(network: _Network, probe: Tensor) -> list[Tensor]:
-    """The outputs for some synthetic batches, which must show each example treated alone."""
+    """Check on synthetic batches that examples are kept apart. Return the outputs."""
     expected = network(probe)
     if not expected.isfinite().all():
         raise InputError(
@@ -282,3 +214,68 @@ def _with_progress(steps: range, title: str) -> Iterator[int]:
         if done % math.ceil(len(steps) / 5) == 0:
             print(f"{title}: {done / len(steps):.0%}", file=sys.stderr)
         yield step
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fl-dp" / "features"
+
+
+def cached(key: str, shape: tuple[int, ...], batches: Iterable[Tensor]) -> Tensor:
+    """Return the rows stored under `key`. `batches` is read only if they are missing or damaged."""
+    path = cache_folder() / f"{key}.v{FORMAT}"
+    try:
+        rows = _read(path, shape)
+        if rows is None:
+            rows = _build(path, shape, batches)
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep features in {path.parent}: {error.strerror or error}. Set XDG_CACHE_HOME "
+            f"to a folder that you can write, with {4e-6 * math.prod(shape):,.0f} MB free."
+        ) from error
+    return rows
+
+
+def _build(path: Path, shape: tuple[int, ...], batches: Iterable[Tensor]) -> Tensor:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _acquired(FileLock(path.with_suffix(".lock"), mode=0o600)):
+        # Another job may have held the lock, and done the work.
+        rows = _read(path, shape)
+        if rows is None:
+            _write(path, batches)
+            rows = _read(path, shape)
+    if rows is None:
+        raise OSError("what was written does not read back")
+    return rows
+
+
+def _acquired(lock: FileLock) -> AbstractContextManager[object]:
+    try:
+        return lock.acquire(blocking=False)
+    except Timeout:
+        print("Waiting for another job that is computing the same features.", file=sys.stderr)
+        return lock.acquire()
+
+
+def _write(path: Path, batches: Iterable[Tensor]) -> None:
+    # Under the lock, any draft belongs to a job that was killed.
+    remove_drafts(path)
+    checksum = xxhash.xxh3_128(path.name.encode())
+    with replacing(path) as file:
+        for batch in batches:
+            values = batch.contiguous().numpy().data
+            checksum.update(values)
+            file.write(values)
+        file.write(checksum.digest())
+
+
+def _read(path: Path, shape: tuple[int, ...]) -> Tensor | None:
+    size = 4 * math.prod(shape)
+    if not path.is_file() or path.stat().st_size != size + _CHECKSUM_BYTES:
+        return None
+    # Copy-on-write: a caller that changes its tensor does not change the file.
+    stored = np.memmap(path, np.uint8, mode="c")
+    checksum = xxhash.xxh3_128(path.name.encode())
+    checksum.update(stored[:size].data)
+    if checksum.digest() != stored[size:].tobytes():
+        return None
+    return torch.from_numpy(stored[:size].view(np.float32).reshape(shape))

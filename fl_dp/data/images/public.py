@@ -1,4 +1,4 @@
-"""The public image sets, standardised with published constants that cost no privacy."""
+"""Loads the public image sets, standardised with published constants that cost no privacy."""
 
 import gzip
 import math
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fl_dp.base.atomic import expanded
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError, cause_of
-from fl_dp.data.arrays.encoding import ImageEncoding
+from fl_dp.data.arrays import ImageEncoding
 from fl_dp.data.examples import Data, Examples
 from fl_dp.data.splits import Units, held_out_name, split, stratified
 
@@ -112,7 +112,7 @@ def _from_disk(config: DataConfig) -> tuple[Examples, Examples]:
 
 
 def _is_twin(name: str, parts: tuple[Examples, Examples]) -> bool:
-    """By the labels, or by the brightness: garments are over twice as bright as digits."""
+    """Tell MNIST from Fashion-MNIST by the first labels, or by garments' greater brightness."""
     if (twin := _TWINS.get(name)) is None:
         return False
     return any(
@@ -123,7 +123,7 @@ def _is_twin(name: str, parts: tuple[Examples, Examples]) -> bool:
 
 
 def _stored(config: DataConfig, root: Path, loose: bool) -> tuple[Examples, Examples]:
-    """From IDX files in `root` itself if `loose`, and otherwise as torchvision keeps it."""
+    """Read IDX files in `root` itself if `loose`, and otherwise the set as torchvision keeps it."""
     try:
         if loose and config.name != "cifar10" and any(root.glob("*-idx?-ubyte.gz")):
             return _idx_examples(root, "train"), _idx_examples(root, "t10k")

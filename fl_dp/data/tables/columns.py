@@ -1,4 +1,4 @@
-"""A table's columns: found by name, and read as numbers or as categories."""
+"""A table's columns: finds them by name, and reads their cells as numbers or as categories."""
 
 import re
 import warnings
@@ -16,31 +16,24 @@ from numpy.typing import DTypeLike, NDArray
 
 from fl_dp.base.errors import InputError
 from fl_dp.data.keys import NUMBER, folded, identity, listed, shown
-from fl_dp.data.splits import Rows
+from fl_dp.data.splits import Mask, Rows
 
+MISSING_MARKERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
+_USUALLY_MISSING = pa.array([*MISSING_MARKERS, *map(str.upper, MISSING_MARKERS), "NaN"])
 # Whole numbers in groups of three, by the decimal mark that follows them.
 _GROUPED = {
     "point": r"^[+-]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?$",
     "comma": r"^[+-]?[1-9]\d{0,2}([. ']\d{3})+(,\d*)?$",
 }
-MISSING_MARKERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
-_USUALLY_MISSING = pa.array([*MISSING_MARKERS, *map(str.upper, MISSING_MARKERS), "NaN"])
-_LARGEST = float(np.finfo(np.float32).max)
-
-
-class DecimalMarkError(InputError):
-    """The finding stands apart, as predict names the decimal mark otherwise than a run does."""
-
-    def __init__(self, finding: InputError, remedy: str) -> None:
-        super().__init__(finding, remedy)
-        self.finding, self.remedy = finding, remedy
-
-    def __str__(self) -> str:
-        return f"{self.finding} {self.remedy}"
+# The codes of cells that are none of the listed values.
+UNLISTED, MISSING = -1, -2
+LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
 class Column:
+    """The cells of one column, and what its file tells of them."""
+
     name: str
     cells: pa.ChunkedArray
     path: Path
@@ -55,6 +48,9 @@ class Column:
     has_decimal_commas: bool = False
     # Its number in a sheet, where empty columns are left out.
     place: int | None = None
+    # Whether to parse each cell by itself. The quick parser, which needs a whole column of
+    # numbers, takes a few more spellings.
+    is_read_by_cell: bool = False
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -63,38 +59,37 @@ class Column:
     def is_typed_number(self) -> bool:
         return is_numeric(self.cells.type) and not self.is_typed_text
 
-    def take(self, chosen: Rows | NDArray[np.bool_]) -> "Column":
-        """Those rows, by position or by mask. Messages still place them in the file."""
+    def take(self, chosen: Rows | Mask) -> "Column":
+        """Select rows by position or by mask. Messages still place them in the file."""
         positions = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         rows = positions + 1 if self.rows is None else self.rows[positions]
         return replace(self, cells=self.cells.take(positions), rows=rows)
 
+    def row(self, position: int) -> int:
+        """Return the number by which a message places that cell in the file."""
+        return position + 1 if self.rows is None else int(self.rows[position])
+
     def text(self) -> pa.ChunkedArray:
+        """Return each cell as trimmed text, which is empty for a null."""
         return self._text
-
-    def distinct(self) -> tuple[pa.ChunkedArray, NDArray[np.int32]]:
-        """Each different text once, in order of appearance, and each cell's place among them."""
-        return self._distinct
-
-    def counts(self) -> NDArray[np.int64]:
-        """How many cells hold each of the `distinct` texts."""
-        return self._counts
 
     def has_number(self) -> bool:
         values = self._distinct_numbers if self._plain_numbers is None else self._plain_numbers
         return self.is_typed_number or not np.isnan(values).all()
 
     def numbers(self) -> NDArray[np.float64]:
-        """NaN where a cell is not a number. The array is shared, and so read-only."""
+        """Parse the cells, with NaN for one that is no number. The array is read-only."""
         self._numbers.flags.writeable = False
         return self._numbers
 
-    def missing(self) -> NDArray[np.bool_]:
-        """Where a cell is empty, null, NaN or a marker such as NA or ?."""
+    def missing(self, exact: bool = False) -> Mask:
+        """Find the cells that are empty, null or NaN or, unless `exact`, a marker such as NA."""
+        if exact and not self.is_typed_number:
+            return pc.equal(self.text(), "").to_numpy()
         if self._plain_numbers is not None:
             return np.isnan(self._plain_numbers)
-        texts, places = self.distinct()
-        marked = _is_marked(texts, MISSING_MARKERS)
+        texts, places = self.distinct
+        marked = pc.is_in(pc.utf8_lower(texts), pa.array(MISSING_MARKERS)).to_numpy()
         return marked.take(places) if marked.any() else np.zeros(len(self), dtype=bool)
 
     @cached_property
@@ -110,7 +105,8 @@ class Column:
             ) from None
 
     @cached_property
-    def _distinct(self) -> tuple[pa.ChunkedArray, NDArray[np.int32]]:
+    def distinct(self) -> tuple[pa.ChunkedArray, NDArray[np.int32]]:
+        """Each different text once, in order of appearance, and each cell's place there."""
         # Trimming the few different texts is quicker than trimming every cell.
         cells = self.cells if self.cells.type == pa.string() else self.text()
         raw = cells.dictionary_encode(null_encoding="encode").combine_chunks()
@@ -120,16 +116,17 @@ class Column:
         return pa.chunked_array([tidy.dictionary]), places.to_numpy()
 
     @cached_property
-    def _counts(self) -> NDArray[np.int64]:
-        return np.bincount(self.distinct()[1])
+    def counts(self) -> NDArray[np.int64]:
+        """How many cells hold each of the `distinct` texts."""
+        return np.bincount(self.distinct[1])
 
     @cached_property
     def _plain_numbers(self) -> NDArray[np.float64] | None:
-        """By one cast, if every cell is a plain number or missing."""
+        """The numbers by one quick cast, if every cell is a plain number or missing."""
         if is_numeric(self.cells.type):
             return self.cells.cast(pa.float64(), safe=False).to_numpy()
         text = self.cells if self.cells.type == pa.string() else self.text()
-        if self.decimal != "comma":
+        if self.decimal != "comma" and not self.is_read_by_cell:
             for tidied in (lambda cells: cells, _without_markers):
                 # Failing is slow, so a few cells go first.
                 likely = _cast(tidied(text[:200])) is not None
@@ -141,11 +138,11 @@ class Column:
     def _numbers(self) -> NDArray[np.float64]:
         if self._plain_numbers is not None:
             return self._plain_numbers
-        return self._distinct_numbers.take(self.distinct()[1])
+        return self._distinct_numbers.take(self.distinct[1])
 
     @cached_property
     def _distinct_numbers(self) -> NDArray[np.float64]:
-        texts = self._with_points(self.distinct()[0])
+        texts = self._with_points(self.distinct[0])
         return pc.if_else(matches(texts, NUMBER), texts, "nan").cast(pa.float64()).to_numpy()
 
     def _with_points(self, text: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -161,47 +158,97 @@ class Column:
             return text
         return pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
 
-    def refusal(self, bad: NDArray[np.bool_], problem: str) -> InputError:
-        """An error that places the first `bad` cell, and counts the others."""
+    def refusal(self, bad: Mask, problem: str) -> InputError:
+        """Make an error that places the first `bad` cell, and counts the others."""
         first, count = int(bad.argmax()), int(bad.sum())
-        row = first + 1 if self.rows is None else self.rows[first]
         others = f" (and {count - 1:,} more)" if count > 1 else ""
         return InputError(
-            f"{self.path}, row {row}, column {shown(self.name)}: "
+            f"{self.path}, row {self.row(first)}, column {shown(self.name)}: "
             f"{shown(self.text()[first].as_py())}{others} {problem}"
         )
 
 
-def is_numeric(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+# By folded name, in the order of the file.
+Table = dict[str, Column]
 
 
-def matches(text: pa.ChunkedArray, pattern: str) -> NDArray[np.bool_]:
-    return pc.match_substring_regex(text, pattern).to_numpy()
+class DecimalMarkError(InputError):
+    """Keeps its finding apart from its remedy, which `predict` words otherwise."""
+
+    def __init__(self, finding: InputError, remedy: str) -> None:
+        super().__init__(finding, remedy)
+        self.finding, self.remedy = finding, remedy
+
+    def __str__(self) -> str:
+        return f"{self.finding} {self.remedy}"
 
 
-def _cast(text: pa.ChunkedArray) -> NDArray[np.float64] | None:
-    """None unless every cell is null or a finite number: Arrow also takes words such as inf."""
-    with suppress(pa.ArrowInvalid):
-        values = text.cast(pa.float64())
-        if pc.all(pc.is_finite(values), min_count=0).as_py():
-            return values.to_numpy()
-    return None
+def named_columns(columns: Sequence[Column]) -> Table:
+    """Key the columns by name. Drop an unnamed one if it is empty or an index."""
+    named: Table = {}
+    for position, column in enumerate(columns, 1):
+        key = folded(column.name)
+        if is_unnamed(key):
+            if pc.unique(column.text()).to_pylist() == [""] or (not named and _is_index(column)):
+                continue
+            if not key:
+                first = int(pc.not_equal(column.text(), "").to_numpy().argmax())
+                raise InputError(
+                    f"{column.path}: column {column.place or position} has values but no name, "
+                    f"first in row {column.row(first)}. "
+                    "Delete them, or name it in the header; data.ignore can then drop it."
+                )
+        if named.setdefault(key, column) is not column:
+            raise _twice(column)
+    return named
 
 
-def _without_markers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    text = pc.ascii_trim(cells, " ")
-    return pc.if_else(pc.is_in(text, _USUALLY_MISSING), None, text)
+def wanted_columns(columns: Sequence[Column], names: Sequence[str], needed_by: str) -> Table:
+    """Select the columns with these `names`, in that order. No cell has a say in it."""
+    found: dict[str, Column | None] = dict.fromkeys(map(folded, names))
+    for column in columns:
+        if (key := folded(column.name)) in found:
+            if found[key] is not None:
+                raise _twice(column)
+            found[key] = column
+    if lacking := [name for name in names if found[folded(name)] is None]:
+        raise lacking_columns(columns[0].path, lacking, needed_by)
+    return {key: column for key, column in found.items() if column is not None}
 
 
-def _is_marked(text: pa.ChunkedArray, markers: Sequence[str]) -> NDArray[np.bool_]:
-    return pc.is_in(pc.utf8_lower(text), pa.array(markers, pa.string())).to_numpy()
+def lacking_columns(path: Path, names: Sequence[str], needed_by: str) -> InputError:
+    return InputError(
+        f"{path} has no column named {listed(names)}, which {needed_by} needs. Add it, or correct "
+        "its name in the header."
+    )
 
 
-def refuse_missing(column: Column, remedy: str, markers: Sequence[str] | None = None) -> None:
-    missing = column.missing() if markers is None else _is_marked(column.text(), markers)
-    if missing.any():
-        raise column.refusal(missing, f"is a missing value. {remedy}")
+def is_unnamed(key: str) -> bool:
+    # The second form is what pandas calls such a column once it has read it.
+    return bool(re.fullmatch(r"|unnamed: [\d.]+", key))
+
+
+def _is_index(column: Column) -> bool:
+    """Tell whether the cells are whole numbers or names that never repeat."""
+    distinct = pc.count_distinct(column.text()).as_py() == len(column)
+    return distinct and (column.is_typed_text or not (column.numbers() % 1 > 0).any())
+
+
+def _twice(column: Column) -> InputError:
+    return InputError(f"{column.path} has two columns named {shown(column.name)}. Rename one.")
+
+
+def numbers_or_gaps(column: Column, remedy: str, *, clamped: bool = False) -> NDArray[np.float64]:
+    """Parse numbers, with NaN for gaps. Refuse text, and huge numbers unless `clamped`."""
+    values = column.numbers()
+    checked = np.sign(values) if clamped else values
+    if np.isnan(values).any() and (gaps := column.missing()).any():
+        checked = np.where(gaps, 0.0, checked)
+        # Only a refusal needs the other cells apart.
+        if np.isnan(checked).any():
+            column, checked = column.take(~gaps), checked[~gaps]
+    checked_numbers(column, checked, remedy)
+    return values
 
 
 def checked_numbers(column: Column, values: NDArray[np.float64], remedy: str) -> None:
@@ -217,25 +264,30 @@ def checked_numbers(column: Column, values: NDArray[np.float64], remedy: str) ->
                 f"data.decimal=point if it has decimal points (1,234.5). Otherwise: {remedy}",
             )
         raise column.refusal(odd, f"is not a plain number. {remedy}")
-    if (too_large := (values > _LARGEST) | (values < -_LARGEST)).any():
+    if (too_large := (values > LARGEST) | (values < -LARGEST)).any():
         raise column.refusal(too_large, "is infinite or too large for float32. Correct it.")
+
+
+def refuse_missing(column: Column, remedy: str, exact: bool = False) -> None:
+    if (missing := column.missing(exact)).any():
+        raise column.refusal(missing, f"is a missing value. {remedy}")
 
 
 def categories(
     columns: Sequence[Column], exact: bool, dtype: DTypeLike = np.int64
 ) -> tuple[NDArray[Any], tuple[str, ...]]:
-    """The index of each cell of `columns` among their sorted values, and those values.
+    """Return the index of each cell among the sorted values of `columns`, and those values.
 
     Unless `exact`, spellings of one value are merged, under the most common.
     """
     spelled: dict[str, int] = {}
     known = [
-        [spelled.setdefault(text, len(spelled)) for text in column.distinct()[0].to_pylist()]
+        [spelled.setdefault(text, len(spelled)) for text in column.distinct[0].to_pylist()]
         for column in columns
     ]
     spellings, counts = list(spelled), np.zeros(len(spelled), dtype=np.int64)
     for column, own in zip(columns, known, strict=True):
-        counts[own] += column.counts()
+        counts[own] += column.counts
     comma = columns[0].decimal == "comma"
     # The order in which the file itself numbers them comes first.
     level = {name.strip(): index for index, name in enumerate(columns[0].levels)}
@@ -256,72 +308,55 @@ def categories(
     position = {key: index for index, key in enumerate(groups)}
     codes = np.array([position[key] for key in keys], dtype=dtype)
     names = tuple(group[0] for group in groups.values())
-    parts = [codes[own][c.distinct()[1]] for c, own in zip(columns, known, strict=True)]
+    parts = [codes[own][c.distinct[1]] for c, own in zip(columns, known, strict=True)]
     return joined(parts), names
 
 
+def codes_of(column: Column, groups: Sequence[Sequence[str]], exact: bool = False) -> Rows:
+    """Find each cell's group: the one that lists it, or else the only one to spell it otherwise."""
+    comma = column.decimal == "comma"
+    written = {value: code for code, values in enumerate(groups) for value in values}
+    spelled: dict[Any, int] = {}
+    for value, code in () if exact else written.items():
+        key = identity(value, comma)
+        spelled[key] = code if spelled.get(key, code) == code else UNLISTED
+    distinct, places = column.distinct
+    found = [
+        written[text] if text in written else spelled.get(identity(text, comma), UNLISTED)
+        for text in distinct.to_pylist()
+    ]
+    codes: Rows = np.array(found, dtype=np.int64)[places]
+    if UNLISTED in found:
+        codes[(codes == UNLISTED) & column.missing()] = MISSING
+    return codes
+
+
+def mostly_distinct(distinct: int, rows: int) -> bool:
+    return distinct > max(20, rows / 2)
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def matches(text: pa.ChunkedArray, pattern: str) -> Mask:
+    return pc.match_substring_regex(text, pattern).to_numpy()
+
+
 def joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """Without a copy of a lone part."""
+    """Concatenate, without copying a lone part."""
     return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
-# By folded name, in the order of the file.
-Table = dict[str, Column]
+def _cast(text: pa.ChunkedArray) -> NDArray[np.float64] | None:
+    """Cast to floats, or give None unless all are null or finite: Arrow also takes "inf"."""
+    with suppress(pa.ArrowInvalid):
+        values = text.cast(pa.float64())
+        if pc.all(pc.is_finite(values), min_count=0).as_py():
+            return values.to_numpy()
+    return None
 
 
-def named_columns(columns: Sequence[Column]) -> Table:
-    named: Table = {}
-    for position, column in enumerate(columns, 1):
-        key = folded(column.name)
-        if is_unnamed(key):
-            if is_blank(column) or (not named and _is_index(column)):
-                continue
-            if not key:
-                first = int(pc.not_equal(column.text(), "").to_numpy().argmax())
-                raise InputError(
-                    f"{column.path}: column {column.place or position} has values but no name, "
-                    f"first in row {first + 1 if column.rows is None else column.rows[first]}. "
-                    "Delete them, or name it in the header; data.ignore can then drop it."
-                )
-        if named.setdefault(key, column) is not column:
-            raise _twice(column)
-    return named
-
-
-def wanted_columns(columns: Sequence[Column], names: Sequence[str], wanter: str) -> Table:
-    """Just the columns with these `names`, in that order. No cell has a say in it."""
-    found: dict[str, Column | None] = dict.fromkeys(map(folded, names))
-    for column in columns:
-        if (key := folded(column.name)) in found:
-            if found[key] is not None:
-                raise _twice(column)
-            found[key] = column
-    if lacking := [name for name in names if found[folded(name)] is None]:
-        raise lacking_columns(columns[0].path, lacking, wanter)
-    return {key: column for key, column in found.items() if column is not None}
-
-
-def lacking_columns(path: Path, names: Sequence[str], wanter: str) -> InputError:
-    return InputError(
-        f"{path} has no column named {listed(names)}, which {wanter} needs. Add it, or correct "
-        "its name in the header."
-    )
-
-
-def is_unnamed(key: str) -> bool:
-    # The second form is what pandas calls such a column once it has read it.
-    return bool(re.fullmatch(r"|unnamed: [\d.]+", key))
-
-
-def is_blank(column: Column) -> bool:
-    return bool(pc.unique(column.text()).to_pylist() == [""])
-
-
-def _is_index(column: Column) -> bool:
-    """Whole numbers or names that never repeat."""
-    distinct = pc.count_distinct(column.text()).as_py() == len(column)
-    return distinct and (column.is_typed_text or not (column.numbers() % 1 > 0).any())
-
-
-def _twice(column: Column) -> InputError:
-    return InputError(f"{column.path} has two columns named {shown(column.name)}. Rename one.")
+def _without_markers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    text = pc.ascii_trim(cells, " ")
+    return pc.if_else(pc.is_in(text, _USUALLY_MISSING), None, text)

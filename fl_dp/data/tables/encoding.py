@@ -1,43 +1,276 @@
-"""How a table's rows become inputs and targets, in training and for new rows."""
+"""Turns a table's columns into inputs and targets, for training, nodes and `predict`.
+
+Each feature column has a field, a `Number` or a `Choice`, by which a row's inputs follow from its
+own cell alone. A schema states the fields (`PublicTable`), or `fitting` takes them from the rows.
+A run stores them in its `TableEncoding`.
+"""
 
 import hashlib
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pydantic
 from numpy.typing import NDArray
-from pydantic import TypeAdapter, ValidationError
 
-from fl_dp.base.config.schema import DataConfig, Section
+from fl_dp.base.config.schema import DataConfig, Positive, Section
 from fl_dp.base.errors import InputError
 from fl_dp.data.keys import COLUMN_TASKS, folded, listed, not_found, shown
-from fl_dp.data.tables.columns import Column, lacking_columns, wanted_columns
-from fl_dp.data.tables.fields import (
+from fl_dp.data.source import Encoding
+from fl_dp.data.splits import Mask, Rows
+from fl_dp.data.tables.columns import (
     MISSING,
     UNLISTED,
-    Choice,
-    Field,
+    Column,
     codes_of,
-    encoded,
+    joined,
+    lacking_columns,
+    matches,
     numbers_or_gaps,
-    public_field,
+    wanted_columns,
 )
-from fl_dp.data.tables.files import first_row, is_table, read_table
-from fl_dp.data.tables.grids import is_number
-from fl_dp.data.tables.json_records import arrow_cells
+from fl_dp.data.tables.files import first_row, is_table, read_rows, read_table
 from fl_dp.data.tables.labels import Scale, yes_or_no
-from fl_dp.data.tables.rows import warn_of_gaps
+from fl_dp.data.tables.layouts import Wanted, arrow_cells, is_number, lacking, typed_columns
 from fl_dp.data.tables.schema import Listed, Range, Schema
-from fl_dp.data.tables.typed import typed_columns
+
+# Fewer numbers than this could be the columns' own numbers by chance.
+_FEWEST_NUMBERED_COLUMNS = 5
+# With more of its values clamped, a column may be in another unit than the schema's.
+_MOST_CLAMPED = 0.2
+
+
+@dataclass(frozen=True)
+class Number(Section):
+    """One input: the value or else `fill`, within `bounds`, less `shift`, over each divisor."""
+
+    name: str
+    fill: float
+    shift: float = 0.0
+    divisors: tuple[Positive, ...] = ()
+    bounds: tuple[float, float] | None = None
+    kind: Literal["number"] = "number"
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def read(self, column: Column) -> NDArray[np.float64]:
+        return column.numbers()
+
+    def checked(self, column: Column, remedy: str) -> NDArray[np.float64]:
+        """Read the column, refuse text, and warn if much of it is clamped."""
+        values = numbers_or_gaps(column, remedy, clamped=self.bounds is not None)
+        if self.bounds is not None:
+            outside = (values < self.bounds[0]) | (values > self.bounds[1])
+            if outside.mean() > _MOST_CLAMPED:
+                problem = "is outside the schema's range, and is clamped. Check the column's unit."
+                warnings.warn(str(column.refusal(outside, problem)), stacklevel=1)
+        return values
+
+    def unreadable(self, column: Column) -> Mask:
+        return np.isnan(column.numbers()) & ~column.missing()
+
+    def write(self, values: NDArray[Any], inputs: NDArray[np.float32]) -> None:
+        values = np.where(np.isnan(values), self.fill, values)
+        if self.bounds is not None:
+            values.clip(*self.bounds, out=values)
+        values -= self.shift
+        for divisor in self.divisors:
+            values /= divisor
+        inputs[:, 0] = values
+
+
+@dataclass(frozen=True)
+class Choice(Section):
+    """An input for each category. Any other value makes them all 0."""
+
+    name: str
+    # The values that stand for each category.
+    categories: tuple[tuple[str, ...], ...]
+    # Whether another spelling is another value.
+    exact: bool = False
+    # Whether a missing value has an input of its own, after the others.
+    marks_missing: bool = False
+    kind: Literal["choice"] = "choice"
+
+    @property
+    def width(self) -> int:
+        return len(self.categories) + self.marks_missing
+
+    def read(self, column: Column) -> Rows:
+        return codes_of(column, self.categories, self.exact)
+
+    def checked(self, column: Column, remedy: str) -> Rows:
+        """Read the column, and warn of values that are not listed."""
+        codes = self.read(column)
+        if (unlisted := codes == UNLISTED).any():
+            problem = "is not among the model's categories, and sets no input."
+            warnings.warn(str(column.refusal(unlisted, problem)), stacklevel=1)
+        return codes
+
+    def unreadable(self, column: Column) -> Mask:
+        # Bytes that are not UTF-8 would pass for a category that is not listed.
+        return matches(column.text(), "\ufffd")
+
+    def write(self, codes: NDArray[Any], inputs: NDArray[np.float32]) -> None:
+        count = len(self.categories)
+        inputs[:, :count] = (np.arange(count)[:, None] == codes).T
+        if self.marks_missing:
+            inputs[:, count] = codes == MISSING
+
+
+Field = Annotated[Number | Choice, pydantic.Field(discriminator="kind")]
+
+
+def encoded(fields: Sequence[Field], values: Sequence[NDArray[Any]], rows: Rows) -> NDArray[Any]:
+    """Write the inputs of `rows`, from the `values` that each field read."""
+    ends = np.cumsum([field.width for field in fields])
+    inputs = np.empty((len(rows), ends[-1]), dtype=np.float32)
+    # Writing whole columns into a block, and turning that, is far quicker than striding.
+    step = max(1024, 2**19 // int(ends[-1]))
+    columns = np.empty((min(step, len(rows)), ends[-1]), dtype=np.float32, order="F")
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        for field, column, end in zip(fields, values, ends, strict=True):
+            field.write(column[block], columns[: len(block), end - field.width : end])
+        inputs[start : start + step] = columns[: len(block)]
+    return inputs
+
+
+@dataclass(frozen=True)
+class TableEncoding(Encoding):
+    """The fields of a table's features, and what it takes to find them in a new table."""
+
+    fields: tuple[Field, ...]
+    # All the columns of the training table, in its order, and those that were its labels.
+    columns: tuple[str, ...]
+    labels: tuple[str, ...]
+    header: bool = True
+    decimal: Literal["point", "comma"] | None = None
+    public: bool = False
+    kind: Literal["table"] = "table"
+
+    @property
+    def width(self) -> int:
+        """How many inputs a row has."""
+        return sum(field.width for field in self.fields)
+
+    @property
+    def features(self) -> list[str]:
+        return [field.name for field in self.fields]
+
+    def check(self, stored: Mapping[str, Any]) -> None:
+        known = self._keys.intersection(map(folded, self.features))
+        if not self.width or len(known) < len(self.fields):
+            raise InputError("Each of encoding.fields must be another of its columns.")
+
+    def inputs(self, path: Path) -> NDArray[np.float32]:
+        if not path.exists():
+            raise InputError(f"{path}: there is no such file. Check the path.")
+        if not is_table(path):
+            raise InputError(f"The model was trained on a table, and {path} is none. Give it one.")
+        config = DataConfig(name="file", decimal=self.decimal)
+        first = first_row(path, config, self.features)
+        if self._are_names(first):
+            if absent := lacking(first, self.features):
+                raise lacking_columns(path, absent, "the model")
+            return self._encode(read_table(path, config, self.features, keeps_blank=True))
+        layout = self._layout(len(first), path)
+        columns = read_table(path, replace(config, header=False), layout, keeps_blank=True)
+        return self._encode(self._named(columns))
+
+    def frame_inputs(self, frame: Any) -> NDArray[np.float32]:
+        """Encode a pandas DataFrame, as `inputs` does a file."""
+        index = {folded(str(name)) for name in frame.index.names if name not in frame.columns}
+        if any(frame.index.names) and index & set(map(folded, self.features)):
+            frame = frame.reset_index()
+        cells = [arrow_cells(values) for _, values in frame.items()]
+        table = pa.table(cells, names=list(map(str, frame.columns)))
+        config = DataConfig(name="file", decimal=self.decimal)
+        columns = typed_columns(table, Path("The DataFrame"), config, self.features)
+        columns = self._named(columns)
+        # pandas has lost how numbers and truth values were spelled.
+        parsed = {
+            folded(c.name) for c in columns if c.is_typed_number or c.cells.type == pa.bool_()
+        }
+        fields = tuple(
+            replace(f, exact=False) if isinstance(f, Choice) and folded(f.name) in parsed else f
+            for f in self.fields
+        )
+        return replace(self, fields=fields)._encode(columns)
+
+    @property
+    def _keys(self) -> set[str]:
+        return set(map(folded, self.columns))
+
+    def _are_names(self, row: list[str]) -> bool:
+        """Tell whether a new table's first row is a header, or an example."""
+        cells, features = set(map(folded, row)), set(map(folded, self.features))
+        if not all(map(is_number, features)):
+            values = {
+                folded(value)
+                for field in self.fields
+                if isinstance(field, Choice)
+                for category in field.categories
+                for value in category
+            }
+            return features <= cells or not all(map(is_number, cells & features - values))
+        if self.header:
+            return len(cells) == len(row) and len(cells & features) > len(features) / 2
+        return cells <= self._keys and len(cells) == len(row) >= _FEWEST_NUMBERED_COLUMNS
+
+    def _layout(self, width: int, path: Path) -> list[str]:
+        """Name `width` columns that have no names: the run's, perhaps without some."""
+        labels, features = set(map(folded, self.labels)), set(map(folded, self.features))
+        for kept in (self._keys, self._keys - labels, features | labels, features):
+            if len(kept) == width:
+                return [name for name in self.columns if folded(name) in kept]
+        raise InputError(
+            f"{path} has {width} columns, and its first row does not name them. Add a header, or "
+            f"give it the model's {len(features)} columns in their order: "
+            f"{listed([name for name in self.columns if folded(name) in features], most=60)}."
+        )
+
+    def _named(self, columns: list[Column]) -> list[Column]:
+        """Keep the columns' own names or, if none is the run's, match them by place."""
+        keys, features = {folded(c.name) for c in columns}, set(map(folded, self.features))
+        numbered = [column.name for column in columns] == list(map(str, range(len(columns))))
+        if features <= keys or (keys & features and not numbered):
+            return columns
+        names = self._layout(len(columns), columns[0].path)
+        return [replace(column, name=name) for column, name in zip(columns, names, strict=True)]
+
+    def _encode(self, columns: list[Column]) -> NDArray[np.float32]:
+        table = wanted_columns(columns, self.features, "the model")
+        remedy = (
+            "Correct it, or empty it. Without a header that names them, columns match by place."
+        )
+        values = [
+            field.checked(column, remedy)
+            for field, column in zip(self.fields, table.values(), strict=True)
+        ]
+        gaps = [
+            read == MISSING if isinstance(field, Choice) else np.isnan(read)
+            for field, read in zip(self.fields, values, strict=True)
+        ]
+        warn_of_gaps([*table.values()], gaps)
+        with np.errstate(over="ignore"):
+            inputs = encoded(self.fields, values, np.arange(len(columns[0])))
+        if not np.isfinite(inputs).all():
+            raise InputError(f"{columns[0].path} has inputs too large for float32. Correct them.")
+        return inputs
 
 
 @dataclass(frozen=True)
 class PublicTable:
+    """The fields and labels that a schema gives a task."""
+
     schema: Schema
     fields: tuple[Field, ...]
     labels: dict[str, Range | Listed]
@@ -55,7 +288,7 @@ class PublicTable:
         unused: Sequence[str] = (),
         normalize: bool = True,
     ) -> "PublicTable":
-        """Without `labels`, they are the columns that have classes. `unused` are no features."""
+        """Apply a schema. `labels` default to its columns of classes. `unused` are left out."""
         names = {folded(name): name for name in schema.columns}
         source = f"the columns of the schema {schema.path}"
         if not (labels := labels or schema.labels):
@@ -71,7 +304,7 @@ class PublicTable:
         targets = {names[key]: _target(schema, names[key], task) for key in map(folded, labels)}
         left_out = set(map(folded, (*labels, *unused)))
         fields = tuple(
-            public_field(name, kind, normalize)
+            _public_field(name, kind, normalize)
             for name, kind in schema.columns.items()
             if kind is not None and folded(name) not in left_out
         )
@@ -83,6 +316,11 @@ class PublicTable:
     def width(self) -> int:
         """How many inputs a row has."""
         return sum(field.width for field in self.fields)
+
+    @property
+    def needed(self) -> list[str]:
+        """The columns that a table must have: the features, and then the labels."""
+        return [*(field.name for field in self.fields), *self.labels]
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -103,7 +341,7 @@ class PublicTable:
 
     @property
     def digest(self) -> str:
-        """Equal for schemas that give the same inputs and targets, however they are written."""
+        """A hash that schemas share if they give the same inputs and targets."""
         meaning = [
             [asdict(field) | {"name": folded(field.name)} for field in self.fields],
             [[folded(name), asdict(kind)] for name, kind in self.labels.items()],
@@ -112,7 +350,7 @@ class PublicTable:
         return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()
 
     def target_values(self, name: str, column: Column) -> NDArray[np.float64]:
-        """Quantities, class indices, or 0 and 1. NaN where a cell is none of them."""
+        """Read quantities, class indices, or 0 and 1, with NaN for any other cell."""
         kind = self.labels[name]
         if isinstance(kind, Range):
             return column.numbers()
@@ -121,8 +359,68 @@ class PublicTable:
         return np.where(codes < 0, np.nan, meanings[codes.clip(0)])
 
     def targets(self, values: Sequence[NDArray[np.float64]]) -> NDArray[Any]:
-        """From the `target_values` of each label, neither clamped nor scaled."""
+        """Stack the `target_values` of each label, neither clamped nor scaled."""
         return values[0].astype(np.int64) if self.classes else np.column_stack(values)
+
+
+@dataclass(frozen=True)
+class NodeTable:
+    inputs: NDArray[np.float32]
+    # Class indices, or a float32 column for each target, scaled as the schema says.
+    targets: NDArray[np.int64 | np.float32]
+    # These rows have zeros for inputs and targets.
+    unusable: Mask
+    # Where each row stands in the file.
+    rows: Rows
+
+
+def read_node_table(
+    path: Path,
+    public: PublicTable,
+    *,
+    header: bool = True,
+    decimal: str | None = None,
+    rows_apart: bool = True,
+) -> NodeTable:
+    """Encode a node's table, marking each row that a run would refuse the file for.
+
+    A row is unusable if it has no label that the schema lists, text for a number, text that is
+    not UTF-8, the wrong number of cells, or too long a line. Only the file as a whole can raise.
+    With `rows_apart` its bytes have no limit, as one row could take it past that.
+    """
+    schema = public.schema
+    config = DataConfig(name="file", header=header, label=[*public.labels], schema=str(schema.path))
+    wanted = Wanted(
+        public.needed, () if header else [*schema.columns], public.width, not rows_apart
+    )
+    parts = [
+        _node_batch(public, [_by_cell(column, decimal) for column in columns])
+        for columns in read_rows(path, config, wanted)
+    ]
+    return NodeTable(*map(joined, zip(*parts, strict=True)))
+
+
+def _by_cell(column: Column, decimal: str | None) -> Column:
+    """Keep only the text of a column, and nothing that its reader judged from all its cells."""
+    rows = np.arange(len(column)) + 1 if column.rows is None else column.rows
+    return Column(column.name, column.text(), column.path, rows, decimal, is_read_by_cell=True)
+
+
+def _node_batch(public: PublicTable, columns: list[Column]) -> tuple[Any, ...]:
+    """Return the fields of a `NodeTable` for the columns that `public` needs."""
+    features, labels = columns[: len(public.fields)], columns[len(public.fields) :]
+    found = [public.target_values(*pair) for pair in zip(public.labels, labels, strict=True)]
+    values, unusable = [], np.asarray(np.isnan(found).any(axis=0))
+    for field, column in zip(public.fields, features, strict=True):
+        values.append(field.read(column))
+        unusable |= field.unreadable(column)
+    inputs = encoded(public.fields, values, np.arange(len(unusable)))
+    targets = public.targets([np.where(unusable, 0, label) for label in found])
+    if public.target_ranges:
+        targets = publicly_scaled(targets, public.target_ranges, len(targets), public.normalize)
+    targets = targets if public.classes else targets.astype(np.float32)
+    inputs[unusable], targets[unusable] = 0, 0
+    return inputs, targets, unusable, columns[0].rows
 
 
 def scale_of(ranges: Sequence[Range]) -> Scale:
@@ -132,13 +430,40 @@ def scale_of(ranges: Sequence[Range]) -> Scale:
 def publicly_scaled(
     targets: NDArray[np.float64], ranges: Sequence[Range], clamped: int, normalize: bool
 ) -> NDArray[np.float64]:
-    """Only the first `clamped` rows are clamped: errors are measured against the true values."""
+    """Scale by the ranges. Clamp only the first `clamped` rows: scores need true values."""
     scaled = targets.copy()
     scaled[:clamped] = scaled[:clamped].clip([r.low for r in ranges], [r.high for r in ranges])
     if normalize:
         middles, deviations = np.transpose(scale_of(ranges))
         scaled = (scaled - middles) / deviations
     return scaled
+
+
+def warn_of_gaps(columns: Sequence[Column], gaps: Sequence[Mask]) -> None:
+    """Warn of new columns or rows that are wholly empty, as each row gets a prediction."""
+    path = columns[0].path
+    if empty := [column.name for column, gap in zip(columns, gaps, strict=True) if gap.all()]:
+        warnings.warn(
+            f"{path} has no value in any row for {listed(empty)}, so the predictions lack what "
+            "the model learned from that. Check how the table was made.",
+            stacklevel=1,
+        )
+    if len(blank := np.flatnonzero(np.logical_and.reduce(gaps))):
+        others = f" (and {len(blank) - 1:,} more)" * (len(blank) > 1)
+        warnings.warn(
+            f"{path}, row {columns[0].row(blank[0])}{others}, has no value that the model uses. "
+            "It gets a prediction all the same, so that later rows line up.",
+            stacklevel=1,
+        )
+
+
+def _public_field(name: str, kind: Range | Listed, normalize: bool) -> Field:
+    if isinstance(kind, Listed):
+        return Choice(name, kind.values)
+    bounds = kind.low, kind.high
+    if not normalize:
+        return Number(name, kind.middle, bounds=bounds)
+    return Number(name, kind.middle, kind.middle, (kind.deviation,), bounds)
 
 
 def _target(schema: Schema, name: str, task: str) -> Range | Listed:
@@ -159,154 +484,6 @@ def _target(schema: Schema, name: str, task: str) -> Range | Listed:
 
 
 def _flags_of(kind: Listed) -> NDArray[np.float64]:
-    """The second class is the yes, unless their names say otherwise."""
+    """Return 0 or 1 for each of two classes. The second is the yes, unless its name says no."""
     names = Column("", pa.chunked_array([list(kind.names)]), Path())
     return np.array([1.0, 0.0] if yes_or_no(names).tolist() == [1, 0] else [0.0, 1.0])
-
-
-# Fewer numbers than this could be the columns' own numbers by chance.
-_FEWEST_NUMBERED_COLUMNS = 5
-
-
-@dataclass(frozen=True)
-class TableEncoding(Section):
-    fields: tuple[Field, ...]
-    # All the columns of the training table, in its order, and those that were its labels.
-    columns: tuple[str, ...]
-    labels: tuple[str, ...]
-    header: bool = True
-    decimal: Literal["point", "comma"] | None = None
-    public: bool = False
-    kind: Literal["table"] = "table"
-
-    @property
-    def width(self) -> int:
-        """How many inputs a row has."""
-        return sum(field.width for field in self.fields)
-
-    @property
-    def features(self) -> list[str]:
-        return [field.name for field in self.fields]
-
-    def as_json(self) -> dict[str, Any]:
-        return dict(TypeAdapter(TableEncoding).dump_python(self, mode="json"))
-
-    @classmethod
-    def from_json(cls, stored: Any) -> "TableEncoding":
-        try:
-            encoding = TypeAdapter(cls).validate_python(stored)
-        except ValidationError as error:
-            first = error.errors()[0]
-            fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        else:
-            known = encoding._keys.intersection(map(folded, encoding.features))
-            if encoding.width and len(known) == len(encoding.fields):
-                return encoding
-            fault = "each field must be another of its columns"
-        raise InputError(f"The stored encoding of the table is damaged ({fault}). Copy it again.")
-
-    def inputs(self, path: Path) -> NDArray[np.float32]:
-        if not path.exists():
-            raise InputError(f"{path}: there is no such file. Check the path.")
-        if not is_table(path):
-            raise InputError(f"The model was trained on a table, and {path} is none. Give it one.")
-        config = DataConfig(name="file", decimal=self.decimal)
-        first = first_row(path, config, self.features)
-        if self._are_names(first):
-            found = set(map(folded, first))
-            if lacking := [name for name in self.features if folded(name) not in found]:
-                raise lacking_columns(path, lacking, "the model")
-            return self._of(read_table(path, config, self.features, keeps_blank=True))
-        layout = self._layout(len(first), path)
-        columns = read_table(path, replace(config, header=False), layout, keeps_blank=True)
-        return self._of(self._named(columns))
-
-    def frame_inputs(self, frame: Any) -> NDArray[np.float32]:
-        """As `inputs`, for a pandas DataFrame."""
-        index = {folded(str(name)) for name in frame.index.names if name not in frame.columns}
-        if any(frame.index.names) and index & set(map(folded, self.features)):
-            frame = frame.reset_index()
-        cells = [arrow_cells(values) for _, values in frame.items()]
-        table = pa.table(cells, names=list(map(str, frame.columns)))
-        config = DataConfig(name="file", decimal=self.decimal)
-        columns = typed_columns(table, Path("The DataFrame"), config, self.features)
-        columns = self._named(columns)
-        # pandas has lost how numbers and truth values were spelled.
-        parsed = {
-            folded(c.name) for c in columns if c.is_typed_number or c.cells.type == pa.bool_()
-        }
-        fields = tuple(
-            replace(f, exact=False) if isinstance(f, Choice) and folded(f.name) in parsed else f
-            for f in self.fields
-        )
-        return replace(self, fields=fields)._of(columns)
-
-    @property
-    def _keys(self) -> set[str]:
-        return set(map(folded, self.columns))
-
-    def _are_names(self, row: list[str]) -> bool:
-        cells, features = set(map(folded, row)), set(map(folded, self.features))
-        if not all(map(is_number, features)):
-            values = {
-                folded(value)
-                for field in self.fields
-                if isinstance(field, Choice)
-                for category in field.categories
-                for value in category
-            }
-            return features <= cells or not all(map(is_number, cells & features - values))
-        if self.header:
-            return len(cells) == len(row) and len(cells & features) > len(features) / 2
-        return cells <= self._keys and len(cells) == len(row) >= _FEWEST_NUMBERED_COLUMNS
-
-    def _layout(self, width: int, path: Path) -> list[str]:
-        """The names of `width` columns that have none: the run's, perhaps without some."""
-        labels, features = set(map(folded, self.labels)), set(map(folded, self.features))
-        for kept in (self._keys, self._keys - labels, features | labels, features):
-            if len(kept) == width:
-                return [name for name in self.columns if folded(name) in kept]
-        raise InputError(
-            f"{path} has {width} columns, and its first row does not name them. Add a header, or "
-            f"give it the model's {len(features)} columns in their order: "
-            f"{listed([name for name in self.columns if folded(name) in features], most=60)}."
-        )
-
-    def _named(self, columns: list[Column]) -> list[Column]:
-        """Columns that come with names of their own match by place if none is the run's."""
-        keys, features = {folded(c.name) for c in columns}, set(map(folded, self.features))
-        numbered = [column.name for column in columns] == list(map(str, range(len(columns))))
-        if features <= keys or (keys & features and not numbered):
-            return columns
-        names = self._layout(len(columns), columns[0].path)
-        return [replace(column, name=name) for column, name in zip(columns, names, strict=True)]
-
-    def _of(self, columns: list[Column]) -> NDArray[np.float32]:
-        table = wanted_columns(columns, self.features, "the model")
-        remedy = (
-            "Correct it, or empty it. Without a header that names them, columns match by place."
-        )
-        values = [
-            _known_codes(field, column)
-            if isinstance(field, Choice)
-            else numbers_or_gaps(column, remedy, clamped=field.bounds is not None)
-            for field, column in zip(self.fields, table.values(), strict=True)
-        ]
-        gaps = [
-            read == MISSING if isinstance(field, Choice) else np.isnan(read)
-            for field, read in zip(self.fields, values, strict=True)
-        ]
-        warn_of_gaps([*table.values()], gaps)
-        with np.errstate(over="ignore"):
-            inputs = encoded(self.fields, values, np.arange(len(columns[0])))
-        if not np.isfinite(inputs).all():
-            raise InputError(f"{columns[0].path} has inputs too large for float32. Correct them.")
-        return inputs
-
-
-def _known_codes(field: Choice, column: Column) -> NDArray[Any]:
-    codes = field.read(column)
-    if (unseen := codes == UNLISTED).any():
-        problem = "is not among the model's categories, and sets no input."
-        warnings.warn(str(column.refusal(unseen, problem)), stacklevel=1)
-    return codes

@@ -1,4 +1,4 @@
-"""Excel's workbooks, as rows of text."""
+"""Reads Excel's workbooks as rows of text."""
 
 import warnings
 from collections import defaultdict
@@ -26,15 +26,15 @@ from fl_dp.data.limits import (
 from fl_dp.data.source import reading
 from fl_dp.data.splits import Rows
 from fl_dp.data.tables.columns import Column
-from fl_dp.data.tables.grids import HEAD_ROWS, Grid, header_in
+from fl_dp.data.tables.layouts import HEAD_ROWS, Grid, header_in
 
 # The depth of a cell: below the sheet, its data and a row.
 _CELL_DEPTH = 3
 
 
 @dataclass
-class Sheet:
-    """Rows and columns count from 1."""
+class _Sheet:
+    """The cells of a sheet. Rows and columns count from 1."""
 
     # For each column, the text in each row that has any.
     texts: dict[int, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
@@ -46,90 +46,16 @@ class Sheet:
     emptied: set[int] = field(default_factory=set)
 
 
-def read_sheets(path: Path, decimal: str | None) -> dict[str, Sheet]:
-    import openpyxl
-
-    # openpyxl warns of each style and extension that it skips.
-    with reading(path, "an Excel workbook"), warnings.catch_warnings(action="ignore"):
-        check_archive(path, markup=True)
-        with closing(openpyxl.load_workbook(path, read_only=True, keep_links=False)) as book:
-            return {sheet.title: _sheet(path, sheet, decimal) for sheet in book.worksheets}
-
-
-def _sheet(path: Path, stored: Any, decimal: str | None) -> Sheet:
-    """openpyxl's own rows fill every gap, and show neither merged cells nor formulas' values."""
-    from openpyxl.utils import range_boundaries
-    from openpyxl.worksheet._reader import WorkSheetParser
-
-    book, sheet = stored.parent, Sheet()
-    formats = book._date_formats, book._timedelta_formats
-    parser = WorkSheetParser(None, stored._shared_strings, True, book.epoch, *formats)
-    for name, element in _elements(path, stored):
-        if name == "row":
-            parser.row_counter = int(float(element.get("r", parser.row_counter + 1)))
-            parser.col_counter = 0
-        elif name == "mergeCell":
-            column, first, _, last = range_boundaries(element.get("ref", ""))
-            sheet.merged.append((column or 1, first or 1, last or 2**20))
-        else:
-            cell = parser.parse_cell(element)
-            row, column = cell["row"], cell["column"]
-            if column not in sheet.texts:
-                check_table_size(path, 0, column)
-            if text := _text(cell["value"], cell["data_type"], decimal):
-                sheet.texts[column][row] = text
-            elif cell["data_type"] in ("s", "inlineStr"):
-                sheet.emptied.add(row)
-            if any(part.tag.endswith("}f") for part in element):
-                sheet.formulas[column].add(row)
-    return sheet
-
-
-def _elements(path: Path, stored: Any) -> Iterator[tuple[str, Element]]:
-    """Each row as it begins, and each cell and merged range as it ends. None is kept."""
-    parents: list[Element] = []
-    with stored._get_source() as source:
-        for event, element in iterparse(source, ("start", "end")):
-            name = element.tag.rpartition("}")[2]
-            if event == "start":
-                parents.append(element)
-                if len(parents) > _CELL_DEPTH + 2:
-                    check_depth(path, len(parents))
-                if (name, len(parents)) == ("row", _CELL_DEPTH):
-                    yield name, element
-                continue
-            parents.pop()
-            if (name, len(parents)) in (("c", _CELL_DEPTH), ("mergeCell", _CELL_DEPTH - 1)):
-                yield name, element
-            if 0 < len(parents) <= _CELL_DEPTH:
-                del parents[-1][:]
-
-
-def _text(value: Any, kind: str, decimal: str | None) -> str:
-    """A typed number is spelled as `data.decimal` says the typed-in ones are."""
-    if value is None:
-        return ""
-    if kind == "e":
-        return "nan"
-    if isinstance(value, float):
-        text = str(int(value) if value.is_integer() else value)
-        return text.replace(".", ",") if decimal == "comma" else text
-    if isinstance(value, timedelta):
-        # As the sheet shows it. "3 days" would pass for a category.
-        return "{}:{:02}".format(*divmod(value // timedelta(minutes=1), 60))
-    return str(value)
-
-
-def open_grid(path: Path, config: DataConfig, names: Sequence[str]) -> Grid:
-    """The one sheet that has cells, or else the one that has the header."""
-    sheets = read_sheets(path, config.decimal)
-    grids = {name: _grid(path, sheet, config) for name, sheet in sheets.items()}
+def read_workbook(path: Path, config: DataConfig, names: Sequence[str]) -> Grid:
+    """Open the one sheet that has cells, or else the one that has the header."""
+    sheets = _sheets(path, config.decimal)
+    grids = {name: _grid(path, sheet, config, names) for name, sheet in sheets.items()}
     used = [name for name, grid in grids.items() if grid.head]
     if not used:
         raise InputError(f"{path} is empty. Give it a header and a row for each example.")
     if len(used) == 1:
         return grids[used[0]]
-    headed = [name for name in used if config.header and header_in(grids[name].head, config, names)]
+    headed = [name for name in used if config.header and grids[name].header]
     if len(headed) != 1:
         raise InputError(
             f"{path} has the sheets {listed(used)}, and {len(headed) or 'none'} of them name "
@@ -142,7 +68,7 @@ def open_grid(path: Path, config: DataConfig, names: Sequence[str]) -> Grid:
     return grids[headed[0]]
 
 
-def _grid(path: Path, sheet: Sheet, config: DataConfig) -> Grid:
+def _grid(path: Path, sheet: _Sheet, config: DataConfig, names: Sequence[str]) -> Grid:
     texts, width = sheet.texts, max(sheet.texts, default=0)
     held, last = sum(map(len, texts.values())), max(map(max, texts.values()), default=0)
     check_table_size(path, max([last, *sheet.emptied]), 1)
@@ -179,11 +105,11 @@ def _grid(path: Path, sheet: Sheet, config: DataConfig) -> Grid:
 
     places = range(1, width + 1)
     head = [(row, [texts.get(n, {}).get(row, "") for n in places]) for row in used[:HEAD_ROWS]]
-    return Grid(path, head, body)
+    return Grid(path, head, header_in(head, config, names), body)
 
 
-def _fill_merged(path: Path, sheet: Sheet, last: int) -> None:
-    """Only downwards: a title that is merged across the columns must not pass for their names."""
+def _fill_merged(path: Path, sheet: _Sheet, last: int) -> None:
+    """Fill merged cells, but only downwards: a wide title must not pass for a header."""
     spans = [
         (column, range(first, min(end, last) + 1))
         for column, first, end in sheet.merged
@@ -199,8 +125,8 @@ def _fill_merged(path: Path, sheet: Sheet, last: int) -> None:
             cells.update(dict.fromkeys(filter(cells.__contains__, rows), ""))
 
 
-def _uncalculated(sheet: Sheet, rows: range, header: list[str], config: DataConfig) -> str | None:
-    """Scripts save formulas without values. Where others have one, a blank is a true result."""
+def _uncalculated(sheet: _Sheet, rows: range, header: list[str], config: DataConfig) -> str | None:
+    """Name a formula's cell if no formula has a value, as when a script saved them."""
     from openpyxl.utils import get_column_letter
 
     ignored = set(map(folded, config.ignore))
@@ -215,3 +141,77 @@ def _uncalculated(sheet: Sheet, rows: range, header: list[str], config: DataConf
         return None
     row, place = min(formulas)
     return f"{get_column_letter(place)}{row}"
+
+
+def _sheets(path: Path, decimal: str | None) -> dict[str, _Sheet]:
+    import openpyxl
+
+    # openpyxl warns of each style and extension that it skips.
+    with reading(path, "an Excel workbook"), warnings.catch_warnings(action="ignore"):
+        check_archive(path, markup=True)
+        with closing(openpyxl.load_workbook(path, read_only=True, keep_links=False)) as book:
+            return {sheet.title: _sheet(path, sheet, decimal) for sheet in book.worksheets}
+
+
+def _sheet(path: Path, stored: Any, decimal: str | None) -> _Sheet:
+    """Parse a sheet. openpyxl's own rows fill every gap, and hide merged cells and formulas."""
+    from openpyxl.utils import range_boundaries
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book, sheet = stored.parent, _Sheet()
+    formats = book._date_formats, book._timedelta_formats
+    parser = WorkSheetParser(None, stored._shared_strings, True, book.epoch, *formats)
+    for name, element in _elements(path, stored):
+        if name == "row":
+            parser.row_counter = int(float(element.get("r", parser.row_counter + 1)))
+            parser.col_counter = 0
+        elif name == "mergeCell":
+            column, first, _, last = range_boundaries(element.get("ref", ""))
+            sheet.merged.append((column or 1, first or 1, last or 2**20))
+        else:
+            cell = parser.parse_cell(element)
+            row, column = cell["row"], cell["column"]
+            if column not in sheet.texts:
+                check_table_size(path, 0, column)
+            if text := _text(cell["value"], cell["data_type"], decimal):
+                sheet.texts[column][row] = text
+            elif cell["data_type"] in ("s", "inlineStr"):
+                sheet.emptied.add(row)
+            if any(part.tag.endswith("}f") for part in element):
+                sheet.formulas[column].add(row)
+    return sheet
+
+
+def _elements(path: Path, stored: Any) -> Iterator[tuple[str, Element]]:
+    """Yield each row as it begins, and each cell and merged range as it ends. None is kept."""
+    parents: list[Element] = []
+    with stored._get_source() as source:
+        for event, element in iterparse(source, ("start", "end")):
+            name = element.tag.rpartition("}")[2]
+            if event == "start":
+                parents.append(element)
+                if len(parents) > _CELL_DEPTH + 2:
+                    check_depth(path, len(parents))
+                if (name, len(parents)) == ("row", _CELL_DEPTH):
+                    yield name, element
+                continue
+            parents.pop()
+            if (name, len(parents)) in (("c", _CELL_DEPTH), ("mergeCell", _CELL_DEPTH - 1)):
+                yield name, element
+            if 0 < len(parents) <= _CELL_DEPTH:
+                del parents[-1][:]
+
+
+def _text(value: Any, kind: str, decimal: str | None) -> str:
+    """Spell a cell as text, and a number with the decimal mark of `data.decimal`."""
+    if value is None:
+        return ""
+    if kind == "e":
+        return "nan"
+    if isinstance(value, float):
+        text = str(int(value) if value.is_integer() else value)
+        return text.replace(".", ",") if decimal == "comma" else text
+    if isinstance(value, timedelta):
+        # As the sheet shows it. "3 days" would pass for a category.
+        return "{}:{:02}".format(*divmod(value // timedelta(minutes=1), 60))
+    return str(value)

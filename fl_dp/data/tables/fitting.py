@@ -1,4 +1,7 @@
-"""Columns' kinds, scales and categories, taken from the rows where no schema gives them."""
+"""Takes from a table's rows what no schema gives: each column's kind, scale and categories.
+
+For a run the result is the fields of its encoding, and for `fl-dp schema` a draft.
+"""
 
 import math
 import re
@@ -21,23 +24,39 @@ from fl_dp.data.keys import check_roles, folded, shown
 from fl_dp.data.limits import check_limit
 from fl_dp.data.splits import Rows
 from fl_dp.data.tables.columns import (
+    MISSING,
+    UNLISTED,
     Column,
     DecimalMarkError,
     categories,
     joined,
     matches,
+    mostly_distinct,
     named_columns,
+    numbers_or_gaps,
 )
-from fl_dp.data.tables.fields import MISSING, UNLISTED, Choice, Number, numbers_or_gaps
+from fl_dp.data.tables.encoding import Choice, Number
 from fl_dp.data.tables.files import is_table, read_table, site_tables
-from fl_dp.data.tables.labels import mostly_distinct
 from fl_dp.data.tables.schema import FORMAT
 
 _DATE_OR_TIME = r"^(\d{1,4}[-/. ](\d{1,2}|\pL{3,9})[-/. ]\d{2,4}|\pL{3,9} \d{1,2}, \d{4}|\d+:\d\d)"
 # A number with other marks, a currency or a unit.
-_DRESSED_NUMBER = r"^[\p{Sc}(+−-]* ?\pN[\pN.,'\pZ]*([eE][+-]?\d+|[\p{Sc}\p{So}%)/\pL-]{1,5})?$"
+_FORMATTED_NUMBER = r"^[\p{Sc}(+−-]* ?\pN[\pN.,'\pZ]*([eE][+-]?\d+|[\p{Sc}\p{So}%)/\pL-]{1,5})?$"
 _ORDINAL = r"^\d+(st|nd|rd|th)$"
-_SETTLE = "List the column in data.categorical if it holds categories, or drop it with data.ignore."
+_REMEDY = "List the column in data.categorical if it holds categories, or drop it with data.ignore."
+# More different whole numbers than this are taken for a quantity.
+_MOST_CODES = 7
+_PREAMBLE = f"""\
+# A draft, which is not public: its ranges, categories and classes were taken from the data.
+# Replace each with what is known without the data, and then delete the line "draft: true".
+# A column has a range, categories or, if it is the label, classes. Any other is marked ignore.
+format: {FORMAT}
+draft: true
+columns:
+"""
+
+# What the schema says of a column, and a remark for whoever corrects it.
+_Entry = tuple[dict[str, list[Any]] | str, str]
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,7 @@ class Numbers:
         return 1
 
     def fitted(self, train: Rows, normalize: bool, fills: bool) -> tuple[Number, NDArray[Any]]:
+        """Fit a field on the rows `train`, and return it with every row's value."""
         sample = self.values[train]
         if (gaps := np.isnan(sample)).any():
             sample = sample[~gaps]
@@ -82,7 +102,7 @@ class Categories:
         return len(self.names) + bool((self.codes == MISSING).any())
 
     def fitted(self, train: Rows, normalize: bool, fills: bool) -> tuple[Choice, NDArray[Any]]:
-        """Only what occurs in training gets an input."""
+        """Fit a field with an input for each value that occurs in the rows `train`."""
         occurs = np.zeros(len(self.names) - MISSING, dtype=bool)
         occurs[self.codes[train]] = True
         seen = np.flatnonzero(occurs[:MISSING])
@@ -93,17 +113,17 @@ class Categories:
 
 
 def read_feature(columns: Sequence[Column], training: int, exact: bool) -> Numbers | Categories:
-    """One column of each table. The first `training` tables settle what it holds."""
+    """Read one column of each table. The first `training` tables settle what it holds."""
     first = columns[0]
     may_count = not exact and not any(column.is_typed_text for column in columns[:training])
     if may_count and any(column.has_number() for column in columns[:training]):
         return _numbers(columns)
     gaps = [np.zeros(len(c), dtype=bool) if exact else c.missing() for c in columns]
     filled = [c.take(~gap) if gap.any() else c for c, gap in zip(columns, gaps, strict=True)]
-    if may_count and any(_is_dressed(column) for column in filled[:training] if len(column)):
+    if may_count and any(_holds_quantities(column) for column in filled[:training] if len(column)):
         return _numbers(columns)
     texts = pa.chunked_array(
-        [t for c in filled[:training] for t in c.distinct()[0].chunks], pa.string()
+        [t for c in filled[:training] for t in c.distinct[0].chunks], pa.string()
     )
     source = f"{first.path}, column {shown(first.name)},"
     distinct, size = pc.count_distinct(texts).as_py(), sum(map(len, filled[:training]))
@@ -111,7 +131,7 @@ def read_feature(columns: Sequence[Column], training: int, exact: bool) -> Numbe
     if not exact and mostly_distinct(distinct, size):
         raise InputError(
             f"{source} has {distinct:,} different texts in {size:,} rows, like ids or free "
-            f"text. {_SETTLE}"
+            f"text. {_REMEDY}"
         )
     codes = np.full(sum(map(len, columns)), MISSING, dtype=np.int32)
     names: tuple[str, ...] = ()
@@ -121,9 +141,9 @@ def read_feature(columns: Sequence[Column], training: int, exact: bool) -> Numbe
 
 
 def _numbers(columns: Sequence[Column]) -> Numbers:
-    remedy = f"Correct it, as other cells look like numbers. {_SETTLE}"
+    remedy = f"Correct it, as other cells look like numbers. {_REMEDY}"
     parts = [numbers_or_gaps(column, remedy) for column in columns]
-    if looks_like_ids(columns[0].name, parts[0]):
+    if _looks_like_ids(columns[0].name, parts[0]):
         warnings.warn(
             f"{columns[0].path}, column {shown(columns[0].name)}, looks like an id but is used as "
             "a feature. Drop it with data.ignore.",
@@ -132,43 +152,30 @@ def _numbers(columns: Sequence[Column]) -> Numbers:
     return Numbers(columns[0].name, joined(parts))
 
 
-def _is_dressed(column: Column) -> bool:
-    """Whether text that is no plain number still stands for quantities. Dates are refused."""
-    text, counts = column.distinct()[0], column.counts()
+def _holds_quantities(column: Column) -> bool:
+    """Tell whether text that is no plain number stands for quantities. Refuse dates."""
+    text, counts = column.distinct[0], column.counts
     if not matches(text, r"\pN").any():
         # The patterns are slow to compile, and each needs a digit.
         return False
     if counts[matches(text, _DATE_OR_TIME)].sum() >= len(column) / 2:
         dates = matches(column.text(), _DATE_OR_TIME)
-        raise column.refusal(dates, f"is a date or a time. Turn it into a number. {_SETTLE}")
-    dressed = matches(text, _DRESSED_NUMBER) & ~matches(text, _ORDINAL)
-    return bool(counts[dressed].sum() >= len(column) / 2 or matches(text, r"^[+-]?\d+,\d+$").any())
+        raise column.refusal(dates, f"is a date or a time. Turn it into a number. {_REMEDY}")
+    formatted = matches(text, _FORMATTED_NUMBER) & ~matches(text, _ORDINAL)
+    return bool(
+        counts[formatted].sum() >= len(column) / 2 or matches(text, r"^[+-]?\d+,\d+$").any()
+    )
 
 
-def looks_like_ids(name: str, values: NDArray[np.float64]) -> bool:
+def _looks_like_ids(name: str, values: NDArray[np.float64]) -> bool:
     named_so = bool(re.search(r"(^|[\W_])(id|index)$", folded(name)))
     # R reads its own row numbers back as a column named X or ...1.
     named_so = named_so or (name in ("X", "...1") and bool((np.diff(values) == 1).all()))
     return named_so and mostly_distinct(len(np.unique(values)), len(values))
 
 
-_PREAMBLE = f"""\
-# A draft, which is not public: its ranges, categories and classes were taken from the data.
-# Replace each with what is known without the data, and then delete the line "draft: true".
-# A column has a range, categories or, if it is the label, classes. Any other is marked ignore.
-format: {FORMAT}
-draft: true
-columns:
-"""
-# More different whole numbers than this are taken for a quantity.
-_MOST_CODES = 7
-
-# What the schema says of a column, and a remark for whoever corrects it.
-_Entry = tuple[dict[str, list[Any]] | str, str]
-
-
 def draft_schema(path: Path, config: DataConfig, task: str) -> str:
-    """The YAML for a table, or for a folder with a table for each site."""
+    """Draft the YAML of a schema for a table, or for a folder with one for each site."""
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder. Check the path.")
     if not (is_table(path) or path.is_dir()):
@@ -211,7 +218,9 @@ def _entry(columns: Sequence[Column], config: DataConfig, task: str) -> _Entry:
         present = feature.values[~np.isnan(feature.values)]
         distinct = np.unique(present)
         whole = not (distinct % 1).any()
-        if not is_label and (looks_like_ids(name, present) or (whole and _count_rows(present))):
+        if not is_label and (
+            _looks_like_ids(name, present) or (whole and _are_row_numbers(present))
+        ):
             return "ignore", "It looks like an id."
         if is_label:
             coded = whole and task != "regression"
@@ -233,17 +242,17 @@ def _entry(columns: Sequence[Column], config: DataConfig, task: str) -> _Entry:
 
 
 def _has_commas(column: Column) -> bool:
-    """Whether it is a column of numbers under data.decimal=comma."""
+    """Tell whether it is a column of numbers under data.decimal=comma."""
     return not (np.isnan(replace(column, decimal="comma").numbers()) & ~column.missing()).any()
 
 
-def _count_rows(values: NDArray[np.float64]) -> bool:
-    """Whether whole numbers never repeat and leave few gaps."""
+def _are_row_numbers(values: NDArray[np.float64]) -> bool:
+    """Tell whether whole numbers never repeat and leave few gaps."""
     return len(np.unique(values)) == len(values) > 20 and float(np.ptp(values)) < 2 * len(values)
 
 
 def _rounded(low: float, high: float) -> list[int | float]:
-    """Outwards, to the leading digit of the distance between them."""
+    """Round a range outwards, to the leading digit of its length."""
     digits = -math.floor(math.log10(max(high - low or abs(high) or 1, 1e-30)))
     step = 10.0**-digits
     first, last = math.floor(round(low / step, 9)), math.ceil(round(high / step, 9))
@@ -264,7 +273,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _flow(value: Any) -> str:
-    """On one line, quoted wherever YAML would read it as something else."""
+    """Write YAML on one line, quoted wherever it would be read as something else."""
     listed = yaml.dump(
         [value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=sys.maxsize
     )

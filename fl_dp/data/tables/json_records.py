@@ -1,9 +1,10 @@
-"""JSON Lines, and JSON lists of records."""
+"""Reads JSON Lines, and JSON lists of records."""
 
+import codecs
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,17 @@ import pyarrow as pa
 
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
+from fl_dp.data.keys import folded
 from fl_dp.data.limits import check_depth, check_empty_cells, check_table_size, naming_depth
-from fl_dp.data.source import BLOCK_BYTES, read_within_limits, reading, unpacked
+from fl_dp.data.source import BLOCK_BYTES, lines_apart, read_within_limits, reading, unpacked
 from fl_dp.data.tables.columns import Column
-from fl_dp.data.tables.typed import typed_columns
+from fl_dp.data.tables.layouts import Wanted, arrow_cells, in_batches, typed_columns
 
 _KIND = "JSON in UTF-8, with an object for each example"
 _NESTED = {dict, list}
 
 
-def read_records(path: Path, config: DataConfig, names: Sequence[str] = ()) -> list[Column]:
+def read_records(path: Path, config: DataConfig, names: Sequence[str]) -> list[Column]:
     import pandas as pd
 
     with reading(path, _KIND):
@@ -35,9 +37,37 @@ def read_records(path: Path, config: DataConfig, names: Sequence[str] = ()) -> l
     return typed_columns(table, path, config, names)
 
 
+def read_record_rows(path: Path, wanted: Wanted) -> Iterator[list[Column]]:
+    """Read a node's JSON Lines, in which each line is one row whatever it holds."""
+    keys = list(map(folded, wanted.names))
+    # Only the objects and lists that hold a wanted cell are opened.
+    parents = {key[: mark.start()] for key in keys for mark in re.finditer(r"[.\[]", key)}
+
+    def flattened(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        for name, value in items:
+            key = folded(name)
+            if key in parents and isinstance(value, dict):
+                yield from flattened((f"{key}.{field}", part) for field, part in value.items())
+            elif key in parents and isinstance(value, list):
+                yield from flattened((f"{key}[{n}]", part) for n, part in enumerate(value))
+            elif value is not None:
+                yield key, value
+
+    def chosen(line: str) -> list[str] | None:
+        try:
+            record = json.loads(line, parse_float=str, parse_int=str, parse_constant=str)
+            cells = dict(flattened(record.items()))
+            return [str(cells.get(key, "")).encode(errors="replace").decode() for key in keys]
+        except (ValueError, AttributeError, RecursionError):
+            return None
+
+    lines = lines_apart(path, wanted.width, limits_bytes=wanted.limits_bytes)
+    return in_batches(path, wanted, ((number, chosen(line)) for number, line in lines))
+
+
 def _records(path: Path) -> list[dict[str, Any]]:
     with unpacked(path) as file:
-        is_list = file.read(BLOCK_BYTES).decode("utf-8-sig", "ignore").lstrip().startswith("[")
+        is_list = file.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
     text = read_within_limits(path, by_line=not is_list, markup=True).content.decode("utf-8-sig")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if not is_list:
@@ -55,7 +85,7 @@ def _records(path: Path) -> list[dict[str, Any]]:
 
 
 def _fields(path: Path, values: list[Any], slots: int, depth: int) -> Iterator[tuple[int, int]]:
-    """For these objects and lists, and those in them: the plain keys, and the cells left out.
+    """Count, level by level, the plain keys and the cells left out, for the limits.
 
     Each key of any object becomes a column with a cell in all `slots`.
     """
@@ -81,13 +111,5 @@ def _fields(path: Path, values: list[Any], slots: int, depth: int) -> Iterator[t
 
 
 def _holds_table(record: dict[str, Any]) -> bool:
-    """As pandas saves one by default, with an object or a list for each column."""
+    """Recognise pandas's default form, with an object or a list for each column."""
     return len(record) > 1 and all(isinstance(value, dict | list) for value in record.values())
-
-
-def arrow_cells(values: Any) -> pa.Array:
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError):
-        # Numbers beside text, such as "?", are read as a text file's would be.
-        return pa.array(values.map(str, na_action="ignore"), from_pandas=True)

@@ -1,30 +1,100 @@
-"""Class labels, client ids and numeric targets, from a table's columns or from an array."""
+"""Reads class labels, client ids and numeric targets, from a table's columns or from an array."""
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.base.notes import Note
-from fl_dp.data.keys import listed, shown
+from fl_dp.data.keys import COLUMN_TASKS, listed, shown
 from fl_dp.data.limits import check_limit
 from fl_dp.data.splits import Rows
-from fl_dp.data.tables.columns import Column, categories, checked_numbers, refuse_missing
-from fl_dp.data.tables.fields import codes_of
+from fl_dp.data.tables.columns import (
+    Column,
+    categories,
+    checked_numbers,
+    codes_of,
+    mostly_distinct,
+    refuse_missing,
+)
 
+TARGET_SCALING_CAVEAT = Note("scaled_targets")
+_MOST_UNQUESTIONED_CLASSES = 20
+_FILL_IN = "Fill it in or delete the row."
 _AS_WRITTEN = "In a table, data.categorical takes a column's values as they are written."
 _TO_REGRESS = "To predict a quantity, set task=regression, or labels_as in your own task."
-_MOST_UNQUESTIONED_CLASSES = 20
+
+# The (mean, std) of each target.
+Scale = tuple[tuple[float, float], ...]
 
 
-def read_labels(
-    columns: Sequence[Column], exact: bool, task: str, training: int = 1
+def targets_of(
+    sets: Sequence[Sequence[Column]],
+    task: str,
+    config: DataConfig,
+    exact: bool = False,
+    training: int = 1,
+) -> tuple[NDArray[Any], tuple[str, ...], tuple[str, ...]]:
+    """Return the targets of all `sets`, the classes, and the names of any numeric targets.
+
+    A set is the label columns of one file. The first `training` train, and the others test.
+    """
+    if task in COLUMN_TASKS:
+        read = _measurements if task == "regression" else _flags
+        targets = np.concatenate([np.column_stack([*map(read, columns)]) for columns in sets])
+        return targets, (), tuple(column.name for column in sets[0])
+    labels = [columns[0] for columns in sets]
+    if classes := config.class_names:
+        return _stated_labels(labels, classes, exact), classes, ()
+    return *_found_labels(labels, exact, task, training), ()
+
+
+def named_owners(columns: Sequence[Column], exact: bool) -> tuple[Rows, tuple[str, ...]]:
+    """Return each row's client, and the clients' names."""
+    for column in columns:
+        _refuse_missing(column, exact)
+    return categories(columns, exact)
+
+
+def yes_or_no(column: Column) -> NDArray[np.float64]:
+    """Read each cell as 1 or 0, or as NaN if it is neither."""
+    numbers = column.numbers()
+    words = pc.utf8_rtrim(pc.utf8_lower(column.text()), ".")
+    yes = (numbers == 1) | pc.is_in(words, pa.array(["true", "yes"])).to_numpy()
+    no = (numbers == 0) | pc.is_in(words, pa.array(["false", "no"])).to_numpy()
+    return np.where(yes | no, yes, np.nan)
+
+
+def standardised(targets: NDArray[np.float64], fitted: int) -> tuple[NDArray[np.float64], Scale]:
+    """Standardise by the first `fitted` rows, and return the scale. A constant's std is 1."""
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler().fit(targets[:fitted])
+    scaled = scaler.transform(targets)
+    return scaled, tuple(zip(scaler.mean_.tolist(), scaler.scale_.tolist(), strict=True))
+
+
+def warn_of_constants(train: NDArray[np.float64], names: Sequence[str], source: str) -> None:
+    if constant := [
+        name for name, values in zip(names, train.T, strict=True) if not np.ptp(values)
+    ]:
+        warnings.warn(
+            f"{source}: every training row has the same value for {listed(constant)}, so there is "
+            "nothing to learn of it. Check data.label.",
+            stacklevel=1,
+        )
+
+
+def _found_labels(
+    columns: Sequence[Column], exact: bool, task: str, training: int
 ) -> tuple[Rows, tuple[str, ...]]:
-    """Class indices and names. The first `training` columns are for that, and others for tests."""
+    """Return class indices, and the classes that the first `training` columns hold."""
     for column in columns:
         _refuse_missing(column, exact)
     train = columns[0]
@@ -72,8 +142,8 @@ def read_labels(
     return targets, classes
 
 
-def stated_labels(columns: Sequence[Column], classes: Sequence[str], exact: bool) -> Rows:
-    """Each cell's place among `classes`, whichever of them occur."""
+def _stated_labels(columns: Sequence[Column], classes: Sequence[str], exact: bool) -> Rows:
+    """Return each cell's place among `classes`, whichever of them occur."""
     found = [codes_of(column, [(name,) for name in classes], exact) for column in columns]
     for column, codes in zip(columns, found, strict=True):
         if (codes < 0).any():
@@ -84,29 +154,10 @@ def stated_labels(columns: Sequence[Column], classes: Sequence[str], exact: bool
     return np.concatenate(found)
 
 
-def named_owners(columns: Sequence[Column], exact: bool) -> tuple[Rows, tuple[str, ...]]:
-    for column in columns:
-        _refuse_missing(column, exact)
-    return categories(columns, exact)
-
-
-def mostly_distinct(distinct: int, rows: int) -> bool:
-    return distinct > max(20, rows / 2)
-
-
 def _refuse_missing(column: Column, exact: bool) -> None:
-    remedy = "Fill it in or delete the row."
-    refuse_missing(column, remedy, [""])
-    if column.is_typed_number:
-        refuse_missing(column, remedy)
-    elif not exact:
-        refuse_missing(column, f"{remedy} {_AS_WRITTEN}")
-
-
-Scale = tuple[tuple[float, float], ...]
-
-TARGET_SCALING_CAVEAT = Note("scaled_targets")
-_FILL_IN = "Fill it in or delete the row."
+    refuse_missing(column, _FILL_IN, exact=True)
+    if not exact:
+        refuse_missing(column, f"{_FILL_IN} {_AS_WRITTEN}")
 
 
 def _measurements(column: Column) -> NDArray[np.float64]:
@@ -115,15 +166,6 @@ def _measurements(column: Column) -> NDArray[np.float64]:
         refuse_missing(column, _FILL_IN)
     checked_numbers(column, values, "Correct it, or set task=classification if these are classes.")
     return values
-
-
-def yes_or_no(column: Column) -> NDArray[np.float64]:
-    """1 or 0, and NaN for a cell that is neither."""
-    numbers = column.numbers()
-    words = pc.utf8_rtrim(pc.utf8_lower(column.text()), ".")
-    yes = (numbers == 1) | pc.is_in(words, pa.array(["true", "yes"])).to_numpy()
-    no = (numbers == 0) | pc.is_in(words, pa.array(["false", "no"])).to_numpy()
-    return np.where(yes | no, yes, np.nan)
 
 
 def _flags(column: Column) -> NDArray[np.float64]:
@@ -136,31 +178,3 @@ def _flags(column: Column) -> NDArray[np.float64]:
             "its own column of those, and list the columns in data.label.",
         )
     return flags
-
-
-_READERS = {"regression": _measurements, "multilabel": _flags}
-
-
-def read_targets(sets: Sequence[Sequence[Column]], task: str) -> NDArray[np.float64]:
-    """A row for each example of the training set, and then of any test set."""
-    return np.concatenate([np.column_stack([*map(_READERS[task], columns)]) for columns in sets])
-
-
-def warn_of_constants(train: NDArray[np.float64], names: Sequence[str], source: str) -> None:
-    if constant := [
-        name for name, values in zip(names, train.T, strict=True) if not np.ptp(values)
-    ]:
-        warnings.warn(
-            f"{source}: every training row has the same value for {listed(constant)}, so there is "
-            "nothing to learn of it. Check data.label.",
-            stacklevel=1,
-        )
-
-
-def standardised(targets: NDArray[np.float64], fitted: int) -> tuple[NDArray[np.float64], Scale]:
-    """By the first `fitted` rows, with each column's (mean, std). A constant's std counts as 1."""
-    from sklearn.preprocessing import StandardScaler
-
-    scaler = StandardScaler().fit(targets[:fitted])
-    scaled = scaler.transform(targets)
-    return scaled, tuple(zip(scaler.mean_.tolist(), scaler.scale_.tolist(), strict=True))

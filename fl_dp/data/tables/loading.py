@@ -1,60 +1,95 @@
-"""From the columns of tables to features, labels and owners."""
+"""Loads a run's tables: their features and labels, the rows that are kept, and whose they are."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.base.notes import Note
-from fl_dp.data.keys import COLUMN_TASKS, check_roles, folded, listed, not_found, shown
+from fl_dp.data.keys import COLUMN_TASKS, check_roles, folded, identity, listed, not_found, shown
 from fl_dp.data.limits import check_limit
 from fl_dp.data.source import SCALING_CAVEAT, Source
-from fl_dp.data.splits import Rows
+from fl_dp.data.splits import Mask, Rows, Slots
 from fl_dp.data.tables.columns import (
+    MISSING,
+    UNLISTED,
     Column,
     Table,
+    codes_of,
     is_unnamed,
     joined,
     named_columns,
+    numbers_or_gaps,
     wanted_columns,
 )
-from fl_dp.data.tables.encoding import PublicTable, TableEncoding
-from fl_dp.data.tables.fields import (
-    MISSING,
-    UNLISTED,
-    Choice,
-    Field,
-    codes_of,
-    encoded,
-    numbers_or_gaps,
-)
-from fl_dp.data.tables.files import read_table
+from fl_dp.data.tables.encoding import PublicTable, TableEncoding, encoded
+from fl_dp.data.tables.files import is_table, read_table, site_tables
 from fl_dp.data.tables.fitting import Categories, Numbers, read_feature
-from fl_dp.data.tables.labels import read_labels, read_targets
-from fl_dp.data.tables.rows import (
-    FILLING_CAVEAT,
-    Mask,
-    Tables,
-    absent,
-    finished_source,
-    kept_rows,
-    table_sets,
-)
+from fl_dp.data.tables.labels import named_owners, targets_of
 from fl_dp.data.tables.schema import Listed, Range, read_schema
 
+_FILLING_CAVEAT = Note("filled")
 _CATEGORY_CAVEAT = Note("found_categories")
 _DRAFT_CAVEAT = Note("draft_schema")
+_MISSING_GROUP = "(missing)"
+_MOST_GROUPS = 100
+
+
+@dataclass(frozen=True)
+class Tables:
+    """A run's tables: the first `training` of them train, and any others test."""
+
+    tables: list[Table]
+    training: int
+    # Which rows of each file these are, once `data.missing` has had its say.
+    kept: Sequence[Mask] = ()
+
+    def without_gaps(
+        self, config: DataConfig, features: Sequence[str], gaps: Callable[[Column], Mask]
+    ) -> "Tables":
+        """Refuse or drop the rows that lack a label, a client or a feature, by `data.missing`."""
+        tables, kept = [], []
+        for position, table in enumerate(self.tables):
+            essential = [*map(folded, config.labels)]
+            if config.client and position < self.training:
+                essential += wanted_columns([*table.values()], [config.client], "data.client")
+            keys = essential if config.missing == "impute" else [*essential, *features]
+            found = {key: gaps(table[key]) for key in keys}
+            kept.append(rows := _kept_rows(table, found, essential, config.missing))
+            tables.append(table if rows.all() else {k: c.take(rows) for k, c in table.items()})
+        return Tables(tables, self.training, kept)
+
+    def __getitem__(self, name: str) -> list[Column]:
+        return [table[folded(name)] for table in self.tables]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(next(iter(table.values()))) for table in self.tables]
+
+    @property
+    def test_size(self) -> int:
+        return sum(self.sizes[self.training :])
+
+    def targets(
+        self, config: DataConfig, task: str
+    ) -> tuple[NDArray[Any], tuple[str, ...], tuple[str, ...]]:
+        """Read the labels without a schema, as `targets_of` does."""
+        sets = [[table[folded(label)] for label in config.labels] for table in self.tables]
+        exact = folded(config.labels[0]) in map(folded, config.categorical)
+        return targets_of(sets, task, config, exact, self.training)
 
 
 def read_tables(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
-    """Each path is a table or a folder of them, the second for testing. Columns match by name."""
+    """Load one or two paths, each a table or a folder of them. The second is for testing."""
     public, config = _public_table(config, task)
     sets = table_sets(paths)
     files = [file for sites in sets for file in sites.values()]
@@ -71,7 +106,7 @@ def read_tables(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
 
 
 def _public_table(config: DataConfig, task: str) -> tuple[PublicTable | None, DataConfig]:
-    """What any schema describes, and the config with what the schema settles."""
+    """Apply any schema, and return the config with what the schema settles."""
     if config.schema is None:
         return None, config
     unused = [*config.ignore, *filter(None, [config.client])]
@@ -115,7 +150,7 @@ def _described_tables(
     schema = public.schema
     ignored = [name for name, kind in schema.columns.items() if kind is None]
     reading = replace(config, ignore=[*config.ignore, *ignored])
-    needed = [*(field.name for field in public.fields), *public.labels, *config.groups]
+    needed = [*public.needed, *config.groups]
     allowed = set(map(folded, (*schema.columns, *config.ignore, *needed, config.client or "")))
     tables: list[Table] = []
     for file in files:
@@ -139,7 +174,7 @@ def _without_gaps(whole: Tables, config: DataConfig, public: PublicTable | None)
     features = _feature_keys(whole, config) if public is None else [f.name for f in public.fields]
 
     def gaps(column: Column) -> Mask:
-        found = absent(column, folded(column.name) in exact)
+        found = column.missing(folded(column.name) in exact)
         if found.any() and isinstance(kind := described.get(folded(column.name)), Listed):
             # A schema may list NA or ? as a value like any other.
             return codes_of(column, kind.values) == MISSING
@@ -147,15 +182,7 @@ def _without_gaps(whole: Tables, config: DataConfig, public: PublicTable | None)
 
     # Outside data.missing=drop, even an empty cell is a category as written.
     checked = [key for key in map(folded, features) if config.missing == "drop" or key not in exact]
-    kept = []
-    for position, table in enumerate(whole.tables):
-        essential = [*map(folded, config.labels)]
-        if config.client and position < whole.training:
-            essential += wanted_columns([*table.values()], [config.client], "data.client")
-        keys = essential if config.missing == "impute" else essential + checked
-        found = {key: gaps(table[key]) for key in keys}
-        kept.append(kept_rows(table, found, essential, config.missing))
-    return whole.only(kept)
+    return whole.without_gaps(config, checked, gaps)
 
 
 def _feature_keys(tables: Tables, config: DataConfig) -> list[str]:
@@ -167,21 +194,13 @@ def _fitted_source(
     tables: Tables, config: DataConfig, task: str, encoding: TableEncoding
 ) -> Source:
     exact = set(map(folded, config.categorical))
-    labels = [tables[label] for label in config.labels]
-    targets: NDArray[Any]
-    classes: tuple[str, ...] = ()
-    target_names: tuple[str, ...] = ()
-    if task in COLUMN_TASKS:
-        target_names = tuple(columns[0].name for columns in labels)
-        for name in (name for name in target_names if folded(name) in exact):
+    for name in config.labels:
+        if task in COLUMN_TASKS and folded(name) in exact:
             raise InputError(
                 f"data.categorical names {shown(name)}, but task={task} reads its targets as "
                 "numbers. Take it out of data.categorical."
             )
-        targets = read_targets(list(zip(*labels, strict=True)), task)
-    else:
-        as_written = folded(config.labels[0]) in exact
-        targets, classes = read_labels(labels[0], as_written, task, tables.training)
+    targets, classes, target_names = tables.targets(config, task)
     keys = _feature_keys(tables, config)
     features = [read_feature(tables[key], tables.training, key in exact) for key in keys]
     if not features:
@@ -190,7 +209,7 @@ def _fitted_source(
     kinds = set(map(type, features))
     caveats = [_CATEGORY_CAVEAT] * (Categories in kinds)
     caveats += [SCALING_CAVEAT] * (Numbers in kinds and config.normalize)
-    caveats += [FILLING_CAVEAT] * (Numbers in kinds and config.missing == "impute")
+    caveats += [_FILLING_CAVEAT] * (Numbers in kinds and config.missing == "impute")
 
     def inputs(rows: Rows, fitted: int) -> tuple[NDArray[Any], TableEncoding]:
         how = rows[:fitted], config.normalize, config.missing == "impute"
@@ -203,8 +222,9 @@ def _fitted_source(
 def _public_source(tables: Tables, public: PublicTable, encoding: TableEncoding) -> Source:
     schema = public.schema
     _check_size(sum(tables.sizes), public.width, str(schema.path))
-    labels = [_joined(partial(_label, public, name), tables[name]) for name in public.labels]
-    values = [_joined(partial(_described, field), tables[field.name]) for field in public.fields]
+    remedy = "Correct it, as the schema gives a range."
+    labels = [joined([_label(public, name, c) for c in tables[name]]) for name in public.labels]
+    values = [joined([f.checked(c, remedy) for c in tables[f.name]]) for f in public.fields]
     encoding = replace(encoding, fields=public.fields, public=not schema.draft)
     return Source(
         lambda rows, fitted: (encoded(public.fields, values, rows), encoding),
@@ -218,10 +238,6 @@ def _public_source(tables: Tables, public: PublicTable, encoding: TableEncoding)
     )
 
 
-def _joined(read: Callable[[Column], NDArray[Any]], columns: Sequence[Column]) -> NDArray[Any]:
-    return joined([read(column) for column in columns])
-
-
 def _label(public: PublicTable, name: str, column: Column) -> NDArray[np.float64]:
     if public.task == "regression":
         return numbers_or_gaps(column, "Correct it.", clamped=True)
@@ -233,27 +249,143 @@ def _label(public: PublicTable, name: str, column: Column) -> NDArray[np.float64
     return values
 
 
-def _described(field: Field, column: Column) -> NDArray[Any]:
-    """What `field` reads, with a word where the schema seems not to fit the table."""
-    values: NDArray[Any]
-    if isinstance(field, Choice):
-        values = field.read(column)
-        odd, problem = (
-            values == UNLISTED,
-            "is not among the schema's categories, and sets no input.",
-        )
-        doubtful = odd.any()
-    else:
-        assert field.bounds is not None
-        values = numbers_or_gaps(column, "Correct it, as the schema gives a range.", clamped=True)
-        odd = (values < field.bounds[0]) | (values > field.bounds[1])
-        problem = "is outside the schema's range, and is clamped. Check the column's unit."
-        doubtful = odd.mean() > 0.2
-    if doubtful:
-        warnings.warn(str(column.refusal(odd, problem)), stacklevel=1)
-    return values
-
-
 def _check_size(rows: int, width: int, source: str | None) -> None:
     remedy = "Each category counts as a column. Use fewer rows, or data.ignore."
     check_limit("values", rows * width, str(source), remedy)
+
+
+def table_sets(paths: Sequence[Path]) -> list[dict[str, Path]]:
+    """Return each path's tables by site. A lone table is no site, and so has no name."""
+    return [{"": path} if is_table(path) else site_tables(path, paths) for path in paths]
+
+
+def _kept_rows(table: Table, gaps: dict[str, Mask], essential: Collection[str], mode: str) -> Mask:
+    """Choose the rows that `mode` keeps. Nothing can be filled in for an `essential` column."""
+    dropped = np.zeros(len(next(iter(table.values()))), dtype=bool)
+    for key, gap in gaps.items():
+        if mode == "refuse" and gap.any():
+            remedy = "Set data.missing=drop to leave such rows out, or "
+            remedy += (
+                "fill it in. data.categorical takes a column's values as they are written."
+                if key in essential
+                else "data.missing=impute to fill them in, or drop the column with data.ignore."
+            )
+            raise table[key].refusal(gap, f"is a missing value. {remedy}")
+        if mode == "drop" or key in essential:
+            dropped |= gap
+    if not dropped.any():
+        return ~dropped
+    worst = table[max(gaps if mode == "drop" else essential, key=lambda key: gaps[key].sum())]
+    if dropped.all():
+        raise InputError(
+            f"{worst.path}: every row has a missing value, most often in {worst.name!r}. Fill it "
+            "in; for a feature, set data.missing=impute or drop it with data.ignore."
+        )
+    warnings.warn(
+        f"{worst.path}: {dropped.sum():,} of {len(dropped):,} rows were dropped for a missing "
+        f"value, most often in {worst.name!r}.",
+        stacklevel=1,
+    )
+    return ~dropped
+
+
+def dropped_caveat(mode: str) -> Note:
+    return Note("dropped_rows", lack="a missing value" if mode == "drop" else "no label or client")
+
+
+def finished_source(
+    source: Source,
+    whole: Tables,
+    tables: Tables,
+    config: DataConfig,
+    sets: Sequence[dict[str, Path]],
+) -> Source:
+    """Add groups, owners and slots. `tables` are what `data.missing` left of `whole`."""
+    exact = set(map(folded, config.categorical))
+    groups = {name: _groups(tables[name], folded(name) in exact) for name in config.groups}
+    source = _with_owners(replace(source, groups=groups), whole, tables, config, sets)
+    kept, owners = np.concatenate(tables.kept[: tables.training]), source.owners
+    if config.missing != "drop" and kept.all():
+        return source
+    source = replace(source, owners=None if owners is None else owners[kept])
+    if config.stratify:
+        return replace(source, caveats=(*source.caveats, dropped_caveat(config.missing)))
+    slots = Slots(kept, owners)
+    # A row that names no client is nobody's, and has no slot.
+    return replace(source, slots=slots if owners is None else slots[np.flatnonzero(owners >= 0)])
+
+
+def _with_owners(
+    source: Source,
+    whole: Tables,
+    tables: Tables,
+    config: DataConfig,
+    sets: Sequence[dict[str, Path]],
+) -> Source:
+    """Add each row's client: from a column of clients, or else from the files' names."""
+    training, sizes = tables.training, tables.sizes
+    if config.client:
+        key = folded(config.client)
+        exact = key in map(folded, config.categorical)
+        owners, names = _owners([table[key] for table in whole.tables[:training]], exact)
+        spellings = [(name,) for name in names]
+        tested = [
+            codes_of(table[key], spellings, exact) if key in table else np.full(size, UNLISTED)
+            for table, size in zip(tables.tables[training:], sizes[training:], strict=True)
+        ]
+        test_owners = np.concatenate(tested) if tested else None
+        return replace(source, owners=owners, owner_names=names, test_owners=test_owners)
+    if "" in sets[0]:
+        return source
+    places = {folded(name): place for place, name in enumerate(sets[0])}
+    test_sites = [name for sites in sets[1:] for name in sites]
+    if strangers := [name for name in test_sites if name and folded(name) not in places]:
+        warnings.warn(
+            f"data.path has no site named {listed(strangers)}, so those test rows count only in "
+            "the overall scores.",
+            stacklevel=1,
+        )
+    tested_places = [places.get(folded(name), UNLISTED) for name in test_sites]
+    return replace(
+        source,
+        owners=np.repeat(np.arange(training), whole.sizes[:training]),
+        owner_names=tuple(sets[0]),
+        test_owners=np.repeat(tested_places, sizes[training:]) if test_sites else None,
+        by_site=True,
+    )
+
+
+def _owners(columns: Sequence[Column], exact: bool) -> tuple[Rows, tuple[str, ...]]:
+    """Return each row's client, or -1 if it names none, and the clients' names."""
+    named = [~column.missing(exact) for column in columns]
+    present = [c if rows.all() else c.take(rows) for c, rows in zip(columns, named, strict=True)]
+    owners = np.full(sum(map(len, columns)), -1)
+    owners[np.concatenate(named)], names = named_owners(present, exact)
+    return owners, names
+
+
+def _groups(columns: Sequence[Column], exact: bool) -> tuple[Rows, tuple[str, ...]]:
+    """Return the index of each cell's group, and the groups' names."""
+    cells = pa.chunked_array(
+        [
+            chunk
+            for column in columns
+            for chunk in pc.if_else(column.missing(exact), _MISSING_GROUP, column.text()).chunks
+        ]
+    )
+    counted = pc.value_counts(cells)
+    spellings, counts = (counted.field(part).to_pylist() for part in ("values", "counts"))
+    comma = columns[0].decimal == "comma"
+    keys = [(t == _MISSING_GROUP, identity(t, comma), t if exact else "") for t in spellings]
+    # Sites spell alike values their own way. The shortest names the group: 1, and not 1.0.
+    names: dict[Any, str] = {}
+    for place in sorted(range(len(keys)), key=lambda i: (keys[i], len(spellings[i]), -counts[i])):
+        names.setdefault(keys[place], spellings[place])
+    if len(names) > _MOST_GROUPS:
+        raise InputError(
+            f"data.groups names {shown(columns[0].name)}, which has {len(names):,} different "
+            f"values, and the limit is {_MOST_GROUPS}. Add a column of bands, and name that."
+        )
+    position = {key: index for index, key in enumerate(names)}
+    codes = np.array([position[key] for key in keys], dtype=np.int64)
+    return codes[pc.index_in(cells, counted.field("values")).to_numpy()], tuple(names.values())

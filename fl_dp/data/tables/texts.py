@@ -1,7 +1,8 @@
-"""`data.text`: a column of text in any table, with a label for each row or with none."""
+"""Reads `data.text`: a column of text in any table, with a label for each row or with none."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,39 +10,25 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fl_dp.base.config.schema import DataConfig, Section, validated
+from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
-from fl_dp.data.arrays.npz import targets_of
 from fl_dp.data.keys import check_roles, folded, listed, not_found, shown
 from fl_dp.data.raw import as_objects, tidy_text
-from fl_dp.data.source import Source
+from fl_dp.data.source import Encoding, Source
+from fl_dp.data.splits import Mask
 from fl_dp.data.tables.columns import Column, Table, wanted_columns
+from fl_dp.data.tables.encoding import warn_of_gaps
 from fl_dp.data.tables.files import first_row, is_table, read_table
-from fl_dp.data.tables.rows import (
-    Mask,
-    Tables,
-    absent,
-    finished_source,
-    kept_rows,
-    table_sets,
-    warn_of_gaps,
-)
+from fl_dp.data.tables.loading import Tables, finished_source, table_sets
 
 
 @dataclass(frozen=True)
-class TextEncoding(Section):
+class TextEncoding(Encoding):
     column: str = "text"
     # The training table's, if its first row did not name them.
     unheaded: tuple[str, ...] = ()
     public: bool = True
     kind: Literal["text"] = "text"
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "TextEncoding":
-        return validated(cls, stored, "encoding.")
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"unheaded": list(self.unheaded)}
 
     def inputs(self, path: Path) -> NDArray[Any]:
         if not is_table(path):
@@ -52,11 +39,11 @@ class TextEncoding(Section):
             config = replace(config, header=False, columns=names)
         columns = read_table(path, config, names, keeps_blank=True)
         (column,) = wanted_columns(columns, [self.column], "the model").values()
-        warn_of_gaps([column], [absent(_plain(column), exact=True)])
+        warn_of_gaps([column], [_plain(column).missing(exact=True)])
         return as_objects(_texts(column))
 
     def encode(self, given: Any) -> NDArray[Any]:
-        """From a DataFrame with the column, or from a list of texts."""
+        """Take the texts from a DataFrame with the column, or from a list."""
         if hasattr(given, "columns"):
             names = {folded(str(name)): name for name in given.columns}
             if folded(self.column) not in names:
@@ -89,9 +76,10 @@ def read_texts(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
         for file in sites.values()
     ]
     whole = Tables([table for table, _ in read], len(sets[0]))
-    tables = whole.only([_kept(t, config, n < whole.training) for n, t in enumerate(whole.tables)])
+    tables = whole.without_gaps(config, [folded(config.text)], partial(_gaps, config))
     texts = as_objects([text for column in tables[config.text] for text in _texts(column)])
-    targets, classes, target_names = _targets(tables, config, task, len(texts))
+    unlabelled = np.empty((len(texts), 0), np.int64), (), ()
+    targets, classes, target_names = tables.targets(config, task) if config.labels else unlabelled
     encoding = TextEncoding(tables[config.text][0].name, () if config.header else read[0][1])
     source = Source(
         lambda rows, fitted: (texts[rows], encoding),
@@ -104,7 +92,7 @@ def read_texts(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
 
 
 def _columns(file: Path, config: DataConfig, *, training: bool) -> tuple[Table, tuple[str, ...]]:
-    """Those that have a role, and the names of all. Any others play no part."""
+    """Read the columns that have a role, and the names of all."""
     assert config.text is not None
     columns = read_table(file, config, [config.text] if config.header else [])
     names, source = [column.name for column in columns], f"the columns of {file}"
@@ -117,31 +105,17 @@ def _columns(file: Path, config: DataConfig, *, training: bool) -> tuple[Table, 
     return wanted_columns(columns, wanted, "the run"), tuple(names)
 
 
-def _kept(table: Table, config: DataConfig, training: bool) -> Mask:
-    """A text is missing only if it is empty: NA and ? are things that people write."""
-    exact, text = set(map(folded, config.categorical)), folded(config.text or "")
-    essential = [
-        *map(folded, [*config.labels, *([config.client] if config.client and training else [])])
-    ]
-    gaps = {key: absent(table[key], key in exact) for key in essential}
-    empty = absent(_plain(table[text]), exact=True)
-    if config.missing == "refuse" and empty.any():
-        raise table[text].refusal(
+def _gaps(config: DataConfig, column: Column) -> Mask:
+    """Find the missing cells. A text is missing only if empty: people do write NA and ?."""
+    if folded(column.name) != folded(config.text or ""):
+        return column.missing(folded(column.name) in map(folded, config.categorical))
+    if (empty := _plain(column).missing(exact=True)).any() and config.missing == "refuse":
+        raise column.refusal(
             empty,
             "is no text. Set data.missing=drop to leave such rows out, or data.missing=impute to "
             "keep them empty.",
         )
-    return kept_rows(table, gaps | {text: empty}, essential, config.missing)
-
-
-def _targets(
-    tables: Tables, config: DataConfig, task: str, rows: int
-) -> tuple[NDArray[Any], tuple[str, ...], tuple[str, ...]]:
-    if not config.labels:
-        return np.empty((rows, 0), np.int64), (), ()
-    sets = list(zip(*(tables[label] for label in config.labels), strict=True))
-    exact = folded(config.labels[0]) in map(folded, config.categorical)
-    return targets_of(sets, task, config, exact, tables.training)
+    return empty
 
 
 def _texts(column: Column) -> list[str]:

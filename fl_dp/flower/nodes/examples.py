@@ -15,14 +15,13 @@ from torch import Tensor
 
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError, cause_of
-from fl_dp.data.arrays.encoding import safe_array
+from fl_dp.data.array_files import safe_array
 from fl_dp.data.examples import Examples
 from fl_dp.data.keys import COLUMN_TASKS
 from fl_dp.data.limits import LIMITS, check_archive
-from fl_dp.data.source import format_suffix, reading
-from fl_dp.data.tables.encoding import PublicTable
-from fl_dp.data.tables.node_rows import LenientTable, names_lists, read_leniently
-from fl_dp.data.tables.parquet import PARQUET_SUFFIXES
+from fl_dp.data.source import reading
+from fl_dp.data.tables.encoding import NodeTable, PublicTable, read_node_table
+from fl_dp.data.tables.files import FORMATS, format_of
 from fl_dp.data.tables.schema import read_schema
 from fl_dp.federation.recipe import Recipe
 from fl_dp.flower.nodes.policy import Policy
@@ -114,7 +113,7 @@ _LABELS = {
 
 
 def read_arrays(path: Path, *, rows_apart: bool = False) -> tuple[NDArray[Any], NDArray[Any]]:
-    """With `rows_apart` only shapes and types can pass a limit, and no row's values."""
+    """Read x and y. With `rows_apart`, only shapes and types can pass a limit, and no values."""
     arrays = []
     with reading(path, "an .npz archive with the arrays x and y"), zipfile.ZipFile(path) as archive:
         if not rows_apart:
@@ -126,7 +125,7 @@ def read_arrays(path: Path, *, rows_apart: bool = False) -> tuple[NDArray[Any], 
 
 
 def fitted(path: Path, inputs: NDArray[Any], labels: NDArray[Any], form: Form) -> Examples:
-    """Arrays of the shapes and types of `form`, whatever their values."""
+    """Check the shapes and types of the arrays against `form`, whatever their values."""
     if inputs.dtype.kind not in ("iu" if form.vocabulary else "f") or inputs.ndim < 2:
         remedy = (
             "Save whole numbers, a row for each example, since the policy has a vocabulary."
@@ -156,6 +155,7 @@ def fitted(path: Path, inputs: NDArray[Any], labels: NDArray[Any], form: Form) -
 
 
 def without_faults(path: Path, examples: Examples, form: Form) -> Examples:
+    """Refuse the file if any example is unusable."""
     if (bad := unusable(examples, form)).any():
         wrong = "negative or beyond the vocabulary" if form.vocabulary else "not finite"
         raise InputError(
@@ -166,6 +166,7 @@ def without_faults(path: Path, examples: Examples, form: Form) -> Examples:
 
 
 def unusable(examples: Examples, form: Form) -> Tensor:
+    """Mark the examples whose inputs or labels do not suit `form`."""
     inputs, labels = examples.inputs.flatten(1), examples.targets
     sound = (inputs >= 0) & (inputs < form.vocabulary) if form.vocabulary else inputs.isfinite()
     if form.classes:
@@ -185,15 +186,13 @@ _log = logging.getLogger(__name__)
 
 # The label that torch's losses pass over.
 _IGNORED = -100
-# Their readers look at the whole file to find its columns, so one row can spoil all.
-_READ_AS_A_WHOLE = (".xlsx", ".xlsm", ".json")
 
 
 def node_form(policy: Policy, labels_as: str) -> Form:
-    """What the policy says of the examples, for a task that reads `labels_as`."""
+    """Build the form that the policy states, for a task that reads `labels_as`."""
     if policy.schema is not None:
         form = table_form(policy.schema, policy.labels, labels_as)
-        _check_rows_stay_apart(policy, form)
+        _check_rows_stay_apart(policy)
         return form
     shape = tuple(policy.input_shape or ())
     if labels_as != "classification":
@@ -207,7 +206,7 @@ def node_form(policy: Policy, labels_as: str) -> Form:
 
 
 def checked_examples(policy: Policy, form: Form) -> Examples:
-    """All of a node's data, or an error that names its first fault. For its operator's eyes."""
+    """Read a node's data for its operator, with an error that names the first fault."""
     path = Path(policy.data or "")
     if form.table is None:
         return without_faults(path, _read(policy, form, rows_apart=False)[0], form)
@@ -224,7 +223,7 @@ def checked_examples(policy: Policy, form: Form) -> Examples:
 
 
 def private_examples(policy: Policy, form: Form) -> Examples:
-    """What a node trains on. It never raises, because the server would see that it had."""
+    """Read what a node trains on. Never raise, because the server would see it."""
     try:
         examples, bad = _read(policy, form, rows_apart=policy.protects_examples)
     except Exception as error:
@@ -241,7 +240,7 @@ def private_examples(policy: Policy, form: Form) -> Examples:
 
 
 def _read(policy: Policy, form: Form, *, rows_apart: bool) -> tuple[Examples, Tensor]:
-    """Every row, and which are unusable."""
+    """Read every row, and mark those that are unusable."""
     if form.table is not None:
         table = _table(policy, form, rows_apart=rows_apart)
         return _examples_in(table), torch.from_numpy(table.unusable)
@@ -250,23 +249,21 @@ def _read(policy: Policy, form: Form, *, rows_apart: bool) -> tuple[Examples, Te
     return examples, unusable(examples, form)
 
 
-def _table(policy: Policy, form: Form, *, rows_apart: bool) -> LenientTable:
+def _table(policy: Policy, form: Form, *, rows_apart: bool) -> NodeTable:
     assert form.table is not None
     path, header = Path(policy.data or ""), policy.header is not False
-    return read_leniently(
+    return read_node_table(
         path, form.table, header=header, decimal=policy.decimal, rows_apart=rows_apart
     )
 
 
-def _examples_in(table: LenientTable) -> Examples:
+def _examples_in(table: NodeTable) -> Examples:
     return Examples(torch.from_numpy(table.inputs), torch.from_numpy(table.targets))
 
 
-def _check_rows_stay_apart(policy: Policy, form: Form) -> None:
-    assert form.table is not None
-    suffix = format_suffix(Path(policy.data or ""))
-    lists = suffix in PARQUET_SUFFIXES and names_lists(form.table)
-    if policy.protects_examples and (lists or suffix in _READ_AS_A_WHOLE):
+def _check_rows_stay_apart(policy: Policy) -> None:
+    known = FORMATS.get(format_of(Path(policy.data or "")))
+    if policy.protects_examples and known and known.read_rows is None:
         raise InputError(
             f"One row of {policy.data} could change how the others are read, which dp_sgd does "
             "not allow. Save it as CSV or JSON Lines."

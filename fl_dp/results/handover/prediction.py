@@ -1,8 +1,7 @@
-"""From a folder and new examples to predictions."""
+"""`fl_dp.predict`: prepares new examples as a run did its own, and applies the run's model."""
 
 import os
 import warnings
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -15,11 +14,11 @@ from torch import Tensor, nn
 
 from fl_dp.base.atomic import expanded
 from fl_dp.base.errors import InputError, cause_of, is_out_of_memory
-from fl_dp.data.arrays.encoding import ArrayEncoding, archived_array, safe_array
-from fl_dp.data.encoding import Encoding
+from fl_dp.data.array_files import is_array_file, saved_inputs
+from fl_dp.data.arrays import ArrayEncoding
+from fl_dp.data.encoding import encoding_from
 from fl_dp.data.images.features import features_of
-from fl_dp.data.source import reading
-from fl_dp.data.stored_encoding import encoding_from
+from fl_dp.data.source import Encoding
 from fl_dp.data.tables.columns import DecimalMarkError
 from fl_dp.data.tables.encoding import TableEncoding
 from fl_dp.data.tables.files import holds_tables, is_table, site_tables
@@ -36,11 +35,96 @@ from fl_dp.results.handover.preparation import PREPARATION, Preparation, damaged
 from fl_dp.training.network import arithmetic, choose_device, weight_type
 from fl_dp.training.tasks.supervised import Supervised
 
+# As in evaluation, because a product of another size may round otherwise.
+_BATCH = 500
 
-def read_new(
+
+def predict(
+    run: str | os.PathLike[str],
+    data: Any,
+    *,
+    model: nn.Module | str | None = None,
+    features: str | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+) -> pd.DataFrame:
+    """Predict for new examples with the model of a run or an export.
+
+    The examples are prepared as the run prepared its own. No code that the folder names is
+    imported, so a model or features of your own must be passed again.
+
+    Args:
+        run: The folder of a run or of an export.
+        data: A path, a DataFrame or an array, as raw as the data that the run was given.
+        model: For a model of your own, an `nn.Module`, which is copied, or the name of its
+            factory. Under `model=huggingface` it may name another place of the base model.
+        features: Under `features=custom`, the name of that factory.
+        decimal: "point" or "comma", for a table whose numbers are spelled unlike the run's.
+
+    Returns:
+        A row for each example, in order, with its `prediction` in your own labels or units.
+
+    Raises:
+        ValueError: If the folder holds no finished model, or `data` does not suit it.
+    """
+    if not isinstance(run, str | os.PathLike):
+        raise InputError("run must be the path of a folder, such as a result's `folder`.")
+    folder = expanded(run)
+    preparation, device = _preparation_in(folder), choose_device("auto")
+    stored = preparation.features
+    if stored.name is not None and features is not None:
+        raise InputError(f"This run has features={stored.name}, and none of yours. Leave them out.")
+    settings = (
+        {"name": stored.name} if stored.name else factory_settings("features", stored, features)
+    )
+    with seeded(0, device), torch.no_grad():
+        if is_fed(preparation):
+            table, files = fed_predictions(folder, preparation, data, model, device)
+            return _placed(table, files, data)
+        network = trained_model(folder, preparation, model).to(device)
+        inputs, files = _new_inputs(data, preparation, folder, decimal)
+        inputs = _as_trained(features_of(inputs, settings, device), preparation)
+        batches = (batch.to(device, copy=True) for batch in inputs.split(_BATCH))
+        with arithmetic(preparation.precision, device):
+            outputs = torch.cat([_outputs(network, batch, preparation) for batch in batches])
+    if preparation.task.name is None:
+        warnings.warn(
+            "Only this run's own task or loss knows what the model's outputs mean, so they are "
+            "given as they are.",
+            stacklevel=2,
+        )
+    try:
+        table = answers(outputs, preparation.task)
+    except (IndexError, RuntimeError, ValueError) as error:
+        raise damaged(folder, f"its task does not suit the model: {error}") from None
+    return _placed(table, files, data)
+
+
+def _preparation_in(folder: Path) -> Preparation:
+    if preparation := read_preparation(folder):
+        # A run that goes on removes its result first.
+        if (folder / CHECKPOINT).exists() and not (folder / RESULT).exists():
+            raise InputError(
+                f"The run in {folder} was resumed and has not ended, so its {MODEL} is of an "
+                f"earlier round. Wait for it or, if it was killed, finish it with resume={folder}."
+            )
+        return preparation
+    if (folder / CHECKPOINT).exists():
+        raise InputError(
+            f"{folder} has no {PREPARATION}: its run has not ended, or is older than that file. "
+            f"`fl-dp resume={folder}` writes it, and so does fl_dp.run with the same objects."
+        )
+    if (folder / MODEL).exists():
+        raise InputError(
+            f"{folder} has no {PREPARATION}, which says how to feed its model. Copy the whole "
+            f"folder, or load {MODEL} into your own model."
+        )
+    raise InputError(f"There is no {PREPARATION} in {folder}. Name a run's or an export's folder.")
+
+
+def _new_inputs(
     data: Any, preparation: Preparation, folder: Path, decimal: Literal["point", "comma"] | None
 ) -> tuple[Tensor, list[str] | None]:
-    """The inputs and, for images or a folder of tables, each one's file."""
+    """Encode `data`. For images or a folder of tables, return each example's file too."""
     try:
         encoding = None if preparation.encoding is None else encoding_from(preparation.encoding)
     except InputError as error:
@@ -119,99 +203,13 @@ def _numbers(data: Any) -> NDArray[Any]:
 
 
 def _saved_as_they_are(path: Path) -> NDArray[Any]:
-    if path.suffix.lower() not in (".npy", ".npz"):
+    if not is_array_file(path):
         raise InputError(
             f"This run was given its examples ready for the model, so fl-dp does not know how to "
             f"prepare {path}. Prepare them likewise, and save them as an .npy file or as x in an "
             ".npz file."
         )
-    with reading(path, "an array, or an archive with the array x"), path.open("rb") as file:
-        if path.suffix.lower() == ".npy":
-            return _numbers(safe_array(file, str(path)))
-        with zipfile.ZipFile(file) as archive:
-            return _numbers(archived_array(archive, path, "x"))
-
-
-# As in evaluation, because a product of another size may round otherwise.
-_BATCH = 500
-
-
-def predict(
-    run: str | os.PathLike[str],
-    data: Any,
-    *,
-    model: nn.Module | str | None = None,
-    features: str | None = None,
-    decimal: Literal["point", "comma"] | None = None,
-) -> pd.DataFrame:
-    """A row for each example in `data`, with its `prediction` in your own labels or units.
-
-    `run` is the folder of a run or of an export. `data` is a path, a DataFrame or an array, as raw
-    as the data that the run was given. No code that the folder names is imported, so for a model
-    of your own pass `model`: an `nn.Module`, which is copied, or the name of its factory.
-    `features` likewise names the factory of `features=custom`. `decimal` is for a table whose
-    numbers are spelled otherwise than the run's. Under `model=huggingface`, `model` may name
-    another place of the base model. Bad input raises a `ValueError`.
-    """
-    if not isinstance(run, str | os.PathLike):
-        raise InputError("run must be the path of a folder, such as a result's `folder`.")
-    folder = expanded(run)
-    preparation, device = _preparation_in(folder), choose_device("auto")
-    stored = preparation.features
-    if stored.name is not None and features is not None:
-        raise InputError(f"This run has features={stored.name}, and none of yours. Leave them out.")
-    settings = (
-        {"name": stored.name} if stored.name else factory_settings("features", stored, features)
-    )
-    with seeded(0, device), torch.no_grad():
-        if is_fed(preparation):
-            table, files = fed_predictions(folder, preparation, data, model, device)
-            return _placed(table, files, data)
-        network = trained_model(folder, preparation, model).to(device)
-        inputs, files = read_new(data, preparation, folder, decimal)
-        inputs = _as_trained(features_of(inputs, settings, device), preparation)
-        batches = (batch.to(device, copy=True) for batch in inputs.split(_BATCH))
-        with arithmetic(preparation.precision, device):
-            outputs = torch.cat([_outputs(network, batch, preparation) for batch in batches])
-    if preparation.task.name is None:
-        warnings.warn(
-            "Only this run's own task or loss knows what the model's outputs mean, so they are "
-            "given as they are.",
-            stacklevel=2,
-        )
-    try:
-        table = answers(outputs, preparation.task)
-    except (IndexError, RuntimeError, ValueError) as error:
-        raise damaged(folder, f"its task does not suit the model: {error}") from None
-    return _placed(table, files, data)
-
-
-def _placed(table: pd.DataFrame, files: list[str] | None, data: Any) -> pd.DataFrame:
-    if files:
-        table.insert(0, "file", files)
-    return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table
-
-
-def _preparation_in(folder: Path) -> Preparation:
-    if preparation := read_preparation(folder):
-        # A run that goes on removes its result first.
-        if (folder / CHECKPOINT).exists() and not (folder / RESULT).exists():
-            raise InputError(
-                f"The run in {folder} was resumed and has not ended, so its {MODEL} is of an "
-                f"earlier round. Wait for it or, if it was killed, finish it with resume={folder}."
-            )
-        return preparation
-    if (folder / CHECKPOINT).exists():
-        raise InputError(
-            f"{folder} has no {PREPARATION}: its run has not ended, or is older than that file. "
-            f"`fl-dp resume={folder}` writes it, and so does fl_dp.run with the same objects."
-        )
-    if (folder / MODEL).exists():
-        raise InputError(
-            f"{folder} has no {PREPARATION}, which says how to feed its model. Copy the whole "
-            f"folder, or load {MODEL} into your own model."
-        )
-    raise InputError(f"There is no {PREPARATION} in {folder}. Name a run's or an export's folder.")
+    return _numbers(saved_inputs(path, "x"))
 
 
 def _as_trained(inputs: Tensor, preparation: Preparation) -> Tensor:
@@ -250,3 +248,10 @@ def _outputs(network: nn.Module, batch: Tensor, preparation: Preparation) -> Ten
             "and that the run ended with a finite loss."
         )
     return outputs
+
+
+def _placed(table: pd.DataFrame, files: list[str] | None, data: Any) -> pd.DataFrame:
+    """Add each row's file, or the index of the DataFrame that it came from."""
+    if files:
+        table.insert(0, "file", files)
+    return table.set_axis(data.index) if isinstance(data, pd.DataFrame) else table

@@ -1,25 +1,32 @@
-"""Rows of text, from a text file or a sheet: which is the header, and which are examples."""
+"""What the formats share: turns rows of text, or Arrow's typed columns, into `Column`s.
+
+A text file or a sheet is a `Grid`, in which the header must be found. Parquet and JSON name their
+own columns, and go through `typed_columns`. A node says what it reads in a `Wanted`.
+"""
 
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mode
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.data.keys import folded, listed, not_found
+from fl_dp.data.limits import LIMITS, check_table_size
 from fl_dp.data.splits import Rows
-from fl_dp.data.tables.columns import MISSING_MARKERS, Column
+from fl_dp.data.tables.columns import MISSING_MARKERS, Column, is_numeric, matches, mostly_distinct
 
 HEAD_ROWS = 30
 _NO_HEADER = "If the file has no header, set data.header=false."
+_BATCH_CHARACTERS = 1 << 24
 
 # A row's number as a spreadsheet shows it, and its cells.
 Record = tuple[int, list[str]]
@@ -27,15 +34,20 @@ Record = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class Grid:
+    """Rows of text, of which one may be the header."""
+
     path: Path
     # The first rows that are not blank.
     head: list[Record]
+    # The one among them that `header_in` found, if any.
+    header: Record | None
     # body(row, header, keeps_blank) gives the columns from that row on, and the number of each
     # row. With `keeps_blank`, its blank rows are those that stand for an example.
     body: Callable[[int, list[str], bool], tuple[list[Column], Rows]]
 
     def first_row(self, config: DataConfig, names: Sequence[str]) -> list[str]:
-        found = header_in(self.head, config, names)
+        """Return the header, or failing that the first example."""
+        found = self.header
         # A number among the cells of an example may be a column's name by chance.
         if found is None or all(map(is_number, _among(found[1], [*config.labels, *names]))):
             cells = self._first_example()[1]
@@ -45,6 +57,7 @@ class Grid:
     def columns(
         self, config: DataConfig, names: Sequence[str], keeps_blank: bool = False
     ) -> list[Column]:
+        """Read the rows below the header, without blank ones or repeats of it."""
         row, header = self._header(config, names) if config.header else self._named(config, names)
         if keeps_blank and row < self.head[0][0]:
             # With neither a header nor a title, the first rows may be blank too.
@@ -67,7 +80,7 @@ class Grid:
         return columns
 
     def _first_example(self) -> Record:
-        """A title or a comment above it has one cell, which is no number."""
+        """Skip titles and comments, which have one cell that is no number."""
         width = max(reach(cells) for _, cells in self.head)
         return next(
             (row, cells)
@@ -76,7 +89,7 @@ class Grid:
         )
 
     def _named(self, config: DataConfig, names: Sequence[str]) -> Record:
-        """The row before the first example, and the names of the columns."""
+        """Name the columns of a file without a header, in the row before its first example."""
         row, first = self._first_example()
         width = mode(len(cells) for number, cells in reversed(self.head) if number >= row)
         given = list(config.columns or names or map(str, range(width)))
@@ -93,7 +106,8 @@ class Grid:
         return row - 1, given + [""] * (width - len(given))
 
     def _header(self, config: DataConfig, names: Sequence[str]) -> Record:
-        found = header_in(self.head, config, names)
+        """Return the header, and refuse a file in which it could be an example."""
+        found = self.header
         widest = max((cells for _, cells in self.head), key=filled)
         if filled(widest) < 2 and not (found and _among(found[1], names)):
             if config.text:
@@ -153,16 +167,29 @@ class Grid:
         )
 
 
-def head_of(rows: Iterable[list[str]]) -> Iterator[Record]:
-    return islice((record for record in enumerate(rows, 1) if filled(record[1])), HEAD_ROWS)
-
-
 def header_in(head: Sequence[Record], config: DataConfig, names: Sequence[str]) -> Record | None:
-    """The widest row that names the label, or else the row with the most of `names`."""
+    """Find the header: the widest row that names the label, or else the one with most `names`.
+
+    Under a schema it is the first row that names every needed column, as on a node.
+    """
+    needed = needed_names(config, names)
+    if needed and (stated := [record for record in head if not lacking(record[1], needed)]):
+        return stated[0]
     if labelled := [record for record in head if _among(record[1], config.labels[:1])]:
         return max(labelled, key=lambda record: filled(record[1]))
     named = [record for record in head if _among(record[1], names)]
     return max(named, key=lambda record: len({*_among(record[1], names)}), default=None)
+
+
+def needed_names(config: DataConfig, names: Sequence[str]) -> list[str]:
+    """Return those of a schema's `names` that every table must have. Without a schema, none."""
+    return lacking(config.ignore, names) if config.schema else []
+
+
+def lacking(cells: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Return the `names` that are not among the `cells`."""
+    found = set(map(folded, cells))
+    return [name for name in names if folded(name) not in found]
 
 
 def filled(cells: Sequence[str]) -> int:
@@ -170,7 +197,7 @@ def filled(cells: Sequence[str]) -> int:
 
 
 def reach(cells: Sequence[str]) -> int:
-    """The number of cells up to the last that is filled."""
+    """Count the cells up to the last that is filled."""
     return max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
@@ -178,6 +205,15 @@ def is_number(cell: str) -> bool:
     with suppress(ValueError):
         return math.isfinite(float(cell.replace(",", ".")))
     return False
+
+
+def rows_holding(columns: Sequence[Column], cells: Sequence[str]) -> Rows:
+    """Find the rows that hold just these `cells`."""
+    rows = np.flatnonzero(pc.equal(columns[0].text(), cells[0].strip()).to_numpy())
+    for column, cell in zip(columns[1:], cells[1:], strict=True):
+        if len(rows):
+            rows = rows[pc.equal(column.take(rows).text(), cell.strip()).to_numpy()]
+    return rows
 
 
 def _among(cells: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -191,7 +227,7 @@ def _heads_numbers(name: str, below: Sequence[str]) -> bool:
 
 
 def _count_columns(numbers: list[str]) -> bool:
-    """Whether they are pandas's 0, 1, 2… in any order, or years and the like in theirs."""
+    """Tell whether they are pandas's 0, 1, 2… in any order, or a series such as years."""
     if len(numbers) < 2 or not all(map(str.isdecimal, numbers)):
         return False
     values = list(map(int, numbers))
@@ -201,9 +237,131 @@ def _count_columns(numbers: list[str]) -> bool:
     return is_series or sorted(values) == list(range(len(values)))
 
 
-def rows_holding(columns: Sequence[Column], cells: Sequence[str]) -> Rows:
-    rows = np.flatnonzero(pc.equal(columns[0].text(), cells[0].strip()).to_numpy())
-    for column, cell in zip(columns[1:], cells[1:], strict=True):
-        if len(rows):
-            rows = rows[pc.equal(column.take(rows).text(), cell.strip()).to_numpy()]
-    return rows
+def typed_columns(
+    table: pa.Table, path: Path, config: DataConfig, names: Sequence[str]
+) -> list[Column]:
+    """Make plain columns of an Arrow table, spreading its objects and lists of numbers."""
+    if not table.num_rows:
+        raise InputError(f"{path} has no rows. Add the examples.")
+    whole = named_keys(config, names) - set(map(folded, config.labels))
+    columns = [
+        part
+        for name, cells in zip(table.column_names, table.columns, strict=True)
+        for part in spread(
+            Column(name.strip(), cells, path, decimal=config.decimal), whole, _list_width
+        )
+    ]
+    check_table_size(path, table.num_rows, len(columns))
+    # A writer that was given no types stores every column as text.
+    has_types = any(column.is_typed_number for column in columns)
+    return [
+        replace(column, is_typed_text=True) if _holds_codes(column, has_types) else column
+        for column in columns
+    ]
+
+
+def named_keys(config: DataConfig, names: Sequence[str]) -> set[str]:
+    """Return the folded names of the columns that the user or the caller asks for."""
+    roles = [
+        *config.labels,
+        config.client or "",
+        config.text or "",
+        *config.ignore,
+        *config.categorical,
+    ]
+    return set(map(folded, [*roles, *config.groups, *names])) - {""}
+
+
+def is_image(kind: pa.DataType) -> bool:
+    """Tell whether this is Hugging Face's type for an image: its `bytes` beside its `path`."""
+    return pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+
+
+def spread(column: Column, whole: set[str], places: Callable[[Column], int]) -> Iterator[Column]:
+    """Yield a plain column for each field of an object, and for so many `places` of a list.
+
+    A column whose folded name is in `whole` stays as it is.
+    """
+    cells, kind = column.cells, column.cells.type
+    if folded(column.name) in whole or not pa.types.is_nested(kind) or is_image(kind):
+        yield column
+    elif pa.types.is_struct(kind):
+        for field, part in zip(kind, cells.flatten(), strict=True):
+            inner = replace(column, name=f"{column.name}.{field.name}", cells=part)
+            yield from spread(inner, whole, places)
+    elif width := places(column):
+        check_table_size(column.path, len(cells), width)
+        values = pc.list_flatten(cells).combine_chunks()
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        starts = np.cumsum(lengths) - lengths
+        for place in range(width):
+            part = pa.chunked_array([values.take(pa.array(starts + place, mask=lengths <= place))])
+            inner = replace(column, name=f"{column.name}[{place}]", cells=part)
+            yield from spread(inner, whole, places)
+    else:
+        yield column
+
+
+def arrow_cells(values: Any) -> pa.Array:
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        # Numbers beside text, such as "?", are read as a text file's would be.
+        return pa.array(values.map(str, na_action="ignore"), from_pandas=True)
+
+
+def _list_width(column: Column) -> int:
+    """Return the length that all the column's lists of numbers share, or 0."""
+    inner = column.cells.type
+    while hasattr(inner, "value_type"):
+        inner = inner.value_type
+    if not is_numeric(inner) and inner != pa.bool_():
+        return 0
+    lengths = pc.unique(pc.list_value_length(column.cells).drop_null()).to_pylist()
+    return lengths[0] if len(lengths) == 1 else 0
+
+
+def _holds_codes(column: Column, has_types: bool) -> bool:
+    """Tell whether text that could pass for numbers is meant as text, like postcodes or 007."""
+    if column.cells.type not in (pa.string(), pa.large_string()):
+        return False
+    distinct = pa.chunked_array([pc.unique(column.text())])
+    if matches(distinct, r"^0\d+$").any():
+        return True
+    few = len(distinct) <= LIMITS["categories"] and not mostly_distinct(len(distinct), len(column))
+    return has_types and few and bool(matches(distinct, r"^\d*$").all())
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a node reads of its table. All of it is public, so no row has a say."""
+
+    names: Sequence[str]
+    # All the columns of a file without a header, in order. Empty if it has one.
+    unheaded: Sequence[str]
+    # The number of inputs that a row gives, which bears on the limits.
+    width: int
+    # Whether the limits on bytes apply. One row could take a file past them.
+    limits_bytes: bool
+
+
+def in_batches(
+    path: Path, wanted: Wanted, rows: Iterable[tuple[int, list[str] | None]]
+) -> Iterator[list[Column]]:
+    """Gather numbered rows into columns, never all at once. None is a row of empty cells."""
+
+    def columns(batch: list[Record]) -> list[Column]:
+        numbers = np.array([number for number, _ in batch], dtype=np.int64)
+        return [
+            Column(name, pa.chunked_array([[c[n] for _, c in batch]], pa.string()), path, numbers)
+            for n, name in enumerate(wanted.names)
+        ]
+
+    batch, size = [], 0
+    for number, cells in rows:
+        batch.append((number, cells or [""] * len(wanted.names)))
+        size += sum(len(cell) + 1 for cell in batch[-1][1])
+        if size > _BATCH_CHARACTERS:
+            yield columns(batch)
+            batch, size = [], 0
+    yield columns(batch)

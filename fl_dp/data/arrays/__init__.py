@@ -1,1 +1,0 @@
-"""Arrays: NumPy's archives and LEAF's JSON."""
