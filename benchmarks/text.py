@@ -22,7 +22,7 @@ from fl_dp.base.config.compose import load_config
 from fl_dp.data.examples import Records
 from fl_dp.experiments.preparation import Given, prepare
 from fl_dp.federation.recipe import Recipe
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.training.dp_sgd import private_steps
 from fl_dp.training.layer_gradients import Buckets
 from fl_dp.training.local import descend

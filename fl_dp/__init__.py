@@ -14,16 +14,16 @@ if TYPE_CHECKING:
     from fl_dp.flower.app.mod import PrivacyMod as PrivacyMod
     from fl_dp.flower.app.strategy import PrivateStrategy as PrivateStrategy
     from fl_dp.privacy.accounting import PrivacyLoss as PrivacyLoss
-    from fl_dp.privacy.ledger.randomised_response import RandomisedResponse as RandomisedResponse
     from fl_dp.privacy.ledger.values import BudgetExhausted as BudgetExhausted
     from fl_dp.privacy.ledger.values import ClientLedger as ClientLedger
+    from fl_dp.privacy.ledger.values import RandomisedResponse as RandomisedResponse
     from fl_dp.privacy.noise import Noise as Noise
     from fl_dp.results.handover.prediction import predict as predict
-    from fl_dp.training.algorithms.base import Algorithm as Algorithm
+    from fl_dp.training.algorithms import Algorithm as Algorithm
     from fl_dp.training.tasks.base import Task as Task
 
 _HOMES = {
-    "Algorithm": "fl_dp.training.algorithms.base",
+    "Algorithm": "fl_dp.training.algorithms",
     "BudgetExhausted": "fl_dp.privacy.ledger.values",
     "ClientLedger": "fl_dp.privacy.ledger.values",
     "PrivateClient": "fl_dp.federation.client",
@@ -32,7 +32,7 @@ _HOMES = {
     "PrivacyMod": "fl_dp.flower.app.mod",
     "PrivateStrategy": "fl_dp.flower.app.strategy",
     "PrivateFedAvg": "fl_dp.federation.strategy",
-    "RandomisedResponse": "fl_dp.privacy.ledger.randomised_response",
+    "RandomisedResponse": "fl_dp.privacy.ledger.values",
     "Task": "fl_dp.training.tasks.base",
     "predict": "fl_dp.results.handover.prediction",
     "run": "fl_dp.experiments.run",

@@ -13,7 +13,7 @@ from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError, warn
 from fl_dp.base.signals import uninterrupted
 from fl_dp.cli.options import config_parser
-from fl_dp.federation.unused_keys import heeded
+from fl_dp.federation.unused_keys import warned_of_unused_keys
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.results import written
 from fl_dp.results.folder import claimed
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     options = _options(arguments)
     config, folder = config_and_folder(options.overrides, options.config_dir)
     if config.resume is None:
-        config = heeded(config, Asked(override_list(options.overrides)), warn)
+        config = warned_of_unused_keys(config, Asked(override_list(options.overrides)), warn)
         check_combination(config)
     folder = folder.absolute()
     # A user's model may print as it is built, and so may an engine.

@@ -12,7 +12,7 @@ from fl_dp.base.config.schema import Config, DataConfig
 from fl_dp.base.errors import warn
 from fl_dp.base.notes import as_note
 from fl_dp.cli.options import config_parser
-from fl_dp.federation.unused_keys import check_settled, heeded
+from fl_dp.federation.unused_keys import check_settled, warned_of_unused_keys
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.wording import client_lines, describe, projection_lines
@@ -39,7 +39,7 @@ def main(arguments: list[str]) -> int:
         if needs_data:
             config, plan, names = _from_data(config, asked)
         else:
-            config, names = heeded(config, asked, warn), ()
+            config, names = warned_of_unused_keys(config, asked, warn), ()
             plan = _for_any_population(config)
     for warning in (*warnings_for(plan), *noise_advice(config, plan)):
         warn(warning)
@@ -64,8 +64,7 @@ def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tup
 def _for_any_population(config: Config) -> "PrivacyPlan":
     """Plan without clients. Data is read only if the guarantee depends on the model's size."""
     from fl_dp.privacy.planning import follows_model, make_plan
-    from fl_dp.training.algorithms.base import sums
-    from fl_dp.training.algorithms.builtin import requested_algorithm
+    from fl_dp.training.algorithms import requested_algorithm, sums
 
     sizes: tuple[int, ...] = (1,)
     # The digits come with the package, and the size lets a hopeless target be warned of.

@@ -10,8 +10,7 @@ from fl_dp.data.examples import AnyExamples
 from fl_dp.experiments.preparation import Setup
 from fl_dp.results.scores import DIRECTIONS
 from fl_dp.results.wording import BETTER, FEW_SITES, UNCLEAR, WORSE, deciding_score
-from fl_dp.training.baseline import train_baseline
-from fl_dp.training.evaluation import Estimate, Evaluation, estimate
+from fl_dp.training.evaluation import Estimate, Evaluation, estimate, train_baseline
 from fl_dp.training.layout import Arrays
 
 

@@ -30,7 +30,7 @@ from fl_dp.results.record import client_privacy, run_record
 from fl_dp.results.wording import OUTSIDE
 from fl_dp.results.written import withdraw_pages, write_report
 from fl_dp.training.evaluation import Evaluation
-from fl_dp.training.pretrained.lora import adapter_files
+from fl_dp.training.pretrained import adapter_files
 
 
 def end_early(state: RunState, status: str, error: str | None) -> Result | None:

@@ -20,7 +20,7 @@ from fl_dp.federation.engines.base import Engine, attending
 from fl_dp.federation.loop import play_rounds
 from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.round import Round
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.results.advice import noise_advice, warnings_for
 from fl_dp.results.folder import CHECKPOINT, RESULT, MetricsFile, Row, empty_row
 from fl_dp.results.outcome import Result

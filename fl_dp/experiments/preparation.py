@@ -18,11 +18,11 @@ from fl_dp.data.datasets import by_number, from_datasets, is_indexable, is_label
 from fl_dp.data.examples import AnyExamples, Data, Examples, Partition
 from fl_dp.data.images.features import with_features
 from fl_dp.data.partition import most_clients, partition, partition_caveats, with_blank
-from fl_dp.data.tables.rows import dropped_caveat
+from fl_dp.data.tables.loading import dropped_caveat
 from fl_dp.federation.engines.base import SimulatedClients
 from fl_dp.federation.engines.choice import fastest_engine
 from fl_dp.federation.recipe import Recipe
-from fl_dp.federation.unused_keys import Facts, idle_in_data, settled
+from fl_dp.federation.unused_keys import Facts, unused_in_data, without_unused_keys
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.copying.surroundings import Watch
@@ -35,18 +35,24 @@ from fl_dp.results.folder import COLUMNS
 from fl_dp.results.identity import described, fingerprint, of_data, of_model, of_object
 from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import STANDING_SCORES, check_objective
-from fl_dp.training.algorithms.base import Algorithm, sums
-from fl_dp.training.algorithms.builtin import clipped_sizes, requested_algorithm
+from fl_dp.training.algorithms import Algorithm, clipped_sizes, requested_algorithm, sums
 from fl_dp.training.checks.state import check_source, rows_with_code, watch_of
-from fl_dp.training.modelling import Modelled, modelled, pinned_base, sizes_model
-from fl_dp.training.network import Network, choose_device
-from fl_dp.training.preparation import ready_network
-from fl_dp.training.pretrained.hub import Base
-from fl_dp.training.pretrained.model import Pretrained
+from fl_dp.training.devices import choose_device
+from fl_dp.training.modelling import (
+    Modelled,
+    modelled,
+    pinned_base,
+    reading_for,
+    requested_task,
+    sizes_model,
+    task_for,
+)
+from fl_dp.training.network import Network
+from fl_dp.training.preparation import network_for_run
+from fl_dp.training.pretrained import Base, Pretrained
 from fl_dp.training.tasks.base import Loss, Task
-from fl_dp.training.tasks.choice import reading_for, requested_task, task_for
+from fl_dp.training.tasks.builtin import LanguageModel
 from fl_dp.training.tasks.feeds import is_causal_language_model
-from fl_dp.training.tasks.language_model import LanguageModel
 
 # More whole numbers than this may well be a quantity.
 _MANY_CLASSES = 20
@@ -129,7 +135,7 @@ def prepare(
     # The settings, and the objects that they choose.
     given = given or Given()
     asked = replace(asked or Asked(), given=given.roles())
-    config, unused = settled(config, asked)
+    config, unused = without_unused_keys(config, asked)
     as_asked = config
     check_combination(config)
     check_can_run(config)
@@ -179,7 +185,7 @@ def prepare(
     has_tokens = given.train_data is None or network.fed_task is not None
     facts = Facts(plan.sampler.per_round, int(division.sizes().max()), data.unread, has_tokens)
     all_warnings = (
-        *(idle_in_data(as_asked, asked, facts) | unused).values(),
+        *(unused_in_data(as_asked, asked, facts) | unused).values(),
         *data_warnings,
         *model_warnings,
         *precision_warnings(plan, network.layout.flatten(network.initial).numpy()),
@@ -352,7 +358,7 @@ def _tried(
         # It has taken any starting weights already.
         config = replace(config, finetune=replace(config.finetune, weights=None))
     released = resumed.strategy["model"].keys() if resumed else ()
-    network, found, scores, caveats = ready_network(
+    network, found, scores, caveats = network_for_run(
         made.model, made.task, config, data, division.sizes(), released
     )
     check_score_names(scores)

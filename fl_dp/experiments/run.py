@@ -26,7 +26,7 @@ from fl_dp.privacy.noise import Noise
 from fl_dp.results.folder import Row, claimed
 from fl_dp.results.outcome import Result
 from fl_dp.results.resume import resumed_config
-from fl_dp.training.algorithms.base import Algorithm
+from fl_dp.training.algorithms import Algorithm
 from fl_dp.training.tasks.base import Loss, Task
 
 

@@ -16,8 +16,8 @@ from fl_dp.federation.engines.choice import open_engine
 from fl_dp.federation.loop import play_rounds
 from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.strategy import PrivateFedAvg
+from fl_dp.privacy.accounting import Search
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.selection import Search
 from fl_dp.results.scores import DIRECTIONS, first_known
 from fl_dp.training.evaluation import evaluate
 

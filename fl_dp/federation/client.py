@@ -33,20 +33,19 @@ from fl_dp.federation.release import (
 from fl_dp.federation.unused_keys import config_of_objects
 from fl_dp.federation.updates import LocalRound, query_update
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.ledger.releases import ReleaseLedger
 from fl_dp.privacy.planning import make_plan, standalone_config, standalone_population
 from fl_dp.privacy.randomness import NoDraws, Stream
-from fl_dp.training.algorithms.base import sums
-from fl_dp.training.algorithms.builtin import server_side_algorithm
+from fl_dp.training.algorithms import server_side_algorithm, sums
 from fl_dp.training.checks.state import check_source
 from fl_dp.training.layout import Arrays
+from fl_dp.training.modelling import client_task, reading_for, requested_task
 from fl_dp.training.network import Network
 from fl_dp.training.preparation import network_for_client
 from fl_dp.training.tasks.base import Loss, Task
-from fl_dp.training.tasks.choice import client_task, reading_for, requested_task
+from fl_dp.training.tasks.builtin import LanguageModel
 from fl_dp.training.tasks.feeds import token_feed
-from fl_dp.training.tasks.language_model import LanguageModel
 
 _LABELS_SEEN = 64
 

@@ -7,7 +7,7 @@ from fl_dp.base.signals import raise_if_stopped
 from fl_dp.federation.engines.base import ClientStates, Engine
 from fl_dp.federation.round import Round
 from fl_dp.federation.strategy import PrivateFedAvg, QueryAnswer
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 
 
 def play_rounds(

@@ -13,8 +13,13 @@ from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.copying.surroundings import Surroundings
 from fl_dp.privacy.copying.template import Template
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.training.algorithms.base import Algorithm, ClientRound, fresh_copy, trains_plainly
-from fl_dp.training.algorithms.builtin import reply_layout
+from fl_dp.training.algorithms import (
+    Algorithm,
+    ClientRound,
+    fresh_copy,
+    reply_layout,
+    trains_plainly,
+)
 from fl_dp.training.checks.state import are_close, refuse
 from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps

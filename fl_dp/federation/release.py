@@ -24,13 +24,13 @@ from fl_dp.federation.protocol import (
     Request,
     Scalar,
 )
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.ledger.releases import Budget, Charge, ReleaseLedger
 from fl_dp.privacy.ledger.values import BudgetExhausted
 from fl_dp.privacy.mechanism import ClippedSum, clip_one, clipped_change, privatise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import Stream
-from fl_dp.training.algorithms.buffers import weights_first
+from fl_dp.training.buffers import weights_first
 from fl_dp.training.layout import Arrays, Layout
 
 _log = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from fl_dp.federation.protocol import (
 )
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.spending import SpendingLog
-from fl_dp.training.algorithms.base import Algorithm, sums
+from fl_dp.training.algorithms import Algorithm, sums
 
 _log = logging.getLogger(__name__)
 

@@ -42,9 +42,13 @@ from fl_dp.privacy.mechanism import Curator
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import make_plan, standalone_config, standalone_population
 from fl_dp.privacy.spending import SpendingLog
-from fl_dp.training.algorithms.base import Algorithm, sums
-from fl_dp.training.algorithms.builtin import reply_layout, server_side_algorithm
-from fl_dp.training.algorithms.server import ServerSide
+from fl_dp.training.algorithms import (
+    Algorithm,
+    ServerSide,
+    reply_layout,
+    server_side_algorithm,
+    sums,
+)
 from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.preparation import network_without_data
 

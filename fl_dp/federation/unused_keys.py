@@ -77,7 +77,7 @@ class Facts:
     has_tokens: bool = True
 
 
-def settled(config: Config, asked: Asked) -> tuple[Config, dict[str, Note]]:
+def without_unused_keys(config: Config, asked: Asked) -> tuple[Config, dict[str, Note]]:
     """Reset the unused keys that would get in the way. Return that config, and the warnings."""
     values, notes, cleared = _values(config, asked), {}, config
     for key, cause in _unused(values, CAUSES, config, asked):
@@ -96,12 +96,12 @@ def settled(config: Config, asked: Asked) -> tuple[Config, dict[str, Note]]:
 
 def check_settled(config: Config, asked: Asked) -> Config:
     """Return the settled config, or refuse it for its privacy settings before any data loads."""
-    config = settled(config, asked)[0]
+    config = without_unused_keys(config, asked)[0]
     check_combination(config)
     return config
 
 
-def idle_in_data(config: Config, asked: Asked, facts: Facts) -> dict[str, Note]:
+def unused_in_data(config: Config, asked: Asked, facts: Facts) -> dict[str, Note]:
     """Return the warnings for a settled `config` that only its data shows."""
     values = _values(config, asked)
     causes = [Cause[Facts](key, lambda c, f: True, why) for key, why in facts.unread.items()]
@@ -115,12 +115,12 @@ def idle_in_data(config: Config, asked: Asked, facts: Facts) -> dict[str, Note]:
     return notes
 
 
-def heeded(config: Config, asked: Asked, warn: Callable[[str], object]) -> Config:
+def warned_of_unused_keys(config: Config, asked: Asked, warn: Callable[[str], object]) -> Config:
     """Settle a config and pass its warnings to `warn`, for a caller that reads no data."""
-    config, notes = settled(config, asked)
+    config, notes = without_unused_keys(config, asked)
     count, cohort = config.clients.count, config.clients.cohort
     facts = Facts(cohort or (count and max(1, count // 4)))
-    for note in (idle_in_data(config, asked, facts) | notes).values():
+    for note in (unused_in_data(config, asked, facts) | notes).values():
         warn(note)
     return config
 
@@ -128,7 +128,9 @@ def heeded(config: Config, asked: Asked, warn: Callable[[str], object]) -> Confi
 def config_of_objects(overrides: Overrides) -> Config:
     """Load the config of a `from_overrides`, and report unused keys by Python's warnings."""
     asked = Asked(override_list(overrides), "objects", frozenset({"model", "train_data"}))
-    return heeded(load_config(overrides), asked, partial(warnings.warn, stacklevel=4))
+    return warned_of_unused_keys(
+        load_config(overrides), asked, partial(warnings.warn, stacklevel=4)
+    )
 
 
 def setting_text(key: str, value: Any) -> str:

@@ -13,15 +13,14 @@ from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.data.partition import without_blanks
 from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.release import ReleaseSpec, Update, change_before_noise, contained
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.contributions import Dense
-from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import noisy_gradient_sum
 from fl_dp.privacy.query import STATISTICS
 from fl_dp.privacy.randomness import Stream, training_generator
-from fl_dp.training.algorithms.base import ClientRound, fresh_copy, packed, trains_plainly, unpacked
+from fl_dp.training.algorithms import ClientRound, fresh_copy, packed, trains_plainly, unpacked
 from fl_dp.training.dp_sgd import private_steps
-from fl_dp.training.local import Steps, descend, examples_used, ordinary_steps
-from fl_dp.training.optimizer import LocalOptimizer
+from fl_dp.training.local import LocalOptimizer, Steps, descend, examples_used, ordinary_steps
 
 _QUERY_VALUES_AT_ONCE = 2**22
 

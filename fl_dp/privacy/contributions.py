@@ -6,7 +6,7 @@ another before that sum, and how it is measured follows from its own values and 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -81,8 +81,6 @@ class Ghost:
     right: Tensor
     l2_bounds: Tensor
     unsafe: Tensor
-    # For the one large product, which is the sum.
-    multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul
 
     def dense(self) -> Tensor:
         return self.left.mT @ self.right
@@ -99,7 +97,7 @@ class Ghost:
         if order != 2:
             return self._whole.weighted_sum(factors, order)
         weights, (left, right) = _weighted_rows(factors * ~self.unsafe, self.left, self.right)
-        total = self.multiply((left * weights[:, None, None]).flatten(0, 1).T, right.flatten(0, 1))
+        total = (left * weights[:, None, None]).flatten(0, 1).T @ right.flatten(0, 1)
         if self.unsafe.any():
             total += self._unsafe_ones.weighted_sum(factors[self.unsafe], order)
         return total

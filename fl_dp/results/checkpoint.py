@@ -23,7 +23,8 @@ from fl_dp.base.errors import InputError, is_out_of_memory
 from fl_dp.base.notes import Note
 from fl_dp.results.folder import CHECKPOINT, FROZEN, JOURNAL, MODEL, Attendance, Row
 from fl_dp.results.upgrades import upgraded_checkpoint
-from fl_dp.training.resident import Resident, digest_of
+from fl_dp.training.copies import Resident
+from fl_dp.training.layout import digest_of
 
 CHECKPOINT_FORMAT = 4
 _SEAL_BYTES = 64

@@ -11,7 +11,7 @@ from typing import Any
 from fl_dp.base.config.schema import Config
 from fl_dp.base.notes import Note, as_note
 from fl_dp.federation.round import Round
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import MOST_SAMPLED_KINDS

@@ -16,7 +16,7 @@ from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import GROUP_KEYS, Config, flattened, validated
 from fl_dp.base.errors import InputError
 from fl_dp.base.machine import device_name
-from fl_dp.federation.unused_keys import setting_text, settled
+from fl_dp.federation.unused_keys import setting_text, without_unused_keys
 from fl_dp.privacy.combinations import is_calibrated
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import KeptNoise
@@ -80,7 +80,9 @@ def _still_unused(
 ) -> list[str]:
     """Return the `keys` that had no effect and were not stored: the same command must resume."""
     warned = {note.values["key"]: note for note in began.warnings if note.code == "idle"}
-    values, kept = (flattened(asdict(each)) for each in (config, settled(config, asked)[0]))
+    values, kept = (
+        flattened(asdict(each)) for each in (config, without_unused_keys(config, asked)[0])
+    )
     stored = flattened(began.config)
     return [
         key

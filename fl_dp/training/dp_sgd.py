@@ -28,9 +28,9 @@ from fl_dp.base.errors import cause_of
 from fl_dp.base.machine import strict_float32
 from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.data.partition import without_blanks
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.privacy.copying.generators import Generators, drawing_nothing, drawn_keys, seeded
-from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import key_torch, noisy_gradient_sum
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import Stream, seeded_generator

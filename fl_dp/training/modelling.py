@@ -19,7 +19,7 @@ from fl_dp.data.examples import Data, Examples, Partition, Records
 from fl_dp.data.forms import as_tensor, inputs_and_label
 from fl_dp.data.raw import PictureEncoding
 from fl_dp.training.models import build_model, copy_of, seeded_weights
-from fl_dp.training.pretrained.model import (
+from fl_dp.training.pretrained import (
     PRETRAINED_CAVEAT,
     Base,
     Head,

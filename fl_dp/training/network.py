@@ -140,18 +140,6 @@ class Network:
         """Keep noise from these rows. Without noise, a model that trains one of them still does."""
         self.layout = replace(self.layout, padding=rows if self.is_private else ())
 
-    @property
-    def bucketed(self) -> bool:
-        return self.fast_paths.buckets
-
-    @bucketed.setter
-    def bucketed(self, value: bool) -> None:
-        self.fast_paths.buckets = value
-
-    @property
-    def vectorisable(self) -> dict[Any, bool]:
-        return self.fast_paths.vmap
-
     # Copies
 
     @property

@@ -35,11 +35,9 @@ from fl_dp.training.layout import Rows
 from fl_dp.training.local import examples_used
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.base import Task
-from fl_dp.training.tasks.builtin import EITHER_AXIS, Classification
+from fl_dp.training.tasks.builtin import EITHER_AXIS, Classification, LanguageModel
 from fl_dp.training.tasks.feeds import TokenFeed, form_of, inputs_of, unused_texts
-from fl_dp.training.tasks.language_model import LanguageModel
-from fl_dp.training.tasks.outputs import outputs_of
-from fl_dp.training.tasks.supervised import Supervised, fitted_to_modes
+from fl_dp.training.tasks.supervised import Supervised, fitted_to_modes, outputs_of
 
 _SIZE, _MOST_FURTHER = 4, 15
 
@@ -214,7 +212,7 @@ def check_model(
     sample = tried[0]
     with explained(network, sample):
         fit_task(network, sample)
-        doubts = check_gradients(network, tried, original)
+        warnings = check_gradients(network, tried, original)
         check_copies(network, sample, before)
         if mechanism.private:
             check_passes(network, sample, before)
@@ -224,11 +222,13 @@ def check_model(
             check_layers(network)
             check_single_example(network, sample, "dp=dp_sgd takes examples one by one")
             if network.has_own_task or getattr(network.task, "loss_function", None):
-                doubts += check_examples_count_alone(network, tried)
-            doubts += fit_for_single_examples(network, sample)
-            network.bucketed = trains_in_buckets(network)
-            doubts += [_NO_BUCKETS] * (network.fed_task is not None and not network.bucketed)
-    return replace(found, warnings=doubts, is_confirmed=is_confirmed)
+                warnings += check_examples_count_alone(network, tried)
+            warnings += fit_for_single_examples(network, sample)
+            network.fast_paths.buckets = trains_in_buckets(network)
+            warnings += [_NO_BUCKETS] * (
+                network.fed_task is not None and not network.fast_paths.buckets
+            )
+    return replace(found, warnings=warnings, is_confirmed=is_confirmed)
 
 
 def probe(network: Network) -> Findings:
@@ -340,7 +340,7 @@ _LOSS_IN_TRAINING = (
 )
 
 
-def ready_network(
+def network_for_run(
     model: nn.Module,
     task: Task,
     config: Config,
@@ -370,7 +370,7 @@ def ready_network(
                 np.unique(np.linspace(0, len(data.held_out) - 1, 16).astype(int))
             ]
             singles = [network.batch(spread[row : row + 1]) for row in range(len(spread))]
-            warnings += network.task.doubts(network.module, singles)
+            warnings += network.task.warnings_about(network.module, singles)
         if isinstance(sample, Records) and isinstance(getattr(task, "feed", None), TokenFeed):
             inputs = _first_inputs(task, sample)
             warnings += _unused_texts(inputs, config)

@@ -15,7 +15,7 @@ import fl_dp as package
 from fl_dp.base.config.compose import load_config, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import CHOICES_KEYS, DEFAULTS, GROUP_KEYS
-from fl_dp.federation.unused_keys import CAUSES, CAUSES_IN_DATA, settled
+from fl_dp.federation.unused_keys import CAUSES, CAUSES_IN_DATA, without_unused_keys
 from fl_dp.results.report.comparison import compare
 from fl_dp.results.report.reading import find_runs, read_run
 
@@ -198,7 +198,7 @@ def test_a_key_that_changes_the_run_is_not_named(setting):
 def test_nor_is_any_other_key_where_it_is_heeded(setting):
     overrides = override_list(f"{HEEDED[setting][0]} {setting}")
     config = load_config(overrides)
-    assert settled(config, Asked(overrides)) == (config, {})
+    assert without_unused_keys(config, Asked(overrides)) == (config, {})
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_a_key_that_changes_nothing_is_named(setting, place):
 
 def test_a_folder_has_no_revision(tmp_path):
     overrides = ["model=huggingface", f"model.pretrained={tmp_path}", "model.revision=v1"]
-    config, notes = settled(load_config(overrides), Asked(overrides))
+    config, notes = without_unused_keys(load_config(overrides), Asked(overrides))
     assert [*notes] == ["model.revision"] and config.model.get("revision") is None
 
 

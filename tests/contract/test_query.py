@@ -23,7 +23,7 @@ from fl_dp.federation.engines.ray.engine import GridEngine
 from fl_dp.federation.loop import ask_query
 from fl_dp.federation.updates import query_update
 from fl_dp.flower.nodes.engine import DeployedEngine
-from fl_dp.flower.nodes.examples import DeployedRecipe, Form, tried_network
+from fl_dp.flower.nodes.examples import DeployedRecipe, Form, network_for_node
 from fl_dp.flower.nodes.roster import Roster
 from fl_dp.privacy.planning import make_plan
 from fl_dp.privacy.query import Query
@@ -57,7 +57,7 @@ def federation(network):  # noqa: F811
             f"clients.sampling=cyclic dp.noise_multiplier=1 train.batch_size=10 {settings}"
         )
         config = replace(config, engine=engine if engine in ENGINES[:3] else "inprocess")
-        model, _ = tried_network(config, FORM, "classification")
+        model, _ = network_for_node(config, FORM, "classification")
         plan = make_plan(config, model.layout.sizes, [ROWS] * CLIENTS).with_queries(queries)
         recipe = DeployedRecipe(config, plan, model, form=FORM)
         strategy = PrivateFedAvg(plan, config.server, model.layout, model.initial)

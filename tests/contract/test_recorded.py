@@ -10,7 +10,7 @@ def marked(case):
 
 
 @pytest.mark.filterwarnings("ignore:post_training")
-@pytest.mark.parametrize(("model", "overrides"), map(marked, CASES))
+@pytest.mark.parametrize(("model", "overrides"), [marked(case) for case in CASES])
 def test_a_seeded_run_gives_its_recorded_weights_and_epsilon(model, overrides, tmp_path):
     weights, epsilons = outcome(model, overrides, tmp_path)
     with np.load(STORED) as stored:

@@ -25,7 +25,7 @@ from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.round import Round
 from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.accounting import PrivacyLoss
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.guarantee import Guarantee
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import with_cohort

@@ -13,7 +13,7 @@ from fl_dp.federation.protocol import Reply, Request, Result, declined
 from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.release import Account, Declined, ReleaseSpec, client_budget
 from fl_dp.federation.round import Round
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.ledger.releases import ReleaseLedger
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import seeded_generator

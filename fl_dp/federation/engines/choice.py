@@ -16,7 +16,7 @@ from fl_dp.federation.engines.fast import (
 )
 from fl_dp.federation.engines.inprocess import InProcessEngine
 from fl_dp.federation.recipe import check_algorithm
-from fl_dp.training.algorithms.base import sums, trains_plainly
+from fl_dp.training.algorithms import sums, trains_plainly
 from fl_dp.training.stacked.choice import Trainer, cannot_batch, choose_trainer
 
 # However many threads one client gets, they seldom make it so many times faster.

@@ -29,20 +29,20 @@ from fl_dp.federation.protocol import ClientResult, Reply, Request, SummedResult
 from fl_dp.federation.release import client_budget, clipped
 from fl_dp.federation.round import Round
 from fl_dp.federation.updates import LocalRound
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.contributions import Contributions, Dense
-from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import ClippedSum, CohortMechanism, clip_stack, forms_updates
 from fl_dp.privacy.randomness import dropout_key, training_generator
-from fl_dp.training.algorithms.base import sums, trains_plainly
+from fl_dp.training.algorithms import sums, trains_plainly
+from fl_dp.training.kernels import QuickLayers
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import epoch_orders, examples_used
-from fl_dp.training.quick_layers import QuickLayers
 from fl_dp.training.stacked.choice import Trainer, chain_trainer, choose_trainer
 from fl_dp.training.stacked.vectorised import VectorisedTrainer
 
-Asked = tuple[Arrays, Request]
+ModelAndRequest = tuple[Arrays, Request]
 # Gives the result of each job of a round, in order.
-Spread = Callable[[Asked, Sequence[Any]], Iterable[Any]]
+Spread = Callable[[ModelAndRequest, Sequence[Any]], Iterable[Any]]
 
 # Memory stays bounded whatever the cohort. On a CPU, a chunk should also fit the cache.
 _CHUNK_VALUES = {"cpu": 12 * 2**20, "cuda": 2**28}
@@ -181,7 +181,7 @@ class Chunks:
             chunks += [(chunk, size) for chunk in np.array_split(alike, count)]
         return chunks
 
-    def __call__(self, asked: Asked, part: Chunk) -> ClippedSum:
+    def __call__(self, asked: ModelAndRequest, part: Chunk) -> ClippedSum:
         (arrays, request), (chunk, size), recipe = asked, part, self._recipe
         recipe.network.in_round(request.round)
         recipe.network.load(arrays, training=True)
@@ -231,7 +231,7 @@ class Updates:
         """Largest first, so that no core is left with a long one at the end."""
         return sorted(present, key=lambda client: -len(self.clients.partition[client]))
 
-    def __call__(self, asked: Asked, client: int) -> ClippedSum:
+    def __call__(self, asked: ModelAndRequest, client: int) -> ClippedSum:
         (arrays, request), recipe = asked, self.clients.recipe
         spec, rows = recipe.spec(request, arrays), self.clients.partition[client]
         start = flat_start(recipe, spec)
@@ -249,7 +249,7 @@ class Replies:
     quick: QuickLayers
 
     def __call__(
-        self, asked: Asked, job: tuple[int, ClientStates]
+        self, asked: ModelAndRequest, job: tuple[int, ClientStates]
     ) -> tuple[Reply, ClientStates, Diagnostics]:
         client, before = job
 
@@ -270,7 +270,7 @@ class ClientWork:
     """A job as `Pool` takes it, with what shows whether a worker computes the same."""
 
     clients: SimulatedClients
-    job: Callable[[Asked, Any], Any]
+    job: Callable[[ModelAndRequest, Any], Any]
 
     @property
     def is_built_in(self) -> bool:
@@ -285,7 +285,7 @@ class ClientWork:
         loss = getattr(task, "loss_function", None) if is_ours else task
         return [loss, recipe.algorithm, recipe.plan.own_noise]
 
-    def __call__(self, asked: Asked, job: Any) -> Any:
+    def __call__(self, asked: ModelAndRequest, job: Any) -> Any:
         return self.job(asked, job)
 
     def sample(self) -> str:

@@ -14,7 +14,7 @@ from fl_dp.federation.client import RoundCache
 from fl_dp.federation.engines.base import ClientStates, Results, SimulatedClients
 from fl_dp.federation.protocol import ClientResult
 from fl_dp.federation.round import Round
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.randomness import NormalsAhead, Stream
 
 # Examples times weights.

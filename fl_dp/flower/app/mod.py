@@ -57,7 +57,7 @@ from fl_dp.flower.nodes.terms import check_plan
 from fl_dp.privacy.choices import experimental_warning
 from fl_dp.privacy.ledger.releases import ReleaseLedger
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.training.algorithms.buffers import with_positive_variances
+from fl_dp.training.buffers import with_positive_variances
 from fl_dp.training.layout import Arrays
 
 _log = logging.getLogger(__name__)

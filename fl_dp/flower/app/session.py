@@ -26,7 +26,7 @@ from fl_dp.flower.app.messages import Form
 from fl_dp.flower.app.terms import agreed_noise, app_plan, seal, terms_of
 from fl_dp.flower.nodes.messages import by_node, refusal_in
 from fl_dp.flower.nodes.roster import Roster
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import target_adversary, with_cohort
@@ -45,7 +45,7 @@ from fl_dp.results.handover.recording import write_preparation
 from fl_dp.results.record import round_row, run_record
 from fl_dp.results.scores import STANDING_SCORES, score_names
 from fl_dp.results.written import write_report
-from fl_dp.training.algorithms.builtin import requested_algorithm
+from fl_dp.training.algorithms import requested_algorithm
 from fl_dp.training.evaluation import Evaluation, Scores
 from fl_dp.training.layout import Layout
 

@@ -14,7 +14,7 @@ from fl_dp.base.config.compose import Overrides, load_config, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError
-from fl_dp.federation.unused_keys import heeded
+from fl_dp.federation.unused_keys import warned_of_unused_keys
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.combinations import (
     NO_PROJECTION,
@@ -25,8 +25,7 @@ from fl_dp.privacy.combinations import (
 )
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import check_can_run, make_plan, target_adversary
-from fl_dp.training.algorithms.base import sums
-from fl_dp.training.algorithms.builtin import requested_algorithm, server_side_algorithm
+from fl_dp.training.algorithms import requested_algorithm, server_side_algorithm, sums
 from fl_dp.training.layout import Layout
 from fl_dp.training.preparation import network_without_data
 
@@ -59,7 +58,9 @@ _ENTRUSTED = ("dp.target_epsilon", "budget.max_epsilon", "dp.delta", "dp.adaptiv
 
 def app_config(overrides: Overrides) -> Config:
     asked = Asked(override_list(overrides), "app")
-    config = heeded(load_config(overrides), asked, partial(warnings.warn, stacklevel=4))
+    config = warned_of_unused_keys(
+        load_config(overrides), asked, partial(warnings.warn, stacklevel=4)
+    )
     for refusal in _REFUSALS:
         if refusal.applies(config):
             raise InputError(refusal.message.format(c=config))

@@ -35,8 +35,8 @@ from fl_dp.flower.nodes.messages import (
 )
 from fl_dp.flower.nodes.roster import Roster
 from fl_dp.flower.nodes.terms import EXAMPLES, TERMS, stated_terms
-from fl_dp.privacy.diagnostics import Diagnostics
-from fl_dp.training.algorithms.base import trains_plainly
+from fl_dp.privacy.clipping import Diagnostics
+from fl_dp.training.algorithms import trains_plainly
 from fl_dp.training.layout import Arrays
 
 

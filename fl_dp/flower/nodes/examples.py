@@ -25,11 +25,11 @@ from fl_dp.data.tables.files import FORMATS, format_of
 from fl_dp.data.tables.schema import read_schema
 from fl_dp.federation.recipe import Recipe
 from fl_dp.flower.nodes.policy import Policy
+from fl_dp.training.modelling import builtin_task
 from fl_dp.training.models import build_model
 from fl_dp.training.network import Network
 from fl_dp.training.preparation import Samples, check_model, check_single_example, prepare_network
 from fl_dp.training.tasks.base import Task
-from fl_dp.training.tasks.choice import builtin_task
 
 _STAND_INS = 4
 
@@ -88,7 +88,7 @@ def labels_as(task: Task | str) -> str:
     return name if name in COLUMN_TASKS else "classification"
 
 
-def tried_network(config: Config, form: Form, task: Task | str) -> tuple[Network, list[str]]:
+def network_for_node(config: Config, form: Form, task: Task | str) -> tuple[Network, list[str]]:
     """The network, and what to warn of. A trial on real examples would let them choose a refusal.
 
     It holds the whole model, so each request loads the frozen tensors too.

@@ -7,12 +7,12 @@ from typing import Any
 
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError, cause_of
-from fl_dp.flower.nodes.examples import Form, labels_as, node_form, tried_network
+from fl_dp.flower.nodes.examples import Form, labels_as, network_for_node, node_form
 from fl_dp.flower.nodes.policy import TARGET, Entry, OperatorsFault, Policy, name_of
-from fl_dp.training.algorithms.base import Algorithm
-from fl_dp.training.algorithms.builtin import reply_layout, requested_algorithm
-from fl_dp.training.network import Network, choose_device
-from fl_dp.training.tasks.choice import requested_task
+from fl_dp.training.algorithms import Algorithm, reply_layout, requested_algorithm
+from fl_dp.training.devices import choose_device
+from fl_dp.training.modelling import requested_task
+from fl_dp.training.network import Network
 
 
 def with_listed_work(config: Config, policy: Policy) -> Config:
@@ -33,9 +33,9 @@ def built_work(config: Config, policy: Policy) -> tuple[Form, Network, Algorithm
         task = requested_task(config, None, None)
         form = node_form(policy, labels_as(task))
     if not any(TARGET in settings for settings in (config.model, config.task, config.algorithm)):
-        return form, tried_network(config, form, task)[0], requested_algorithm(config)
+        return form, network_for_node(config, form, task)[0], requested_algorithm(config)
     with operators_own(policy):
-        network, algorithm = tried_network(config, form, task)[0], requested_algorithm(config)
+        network, algorithm = network_for_node(config, form, task)[0], requested_algorithm(config)
         reply_layout(algorithm, network.layout)
     return form, network, algorithm
 

@@ -27,10 +27,9 @@ from fl_dp.federation.protocol import (
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.federation.secure_sum import DECLINES
 from fl_dp.flower.nodes.terms import EXAMPLES
-from fl_dp.training.algorithms.base import packed, unpacked
-from fl_dp.training.layout import Arrays, Layout
+from fl_dp.training.algorithms import packed, unpacked
+from fl_dp.training.layout import Arrays, Layout, digest_of
 from fl_dp.training.network import Network
-from fl_dp.training.resident import digest_of
 
 # How far a node's clock may run ahead of the server's without shortening a message's life.
 CLOCK_SKEW_SECONDS = 30

@@ -65,10 +65,10 @@ from fl_dp.flower.nodes.terms import (
     check_allows_public_size,
     check_stays_in_range,
 )
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.ledger.releases import Budget, ReleaseLedger
 from fl_dp.privacy.ledger.store import key_file
-from fl_dp.training.algorithms.base import trains_plainly
+from fl_dp.training.algorithms import trains_plainly
 
 _log = logging.getLogger(__name__)
 

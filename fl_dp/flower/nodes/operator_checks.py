@@ -12,7 +12,7 @@ from fl_dp.flower.nodes.examples import checked_examples
 from fl_dp.flower.nodes.installed import form_for, settings_of
 from fl_dp.flower.nodes.policy import Entry, OperatorsFault, Policy, name_of
 from fl_dp.flower.nodes.terms import node_recipe
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.ledger.releases import KIND
 from fl_dp.privacy.ledger.store import State, Store, key_file, read_key
 

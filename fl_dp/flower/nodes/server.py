@@ -28,16 +28,16 @@ from fl_dp.experiments.loop import Run
 from fl_dp.experiments.preparation import Setup, check_score_names
 from fl_dp.federation.round import Round
 from fl_dp.federation.secure_sum import check_secure_sum, uses_secure_sum
-from fl_dp.federation.unused_keys import heeded
+from fl_dp.federation.unused_keys import warned_of_unused_keys
 from fl_dp.flower.nodes.engine import BudgetsSpent, DeployedEngine
 from fl_dp.flower.nodes.examples import (
     DeployedRecipe,
     Form,
     fitted,
     labels_as,
+    network_for_node,
     read_arrays,
     table_form,
-    tried_network,
     without_faults,
 )
 from fl_dp.flower.nodes.messages import size_in
@@ -45,20 +45,19 @@ from fl_dp.flower.nodes.policy import TARGET
 from fl_dp.flower.nodes.roster import Places, Roster, how_to_name_nodes, read_places
 from fl_dp.flower.nodes.terms import NO_LEDGER, NO_MIXED_PRECISION, check_stays_in_range
 from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.combinations import NO_PROJECTION, Refusal, check_combination
-from fl_dp.privacy.diagnostics import Diagnostics
 from fl_dp.privacy.mechanism import check_precision
 from fl_dp.privacy.planning import check_can_run, make_plan, with_cohort
 from fl_dp.results.checkpoint import Checkpoint
 from fl_dp.results.folder import Row, claimed
 from fl_dp.results.outcome import Result
 from fl_dp.results.resume import kept_noise, kept_strategy, resumed_config
-from fl_dp.training.algorithms.base import sums
-from fl_dp.training.algorithms.builtin import clipped_sizes, requested_algorithm
+from fl_dp.training.algorithms import clipped_sizes, requested_algorithm, sums
+from fl_dp.training.devices import is_mixed
 from fl_dp.training.evaluation import evaluate
-from fl_dp.training.network import is_mixed
+from fl_dp.training.modelling import requested_task
 from fl_dp.training.preparation import explained
-from fl_dp.training.tasks.choice import requested_task
 
 _CAVEAT = Note("deployed")
 _WHAT_IT_TAKES = (
@@ -235,12 +234,14 @@ def run_deployed(
         raise InputError(f"reply-timeout={timeout!r} is not valid. Give a number of seconds.")
     idle: list[str] = []
     asked = Asked(overrides, "nodes")
-    config = _deployable(heeded(resumed_config(config, overrides), asked, idle.append))
+    config = _deployable(
+        warned_of_unused_keys(resumed_config(config, overrides), asked, idle.append)
+    )
     check_can_run(config)
     folder = Path(config.resume or folder).absolute()
     task, algorithm = requested_task(config, None, None), requested_algorithm(config)
     data, form = servers_data(config, labels_as(task))
-    network, warnings = tried_network(config, form, task)
+    network, warnings = network_for_node(config, form, task)
     with explained(network, data.held_out):
         scores = tuple(
             evaluate(network, network.initial, data.held_out, config.train.batch_size).scores

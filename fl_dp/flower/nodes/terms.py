@@ -18,10 +18,9 @@ from fl_dp.privacy.combinations import is_calibrated, noise_key
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import make_plan, standalone_population
 from fl_dp.privacy.query import Query
-from fl_dp.training.algorithms.base import sums, trains_plainly
-from fl_dp.training.algorithms.builtin import clipped_sizes
+from fl_dp.training.algorithms import clipped_sizes, sums, trains_plainly
+from fl_dp.training.devices import is_mixed
 from fl_dp.training.layout import Arrays
-from fl_dp.training.network import is_mixed
 
 FORMAT = 1
 # In a request's config: the terms as JSON, and the size that the server accounts by.

@@ -24,8 +24,8 @@ from fl_dp.base.config.schema import (
 )
 from fl_dp.base.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.base.factories import custom_object
+from fl_dp.data.encoding import encoding_from
 from fl_dp.data.raw import PictureEncoding
-from fl_dp.data.stored_encoding import encoding_from
 from fl_dp.data.tables.texts import TextEncoding
 from fl_dp.results.folder import MODEL, spreadsheet_text
 from fl_dp.results.handover.preparation import (
@@ -35,15 +35,14 @@ from fl_dp.results.handover.preparation import (
     damaged,
     model_bytes,
 )
+from fl_dp.training.devices import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
 from fl_dp.training.kernels import Kernels
-from fl_dp.training.micro_batches import alike_in_length
+from fl_dp.training.local import alike_in_length
 from fl_dp.training.models import BUILT_IN, copy_of
-from fl_dp.training.network import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
-from fl_dp.training.pretrained.hub import Base
-from fl_dp.training.pretrained.model import build_pretrained
+from fl_dp.training.pretrained import Base, build_pretrained
+from fl_dp.training.tasks.builtin import logits_of
 from fl_dp.training.tasks.feeds import Encoded, Feed, ImageFeed, TokenFeed, token_feed
-from fl_dp.training.tasks.language_model import logits_of
-from fl_dp.training.tasks.outputs import outputs_of
+from fl_dp.training.tasks.supervised import outputs_of
 
 # A spreadsheet runs none of these: a number such as -1, or signs alone such as + and +/-.
 _HARMLESS = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[+-][+/-]*")

@@ -32,7 +32,7 @@ from fl_dp.results.handover.model import (
     trained_model,
 )
 from fl_dp.results.handover.preparation import PREPARATION, Preparation, damaged, read_preparation
-from fl_dp.training.network import arithmetic, choose_device, weight_type
+from fl_dp.training.devices import arithmetic, choose_device, weight_type
 from fl_dp.training.tasks.supervised import Supervised
 
 # As in evaluation, because a product of another size may round otherwise.

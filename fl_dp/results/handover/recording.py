@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fl_dp.base.errors import InputError
-from fl_dp.data.encoding import Encoding
+from fl_dp.data.encoding import Encoding, encoding_from
 from fl_dp.data.examples import Data, Examples
-from fl_dp.data.stored_encoding import encoding_from
 from fl_dp.federation.recipe import Recipe
 from fl_dp.results.folder import ADAPTER, ADAPTER_FILES, MODEL, RESULT
 from fl_dp.results.handover.preparation import (
@@ -25,11 +24,10 @@ from fl_dp.results.handover.preparation import (
     read_preparation,
     result_digest,
 )
-from fl_dp.training.pretrained.model import Pretrained
+from fl_dp.training.pretrained import Pretrained
 from fl_dp.training.tasks.base import Task
-from fl_dp.training.tasks.builtin import Classification, Multilabel, Regression
+from fl_dp.training.tasks.builtin import Classification, LanguageModel, Multilabel, Regression
 from fl_dp.training.tasks.feeds import TokenFeed
-from fl_dp.training.tasks.language_model import LanguageModel
 from fl_dp.training.tasks.supervised import Supervised
 
 _TASK_NAMES = {

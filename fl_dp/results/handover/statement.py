@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from fl_dp.privacy.choices import trust_of
 from fl_dp.privacy.combinations import is_calibrated
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.folder import STATEMENTS
@@ -38,14 +39,6 @@ _RELATIONS = {
         "Two cases are compared: what one {unit} contributes, and a zero in its place. The number "
         "of {unit}s is the same in both, and is not hidden."
     ),
-}
-_TRUSTS = {
-    "local": "Each client adds its noise before anything leaves it, and need not trust the server.",
-    "distributed": (
-        "Each client adds a share of the noise. The server must follow the protocol of secure "
-        "aggregation, by which it sees only the sum."
-    ),
-    "central": "The server is trusted: it sees each client's update as it is, and adds the noise.",
 }
 _CLIPPED = {
     "gradients": "Each record's gradient (DP-SGD, on Poisson samples)",
@@ -168,7 +161,7 @@ def _sites(run: EndedRun) -> dict[str, float | None]:
 
 
 def _trust(run: EndedRun) -> dict[str, str]:
-    words = _TRUSTS[run.dp.trust] if run.noised else "All who see the model must be trusted."
+    words = trust_of(run.dp).meaning if run.noised else "All who see the model must be trusted."
     if run.deployed:
         setting = "The clients were separate nodes, each with a ledger of all that it has spent."
     elif run.noted("own_app"):

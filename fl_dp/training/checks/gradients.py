@@ -17,12 +17,11 @@ from fl_dp.base.errors import InputError
 from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.data.keys import listed
 from fl_dp.training.checks.state import surroundings_of
-from fl_dp.training.layout import Arrays, Rows
+from fl_dp.training.layout import Arrays, Rows, digest_of
 from fl_dp.training.local import descend, ordinary_steps
 from fl_dp.training.network import Network, gradients_of
-from fl_dp.training.resident import digest_of
 from fl_dp.training.tasks.base import Task
-from fl_dp.training.tasks.outputs import steps_of, weights_in
+from fl_dp.training.tasks.supervised import steps_of, weights_in
 
 # A rare event or a rare branch may need several batches. None is tried once all is clear.
 _TRIES_FOR_A_TENSOR, _USUAL_TRIES, _TRIES_FOR_ANY = 4, 6, 16
@@ -61,8 +60,8 @@ def check_gradients(
         warnings.simplefilter("always", UserWarning)
         loss = trial_loss(network, samples[0])
     # torch only warns when it compares every output with every target.
-    doubts = [f"The loss: {w.message}" for w in caught if "due to broadcasting" in str(w.message)]
-    del doubts[1:]
+    found = [f"The loss: {w.message}" for w in caught if "due to broadcasting" in str(w.message)]
+    del found[1:]
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise InputError(
             "In training mode the loss must be one number, as a tensor that is computed from the "
@@ -74,11 +73,11 @@ def check_gradients(
     if outside and original is not None:
         _check_leaves_original(network, samples[0], original)
     if outside:
-        doubts.append(
+        found.append(
             "The loss has parameters outside the model, which are not trained. If they should be, "
             "make them part of the model."
         )
-    return doubts + _check_arrival(network, samples, first)
+    return found + _check_arrival(network, samples, first)
 
 
 def check_examples_count_alone(network: Network, samples: Sequence[AnyExamples]) -> list[str]:

@@ -17,7 +17,7 @@ from fl_dp.base.errors import InputError
 from fl_dp.base.hugging_face import transformer_in
 from fl_dp.data.forms import as_tensor, inputs_and_label
 from fl_dp.data.raw import rgb_image
-from fl_dp.training.pretrained.model import Base
+from fl_dp.training.pretrained import Base
 
 Inputs = dict[str, Tensor]
 TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")

@@ -152,7 +152,7 @@ class Supervised(Task):
         bare = Supervised(self.loss_function, self.inferred, self.single_labels)
         return replace(bare, feed=self.feed, blank_label=self.blank_label)
 
-    def doubts(self, model: nn.Module, singles: list[Any]) -> list[str]:
+    def warnings_about(self, model: nn.Module, singles: list[Any]) -> list[str]:
         """Return warnings about how examples reach `model`, given some batches of one."""
         found, inputs = list(self.notes), singles[0][0]
         shapes = [[getattr(leaf, "shape", None) for leaf in tree_leaves(one)] for one in singles]

@@ -332,7 +332,7 @@ def test_an_example_that_raises_leaves_the_mode_as_it_was(vectorises):
         examples = Examples(torch.tensor([[first], [2.0]]), torch.tensor([0, 1]))
         *_, (last,) = example_gradients(network, examples, torch.arange(2), 0, errors.append)
         of_second.append(last.dense()[-1])
-    assert len(errors) == 1 and any(network.vectorisable.values()) == vectorises
+    assert len(errors) == 1 and any(network.fast_paths.vmap.values()) == vectorises
     torch.testing.assert_close(*of_second)
 
 

@@ -35,8 +35,8 @@ from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.planning import make_plan
-from fl_dp.privacy.sampler import Sampler
-from fl_dp.training.algorithms.builtin import clipped_sizes, requested_algorithm
+from fl_dp.privacy.randomness import Sampler
+from fl_dp.training.algorithms import clipped_sizes, requested_algorithm
 from fl_dp.training.network import Network
 
 # A change of 1% in each of the crowd would be twice the bound.

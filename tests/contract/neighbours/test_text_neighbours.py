@@ -60,8 +60,8 @@ def test_one_text_moves_a_step_of_dp_sgd_by_at_most_the_bound(name, precision, b
     others = crowd(head, CROWD if buckets else 3)
     setup = prepared(name, f"dp=dp_sgd clients.count=1 precision={precision}", others)
     network, clipper = setup.recipe.network, setup.recipe.plan.clipper
-    assert network.bucketed
-    network.bucketed = buckets
+    assert network.fast_paths.buckets
+    network.fast_paths.buckets = buckets
     network.load(network.initial, training=True)
 
     def total(examples):
@@ -150,6 +150,6 @@ def test_a_long_text_does_not_stretch_the_positions_of_later_examples():
 def test_a_text_whose_bucket_is_too_wide_for_the_model_still_trains():
     head, errors = "ForSequenceClassification", []
     setup = in_training(tiny.built("roberta", head), crowd(head, 4), "precision=bfloat16")
-    assert setup.recipe.network.bucketed
+    assert setup.recipe.network.fast_paths.buckets
     assert summed(setup, [example([5] * (tiny.POSITIONS - 4), head)], errors).any()
     assert not errors

@@ -12,9 +12,8 @@ from privacy.plans import plan_for
 
 from fl_dp.base.config.compose import load_config
 from fl_dp.experiments import tuning
-from fl_dp.privacy.accounting import PrivacyLoss
+from fl_dp.privacy.accounting import SHAPE, PrivacyLoss, Search
 from fl_dp.privacy.randomness import SeededStream
-from fl_dp.privacy.selection import SHAPE, Search
 
 CENTRAL = f"{TINY} dp.trust=central dp.noise_multiplier=0.7"
 

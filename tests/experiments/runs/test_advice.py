@@ -7,7 +7,7 @@ from command_line import fl_dp as fl_dp
 
 from fl_dp.base.config.compose import CONF_DIR, load_config
 from fl_dp.base.config.requested import Asked
-from fl_dp.federation.unused_keys import settled
+from fl_dp.federation.unused_keys import without_unused_keys
 from fl_dp.privacy.planning import make_plan
 from fl_dp.results.advice import noise_advice, noise_to_signal, warnings_for
 
@@ -72,7 +72,7 @@ def test_no_preset_has_an_idle_key_or_a_warning_in_its_plan(preset):
     overrides = [f"+experiment={preset}", *["data=file"] * (preset == "silos")]
     config = load_config(overrides)
     # As though the user had typed every key of it.
-    assert settled(config, Asked()) == (config, {})
+    assert without_unused_keys(config, Asked()) == (config, {})
     # The noise is given, since finding it takes seconds.
     fixed = ["dp.target_epsilon=null", "dp.noise_multiplier=1", "dp.calibrate=shared"]
     plan = make_plan(load_config(overrides + fixed), [1000], [10] * (config.clients.count or 1000))

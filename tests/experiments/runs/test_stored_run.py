@@ -51,8 +51,9 @@ def test_format_2_resumes_from_a_run_that_ended_and_one_that_was_killed(tmp_path
     assert longer.privacy["server"]["epsilon"] == pytest.approx(PrivacyLoss(23).epsilon(1e-5))
 
 
-def test_format_3_keeps_its_default_noise_its_split_and_its_notes(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parents[2] / "fixtures/run_v3", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("name", ["run_v3", "run_v4"])
+def test_later_formats_keep_their_default_noise_split_and_notes(name, tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures" / name, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     stored, weights = record_in("run"), torch.load("run/model.pt", weights_only=True)
     assert [note.as_json() for note in read_run(Path("run")).record["notes"]] == stored["notes"]
@@ -60,7 +61,7 @@ def test_format_3_keeps_its_default_noise_its_split_and_its_notes(tmp_path, monk
     torch.testing.assert_close(reopened.state_dict, weights, rtol=0, atol=0)
     assert reopened.loss == pytest.approx(stored["loss"], rel=1e-4)
 
-    # The same run with other noise, which was killed after one of its three rounds.
+    # The same run, which was killed after one of its three rounds.
     resumed = fl_dp.run("resume=killed rounds=4")
     assert [row["replies"] for row in resumed.metrics] == [2, 0, 2, 2]
     assert resumed.noise_multiplier == stored["noise_multiplier"]

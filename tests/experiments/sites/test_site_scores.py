@@ -16,8 +16,7 @@ from fl_dp.data.examples import Examples
 from fl_dp.results.report.reading import read_run
 from fl_dp.results.report.writing import run_page
 from fl_dp.results.wording import OUTSIDE
-from fl_dp.training.baseline import train_baseline
-from fl_dp.training.evaluation import estimate, wilson
+from fl_dp.training.evaluation import estimate, train_baseline, wilson
 from fl_dp.training.models import mlp
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.supervised import Supervised

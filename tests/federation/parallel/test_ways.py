@@ -9,7 +9,7 @@ from training.stacked.test_batched import DIGITS, EXACT, change, prepared
 
 from fl_dp.base.machine import strict_float32
 from fl_dp.federation.engines.fast import Chunks, Replies, Updates, fastest_job
-from fl_dp.training.quick_layers import QuickLayers
+from fl_dp.training.kernels import QuickLayers
 
 
 class LeNet(nn.Module):

@@ -11,7 +11,6 @@ import pytest
 import torch
 from flower.nodes.clinics import SCHEMA, patients
 
-from fl_dp.base.config.schema import DpConfig
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.cli import export, predict
 from fl_dp.cli import policy as command
@@ -59,7 +58,7 @@ def test_the_preset_gives_each_node_its_own_noise_and_target(clinics):
         assert 0.97 * target < own["epsilon"] <= target
         terms = json.loads(node.asked[-1].content["fitins.config"]["terms"])["dp"]
         assert terms["noise_multiplier"] == own["noise_multiplier"]
-        assert terms["calibrate"] == DpConfig.calibrate and not terms["client_epsilon"]
+        assert terms.keys().isdisjoint({"calibrate", "client_epsilon"})
         assert node.spent() == (3, pytest.approx(own["epsilon"]))
     assert (net.output / "report.html").exists()
 

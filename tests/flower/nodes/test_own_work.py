@@ -22,7 +22,7 @@ from fl_dp.federation import release
 from fl_dp.federation.secure_sum import DECLINES
 from fl_dp.flower.nodes.messages import NOT_READY, for_nodes, from_server
 from fl_dp.flower.nodes.node import RUNS_KEPT, KeptState
-from fl_dp.training.algorithms.base import packed, unpacked
+from fl_dp.training.algorithms import packed, unpacked
 
 ROOT = Path(__file__).parents[3]
 ASKED, WEIGHTS = "fitins.config", "fitins.parameters"

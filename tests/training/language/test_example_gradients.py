@@ -13,7 +13,7 @@ from fl_dp.experiments.preparation import Given, prepare
 from fl_dp.privacy.contributions import SequenceGhost, clip_and_sum
 from fl_dp.training.dp_sgd import example_gradients
 from fl_dp.training.layer_gradients import Buckets
-from fl_dp.training.micro_batches import accumulated_gradients
+from fl_dp.training.local import accumulated_gradients
 
 LENGTHS = [2, 3, 5, 6, 7, 8, 9, 10, 13, 21, 33, tiny.POSITIONS]
 LM, CLASSIFIER = "ForCausalLM", "ForSequenceClassification"
@@ -75,7 +75,7 @@ def clipped_one_by_one(setup, examples):
 def test_each_clipped_gradient_is_that_of_a_plain_loop(kind, head, changes, lora):
     model, examples = tiny.built(kind, head, lora, **changes), examples_for(head)
     setup = prepared(model, examples)
-    assert setup.recipe.network.bucketed
+    assert setup.recipe.network.fast_paths.buckets
     clipped, found = 0, list(clipped_one_by_one(setup, examples))
     for example, gradient in found:
         wanted = plain_gradient(model, example)
@@ -126,7 +126,7 @@ def test_an_example_that_fails_counts_as_zero_and_leaves_the_others_alone():
 def test_a_model_that_routes_tokens_among_experts_goes_example_by_example(lora):
     model, examples = tiny.built("mixtral", LM, lora), examples_for(LM)[:4]
     setup = prepared(model, examples)
-    assert not setup.recipe.network.bucketed
+    assert not setup.recipe.network.fast_paths.buckets
     assert any("slower way" in warning for warning in setup.warnings)
     chunks = example_gradients(
         setup.recipe.network, Records.of(examples), torch.arange(4), 0, print
@@ -139,7 +139,7 @@ def test_a_model_that_routes_tokens_among_experts_goes_example_by_example(lora):
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 def test_examples_share_no_coin_of_layerdrop(rate):
     model = tiny.built("opt", LM, True, layerdrop=rate)
-    assert prepared(model, examples_for(LM)).recipe.network.bucketed == (not rate)
+    assert prepared(model, examples_for(LM)).recipe.network.fast_paths.buckets == (not rate)
 
 
 def test_a_hook_of_the_users_keeps_a_model_out_of_the_buckets():
@@ -147,7 +147,7 @@ def test_a_hook_of_the_users_keeps_a_model_out_of_the_buckets():
     model.transformer.ln_f.register_forward_hook(
         lambda layer, given, out: out - out.mean(dim=0) / 1e5
     )
-    assert not prepared(model, examples_for(LM)).recipe.network.bucketed
+    assert not prepared(model, examples_for(LM)).recipe.network.fast_paths.buckets
 
 
 @pytest.mark.parametrize(("kind", "head"), [("gpt2", LM), ("bert", CLASSIFIER)])

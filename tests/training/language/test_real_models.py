@@ -13,7 +13,7 @@ from training.language.test_example_gradients import clipped_one_by_one, plain_g
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.config.schema import PretrainedConfig
 from fl_dp.experiments.preparation import prepare
-from fl_dp.training.pretrained.hub import Base
+from fl_dp.training.pretrained import Base
 
 pytestmark = pytest.mark.slow
 GPT2, E5 = "distilbert/distilgpt2", "intfloat/e5-small-v2"
@@ -63,7 +63,7 @@ def test_the_sst2_preset_clips_each_phrase_as_a_plain_loop_would(tmp_path, more)
         load_config(f"+experiment=sst2_eps3 data.path={phrases} dp.clipping_norm=0.01 {more}")
     )
     assert 2.97 < setup.recipe.plan.planned().server.epsilon <= 3
-    assert setup.recipe.network.bucketed
+    assert setup.recipe.network.fast_paths.buckets
     for (text, label), gradient in clipped_one_by_one(setup, setup.data.train[:5].read()):
         ids = base.tokenizer(text, return_tensors="pt").input_ids[0]
         wanted = plain_gradient(setup.recipe.network.module, {"input_ids": ids, "label": label})

@@ -16,8 +16,8 @@ from torch.utils.data import TensorDataset
 from training.own_work.algorithms import Greedy, Returning
 
 import fl_dp
-from fl_dp.privacy.sampler import Sampler
-from fl_dp.training.algorithms.base import Median, TrimmedMean
+from fl_dp.privacy.randomness import Sampler
+from fl_dp.training.algorithms import Median, TrimmedMean
 
 PLAIN = "server.lr=1 server.momentum=0 precision=float64"
 PLAIN += " dp.noise_multiplier=0.125 dp.secure_rng=false"

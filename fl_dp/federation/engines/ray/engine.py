@@ -46,7 +46,7 @@ from fl_dp.federation.secure_sum import (
     secure_round,
     uses_secure_sum,
 )
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.plan import PrivacyPlan
 
 # A message holds about this much of replies, and a node has two in flight at most.

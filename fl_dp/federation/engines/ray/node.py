@@ -24,7 +24,7 @@ from fl_dp.federation.secure_sum import (
     share_records,
     uses_secure_sum,
 )
-from fl_dp.privacy.diagnostics import Diagnostics
+from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.training.layout import Arrays
 
 

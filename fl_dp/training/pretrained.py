@@ -129,7 +129,7 @@ class Base:
 def _check_folder(folder: Path, revision: str | None) -> None:
     if revision is not None:
         raise InputError(f"model.revision is for the hub, and {folder} is a folder. Leave it out.")
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise InputError(
             f"{folder} holds an adapter, and no whole model. Name its base model and go on from "
             "the run's model.pt with finetune.weights, or merge the adapter and save that."

@@ -22,7 +22,7 @@ from fl_dp.base.errors import InputError, RunError
 from fl_dp.base.factories import builtin_name, custom_object
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.training.algorithms.buffers import RunningStatistics
+from fl_dp.training.buffers import RunningStatistics
 from fl_dp.training.layout import Layout
 from fl_dp.training.local import LocalOptimizer, Steps
 from fl_dp.training.network import Network

@@ -1,1 +1,0 @@
-"""`Algorithm` and the built-in algorithms."""

@@ -1,5 +1,0 @@
-"""Moved to `algorithms.base`."""
-
-from fl_dp.training.algorithms.base import ServerSide
-
-__all__ = ["ServerSide"]

@@ -1,5 +1,0 @@
-"""Moved to `local`."""
-
-from fl_dp.training.local import LocalOptimizer
-
-__all__ = ["LocalOptimizer"]

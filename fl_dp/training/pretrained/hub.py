@@ -1,5 +1,0 @@
-"""Moved to `pretrained.model`."""
-
-from fl_dp.training.pretrained.model import Base
-
-__all__ = ["Base"]

@@ -1,5 +1,0 @@
-"""Moved to `kernels`."""
-
-from fl_dp.training.kernels import QuickLayers
-
-__all__ = ["QuickLayers"]
