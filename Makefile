@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The first has what a run needs, and the second the extras too.
 INSTALLED := .venv/.installed
+WITH_EXTRAS := .venv/.installed-extras
 
-.PHONY: run flwr-run flower-app deploy-demo test test-slow test-gpu lint bench reproduce
+.PHONY: run flwr-run flower-app deploy-demo install test test-slow test-gpu lint bench reproduce
 
 run: $(INSTALLED)
 	$(BIN)/fl-dp $(ARGS)
@@ -20,29 +22,40 @@ flower-app: $(INSTALLED)
 deploy-demo: $(INSTALLED)
 	$(BIN)/python -m fl_dp.cli.deploy_demo
 
-test: $(INSTALLED)
+# Compiled here, since under PYTHONDONTWRITEBYTECODE each process of a test would do it again.
+install: $(WITH_EXTRAS)
+	$(BIN)/python -m compileall -q fl_dp
+
+test: install
 	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 8 --dist worksteal
 
-test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow -n 2 --dist worksteal
+# One test at a time to whichever core is free. The shortest come last.
+test-slow: install
+	$(BIN)/pytest -m slow -n 2 --dist load --maxschedchunk 1
 
 # The other targets hide any GPU, and run these on a pretended one.
-test-gpu: $(INSTALLED)
+test-gpu: install
 	$(BIN)/pytest --gpu tests/gpu
 
-lint: $(INSTALLED)
+lint: $(WITH_EXTRAS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # Beside pfl, Flower and Opacus. Both targets need Fashion-MNIST, and this one the hub and an idle machine.
-bench: $(INSTALLED)
+bench: $(WITH_EXTRAS)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 reproduce: $(INSTALLED)
 	$(BIN)/python benchmarks/reproduce.py $(ARGS)
 
-$(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev,hf]"
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
 	touch $@
+
+$(WITH_EXTRAS): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev,hf]"
+	touch $(INSTALLED) $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
