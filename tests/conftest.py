@@ -24,9 +24,18 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def pytest_collection_finish():
-    # Otherwise each full collection walks all of torch, and Flower asks for one for each array.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Import without the garbage collector, and then keep it from walking what was imported.
+
+    Flower asks for a full collection for each message, which would otherwise walk all of torch.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -34,6 +43,15 @@ def _frozen_heap():
     """The same for what earlier tests have imported or cached since."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Saves each plot as a tiny blank one, for a test that looks at none."""
+    from matplotlib.figure import Figure
+
+    save = Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda _, *to, **how: save(Figure((1, 1)), *to, **how))
 
 
 @pytest.fixture

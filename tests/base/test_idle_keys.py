@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from functools import cache
 
 import numpy as np
 import pytest
@@ -136,6 +137,10 @@ def key_of(setting):
     return GROUP_KEYS.get(name := setting.partition("=")[0], name)
 
 
+def section_of(setting, place=None):
+    return {key_of(setting).rpartition(".")[0]}
+
+
 def rows(count, seed=0):
     inputs = torch.randn(count, 3, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(inputs, (inputs[:, 0] > 0).long())
@@ -155,6 +160,12 @@ def run(*settings, **given):
     # Hydra takes one choice of a group, and the last value of a key.
     words = {word.partition("=")[0]: word for word in shlex.split(" ".join([SMALL, *settings]))}
     return package.run([*words.values()], **given)
+
+
+@cache
+def plain_run(place):
+    """Many settings are compared with the same run, and every test has the same files."""
+    return run(place)
 
 
 def idle(record):
@@ -185,13 +196,14 @@ def test_every_key_is_tried_here_and_every_cause_names_keys():
             assert any(re.fullmatch(pattern.replace("*", ".*"), key) for key in keys)
 
 
+@pytest.mark.slow_except(first_with=section_of)
 @pytest.mark.parametrize("setting", CHANGES_A_RUN)
 def test_a_key_that_changes_the_run_is_not_named(setting):
     place = CHANGES_A_RUN[setting][0]
     result = run(place, setting)
     assert key_of(setting) not in idle(result.record)
     # Equal clients get equal noise either way.
-    assert not are_alike(result, run(place)) or setting == "dp.calibrate=per_client"
+    assert not are_alike(result, plain_run(place)) or setting == "dp.calibrate=per_client"
 
 
 @pytest.mark.parametrize("setting", [each for each in HEEDED if HEEDED[each][0] is not None])
@@ -201,6 +213,7 @@ def test_nor_is_any_other_key_where_it_is_heeded(setting):
     assert settled(config, Asked(overrides)) == (config, {})
 
 
+@pytest.mark.slow_except(first_with=section_of)
 @pytest.mark.parametrize(
     ("setting", "place"), [(each, place) for each in SETTINGS for place in SETTINGS[each][1:]]
 )
@@ -209,7 +222,7 @@ def test_a_key_that_changes_nothing_is_named(setting, place):
     assert key_of(setting) in idle(result.record)
     name = setting.partition("=")[0]
     assert any(line.startswith(f"{name}=") and "no effect" in line for line in result.warnings)
-    plain = run(place)
+    plain = plain_run(place)
     # A rule other than a sum states the server's ε for both adversaries.
     assert are_alike(result, plain) or (
         name == "algorithm" and result.loss == pytest.approx(plain.loss)
@@ -252,6 +265,7 @@ def test_a_lone_run_is_refused_where_its_privacy_would_be_another(settings):
         run(settings)
 
 
+@pytest.mark.slow_except("*banded*")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -266,6 +280,7 @@ def test_what_a_built_in_preset_set_is_not_named_and_it_resumes(settings):
     assert run(ARRAYS, settings, f"engine=inprocess resume={first.folder}").loss == first.loss
 
 
+@pytest.mark.slow
 def test_what_a_preset_of_the_users_set_is_named(fl_dp, tmp_path):
     (tmp_path / "mine" / "experiment").mkdir(parents=True)
     preset = "# @package _global_\npartition:\n  alpha: 0.1\ndp:\n  target_epsilon: 3\n"
@@ -277,6 +292,7 @@ def test_what_a_preset_of_the_users_set_is_named(fl_dp, tmp_path):
     assert ended.code == 0 and "no effect" not in ended.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sweep",
     [
@@ -302,6 +318,7 @@ def test_a_sweep_across_groups_runs_in_silence(fl_dp, tmp_path, sweep):
         assert private["privacy"]["public"]["epsilon"] == pytest.approx(3, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_key_that_serves_no_job_of_a_sweep_is_named_or_refused(fl_dp):
     ended = fl_dp(f"-m {SMALL} {NONE} partition=iid,shards partition.alpha=0.1 hydra.run.dir=a")
     assert ended.code == 0 and ended.err.count("partition.alpha=0.1 has no effect") == 2
@@ -309,6 +326,7 @@ def test_a_key_that_serves_no_job_of_a_sweep_is_named_or_refused(fl_dp):
     assert fl_dp(f"-m {SMALL} {NONE} dp.target_epsilon=1,3").code == 1
 
 
+@pytest.mark.slow
 def test_a_resumed_run_names_another_folder(fl_dp, tmp_path):
     assert "no effect" not in fl_dp(f"{SMALL} {NONE} hydra.run.dir=a").err
     assert "no effect" not in fl_dp("resume=a hydra.run.dir=./a rounds=4").err

@@ -58,6 +58,9 @@ def assert_refused(ended, named, folder):
     assert not [path for path in folder.glob("outputs/**/*") if path.is_file()]
 
 
+@pytest.mark.slow_except(
+    "rounds=-1-*", "dp.noise_multipler=*", "dp=dp_sgd *", "data=file-*", "studdy *"
+)
 @pytest.mark.parametrize(("line", "named"), REFUSED.items())
 def test_a_mistake_exits_2_with_one_line(fl_dp, tmp_path, line, named):
     assert_refused(fl_dp(line), named, tmp_path)
@@ -72,6 +75,7 @@ def test_a_missing_data_set_names_its_folder(fl_dp, tmp_path, monkeypatch):
     assert_refused(fl_dp("data=cifar10 data.root=empty"), "data.root", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", ["*", "result.json"])
 def test_a_second_run_never_overwrites_a_first(fl_dp, tmp_path, kept):
     assert fl_dp(f"{TINY} hydra.run.dir=run").code == 0
@@ -83,6 +87,7 @@ def test_a_second_run_never_overwrites_a_first(fl_dp, tmp_path, kept):
     assert (tmp_path / "run/result.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_help_and_config_errors_do_not_import_torch(tmp_path):
     script = """
 import sys

@@ -24,6 +24,8 @@ def test_an_audit_finds_them(fl_dp, tmp_path):
     assert ended.code == 0 and '"Mine"' in (tmp_path / "a/audit.json").read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_study_passes_the_folder_to_its_jobs(fl_dp, tmp_path, monkeypatch):
     monkeypatch.setattr("fl_dp.cli.study.PUBLIC_EPSILONS", (1,))
     line = f"study {TINY} --config-dir 'my conf' +experiment=mine seed=0 hydra.sweep.dir=s"

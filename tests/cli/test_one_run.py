@@ -33,6 +33,7 @@ def test_epsilon_foretells_the_run(fl_dp, tmp_path):
     assert len(headlines) == 2 and headlines == re.findall("^Against.*", run.out, re.M)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha", ["1e-300", "1e-3", "1e300"])
 def test_extreme_dirichlet_alphas_run(fl_dp, tmp_path, alpha):
     line = f"{TINY} clients.count=40 partition=dirichlet partition.alpha={alpha} hydra.run.dir=run"

@@ -21,6 +21,7 @@ def studied(fl_dp, tmp_path, overrides, targets=(1, 2, 4, 8, 16)):
     return rows
 
 
+@pytest.mark.slow
 def test_a_study_has_both_baselines_and_a_ladder(fl_dp, tmp_path):
     rows = studied(fl_dp, tmp_path, "seed=3")
     assert {row["seeds"] for row in rows} == {"3"}
@@ -45,6 +46,7 @@ def test_a_study_of_another_mechanism_or_trust(fl_dp, tmp_path, monkeypatch, ove
     studied(fl_dp, tmp_path, f"seed=0 {overrides}", targets=(1,))
 
 
+@pytest.mark.slow
 def test_three_seeds_and_the_users_own_engine():
     arguments = sweep_arguments([*TINY.split(), "engine=inprocess"])
     assert [text for text in arguments if text.startswith(("seed", "engine"))] == [
@@ -53,6 +55,7 @@ def test_three_seeds_and_the_users_own_engine():
     ]
 
 
+@pytest.mark.slow_except("dp.noise_multiplier=1-*")
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
@@ -74,6 +77,7 @@ def test_a_study_refuses_before_it_starts(fl_dp, tmp_path, overrides, named):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_study_is_brief_and_ends_with_its_answer(fl_dp, tmp_path):
     study = fl_dp(f"study {TINY} hydra.sweep.dir=study dp.trust=central name=Ours seed=0,1")
     lines = (study.out + study.err).splitlines()
@@ -93,6 +97,7 @@ def test_a_study_is_brief_and_ends_with_its_answer(fl_dp, tmp_path):
     assert figure.legends[0].get_texts()[0].get_text() == "Ours"
 
 
+@pytest.mark.slow
 def test_a_study_over_populations_keeps_one_epsilon(fl_dp, tmp_path):
     settings = "dp.trust=central dp.target_epsilon=2 projection.population=800,80,80000000 seed=0"
     study = fl_dp(f"study {TINY} hydra.sweep.dir=study {settings}")
@@ -108,6 +113,7 @@ def test_a_study_over_populations_keeps_one_epsilon(fl_dp, tmp_path):
     assert axes.get_title().startswith("At a public ε of 2 ")
 
 
+@pytest.mark.slow
 def test_an_answer_gives_each_population_its_own_epsilon(fl_dp):
     settings = f"{TINY} dp.trust=central projection.per_round=8"
     fl_dp(f"-m {settings} dp.noise_multiplier=0,1 projection.population=16 hydra.sweep.dir=small")

@@ -22,6 +22,7 @@ def printed(encoding, action):
     return outcome, terminal.buffer.getvalue().decode(encoding)
 
 
+@pytest.mark.slow_except("ascii-epsilon *")
 @pytest.mark.parametrize(
     ("encoding", "line"),
     [
@@ -66,6 +67,7 @@ def test_an_unwritable_directory_is_named(fl_dp, monkeypatch, line, key):
     assert run.code == 2 and "Cannot write to /proc/outputs" in message and key in message
 
 
+@pytest.mark.slow
 @needs_proc
 def test_a_run_that_writes_elsewhere_needs_no_writable_directory(fl_dp, monkeypatch, tmp_path):
     monkeypatch.chdir("/proc")

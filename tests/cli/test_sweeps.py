@@ -47,6 +47,7 @@ def statuses(folder):
     return [result_in(job)["status"] for job in sorted(folder.glob("[0-9]*"))]
 
 
+@pytest.mark.slow
 def test_failed_jobs_are_named_and_the_others_finish(fl_dp, tmp_path):
     sweep = fl_dp(f"{FATED}breaks,exits,works train.lr=-1,0.1")
     assert sweep.code == 1
@@ -80,12 +81,14 @@ def test_a_second_sweep_replaces_only_jobs_that_never_began(fl_dp, tmp_path):
     assert summary(tmp_path / "sweep")[0]["seeds"] == "0 1 2"
 
 
+@pytest.mark.slow
 def test_a_sweep_in_which_every_job_fails_has_a_report(fl_dp, tmp_path):
     assert fl_dp(f"{SWEEP} train.lr=nan,-1").code == 1
     assert fl_dp("report sweep").code == 0
     assert "train.lr=nan" in (tmp_path / "sweep/report.html").read_text()
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_an_interrupt_ends_the_sweep_and_keeps_what_finished(fl_dp, tmp_path):
     sweep = fl_dp(f"{FATED}works,is_stopped,never_starts")
     assert sweep.code == 130

@@ -19,6 +19,8 @@ from fl_dp.base.atomic import replacing
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.privacy.ledger.releases import Budget, ReleaseLedger
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 TAKEN = ["preparation.json", "nodes.json", "checkpoint.rows", "model.pt", "result.json"]
 TAKEN += ["metrics.csv", "adapter/adapter_config.json"]
@@ -74,6 +76,7 @@ def test_a_resume_removes_its_own_frozen_tensors_and_no_others(tmp_path):
     assert resume(tmp_path, "rounds=2", model=model).status == "finished" and are_kept()
 
 
+@pytest.mark.slow
 def test_a_statement_that_was_edited_outlasts_a_resume_and_a_new_one(fl_dp):
     assert fl_dp(f"{TINY} hydra.run.dir=run").code == fl_dp("statement run").code == 0
     page = Path("run/statement.html")
@@ -84,6 +87,7 @@ def test_a_statement_that_was_edited_outlasts_a_resume_and_a_new_one(fl_dp):
     assert refused.code == 2 and "Move it away" in refused.err and page.read_text() == signed
 
 
+@pytest.mark.slow_except("report.html")
 @pytest.mark.parametrize("name", ["report.html", "summary.csv", "summary.tex", "curves.png"])
 def test_a_report_replaces_its_own_files_and_no_others(fl_dp, name):
     fl_dp(f"{TINY} rounds=1 hydra.run.dir=run")
@@ -97,6 +101,7 @@ def test_a_report_replaces_its_own_files_and_no_others(fl_dp, name):
     assert fl_dp("report run --output paper").code == 2
 
 
+@pytest.mark.slow
 def test_pages_without_their_list_are_known_by_how_they_begin(fl_dp):
     """As earlier versions left them, and as `cp run/*` does."""
     lines = ("report run", "statement run")
@@ -119,6 +124,7 @@ def test_a_sweep_refuses_before_its_first_job_to_replace_a_file(fl_dp, name):
     assert are_kept() and os.listdir("mine") == [name]
 
 
+@pytest.mark.slow
 def test_a_sweep_leaves_folders_that_are_named_like_its_own(fl_dp):
     are_kept = plant("mine", ".jobs/0.json", "not-started/0/plan.txt")
     assert fl_dp(f"-m {TINY} rounds=0 seed=0,1 hydra.sweep.dir=mine").code == 0 and are_kept()
@@ -157,6 +163,7 @@ def test_a_replaced_file_gains_no_right(tmp_path, before, after):
     assert (mode(path), path.read_bytes()) == (after, b"new")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_usual_umask")
 def test_predict_replaces_only_predictions_or_an_empty_file(fl_dp, tmp_path):
     fl_dp(f"{tables_in(tmp_path)} data.label=outcome report=false hydra.run.dir=run")
@@ -176,6 +183,7 @@ def test_predict_replaces_only_predictions_or_an_empty_file(fl_dp, tmp_path):
         assert Path(name).read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new"), [('"ill"', '"fine"'), ('"west"', '"south"'), ("80.0", "90.0")]
 )
@@ -196,6 +204,7 @@ def test_a_changed_preparation_neither_exports_nor_predicts(fl_dp, tmp_path, old
     assert fl_dp("resume=run").code == fl_dp("export run again").code == 0
 
 
+@pytest.mark.slow
 def test_predict_refuses_the_model_that_a_killed_resume_left(fl_dp, run, tmp_path):
     first = run(f"{tables_in(tmp_path)} data.label=outcome")
 
@@ -216,6 +225,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow_except("inputs")
 @pytest.mark.parametrize("change", CHANGES)
 def test_resume_refuses_a_table_with_other_units_or_names(run, tmp_path, change):
     label = "dose task=regression" if change == "targets" else "outcome"
@@ -266,6 +276,7 @@ def test_a_resume_keeps_a_model_that_was_edited(tmp_path):
     assert are_kept() and [*torch.load(tmp_path / "model.pt.old1")] == ["mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_usual_umask")
 def test_an_export_has_no_right_that_the_umask_withholds(fl_dp):
     Path("open").mkdir()
@@ -274,6 +285,7 @@ def test_an_export_has_no_right_that_the_umask_withholds(fl_dp):
     assert fl_dp("export run open").code == 0 and mode("open/model.pt") == 0o644
 
 
+@pytest.mark.slow
 def test_a_name_may_begin_with_a_tilde(fl_dp, tmp_path):
     fl_dp(f"{tables_in(tmp_path)} data.label=outcome report=false hydra.run.dir=run")
     shutil.copy("test.csv", "~new.csv")

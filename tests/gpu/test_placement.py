@@ -41,17 +41,20 @@ def as_on_cpu(run, on_gpu):
     return compared
 
 
+@pytest.mark.slow_except("classification-*inprocess", "regression-*batched", "multilabel-*dp_sgd*")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("task", LABELS)
 def test_each_task_on_each_engine(as_on_cpu, way, task):
     as_on_cpu(f"{way} task={task}", **examples(task))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_convolutions(as_on_cpu, way):
     as_on_cpu(f"{way} model=cnn rounds=1", **examples(shape=(1, 16, 16)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("head", ["ForCausalLM", "ForSequenceClassification"])
 def test_a_transformer_with_an_adapter(as_on_cpu, way, head):
@@ -62,6 +65,7 @@ def test_a_transformer_with_an_adapter(as_on_cpu, way, head):
     as_on_cpu(f"{way} {one_step} rounds=1", model=model, train_data=rows, test_data=rows)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -78,6 +82,7 @@ def test_mechanisms_and_algorithms(as_on_cpu, settings):
     as_on_cpu(f"model=linear {settings}", **examples())
 
 
+@pytest.mark.slow
 def test_buffers_and_rows_for_padding(as_on_cpu):
     model = nn.Sequential(nn.Embedding(9, 3, 0), nn.Flatten(), nn.BatchNorm1d(12), nn.Linear(12, 2))
     rows = TensorDataset(torch.randint(9, (16, 4)), torch.arange(16) % 2)
@@ -106,6 +111,7 @@ class Recurrent(nn.Module):
         return self.head(self.cells(inputs)[0][:, -1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [WAYS[0], WAYS[-1]])
 @pytest.mark.parametrize(("kind", "loss"), [(nn.LSTM, None), (nn.GRU, cross_entropy)])
 def test_a_recurrent_model(as_on_cpu, way, kind, loss):
@@ -132,6 +138,7 @@ class MakesOnTheCpu(nn.Linear):
         return super().forward(x + torch.ones(4))
 
 
+@pytest.mark.slow_except("global-*inprocess")
 @pytest.mark.parametrize("way", [WAYS[0], WAYS[-1]])
 @pytest.mark.parametrize(
     "given",
@@ -172,6 +179,7 @@ def test_cudnns_precision_is_strict_inside_and_the_callers_after(conv):
         cudnn.allow_tf32, cudnn.conv.fp32_precision = True, before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("soft", [False, True])
 def test_the_trial_gives_a_loss_on_probabilities_no_value_that_ends_the_gpus_use(as_on_cpu, soft):
     x = torch.randn(16, 4)

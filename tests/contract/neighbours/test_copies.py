@@ -143,6 +143,7 @@ def copied(network):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("in_a_worker", [False, True])
 @pytest.mark.parametrize("write", WRITES)
 def test_the_next_copy_lacks_it(write, in_a_worker):
@@ -197,6 +198,7 @@ def test_a_large_frozen_weight_is_copied_only_when_it_is_written_to():
         assert not is_shared()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 @pytest.mark.parametrize(
     "unused",
@@ -246,6 +248,7 @@ class CentringLate(nn.Module):
         return inputs if self.mean is None else inputs - self.mean
 
 
+@pytest.mark.slow_except("CentringLate-auto")
 @pytest.mark.parametrize("engine", ["inprocess", "auto"])
 @pytest.mark.parametrize("layer", [CentringLate, lambda: scripted(Centring())])
 def test_one_client_moves_the_sum_by_at_most_twice_the_norm(run, layer, engine):

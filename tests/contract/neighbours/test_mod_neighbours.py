@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
-from contract.neighbours.test_neighbours import View, loss_between, own_noises, table
+from contract.neighbours.test_neighbours import View, kinds, loss_between, own_noises, table
 from flower.app import older_app
 from flower.app.flower_app import PLAIN, SEEDED, Nodes, adding, arrays_in, everything_in, record
 from flower.app.handlers import HANDLERS, start
@@ -56,19 +56,20 @@ def numpy_client_app(guard, client_fn, asked):
 APPS = {"handler": (handler_app, HANDLERS), "numpy_client": (numpy_client_app, older_app.CLIENTS)}
 
 
+@pytest.mark.slow_except(first_with=lambda config, door: kinds(config) | {door})
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", APPS)
+@pytest.mark.parametrize("door", APPS)
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
-def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, kind, monkeypatch):
+def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, door, monkeypatch):
     overrides = overrides_for(config)
     if mechanism_of(config.dp).clips_examples or trust_of(config.dp).needs_secure_sum:
-        for door in (fl_dp.PrivacyMod, fl_dp.PrivateStrategy):
+        for side in (fl_dp.PrivacyMod, fl_dp.PrivateStrategy):
             with pytest.raises(InputError, match="fl-dp"):
-                door(overrides)
+                side(overrides)
         return
     monkeypatch.setattr("uuid.uuid4", lambda: type("Id", (), {"hex": "run"}))
     guard, views, seen = fl_dp.PrivacyMod(overrides), {}, []
-    app_of, behaviours = APPS[kind]
+    app_of, behaviours = APPS[door]
     for name, behaviour in behaviours.items():
         asked = []
         nodes, server = (
@@ -108,6 +109,7 @@ def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, 
     assert max(costs.values()) > 0.01
 
 
+@pytest.mark.slow_except(first_with=kinds)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
 def test_the_older_server_sees_no_more_of_a_numpy_client_than_its_ledger_is_charged(config):

@@ -1,7 +1,8 @@
 """Change one unit and keep the noise: what an adversary sees moves by no more than is accounted.
 
 The settings come from the config's schema and the table of refusals, so a new mechanism, trust
-model or engine is tested here as soon as it can be chosen.
+model or engine is tested here as soon as it can be chosen. `make test` runs the first case of each
+kind, and `make test-slow` the others.
 """
 
 import itertools
@@ -105,6 +106,23 @@ def own_algorithms():
     ):
         name = f"{next(iter(algorithm.values()))}-{dp.mechanism}-{dp.trust}"
         yield pytest.param(Config(dp=dp, algorithm=algorithm), id=name)
+
+
+def kinds(config, door=None):
+    """The quick set has each mechanism and each trust model at each door."""
+    return {(door, config.dp.mechanism), (door, config.dp.trust)}
+
+
+def kinds_and_choices(config, engine, world):
+    """It also has each world on each engine and for each unit, and each other choice once."""
+    dp = config.dp
+    worlds = {(engine, world), (dp.mechanism == "dp_sgd", world)}
+    noise = config.noise.get("_target_"), dp.bands > 1 and dp.correlation, dp.adaptive.enabled
+    return (
+        kinds(config, engine)
+        | worlds
+        | {noise, dp.clip_scope, dp.calibrate, config.clients.sampling}
+    )
 
 
 @dataclass(frozen=True)
@@ -211,6 +229,7 @@ def opened(clients):
     yield GridEngine(grid)
 
 
+@pytest.mark.slow_except(first_with=kinds_and_choices)
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("engine", sorted(set(choices(Config, "engine")) - {"auto", "parallel"}))
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
@@ -218,6 +237,7 @@ def test_one_unit_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config
     check_neighbours(Experiment(config, engine, WORLDS[world]))
 
 
+@pytest.mark.slow_except(first_with=kinds)
 @pytest.mark.parametrize("config", [*table(), *own_noises()])
 def test_so_it_does_where_parallel_takes_one_client_at_a_time(config):
     # An example's masks are as secret as its noise, and cannot be held fixed with it.
@@ -225,6 +245,7 @@ def test_so_it_does_where_parallel_takes_one_client_at_a_time(config):
     check_neighbours(Experiment(config, "parallel", world))
 
 
+@pytest.mark.slow_except("update_gaussian-chain")
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("mechanism", ["update_gaussian", "post_training_laplace"])
 def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
@@ -232,23 +253,27 @@ def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
     check_neighbours(Experiment(config, "parallel", WORLDS[world], cohort=CROWD))
 
 
+@pytest.mark.slow_except("batched")
 @pytest.mark.parametrize("engine", ["batched", "parallel"])
 def test_so_it_does_with_a_model_that_writes_to_its_weights(engine):
     config = Config(dp=DpConfig(noise_multiplier=0.5))
     check_neighbours(Experiment(config, engine, CONSTRAINED, cohort=CROWD))
 
 
+@pytest.mark.slow
 def test_so_it_does_with_dropout_in_a_stack():
     config = Config(dp=DpConfig(noise_multiplier=0.5))
     check_neighbours(Experiment(config, "batched", DROPPING, cohort=20))
 
 
+@pytest.mark.slow_except("scaffold-*-local-inprocess", "*Hoarding*-parallel")
 @pytest.mark.parametrize("engine", SMALL_COHORTS)
 @pytest.mark.parametrize("config", list(own_algorithms()))
 def test_so_it_does_under_any_algorithm(config, engine):
     check_neighbours(Experiment(config, engine, WORLDS["chain"]))
 
 
+@pytest.mark.slow_except("update_gaussian-careless")
 @pytest.mark.parametrize("world", ["chain", "careless"])
 @pytest.mark.parametrize("mechanism", ["update_gaussian", "dp_sgd"])
 def test_so_it_does_with_a_lazy_dataset_that_augments(mechanism, world):
@@ -256,6 +281,7 @@ def test_so_it_does_with_a_lazy_dataset_that_augments(mechanism, world):
     check_neighbours(Experiment(config, "inprocess", WORLDS[world], lazy=True))
 
 
+@pytest.mark.slow_except("update_gaussian-True", "dp_sgd-False")
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("mechanism", ["update_gaussian", "dp_sgd"])
 def test_so_it_does_with_a_model_that_remembers_what_it_saw(mechanism, lazy):

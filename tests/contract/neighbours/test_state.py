@@ -51,12 +51,14 @@ def moved(run, settings, kind, clients=CLIENTS):
     return float((first - second).norm()) / BOUND
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("engine", ["inprocess", "parallel"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_client_moves_only_its_own_update(run, kind, engine):
     assert 0 < CLIENTS * moved(run, f"{BY_CLIENT} engine={engine}", kind) <= 2.002
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "kind", ["a model's generator", "a loss's buffer", "a Dataset's generator"]
 )
@@ -93,11 +95,13 @@ def test_nor_does_it_move_more_on_flower(run, kind):
     assert 0 < CLIENTS * moved(run, f"{BY_CLIENT} engine=flower", kind) <= 2.002
 
 
+@pytest.mark.slow_except("a model's generator", "a loss's buffer", "a Dataset's cache")
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_example_moves_only_its_own_gradient(run, kind):
     assert 0 < CLIENTS * ROWS * moved(run, BY_EXAMPLE, kind, clients=1) <= 2.002
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "Dataset" in kind])
 def test_nor_does_it_move_more_in_a_dataset_that_is_read_once(run, kind):
     def trained(outlier):
@@ -148,6 +152,7 @@ def test_datasets_that_were_seeded_differently_are_read_differently():
     assert torch.equal(first, again) and len(torch.cat([first, other]).unique()) == 12
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("kind", KINDS)
 def test_private_clients_that_are_given_the_same_objects_share_nothing(kind):
     def second_reply(outlier):
@@ -192,6 +197,7 @@ class Noting(Masking):
         return Head.forward(self, noting(inputs, self.generator) if self.training else inputs)
 
 
+@pytest.mark.slow_except("torch-model-*")
 @pytest.mark.parametrize("secret", [False, True])
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
 @pytest.mark.parametrize(
@@ -303,6 +309,7 @@ def using(change, holder):
     }[holder]
 
 
+@pytest.mark.slow_except("through_a_global-*", "through_a_cache-*-model")
 @pytest.mark.parametrize("holder", ["model", "loss", "data"])
 @pytest.mark.parametrize(
     ("change", "named"),
@@ -343,6 +350,7 @@ def test_an_algorithm_that_keeps_an_update_in_a_global_is_refused(run):
         run(BY_CLIENT, algorithm=Centring(), **world({}))
 
 
+@pytest.mark.slow_except("*-model")
 @pytest.mark.parametrize("holder", ["model", "loss", "data"])
 @pytest.mark.parametrize(
     ("change", "settings"),

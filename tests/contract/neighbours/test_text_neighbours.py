@@ -52,6 +52,7 @@ def prepared(name, overrides, train):
     return prepare(config, Given(tiny.built(kind, head, lora, width=64), train, crowd(head, 4)))
 
 
+@pytest.mark.slow_except("gpt2_lora-float32-buckets")
 @pytest.mark.parametrize("buckets", [True, False], ids=["buckets", "loop"])
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", MODELS)
@@ -79,6 +80,7 @@ def test_one_text_moves_a_step_of_dp_sgd_by_at_most_the_bound(name, precision, b
     assert 0.9 * BOUND < max(moves) <= ROUNDING * BOUND
 
 
+@pytest.mark.slow_except("bert_all-engine=batched")
 @pytest.mark.parametrize("how", ["precision=float32", "precision=bfloat16", "engine=batched"])
 @pytest.mark.parametrize("name", ["gpt2_lora", "bert_all"])
 def test_one_users_texts_move_a_round_by_at_most_the_bound(name, how):

@@ -60,6 +60,7 @@ def bars_export(result):
     )
 
 
+@pytest.mark.slow_except("Indexed-*")
 @pytest.mark.parametrize(
     ("kind", "dp"),
     [(kind, "update_gaussian") for kind in (ScoredByTable, Indexed, KeepsMaximum)]
@@ -116,6 +117,7 @@ def test_a_lone_client_has_no_witness_for_its_buffers(run, kind):
     assert bars_export(result) == (kind is KeepsMaximum)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacks", [False, True])
 def test_one_example_without_token_types_takes_them_from_no_model_that_exports(run, lacks):
     rows = [{"input_ids": t, "token_type_ids": t % 2, "label": int(t[0] % 2)} for t in TOKENS]

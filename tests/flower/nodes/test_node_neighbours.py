@@ -20,7 +20,7 @@ TRAINING = "train.lr=50 train.batch_size=40 dp.noise_multiplier=1"
 WHOLE_NODE = [name for name in get_args(Mechanism) if name not in ("dp_sgd", "none")]
 SETTINGS = [(name, "local") for name in WHOLE_NODE] + [
     ("update_gaussian", "central"),
-    pytest.param("update_gaussian", "distributed", marks=pytest.mark.slow),
+    ("update_gaussian", "distributed"),
 ]
 
 # Each gives the arrays of a file, or None for one that cannot be read.
@@ -96,6 +96,7 @@ def data_of(net):
         return data["x"], data["y"]
 
 
+@pytest.mark.slow_except("update_laplace-*", "post_training_*")
 @pytest.mark.parametrize(("mechanism", "trust"), SETTINGS)
 def test_a_nodes_data_moves_its_reply_within_the_sensitivity(
     network, fixed_noise, mechanism, trust
@@ -119,6 +120,7 @@ def test_a_nodes_data_moves_its_reply_within_the_sensitivity(
         assert max(distance(name, "empty") for name in views) == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_under_dp_sgd_one_example_moves_the_reply_within_the_sensitivity(network, fixed_noise):
     net = network(mechanisms=["dp_sgd"])
     x, y = data_of(net)
@@ -143,6 +145,7 @@ def routed_types():
     return sorted(names | {name.removesuffix(".default") for name in names})
 
 
+@pytest.mark.slow_except("train*")
 @pytest.mark.parametrize("message_type", routed_types())
 def test_whatever_the_type_a_share_is_masked_or_refused(network, message_type):
     net = network(2, trust=["local", "distributed"])
@@ -222,9 +225,8 @@ def with_own_work(network, name, count=1, **policy):
     return network(count, **{key: [entry]}, **policy), " ".join(chosen)
 
 
-@pytest.mark.parametrize(
-    "trust", ["local", "central", pytest.param("distributed", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow_except("raises-*")
+@pytest.mark.parametrize("trust", ["local", "central", "distributed"])
 @pytest.mark.parametrize("name", OWN_WORK)
 def test_own_work_shows_no_more_of_a_nodes_data_than_is_charged(network, fixed_noise, name, trust):
     net, chosen = with_own_work(network, name, 1 + (trust == "distributed"), trust=[trust])
@@ -240,6 +242,7 @@ def test_own_work_shows_no_more_of_a_nodes_data_than_is_charged(network, fixed_n
     assert max(moves) == pytest.approx(shown, abs=1e-4)
 
 
+@pytest.mark.slow_except("raises")
 @pytest.mark.parametrize(
     "name", [n for n in OWN_WORK if n not in ("resizes", "widens", "algorithm")]
 )

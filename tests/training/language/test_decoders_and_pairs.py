@@ -32,6 +32,7 @@ def assert_one_step(run, model, way, lengths=(5, 3, 6, 5, 4, 2)):
     return result
 
 
+@pytest.mark.slow_except("adapter-True-update")
 @both_ways
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("lora", [True, False], ids=["adapter", "whole"])
@@ -44,6 +45,7 @@ def test_a_transformer_trains_under_checkpointing(run, way, reentrant, lora):
     assert "no gradient" not in said(assert_one_step(run, model, way))
 
 
+@pytest.mark.slow_except("adapter-dp_sgd")
 @both_ways
 @pytest.mark.parametrize("lora", [True, False], ids=["adapter", "whole"])
 def test_a_decoder_with_no_padding_token_classifies_by_each_last_token(run, way, lora):
@@ -65,6 +67,7 @@ PAIRS = [("the king", ["is good", "was bad ."][n % 2], n % 2) for n in range(8)]
 UNTRAINED = f"{ONE_CLIENT} dp=none train.lr=0 model=huggingface"
 
 
+@pytest.mark.slow_except("keys0")
 @pytest.mark.parametrize(
     "keys", [("text", "text_pair"), ("premise", "hypothesis"), ("sentence1", "sentence2"), None]
 )

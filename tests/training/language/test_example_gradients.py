@@ -57,6 +57,7 @@ def clipped_one_by_one(setup, examples):
             yield examples[places[id(one)]], clip_and_sum(clipper, tensors, alone)[0]
 
 
+@pytest.mark.slow_except("gpt2-ForCausalLM-{}-*", "bert-*-{}-lora")
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all_weights"])
 @pytest.mark.parametrize(
     ("kind", "head", "changes"),
@@ -122,6 +123,7 @@ def test_an_example_that_fails_counts_as_zero_and_leaves_the_others_alone():
     assert len(errors) == len(bad)
 
 
+@pytest.mark.slow_except("lora")
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "all_weights"])
 def test_a_model_that_routes_tokens_among_experts_goes_example_by_example(lora):
     model, examples = tiny.built("mixtral", LM, lora), examples_for(LM)[:4]

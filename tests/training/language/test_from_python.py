@@ -22,6 +22,7 @@ def by_user(examples):
     return {f"user{user}": examples[user::10] for user in range(10)}
 
 
+@pytest.mark.slow_except("dp=dp_sgd *")
 @pytest.mark.parametrize("privacy", [LEARNING, "dp=dp_sgd rounds=2"])
 def test_a_model_wrapped_with_peft_trains_and_gets_an_adapter(run, gpt2, privacy):
     def base():
@@ -40,6 +41,7 @@ def test_a_model_wrapped_with_peft_trains_and_gets_an_adapter(run, gpt2, privacy
     assert predicted.perplexity[0] == pytest.approx(result.scores["perplexity"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_gradient_checkpointing_changes_nothing(run):
     model = tiny.built("gpt2", "ForCausalLM")
     plain = run(LEARNING, model=model, train_data=by_user(TOKENS))
@@ -56,6 +58,7 @@ def test_no_adapter_is_written_that_would_lack_what_was_trained(run):
     assert any("outside the adapter" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 def test_every_form_of_an_example_gives_the_same_run(run, gpt2):
     def padded(ids, left=0):
         mask = [0] * left + [1] * len(ids) + [0] * (25 - left - len(ids))
@@ -86,6 +89,7 @@ def test_labels_choose_which_tokens_are_scored(run):
     assert result.loss == pytest.approx(model(input_ids=ids, labels=labels).loss.item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "regression", "multilabel"])
 def test_texts_with_labels_get_the_head_that_their_task_needs(run, bert, task):
     def label(good):
@@ -132,6 +136,7 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(self.table(tokens))[0])
 
 
+@pytest.mark.slow_except("dp=none *")
 @pytest.mark.parametrize("privacy", [LEARNING, "dp=dp_sgd dp.noise_multiplier=0.1 rounds=8"])
 def test_any_module_can_be_the_language_model(run, privacy):
     torch.manual_seed(0)
@@ -142,6 +147,7 @@ def test_any_module_can_be_the_language_model(run, privacy):
         run("task=language_model", model=Recurrent(both_ways=True), **data)
 
 
+@pytest.mark.slow
 def test_a_task_of_the_users_own_gets_the_text_as_it_is(run, speaking):
     class Own(fl_dp.Task):
         def collate(self, examples):
@@ -157,6 +163,7 @@ def test_a_task_of_the_users_own_gets_the_text_as_it_is(run, speaking):
     )
 
 
+@pytest.mark.slow
 def test_whole_users_can_be_held_out(run):
     model, users = tiny.built("gpt2", "ForCausalLM"), by_user(TOKENS)
     result = run("data.split=clients dp=dp_sgd rounds=1", model=model, train_data=users)

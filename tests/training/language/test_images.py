@@ -39,6 +39,7 @@ def seeing(vit):
     return f"model=huggingface model.pretrained={vit} finetune.lora.rank=2 clients.count=2"
 
 
+@pytest.mark.slow_except("dp=none *")
 @pytest.mark.parametrize("privacy", [LEARNING, "dp=dp_sgd rounds=1"])
 def test_the_scores_are_those_of_the_models_own_preprocessing(run, seeing, photos, vit, privacy):
     files = f"data=file data.path={photos / 'train'} data.test_path={photos / 'test'}"
@@ -57,6 +58,7 @@ def test_the_scores_are_those_of_the_models_own_preprocessing(run, seeing, photo
         assert chances == pytest.approx(outputs.logits.softmax(1).detach().numpy(), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_folder_through_datasets_and_from_python_gives_the_same_run(
     run, seeing, photos, tmp_path, monkeypatch
 ):
@@ -98,6 +100,7 @@ def test_what_is_no_image_is_named(run, seeing, table, photos, tmp_path):
         run(f"{seeing} data=file data.path={tmp_path / 'set'}")
 
 
+@pytest.mark.slow
 def test_a_model_without_linear_layers_gets_lora_in_its_convolutions(
     run, seeing, photos, vit, tmp_path
 ):

@@ -41,6 +41,7 @@ def test_perplexity_is_over_tokens_and_scores_no_padding(run, speaking, gpt2):
     assert result.scores["perplexity"] == pytest.approx(wanted, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze_a", [False, True])
 def test_the_adapter_gives_the_runs_perplexity_in_plain_peft(run, speaking, gpt2, freeze_a):
     speaking += f" finetune.lora.freeze_a={freeze_a} finetune.lora.targets=[c_attn,c_fc]"
@@ -58,6 +59,7 @@ def test_the_adapter_gives_the_runs_perplexity_in_plain_peft(run, speaking, gpt2
     assert (result.base_model["name"], result.base_model["revision"]) == (str(gpt2), None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["bert", "gpt2"])
 def test_a_classifiers_adapter_holds_its_head(run, classifying, base, request):
     folder = request.getfixturevalue(base)
@@ -82,6 +84,7 @@ def test_only_the_adapter_and_the_head_are_released(classifying):
     assert sum(plan.clipper.sizes) == 2 * 2 * (2 * 2 * 32) + 2 * 33
 
 
+@pytest.mark.slow_except("dp.trust=local")
 @pytest.mark.parametrize(
     "privacy",
     [
@@ -114,6 +117,7 @@ def test_every_mechanism_resumes_to_the_same_model(run, speaking, privacy, tmp_p
     assert all(map(torch.equal, resumed.state_dict.values(), whole.state_dict.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["speaking", "classifying"])
 def test_clients_that_take_one_step_share_their_passes(run, task, request):
     settings = f"{request.getfixturevalue(task)} train.max_examples=3 precision=float64"
@@ -126,6 +130,7 @@ def test_clients_that_take_one_step_share_their_passes(run, task, request):
     assert run(f"{settings} engine=auto resume={together.folder} rounds=4").rounds_completed == 4
 
 
+@pytest.mark.slow_except("train.epochs=2")
 @pytest.mark.parametrize(
     "change",
     ["train.epochs=2", "precision=bfloat16", "algorithm=scaffold", "model.pretrained={dropping}"],
@@ -136,6 +141,7 @@ def test_any_other_clients_go_one_by_one(run, speaking, change, tmp_path):
     assert run(f"{settings} engine=auto").config["engine"] == "parallel"
 
 
+@pytest.mark.slow
 def test_dropout_is_the_models_own_unless_turned_off(run, speaking, tmp_path):
     base = tiny.saved(tmp_path / "base", "gpt2", "ForCausalLM", resid_pdrop=0.5, attn_pdrop=0.5)
     usual, dropping, without = (
@@ -145,6 +151,7 @@ def test_dropout_is_the_models_own_unless_turned_off(run, speaking, tmp_path):
     assert usual == without != dropping
 
 
+@pytest.mark.slow
 def test_bfloat16_narrows_the_frozen_weights_alone(run, speaking):
     network = prepare(load_config(f"{speaking} precision=bfloat16")).recipe.network
     assert network.module.get_input_embeddings().weight.dtype == torch.bfloat16
@@ -155,6 +162,7 @@ def test_bfloat16_narrows_the_frozen_weights_alone(run, speaking):
     assert narrow.privacy == wide.privacy
 
 
+@pytest.mark.slow
 def test_a_resumed_run_refuses_another_base(run, speaking, gpt2, tmp_path):
     base = shutil.copytree(gpt2, tmp_path / "base")
     result = run(f"{speaking} model.pretrained={base}")
@@ -168,6 +176,7 @@ def test_a_resumed_run_refuses_another_base(run, speaking, gpt2, tmp_path):
         run(f"resume={result.folder} rounds=3")
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_the_model_of_another(run, speaking):
     first = run(f"{speaking} {LEARNING}")
     second = run(f"{speaking} rounds=0 seed=1 finetune.weights={first.folder / 'model.pt'}")
@@ -176,6 +185,7 @@ def test_a_run_goes_on_from_the_model_of_another(run, speaking):
         run(f"{speaking} finetune.lora.rank=3 finetune.weights={first.folder / 'model.pt'}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", "finetune.lora.rank=null", "precision=bfloat16"])
 def test_predict_gives_each_texts_perplexity_and_next_token(run, speaking, more, tmp_path):
     result, texts = run(f"{speaking} {LEARNING} {more}"), held_out(speaking)
@@ -188,6 +198,7 @@ def test_predict_gives_each_texts_perplexity_and_next_token(run, speaking, more,
     assert loss == pytest.approx(result.loss, abs=1e-2 if "bfloat" in more else 1e-5)
 
 
+@pytest.mark.slow
 def test_an_export_has_the_adapter_and_no_path(run, classifying, bert, gpt2, table, tmp_path):
     result = run(f"{classifying} dp=dp_sgd dp.secure_rng=true data.classes=[bad,good]")
     export(result.folder, out := tmp_path / "export")
@@ -205,11 +216,13 @@ def test_an_export_has_the_adapter_and_no_path(run, classifying, bert, gpt2, tab
         export(result.folder, tmp_path / "second")
 
 
+@pytest.mark.slow
 def test_the_report_leads_with_the_perplexity(run, speaking):
     page = (run(f"{speaking} report=true").folder / "report.html").read_text()
     assert 0 < page.index("erplexity") < page.index("ccuracy")
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
