@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -61,8 +61,13 @@ class Cause(Generic[Known]):
     then: Literal["keep", "clear", "refuse"] = "keep"
 
     def covers(self, key: str) -> bool:
-        matches = [each for each in self.keys.split() if fnmatchcase(key, each.lstrip("!"))]
-        return bool(matches) and not any(each.startswith("!") for each in matches)
+        return _covers(self.keys, key)
+
+
+@cache
+def _covers(patterns: str, key: str) -> bool:
+    matches = [each for each in patterns.split() if fnmatchcase(key, each.lstrip("!"))]
+    return bool(matches) and not any(each.startswith("!") for each in matches)
 
 
 @dataclass(frozen=True)

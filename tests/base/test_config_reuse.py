@@ -17,6 +17,7 @@ def outcome(overrides, config_dir=None):
         return str(error)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -16,6 +16,7 @@ PRESETS = {
 }
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_plans_its_epsilon_on_all_of_fashion_mnist(preset):
     unit, epsilon = PRESETS[preset]
@@ -27,6 +28,7 @@ def test_plans_its_epsilon_on_all_of_fashion_mnist(preset):
     assert 0.99 * epsilon <= public.epsilon <= epsilon
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("preset", PRESETS)
 def test_runs_for_a_few_steps_on_a_subset(preset, run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

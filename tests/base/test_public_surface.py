@@ -162,6 +162,7 @@ def test_commands_keep_their_flags(command, capsys):
     assert {"--config-dir", *COMMANDS[command].split()} <= flags
 
 
+@pytest.mark.slow
 def test_help_lists_every_command():
     shown = subprocess.check_output([sys.executable, "-m", "fl_dp", "--help"], text=True)
     for command in [*COMMANDS, "study"]:

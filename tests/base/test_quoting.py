@@ -18,6 +18,7 @@ NAMES = [
 ]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_name_arrives_as_it_was_typed(name):
     keys = ("name", "data.path", "data.label", "data.ignore", "finetune.weights")
@@ -29,6 +30,7 @@ def test_a_name_arrives_as_it_was_typed(name):
     assert quoted(quoted(overrides[0])) == quoted(overrides[0])
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "é\\"])
 def test_a_name_may_be_one_of_a_list_or_of_a_sweep(name):
     assert load_config([f"data.ignore=[{name}, 'a, b',é]"]).data.ignore == [name, "a, b", "é"]
@@ -71,6 +73,7 @@ def test_a_comma_still_needs_a_sweep_or_quotes():
         load_config(["data.label=é,è"])
 
 
+@pytest.mark.slow
 def test_every_command_takes_such_names(fl_dp, tmp_path):
     rows = [f"{n % 7},{n % 2},{n % 3 % 2}" for n in range(60)]
     (tmp_path / "año=2020.csv").write_text("\n".join(["age,ill (ever),décès", *rows]), "utf-8")

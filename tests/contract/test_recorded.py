@@ -9,6 +9,7 @@ def marked(case):
     return pytest.param(*case, marks=[pytest.mark.slow] if "engine=flower" in case[1] else [])
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.filterwarnings("ignore:post_training")
 @pytest.mark.parametrize(("model", "overrides"), [marked(case) for case in CASES])
 def test_a_seeded_run_gives_its_recorded_weights_and_epsilon(model, overrides, tmp_path):

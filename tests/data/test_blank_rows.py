@@ -36,6 +36,7 @@ def test_rows_of_missing_values_keep_their_places(encoding, tmp_path, name):
         assert np.array_equal(encoding.inputs(tmp_path / name), expected)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("column", ["dose", "country"])
 def test_an_empty_column_is_named(encoding, tmp_path, name, column):

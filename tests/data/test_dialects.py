@@ -72,6 +72,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_from_r_is_the_clean_one(tmp_path, form):
@@ -134,6 +135,7 @@ NOTES = {
 }
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("notes", NOTES)
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC])
 def test_semicolons_in_text_separate_nothing(tmp_path, notes, quoting):

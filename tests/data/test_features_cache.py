@@ -93,6 +93,7 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
         fetch()
 
 
+@pytest.mark.slow
 def test_two_jobs_compute_it_once(start_job):
     first = start_job()
     assert first.stderr.readline() == "computing\n"
@@ -102,6 +103,7 @@ def test_two_jobs_compute_it_once(start_job):
     assert second.communicate("\n", timeout=60)[1] == "12.0\n"
 
 
+@pytest.mark.slow
 def test_what_a_killed_job_left_is_cleared_and_rebuilt(start_job):
     job = start_job()
     assert job.stderr.readline() == "computing\n"

@@ -204,6 +204,7 @@ def naming(what):
     return pytest.raises(InputError, match=f"{what}, and the limit is {LIMITS[what]:,}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAST)
 def test_a_file_past_a_limit_is_refused_by_its_name(capped, tmp_path, name):
     (what, write), path = PAST[name], tmp_path / name
@@ -213,6 +214,7 @@ def test_a_file_past_a_limit_is_refused_by_its_name(capped, tmp_path, name):
         capped(partial(reader, path) if reader else training(path))
 
 
+@pytest.mark.slow
 def test_the_other_commands_have_the_same_limits(capped, tmp_path):
     encoding = loaded(saved(tmp_path / "a.csv", visits())).encoding
     for name in ("endless.csv.gz", "zeros.npz", "values.npz", "text.parquet"):
@@ -250,6 +252,7 @@ def test_the_service_has_limits(tmp_path):
         resolve_dp_config(Runtime())
 
 
+@pytest.mark.slow
 def test_on_a_node_an_endless_line_is_one_unusable_row(capped, tmp_path):
     clean = read_node_table(saved(tmp_path / "a.csv", visits()), PUBLIC)
     lines = (tmp_path / "a.csv").read_bytes().splitlines(keepends=True)
@@ -262,6 +265,7 @@ def test_on_a_node_an_endless_line_is_one_unusable_row(capped, tmp_path):
     assert np.array_equal(read.inputs[others], clean.inputs[others])
 
 
+@pytest.mark.slow
 def test_a_nodes_rows_are_the_same_in_any_batches_and_at_any_size(tmp_path, monkeypatch):
     visits().assign(id="x" * 200_000).to_csv(path := tmp_path / "a.csv.gz", index=False)
     clean = read_node_table(saved(tmp_path / "a.csv", visits()), PUBLIC)
@@ -272,6 +276,7 @@ def test_a_nodes_rows_are_the_same_in_any_batches_and_at_any_size(tmp_path, monk
         read_node_table(path, PUBLIC, rows_apart=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("merged", ["H1:Z1048576", "A50:XFD1048576"])
 def test_a_huge_merged_range_costs_nothing(capped, tmp_path, merged):
     workbook(path := tmp_path / "a.xlsx", merged=[merged])
@@ -279,6 +284,7 @@ def test_a_huge_merged_range_costs_nothing(capped, tmp_path, merged):
     assert torch.equal(capped(training(path, ignore=["id"])).train.inputs, clean.train.inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell", "row"), [("XFD1048576", 1048576), ("XFD2", 2)])
 def test_a_stray_cell_costs_nothing_and_is_placed(capped, tmp_path, cell, row):
     workbook(path := tmp_path / "a.xlsx", {cell: "x"})
@@ -290,6 +296,7 @@ def test_a_stray_cell_costs_nothing_and_is_placed(capped, tmp_path, cell, row):
     )
 
 
+@pytest.mark.slow
 def test_the_remedy_for_large_images_works(capped, tmp_path):
     images(folder := tmp_path / "images", 6000)
     with pytest.raises(InputError, match=r"data\.image_size"):
@@ -297,6 +304,7 @@ def test_the_remedy_for_large_images_works(capped, tmp_path):
     assert capped(training(folder, image_size=8)).train.inputs.shape == (1, 1, 8, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [0, 35])
 @pytest.mark.parametrize("piece", ["xx", "x\n", 'x"'])
 def test_a_long_cell_is_read(tmp_path, row, piece):
@@ -313,6 +321,7 @@ def test_a_large_file_may_be_compressed(tmp_path, monkeypatch):
     assert len(loaded(path).train) == 32
 
 
+@pytest.mark.slow
 def test_blank_lines_count_towards_no_limit_of_a_node(tmp_path, monkeypatch):
     monkeypatch.setitem(LIMITS, "rows", 40)
     clean = saved(tmp_path / "a.csv", visits()).read_bytes()

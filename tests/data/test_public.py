@@ -131,6 +131,7 @@ def test_a_damaged_set_names_the_key(tmp_path, folder):
         load_data(DataConfig(name="mnist", root=str(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not public.DEBIAN_FASHION_MNIST.is_dir(), reason="needs Debian's dataset-fashion-mnist"
 )

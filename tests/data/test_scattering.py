@@ -14,6 +14,7 @@ def by_kymatio(images):
     return ScatteringTorch2D(J=2, shape=images.shape[2:])(images.contiguous()).flatten(1, 2)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "shape", [(19, 1, 28, 28), (7, 3, 32, 32), (2, 2, 13, 22), (1, 1, 5, 7), (2, 1, 120, 115)]
 )

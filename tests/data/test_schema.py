@@ -75,6 +75,7 @@ def test_what_still_looks_at_the_data_says_so(load, keys, words):
     assert data.encoding.public == (words != "draft")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".csv", pytest.param(".jsonl", marks=pytest.mark.slow)])
 @PROPERTY
 @given(
@@ -236,6 +237,7 @@ def test_a_node_marks_the_lines_that_it_cannot_use(tmp_path):
     assert (read.rows.tolist(), read.rows[read.unusable].tolist()) == ([3, 5, 6, 8], [5, 6])
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("header", [True, False])
 @PROPERTY
 @given(

@@ -40,6 +40,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("form", FORMS)
 def test_new_rows_get_the_inputs_of_the_run(evaluated, tmp_path, form):
     (encoding, inputs), (table, options) = evaluated, FORMS[form]

@@ -245,6 +245,7 @@ def test_large_offsets_and_constants_survive_scaling(load):
     assert not inputs[:, -1].any()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
 @pytest.mark.parametrize("what", ["rows", "columns", "classes", "categories", "values", "bytes"])
 def test_limits(load, monkeypatch, name, what):

@@ -75,6 +75,7 @@ def epsilons(result, adversary):
     return [row[f"epsilon_{adversary}"] for row in result.metrics]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "adversary", "expected"),
     [

@@ -38,6 +38,7 @@ def builders(overrides, datasets, *, rebuilt=False):
     return made if rebuilt else [functools.cache(build) for build in made]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "overrides",
     [

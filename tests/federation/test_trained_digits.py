@@ -46,6 +46,7 @@ def client(digits, trained):
     return lambda overrides: client_for(f"train.lr=0.01 {overrides}", holding(trained), data)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "mechanism", ["update_gaussian", "update_laplace", "post_training_gaussian"]
 )

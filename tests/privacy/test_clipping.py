@@ -11,6 +11,7 @@ from fl_dp.privacy.contributions import Dense, clip_and_sum, product
 from fl_dp.privacy.mechanism import clipped_change, privatise
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
 @given(
     values=st.lists(st.floats(width=32) | st.floats(-3, 3, width=32), min_size=5, max_size=5),

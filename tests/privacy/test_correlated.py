@@ -58,6 +58,7 @@ def test_blts_sensitivity_is_the_published_one(rounds, gap, releases, wanted):
     assert found == pytest.approx(wanted, rel=1e-8)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(("rounds", "gap"), [(1, 1), (5, 1), (8, 2), (9, 4), (10, 3), (4, 9)])
 def test_no_turns_and_no_signs_pass_the_sensitivity(rounds, gap):
     workload = Workload(rounds, 0.9)
@@ -132,6 +133,7 @@ def test_blts_epsilon_is_that_of_its_overlapping_columns_after_each_round():
     assert plan.planned().public.epsilon > 1.2 * gaussian_epsilon(4**0.5 / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dp.correlation=blt", "dp.correlation=optimised dp.bands=3"])
 def test_a_resumed_run_keeps_its_fit(run, kind, monkeypatch):
     settings = f"model=linear clients.count=12 clients.per_round=4 dp.trust=central {kind}"

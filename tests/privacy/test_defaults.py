@@ -54,6 +54,7 @@ def test_a_second_client_has_the_noise_of_the_first_only_if_it_is_seeded(mechani
     assert same.all() if seeded else same.mean() < 0.1
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -117,6 +118,7 @@ def test_laplace_noise_has_no_default():
         make_plan(load_config("dp=update_laplace"), (10,), [1] * 6)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("settings", ["", "dp=dp_sgd", "dp=dp_sgd dp.calibrate=per_client"])
 def test_it_limits_nothing_so_a_run_goes_on_with_the_same_noise(settings, tmp_path):
     first = start(tmp_path, f"{DEFAULT} rounds=3 {settings}")

@@ -10,6 +10,7 @@ from fl_dp.privacy.accounting import PrivacyLoss, most_within
 from fl_dp.privacy.spending import SpendingLog
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="needs a wider float than double")
 @pytest.mark.parametrize("delta", [1e-11, 1e-10, 1e-9])
 @pytest.mark.parametrize(("noise", "rate"), [(1.0, 0.01), (2.0, 0.01), (0.8, 0.001), (5.0, 0.05)])
@@ -29,6 +30,7 @@ def test_rounding_never_lowers_epsilon_at_a_tiny_delta(noise, rate, delta):
     assert epsilon <= loss.rdp_epsilon(delta)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(("noise", "rate"), [(0.125, 0.25), (1.0, 0.25), (1.0, 0.001), (4.0, 0.9)])
 def test_no_account_builds_a_huge_distribution(noise, rate):
     for steps in (10**3, 10**5, 10**7, 2**31):
@@ -52,6 +54,7 @@ def test_the_most_releases_within_a_cap_are_found_in_few_steps(cap):
     assert most == 10**9 or epsilon_after(most + 1) > cap
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "settings", [{"trust": "central"}, {"mechanism": "dp_sgd", "train": {"batch_size": 4}}]
 )

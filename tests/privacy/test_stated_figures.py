@@ -16,6 +16,7 @@ def planned(fl_dp):
     return lambda overrides: json.loads(fl_dp(f"epsilon --json {overrides}").out)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("change", ["sends_zero", "holds_its_rows_twice"])
 def test_one_of_2000_clients_moves_the_batched_sum_by_at_most_the_bound(run, tmp_path, change):
     def summed_updates(rows, labels, owners):

@@ -41,6 +41,7 @@ def check_calibration(adversary, kind, target, rounds, per_round):
     assert epsilon(rounds + 20, **{key: noise})[1] > reached
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("name", CLOSED_FORM)
 @settings(derandomize=True, deadline=None, max_examples=8, database=None)
 @given(**CASES)

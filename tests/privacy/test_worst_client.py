@@ -11,6 +11,7 @@ MEASURES = [
 ]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("measure", MEASURES)
 @pytest.mark.parametrize(
     "samplings",

@@ -269,6 +269,7 @@ def test_a_ledger_is_not_bypassed_or_reset(client):
     assert not list(client.base.rglob("lm_2*"))
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
@@ -334,6 +335,7 @@ def test_pickled_files_need_consent_and_a_pickled_genesis_is_the_model(client):
         client.train(gi=2, start="Qn", allow_pickle=True)
 
 
+@pytest.mark.slow
 def test_the_example_federation_learns_round_by_round(tmp_path):
     example = runpy.run_path(Path(__file__).parents[2] / "examples/file_federation.py")
     scores = example["federate"](tmp_path)

@@ -22,6 +22,7 @@ def test_dp_is_off_without_a_runtime_or_a_block():
     assert resolve_dp_config(SimpleNamespace(get_manifest_key={}.get)) == OFF
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "block",
     [{}, OFF, {"enabled": False}, {"enabled": False, "mode": "afterTraining"}]
@@ -72,6 +73,7 @@ def test_names_aliases_and_the_warning_on_each_call(name, mechanism, capsys):
         assert printed.out.count(words) == (2 if mechanism.startswith("post") else 0)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     ("block", "named"),
     [

@@ -157,6 +157,7 @@ def test_noise_alone(add):
             add(weights, scale)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("bound", [1e-9, 1e-6, 3e-6, 1.0])
 def test_a_narrow_type_cannot_round_a_clipped_tensor_past_the_bound(dtype, bound):
@@ -172,6 +173,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4"])
 def test_numpys_floats_are_clipped_and_noised_as_tensors_are(step, dtype):
@@ -196,6 +198,7 @@ def test_an_array_alone_is_noised():
     assert add_gaussian_noise(np.zeros(100_000), 2).std() == pytest.approx(2, rel=0.02)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
     "value",

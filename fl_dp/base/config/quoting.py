@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -51,6 +51,7 @@ def quoted(override: str) -> str:
     return override if changed == values else f"{sign}{key}={','.join(changed)}"
 
 
+@lru_cache(maxsize=4096)
 def parsed(override: str) -> Override | None:
     """Parse one override, or return None if Hydra cannot."""
     with suppress(HydraException):

@@ -38,6 +38,7 @@ def command(tmp_path, monkeypatch, capsys):
     return call
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_stdout_and_claims_what_epsilon_does(command, tmp_path):
     status, out, _ = command(f"audit {PUBLIC} --json --canaries 600 --confidence 0.9")
     record, stated = json.loads(out), json.loads(command(f"epsilon {PUBLIC} --json")[1])
@@ -73,6 +74,7 @@ def test_a_refuted_claim_exits_1(command, monkeypatch):
     assert "Against the server" in out
 
 
+@pytest.mark.slow
 def test_a_claim_that_no_outcome_could_refute_is_flagged(command):
     status, _, error = command(f"audit {PUBLIC} --adversary server --canaries 100 report=false")
     assert status == 0

@@ -10,6 +10,7 @@ from fl_dp.privacy.planning import make_plan
 CENTRAL = "engine=batched dp.trust=central clients.sampling=cyclic dp.noise_multiplier=2"
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("name", "overrides", "canaries"),
     [

@@ -27,6 +27,7 @@ def scale_noise(monkeypatch, factor):
     monkeypatch.setattr(mechanism, "draw_noise", lambda *a, **k: real(*a, **k) * factor)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "canaries"),
     [
@@ -41,6 +42,7 @@ def test_no_noise(monkeypatch, overrides, canaries):
     assert audited(overrides, canaries).refuted
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "canaries"),
     [
@@ -58,6 +60,7 @@ def test_half_the_noise(monkeypatch, overrides, canaries):
     assert audited(overrides, canaries).refuted
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "canaries"), [(LOCAL, 100), (BATCHED, 300), (POISSON, 500), (SAMPLED_DP_SGD, 500)]
 )
@@ -84,6 +87,7 @@ def test_per_layer_accounted_as_global(monkeypatch, overrides):
     assert verdict.refuted
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "overrides",
     [

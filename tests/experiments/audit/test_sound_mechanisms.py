@@ -52,6 +52,7 @@ def sampling_error(finding):
     return 4 / np.sqrt(finding.tally.canaries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [case if case in QUICK else pytest.param(case, marks=pytest.mark.slow) for case in CASES],
@@ -79,6 +80,7 @@ def test_the_attack_nears_the_risk_figures_and_never_beats_them(case):
         assert advantages[0] >= risk["advantage"] - sampling_error(verdict.findings[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "canaries"),
     [
@@ -95,6 +97,7 @@ def test_over_100_seeds_false_refutations_fit_the_confidence(overrides, canaries
     assert refutations <= binom.isf(0.01, 100, 1 - audit.confidence)
 
 
+@pytest.mark.slow
 def test_two_trials_share_the_chance_of_a_false_alarm():
     one, _ = planned("dp.noise_multiplier=3", 1000)
     two, config = planned("engine=batched dp.noise_multiplier=0.2 rounds=4", 2000)
@@ -103,6 +106,7 @@ def test_two_trials_share_the_chance_of_a_false_alarm():
     assert two.lower_bound(tally) < one.lower_bound(tally)
 
 
+@pytest.mark.slow
 def test_canaries_go_to_the_clients_that_the_claim_is_about():
     game = planned("dp.noise_multiplier=3 rounds=3")[0].game
     assert set(game.plan.sampler.turns(3)[game.holders]) == {2}

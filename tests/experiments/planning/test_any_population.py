@@ -22,6 +22,7 @@ def figures(fl_dp):
     return asked
 
 
+@pytest.mark.slow
 def test_a_hundred_million_clients_agree_with_dp_accounting(figures):
     found = figures(
         f"{ABSENT} clients.count=100000000 clients.per_round=10000 rounds=2000 dp.trust=central "
@@ -34,6 +35,7 @@ def test_a_hundred_million_clients_agree_with_dp_accounting(figures):
     assert accountant.get_epsilon(1e-9) == pytest.approx(1, rel=0.01)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "settings",
     [

@@ -18,6 +18,7 @@ DEPLOYMENT = "clients.count=100000 clients.per_round=800"
 PLAIN_SERVER = "train.lr=0 server.lr=1 server.momentum=0 dp.clipping_norm=0.5"
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -41,6 +42,7 @@ def test_the_average_has_the_deployments_noise_and_each_its_own_epsilon(run, set
     assert after.privacy["public"]["epsilon"] > 5 * after.projected_privacy["public"]["epsilon"]
 
 
+@pytest.mark.slow
 def test_its_own_epsilon_is_that_of_a_plain_run_with_the_same_noise(run):
     projected = run(f"{SMALL} {PROJECTION} dp.trust=central dp.target_epsilon=3")
     assert projected.noise_multiplier == pytest.approx(
@@ -74,6 +76,7 @@ def test_every_page_keeps_the_two_guarantees_apart(run, tmp_path):
     assert not any("further limit" in limit for limit in statement["outside_the_guarantee"])
 
 
+@pytest.mark.slow
 def test_a_projection_resumes_and_an_unfinished_one_states_the_rounds_so_far(run):
     settings = f"{SMALL} {PROJECTION} dp.trust=central dp.target_epsilon=3"
     whole = run(settings)
@@ -132,6 +135,7 @@ def test_a_small_cohort_is_aborted_as_seldom_as_the_deployments():
     assert plan.average_noise_std == pytest.approx(plan.projected.average_noise_std)
 
 
+@pytest.mark.slow
 def test_the_first_lines_say_whose_epsilon_the_rounds_show(run, capsys):
     run("model=linear rounds=1 dp.trust=central dp.target_epsilon=1 projection.population=5000")
     before_training = capsys.readouterr().out.partition("Round 1")[0]

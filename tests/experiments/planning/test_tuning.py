@@ -24,6 +24,7 @@ def test_the_figures_of_papernot_and_steinke():
     assert run.best_of_epsilon(1e-5, mean=10, shape=0) == pytest.approx(5.341, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean", [2, 30])
 def test_the_number_of_trials_has_the_distribution_that_is_accounted_for(mean):
     from dp_accounting.rdp.rdp_privacy_accountant import _gamma_truncated_negative_binomial
@@ -47,6 +48,7 @@ def test_the_server_sees_every_trial_and_a_pure_epsilon_stays_pure():
     assert Search(30).privacy(plan_for(mechanism="none").planned())["public"]["epsilon"] is None
 
 
+@pytest.mark.slow
 def test_under_dp_sgd_the_search_is_charged_to_the_worst_client():
     def searched(sizes):
         plan = plan_for(sizes, mechanism="dp_sgd", noise_multiplier=1.0, train={"batch_size": 10})
@@ -85,6 +87,7 @@ def test_a_search_shows_its_best_trial_alone(fl_dp, tmp_path, monkeypatch):
     assert found["search_privacy"]["public"]["epsilon"] == pytest.approx(wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     ["dp=dp_sgd train.optimizer=adam", "dp=none objective=loss", "projection.population=80"],
@@ -118,6 +121,7 @@ def test_a_search_refuses_before_it_starts(fl_dp, arguments, named):
     assert named in ended.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "score", "best"),
     [
@@ -141,6 +145,7 @@ def test_optuna_gets_the_objective_and_the_sweep_ends_with_a_report(
     assert "Warning: hydra" not in ended.err and "test set" not in ended.err
 
 
+@pytest.mark.slow
 def test_optuna_outlives_a_failed_job_and_is_told_what_is_amiss(fl_dp, tmp_path):
     sweeper = "hydra/sweeper=optuna hydra/sweeper/sampler=grid hydra.sweep.dir=sweep"
     ended = fl_dp(f"-m {TINY} {sweeper} objective=accuracy train.lr=-1,0.1")
@@ -167,6 +172,7 @@ def test_a_clients_failure_ends_the_search_and_an_overflow_only_its_trial(fl_dp,
     assert "failed in round 1" in ended.err
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "settings",
     [

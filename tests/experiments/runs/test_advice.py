@@ -44,6 +44,7 @@ def test_a_remedy_is_one_that_can_be_had():
     assert "dp=dp_sgd" in noise_advice(*planned(settings, examples=500))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -67,6 +68,7 @@ def test_the_noise_that_a_target_takes_is_printed_with_the_plan(fl_dp):
     assert ended.err == "" and "dp.target_epsilon=1 against the server takes" in ended.out
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("preset", sorted(p.stem for p in CONF_DIR.glob("experiment/*.yaml")))
 def test_no_preset_has_an_idle_key_or_a_warning_in_its_plan(preset):
     overrides = [f"+experiment={preset}", *["data=file"] * (preset == "silos")]

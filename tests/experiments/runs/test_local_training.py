@@ -17,6 +17,7 @@ def test_a_round_draws_its_examples_once_and_afresh():
     assert epoch_orders(3, settings, np.random.default_rng(0)).shape == (3, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", "train.batch_size=200", "train.momentum=0.5"])
 def test_the_engines_draw_the_same_examples(run, more):
     settings = f"{SMALL} dp=none precision=float64 train.lr=0.05 {more}"
@@ -29,6 +30,7 @@ def test_the_engines_draw_the_same_examples(run, more):
         assert not torch.allclose(tensor, uncapped[name], rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("privacy", ["dp=update_gaussian", "dp=dp_sgd clients.per_round=1"])
 def test_bfloat16_suits_any_model_but_not_a_chunk_of_clients(run, privacy):
     settings = f"{SMALL} {privacy} train.lr=0.05 finetune.freeze=[1.weight]"

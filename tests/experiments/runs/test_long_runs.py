@@ -45,6 +45,7 @@ def killed(whole, tmp_path):
     return shutil.copytree(whole.folder.with_name(str(KILLED_AFTER)), tmp_path / "killed")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="no count of bytes")
 def test_late_rounds_write_no_more_than_early_ones(tmp_path):
     written = []
@@ -57,6 +58,7 @@ def test_late_rounds_write_no_more_than_early_ones(tmp_path):
     assert 0 < late < 1.05 * early
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly_whatever_was_being_written(whole, killed):
     assert stat.S_IMODE((killed / "checkpoint.rows").stat().st_mode) == 0o600
     assert rounds_in(killed) == list(range(1, KILLED_AFTER + 1))

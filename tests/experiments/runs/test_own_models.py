@@ -88,6 +88,7 @@ def test_a_custom_model_comes_from_the_current_directory_and_follows_the_seed(
     assert first.shape == (7, 4) and torch.equal(first, again) and not torch.equal(first, other)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "given", "named"),
     [

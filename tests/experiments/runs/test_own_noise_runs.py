@@ -23,6 +23,7 @@ CENTRAL = "dp.trust=central clients.sampling=cyclic dp.noise_multiplier=1"
 EXAMPLE = str(Path(__file__).parents[3] / "examples" / "own_noise.py")
 
 
+@pytest.mark.slow
 def test_it_draws_from_the_plans_streams_and_the_result_says_whose_claim_it_is(tmp_path):
     own = start(tmp_path / "a", "dp.noise_multiplier=1 report=true", noise=Unflagged())
     built_in = start(tmp_path / "b", "dp.noise_multiplier=1")
@@ -82,6 +83,7 @@ def test_a_later_draw_that_is_not_finite_fails_the_run(tmp_path):
     assert (record_in(tmp_path)["status"], record_in(tmp_path)["rounds_completed"]) == ("failed", 2)
 
 
+@pytest.mark.slow
 def test_dp_sgd_uses_it(tmp_path):
     one, other = (start(tmp_path / str(f), "dp=dp_sgd", noise=Flagged(f)) for f in (1, 2))
     assert not one.state_dict["0.weight"].equal(other.state_dict["0.weight"])

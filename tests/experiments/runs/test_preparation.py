@@ -20,6 +20,7 @@ def test_a_built_in_model_takes_integer_inputs_as_numbers(run):
     torch.testing.assert_close(whole.state_dict, floats.state_dict, rtol=0, atol=0)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [

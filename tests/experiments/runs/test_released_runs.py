@@ -58,6 +58,7 @@ def test_a_report_names_each_run_whose_guarantee_was_wrong(fl_dp, stored):
     assert all(words in named[name] and words in page for name, words in FAULTS.items())
 
 
+@pytest.mark.slow
 def test_resuming_restates_an_account_but_cannot_mend_the_training(fl_dp, stored):
     results = {name: run(f"resume={stored / name}", **given_to(name)) for name in FAULTS}
     for name in FAULTS:

@@ -48,6 +48,7 @@ def lose_round(monkeypatch, folder, overrides, number=3):
         start(folder, overrides)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     "setting",
     [
@@ -80,6 +81,7 @@ def test_a_run_broken_in_and_between_rounds_resumes_exactly(setting, tmp_path, m
     assert whole.status == ("budget_exhausted" if "max_epsilon" in setting else "finished")
 
 
+@pytest.mark.slow
 def test_a_finished_run_resumes_unchanged_or_for_more_rounds(tmp_path):
     short = start(tmp_path / "a", f"{STATEFUL} rounds=2")
     assert_same_run(resume(short.folder), short)
@@ -96,6 +98,7 @@ def unbroken(tmp_path_factory):
     return start(tmp_path_factory.mktemp("unbroken"), EVERYONE)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize(
     ("owner", "method", "call", "before", "seen"),
@@ -137,6 +140,7 @@ def test_an_interrupt_counts_what_the_server_saw_and_publishes_no_round_twice(
         assert_same_run(result, unbroken)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("secure", [False, True])
 def test_ending_before_a_lost_round_does_not_refund_it(secure, unbroken, tmp_path, monkeypatch):
     lose_round(monkeypatch, tmp_path, f"{EVERYONE} dp.secure_rng={secure}")
@@ -147,6 +151,7 @@ def test_ending_before_a_lost_round_does_not_refund_it(secure, unbroken, tmp_pat
     assert resume(tmp_path, "rounds=3").privacy["server"] == unbroken.privacy["server"]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("trust", ["local", "distributed", "central"])
 def test_with_secure_noise_only_a_trusted_server_redoes_a_lost_round(trust, tmp_path, monkeypatch):
     overrides = f"{EVERYONE} dp.secure_rng=true dp.trust={trust} clients.sampling=cyclic"

@@ -70,6 +70,7 @@ def test_a_killed_run_pays_for_the_round_that_it_lost():
     assert 2.95 < result.privacy["server"]["epsilon"] <= 3
 
 
+@pytest.mark.slow
 def test_a_report_names_each_run_whose_epsilon_was_too_low(fl_dp):
     ended = fl_dp("report .")
     warnings = [line for line in ended.err.splitlines() if line.startswith("Warning")]

@@ -27,6 +27,7 @@ RUN = [*BASE, "dp.target_epsilon=2", "dp.client_epsilon={processed.north:0.5,St 
 DATA = {"train_data": sites(), "test_data": rows(40, 9)}
 
 
+@pytest.mark.slow
 def test_each_client_meets_its_own_target_by_another_accountant():
     plan = plan_for([100, 2000], rounds=5, **PER_CLIENT, client_epsilon={"0": 3.0, "1": 1.0})
     for client, (size, target) in enumerate([(100, 3), (2000, 1)]):
@@ -99,6 +100,7 @@ def test_a_client_is_not_asked_more_often_than_its_noise_allows():
     assert strategy.begin_round(1).cohort == [1]
 
 
+@pytest.mark.slow
 def test_every_engine_gives_each_site_its_target_and_the_same_model(run, tmp_path):
     result = run(RUN, **DATA)
     for name, target in TARGETS.items():
@@ -112,6 +114,7 @@ def test_every_engine_gives_each_site_its_target_and_the_same_model(run, tmp_pat
         torch.testing.assert_close(other.state_dict, result.state_dict, rtol=0, atol=0)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("cut", ["clients.dropout=0.5", "budget.max_epsilon=1.5"])
 def test_a_site_that_replies_less_spends_less_at_the_same_noise(run, cut):
     whole, short = run(RUN, **DATA).per_client, run([*RUN, cut], **DATA).per_client

@@ -12,6 +12,7 @@ from fl_dp.privacy.planning import make_plan
 SILOS = "+experiment=silos compare_sites=false eval_every=50"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("division", "clients", "per_round"),
     [
@@ -30,6 +31,7 @@ def test_the_data_and_an_epsilon_give_a_sensible_model(run, tmp_path, division, 
     assert not any("silos" in warning or "loss" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("privacy", ["dp.target_epsilon=1", "dp=none", "dp.noise_multiplier=0"])
 def test_so_they_do_for_a_regression_and_for_its_baselines(run, tmp_path, privacy):
     table = write_table(tmp_path / "t.csv", 900, target="quantity")
@@ -44,6 +46,7 @@ def test_a_run_resumes_with_the_overrides_that_began_it(run, tmp_path):
     assert resumed.scores == run(settings).scores
 
 
+@pytest.mark.slow
 def test_every_rung_of_a_study_is_allowed(tmp_path):
     shared = ["+experiment=silos", *write_table(tmp_path / "t.csv").split()]
     rungs = next(word for word in sweep_arguments(shared) if word.startswith("++rung="))

@@ -38,6 +38,7 @@ def test_wilsons_interval_is_scipys(hits, trials):
     assert wilson(hits / trials, trials) == pytest.approx([expected.low, expected.high])
 
 
+@pytest.mark.slow
 def test_the_jackknife_covers_the_true_loss_about_as_often_as_it_says():
     network, everyone = linear(), Examples(*rows(8000, 0).tensors)
     true = estimate(network, network.initial, everyone, 32).scores["loss"]
@@ -48,6 +49,7 @@ def test_the_jackknife_covers_the_true_loss_about_as_often_as_it_says():
     assert 0.9 <= np.mean((found[:, 0] < true) & (true < found[:, 1])) <= 0.99
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("count", [30, 3000])
 def test_a_baseline_is_as_good_as_scikit_learns_logistic_regression(count):
     train, test = Examples(*rows(count, 0).tensors), Examples(*rows(2000, 1).tensors)
@@ -57,6 +59,7 @@ def test_a_baseline_is_as_good_as_scikit_learns_logistic_regression(count):
     assert ours["accuracy"] > theirs - 0.02
 
 
+@pytest.mark.slow
 def test_the_baseline_of_a_large_model_does_not_learn_noise_by_heart():
     def noisy(count, seed):
         inputs, labels = rows(count, seed).tensors
@@ -68,6 +71,7 @@ def test_the_baseline_of_a_large_model_does_not_learn_noise_by_heart():
     assert estimate(network, fitted, noisy(1000, 1), 32).scores["loss"] < 0.69
 
 
+@pytest.mark.slow
 def test_each_site_learns_whether_it_is_better_off_than_alone(run):
     inputs, labels = rows(60, 5).tensors
     ill = TensorDataset(inputs[labels == 1], labels[labels == 1])
@@ -94,6 +98,7 @@ def test_each_site_learns_whether_it_is_better_off_than_alone(run):
     assert "outside the guarantee" in page.partition("beside training alone</h2>")[2]
 
 
+@pytest.mark.slow
 def test_the_comparison_changes_nothing_of_the_run_and_repeats(run):
     def model():
         return nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.2), nn.BatchNorm1d(8), nn.Linear(8, 2))
@@ -116,6 +121,7 @@ def test_a_baseline_that_fails_costs_the_run_nothing(run, monkeypatch):
     assert result.status == "finished" and "incomplete" in result.warnings[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compared", [True, False])
 def test_groups_have_scores_and_intervals_and_stay_text(run, tmp_path, compared):
     table = write_table(tmp_path / "t.csv")

@@ -77,6 +77,7 @@ def with_buffers():
     return nn.Sequential(nn.Conv2d(1, 2, 7, 7), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(32, 10))
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     ("settings", "model", "way"),
     [
@@ -108,6 +109,7 @@ def test_every_way_agrees_with_inprocess(settings, model, way):
     torch.testing.assert_close(shared, alone, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("model", ["mlp", "cnn", LeNet])
 def test_one_clients_nan_leaves_the_others_as_they_were(run, model):
     rows = DIGITS.train[::100]

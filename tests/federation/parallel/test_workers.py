@@ -67,6 +67,7 @@ def stacking():
     return nn.Sequential(nn.Flatten(), nn.Linear(36, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "model"),
     [
@@ -116,6 +117,7 @@ class Holding(Dropping):
         return twin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "cause"),
     [

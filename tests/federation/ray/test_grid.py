@@ -8,6 +8,7 @@ from fl_dp.base.errors import RunError
 from fl_dp.federation.engines.ray import engine as grid_module
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -56,6 +56,7 @@ fl_dp.run(overrides, model=Troubled(), on_round=lambda _: (marks / "round").touc
 """
 
 
+@pytest.mark.slow
 def test_a_capped_run_with_dropout_matches_inprocess_inside_the_guard(run, tmp_path, monkeypatch):
     (tmp_path / "model_in_cwd.py").write_text(OWN_MODEL)
     monkeypatch.chdir(tmp_path)

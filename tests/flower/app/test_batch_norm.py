@@ -54,6 +54,7 @@ def training(part):
     return fitting(fit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["named", "list", "older", "older_in_floats"])
 def test_a_model_with_large_statistics_learns_and_works_in_eval_mode(server):
     overrides = f"{FOUR} dp.noise_multiplier=0.01"

@@ -100,6 +100,7 @@ def seeded_network():
         return network()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("settings", [{}, {"on_fit_config_fn": lambda n: {"server_round": n}}])
 def test_it_learns_under_the_older_fedavg_and_pays_only_for_fit(settings):
     nodes = Nodes([client_app(LEARNING, digits)] * 4)
@@ -110,6 +111,7 @@ def test_it_learns_under_the_older_fedavg_and_pays_only_for_fit(settings):
     assert len(scores) == 16 and all("evaluate_fn" in reply.error.reason for reply in scores)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("named", [True, False])
 def test_it_learns_under_private_strategy_and_gives_the_older_servers_weights(named):
     overrides, model = f"{LEARNING} clients.count=4", seeded_network()

@@ -54,6 +54,7 @@ def one_step(message, context):
     return replying(message, {k: v.numpy() for k, v in model.state_dict().items()}, len(labels))
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.filterwarnings("ignore:post_training")
 @pytest.mark.parametrize(
     "settings",
@@ -93,6 +94,7 @@ def test_the_mod_and_strategy_give_the_weights_and_epsilon_of_a_run(run, tmp_pat
         assert written[key] == expected.record[key]
 
 
+@pytest.mark.slow
 def test_a_scikit_learn_loop_learns_and_fl_dp_report_reads_its_run(tmp_path, capsys):
     inputs, labels = load_breast_cancer(return_X_y=True)
     inputs = (inputs - inputs.mean(axis=0)) / inputs.std(axis=0)
@@ -294,6 +296,7 @@ def test_a_run_whose_every_reply_is_changed_by_an_outer_mod_fails(tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_an_interrupted_round_is_charged_and_the_run_is_written(tmp_path):
     def deliver(number, node, reply):
         if number == 2:

@@ -105,6 +105,7 @@ FAULTS = [
 ]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("fault", "outcome", "why"), [*FAULTS, (not_finite, "nonsense", "malformed")]
 )
@@ -115,6 +116,7 @@ def test_a_fault_shows_in_its_own_round_alone(network, fault, outcome, why):
     assert absences(net) == [{100: outcome}, {}] and why in reason(net)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(("fault", "outcome", "why"), FAULTS)
 @pytest.mark.parametrize("stage", STAGES)
 def test_so_it_does_at_each_stage_of_a_secure_sum(network, stage, fault, outcome, why):
@@ -124,6 +126,7 @@ def test_so_it_does_at_each_stage_of_a_secure_sum(network, stage, fault, outcome
     assert absences(net) == [{100: outcome}] and why in reason(net)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("stage", "fault"),
     [
@@ -142,6 +145,7 @@ def test_malformed_keys_are_blamed_on_their_sender_and_cost_no_other_node(networ
     assert net.run(MASKED)["accuracy"] > 0.8 and absences(net) == [{100: "nonsense"}]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "fault",
     [
@@ -166,6 +170,7 @@ def test_the_others_are_unused_when_a_secure_sum_ends_early(network):
     assert [node.spent()[0] for node in net.nodes] == [1, 1]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(("trust", "overrides"), [("local", ""), ("distributed", MASKED)])
 def test_a_refusal_for_good_stands_in_each_round_and_over_a_resume(network, trust, overrides):
     net = network(4, trust=[trust])
@@ -237,6 +242,7 @@ def size_of(value):
     return fault
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("fault", "outcome", "why"),
     [
@@ -259,6 +265,7 @@ def test_under_dp_sgd_a_node_without_a_size_stays_out_for_its_own_reason(
     assert [message.metadata.message_type for message in node.asked] == [MessageType.QUERY]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("code", [DECLINES, ErrorCode.UNKNOWN])
 def test_a_nodes_text_stays_text_in_the_report(network, code):
     net, text = network(3), '</td><script>alert("1")</script><img src=x> {{ 7 * 7 }} &amp;'

@@ -44,6 +44,7 @@ def gaussian_epsilon(mu_squared, delta=1e-5):
     return pytest.approx(PrivacyLoss(mu_squared).epsilon(delta))
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("policy", "overrides", "reason"),
     [
@@ -79,6 +80,7 @@ def test_dp_sgd_is_the_only_way_to_learn_a_nodes_size(network):
     assert not net.nodes[0].sent[0].has_content()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("section", "value", "reason"),
     [

@@ -32,6 +32,7 @@ def stored_run(network, mechanism):
     return net
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "overrides"),
     [
@@ -55,6 +56,7 @@ def test_a_stranger_never_takes_the_place_of_a_node_that_is_gone(
     assert [node.spent()[0] for node in net.nodes] == [2, 4, 4]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("mechanism", SETTINGS)
 def test_what_a_node_spent_before_it_went_stays_in_the_account(network, mechanism):
     net = network(2, mechanisms=[mechanism])
@@ -76,6 +78,7 @@ def test_a_resume_with_too_few_nodes_uses_up_no_round(network):
     assert net.replies() == [2] and net.result()["status"] == "finished"
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -96,6 +99,7 @@ def test_edited_places_are_refused(network, change, message):
     assert net.nodes[0].spent()[0] == 1
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(("mechanism", "price"), [("update_gaussian", 1), ("dp_sgd", 1 / 4)])
 def test_a_checkpoint_without_places_resumes_with_all_nodes_and_gains_them(
     network, mechanism, price

@@ -16,6 +16,7 @@ def epsilons(result):
     return [result["privacy"][adversary]["epsilon"] for adversary in ("server", "public")]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("policy", "overrides"),
     [
@@ -56,6 +57,7 @@ def with_garbage(reply):
     reply.content["fitres.parameters"] = ArrayRecord({"0": garbage, "1": garbage})
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -166,6 +168,7 @@ def decline(reply):
     return Message(Error(102, "budget"), reply_to=reply)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("stage", "spoil", "replies"),
     [
@@ -195,6 +198,7 @@ def test_secure_aggregation_survives_a_fault_at_any_stage(network, stage, spoil,
         assert not any(record.count_bytes() for record in reply.content.array_records.values())
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -248,6 +252,7 @@ def test_nodes_pay_for_the_count_that_the_server_really_noises(network, count_st
     assert net.nodes[0].spent() == (1, pytest.approx(3, abs=0.01))
 
 
+@pytest.mark.slow
 def test_a_deployed_server_may_take_a_median_but_nodes_run_no_unlisted_training(network):
     net = network(2)
     with pytest.raises(RunError, match="algorithm=scaffold is against the policy"):

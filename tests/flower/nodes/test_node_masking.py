@@ -91,6 +91,7 @@ def test_node_never_sends_a_share_unmasked(network):
     assert node.spent()[0] == 0
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     ("stage", "change", "reason"),
     [
@@ -127,6 +128,7 @@ def test_a_weak_mask_or_lost_noise_is_refused_for_free(network, stage, change, r
     assert [node.spent()[0] for node in net.nodes] == [0, 1, 1]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("lists", "reason"),
     [
@@ -143,6 +145,7 @@ def test_key_shares_that_would_open_one_share_are_withheld(network, lists, reaso
     assert "expect setup stage" in node.answer(node.asked[-1]).error.reason
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("stage", [KEYS, COLLECT, UNMASK])
 def test_no_stage_is_answered_twice(network, stage):
     net = network(3, trust=["distributed"])
@@ -194,6 +197,7 @@ def a_metric_added(monkeypatch):
     monkeypatch.setattr("fl_dp.flower.nodes.node.share_records", records)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("fault", [no_masks, arrays_kept, a_metric_added])
 def test_a_reply_that_masking_has_missed_is_not_sent(network, monkeypatch, caplog, fault):
     net = network(2, trust=["distributed"])
@@ -219,6 +223,7 @@ def test_a_share_of_a_vast_sum_is_refused_when_its_noise_would_vanish(network):
         finest.check_carries(recipe.spec(Request(1), recipe.network.initial))
 
 
+@pytest.mark.slow
 def test_a_policy_caps_the_nodes_that_share_the_noise(network):
     net = network(3, trust=["local", "distributed"], max_min_replies=2)
     with pytest.raises(RunError, match=r"among 3 nodes.*max_min_replies=2\. Lower dp\.min_replies"):
@@ -229,6 +234,7 @@ def test_a_policy_caps_the_nodes_that_share_the_noise(network):
         assert net.replies() == [3]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("weight", "noise", "remedy"),
     [(100, 1e-5, "precision=float64"), (1e5, 1, "precision=float64"), (0, 1e-9, "Raise dp.noise")],

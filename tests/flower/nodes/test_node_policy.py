@@ -145,6 +145,7 @@ def of_values(node, path):
     Store.on_disk(path, None, State("values", None, {})).close()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -48,6 +48,7 @@ def examples_of(node):
     return private_examples(policy, node_form(policy, "classification"))
 
 
+@pytest.mark.slow
 def test_the_preset_gives_each_node_its_own_noise_and_target(clinics):
     net = clinics(3, mechanisms=["dp_sgd"])
     result = net.run(f"{RUN} {SILOS} dp.client_epsilon={{101:1}} data.groups=[smoker] report=true")
@@ -63,6 +64,7 @@ def test_the_preset_gives_each_node_its_own_noise_and_target(clinics):
     assert (net.output / "report.html").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "label", "classes"),
     [("classification", "outcome", {"well", "ill"}), ("regression", "pressure", None)],
@@ -91,6 +93,7 @@ def test_a_regression_is_scored_in_the_labels_units(clinics):
     assert 3 < result["scores"]["rmse"] < 12 and result["target_scale"] == [[140, 30]]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("name", "policy", "save"),
     [
@@ -178,6 +181,7 @@ def test_a_missing_column_shows_to_the_operator_alone(clinics):
         check(node)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "reason"),
     [

@@ -65,6 +65,7 @@ def check(node):
     return command.main([str(node.folder / "policy.toml")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "overrides"),
     [
@@ -112,6 +113,7 @@ def test_a_server_cannot_make_a_node_import_or_build_anything_else(network, tmp_
     assert not built and "unlisted" not in sys.modules and node.spent()[0] == 0
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -168,6 +170,7 @@ def flags(generator):
     return x, y > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "make", "overrides", "score"),
     [
@@ -184,6 +187,7 @@ def test_tasks_without_classes(network, policy, make, overrides, score):
     assert check(net.nodes[0]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mechanism", ["update_gaussian", "dp_sgd"])
 def test_whole_numbers_reach_an_embedding_and_a_bad_one_costs_its_own_row(network, mechanism):
     def sentences(generator):
@@ -201,6 +205,7 @@ def test_whole_numbers_reach_an_embedding_and_a_bad_one_costs_its_own_row(networ
         check(net.nodes[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trust", ["local", "distributed"])
 def test_frozen_tensors_travel_only_to_nodes_that_do_not_build_them(network, trust):
     net = network(3, models=[entry("Pretrained", weights="body.pt")], trust=[trust])
@@ -228,6 +233,7 @@ def test_frozen_tensors_travel_only_to_nodes_that_do_not_build_them(network, tru
 FEDNOVA = "algorithm=custom algorithm._target_=fednova.FedNova"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["algorithm=scaffold", FEDNOVA])
 @pytest.mark.parametrize(
     ("trust", "mechanism"),

@@ -14,6 +14,7 @@ def affording(releases, trust="local"):
     return {"trust": [trust], "max_epsilon": PrivacyLoss((releases + 0.5) * price).epsilon(1e-5)}
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("trust", ["local", "distributed", "central"])
 @pytest.mark.parametrize(("releases", "rounds"), [(0, 1), (0, 9), (1, 2), (1, 9)])
 def test_a_run_ends_in_the_round_that_nobody_can_pay_for(network, trust, releases, rounds):
@@ -24,6 +25,7 @@ def test_a_run_ends_in_the_round_that_nobody_can_pay_for(network, trust, release
     assert net.nodes[0].spent() == (releases, net.nodes[1].spent()[1])
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("policy", "overrides"),
     [

@@ -27,6 +27,7 @@ def change_in(reply, request):
     return released(reply)[: len(start)] - start
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("error", [MemoryError, SystemExit, KeyboardInterrupt])
 def test_a_failure_at_any_step_gives_the_form_the_noise_and_the_charge(network, monkeypatch, error):
     net = network()
@@ -51,6 +52,7 @@ def test_a_failure_at_any_step_gives_the_form_the_noise_and_the_charge(network, 
         assert change_in(reply, request).std() == pytest.approx(2, rel=0.06)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "settings",
     [

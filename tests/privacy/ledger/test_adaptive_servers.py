@@ -55,6 +55,7 @@ def true_delta(noise, rate, seconds):
     return np.max([deltas_of(loss, left) for loss in seconds], axis=0) @ present / present.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "rate", "unit", "kinds"),
     [
@@ -102,6 +103,7 @@ def test_pure_releases_before_any_gaussian_only_lower_the_cap():
     assert loss.times(count).epsilon(DELTA) <= CAP - 1 < loss.times(count + 1).epsilon(DELTA)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("name", "unit", "stated", "another"),
     [

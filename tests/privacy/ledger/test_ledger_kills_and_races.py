@@ -68,6 +68,7 @@ def die_after_disk_call(point, kind, folder):
     send_releases(kind, folder, [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
 def test_sigkill_after_each_step_of_creating_and_releasing(kind, tmp_path, stride):
     outcomes = []
@@ -87,6 +88,7 @@ def test_sigkill_after_each_step_of_creating_and_releasing(kind, tmp_path, strid
     assert stride > 1 or (1, 0) in outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [15, pytest.param(150, marks=pytest.mark.slow)])
 def test_sigkill_at_random_moments(kind, tmp_path, kills):
     """Unlike the kills between calls, these also land inside SQLite's commit."""
@@ -154,6 +156,7 @@ def race_threads_on_one_object(kind, path, numbers):
 RACES = [race_processes, race_threads, race_threads_on_one_object]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("race", RACES)
 def test_racers_on_one_value_share_one_charge_and_one_answer(kind, tmp_path, race):
     answers = race(kind, tmp_path / "ledger", [7] * RACERS)
@@ -162,6 +165,7 @@ def test_racers_on_one_value_share_one_charge_and_one_answer(kind, tmp_path, rac
         assert ledger.charged() == 1
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("race", RACES)
 def test_one_racer_gets_the_last_unit(kind, tmp_path, race):
     assert race(kind, tmp_path / "ledger", range(RACERS)).count(None) == RACERS - 1

@@ -63,6 +63,7 @@ def rows_of(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("more", ["", "model=mlp server.averaging=0.5 precision=float64"])
 def test_predictions_give_the_scores_of_the_result(trained, fl_dp, more):
     result, test = trained(f"data.label=outcome {more}"), patients(61, 1)
@@ -110,6 +111,7 @@ def test_gaps_and_new_categories_get_predictions_and_a_missing_column_its_name(t
     assert ended.code == 2 and "dose" in ended.err and not Path("out.csv").exists()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("labels", "written"),
     [

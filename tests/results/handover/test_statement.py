@@ -43,6 +43,7 @@ def sentences_in(value):
     return [value] if isinstance(value, str) and " " in value else []
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -155,6 +156,7 @@ def test_the_names_of_sites_stay_text_for_any_reader_of_yaml(stated, tmp_path):
     assert yaml.safe_load(text) == statement and '"08": 1.0\n  "1e3": 2.0' in text
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("folder", sorted(p.parent for p in FIXTURES.rglob("result.json")), ids=str)
 def test_stored_results_have_a_statement(stated, tmp_path, folder):
     statement, text = stated(shutil.copytree(folder, tmp_path / "run"))

@@ -57,6 +57,7 @@ def refusal(result):
     return str(refused.value)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     ("code", "overrides", "way_out"),
     [
@@ -115,6 +116,7 @@ def test_an_export_holds_no_persons_value(run):
         assert b"isolation" not in file.read_bytes()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("labels", "outputs", "loss", "has_test", "task"),
     [
@@ -145,6 +147,7 @@ def test_a_rare_label_does_not_show_in_the_export_of_an_own_model(run):
     assert found[0] == found[1]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(("first", "task"), [(0, "classification"), (0.5, "regression")])
 def test_a_task_that_one_label_could_change_must_be_named(run, first, task):
     labels = SIGNS[:, 0].float().index_fill(0, torch.tensor(0), first)

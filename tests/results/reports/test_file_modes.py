@@ -42,6 +42,7 @@ def test_a_file_that_others_could_read_is_private_once_it_grows(tmp_path):
     check_private(tmp_path, "rows")
 
 
+@pytest.mark.slow
 def test_a_run_folder_is_private_and_its_export_is_not(fl_dp, tmp_path):
     for line in (f"{TINY} {NOISY} hydra.run.dir=run", "report run", "statement run"):
         assert fl_dp(line).code == 0
@@ -51,12 +52,14 @@ def test_a_run_folder_is_private_and_its_export_is_not(fl_dp, tmp_path):
     assert os.umask(0) == 0o027 and set(modes(tmp_path / "out").values()) == {0o640}
 
 
+@pytest.mark.slow
 def test_a_sweep_is_private_with_what_its_sweeper_writes(fl_dp, tmp_path):
     sweeper = "hydra/sweeper=optuna hydra.sweeper.n_trials=1 hydra.sweep.dir=."
     assert fl_dp(f"-m {TINY} {NOISY} {sweeper} 'train.lr=interval(0.01,1)'").code == 0
     check_private(tmp_path, "optimization_results.yaml", "summary.csv", "0/result.json")
 
 
+@pytest.mark.slow
 def test_an_audit_and_a_draft_schema_are_private(fl_dp, tmp_path):
     with replacing(tmp_path / "t.csv") as file:
         file.write(b"x,y\n" + b"".join(b"%d,%d\n" % (row, row % 2) for row in range(100)))

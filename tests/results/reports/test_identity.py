@@ -89,6 +89,7 @@ PAIRS = {
 }
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("pair", PAIRS)
 def test_unlike_objects_get_their_own_rows_and_like_ones_share_one(run, pair):
     role, make = PAIRS[pair]
@@ -117,6 +118,7 @@ def test_a_file_is_known_by_its_contents(run, tmp_path):
     assert [len(group.runs) for group in compare([*map(read_run, folders)]).groups] == [2, 1]
 
 
+@pytest.mark.slow
 def test_hugging_faces_models_and_sets_are_known_in_any_process(run):
     datasets, transformers = map(pytest.importorskip, ("datasets", "transformers"))
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9)

@@ -80,6 +80,7 @@ def test_a_score_that_first_applies_in_a_later_round_gains_a_column(tmp_path, mo
     assert files == [[None], ["", "2.0"]]
 
 
+@pytest.mark.slow
 def test_a_sweep_shows_the_headline_score(fl_dp, tmp_path, monkeypatch):
     score_as(monkeypatch, SCORES)
     ended = fl_dp("-m model=linear clients.count=8 rounds=0 report=false hydra.sweep.dir=s")

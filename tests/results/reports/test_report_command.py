@@ -17,6 +17,7 @@ def plot_text(page):
     return " ".join(" ".join(ElementTree.fromstring(base64.b64decode(svg)).itertext()).split())
 
 
+@pytest.mark.slow
 def test_a_runs_report_states_both_guarantees_with_risk_and_limits(fl_dp, real_run, tmp_path):
     assert fl_dp(f"report {real_run} --output a").code == 0
     assert {"curves.png", "curves.pdf", "summary.csv", "summary.tex"} <= {
@@ -35,6 +36,7 @@ def assert_states(path, result):
     assert all(text in page for text in result["caveats"] + result["warnings"])
 
 
+@pytest.mark.slow
 def test_several_folders_are_compared_in_a_new_one(fl_dp, stored, tmp_path):
     first, second = stored({"warnings": ["Mind the gap."]}), stored()
     report = fl_dp(f"report {first} {second} {first}")
@@ -45,6 +47,7 @@ def test_several_folders_are_compared_in_a_new_one(fl_dp, stored, tmp_path):
     assert fl_dp(f"report {first} {second} --output {first}").code == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_users_text_stays_text(fl_dp, stored, tmp_path):
     stored({"config.data.label": ODD})
@@ -99,6 +102,7 @@ def test_a_killed_run_is_listed_and_not_counted(fl_dp, stored, tmp_path):
     assert "ε =" not in (tmp_path / "runs/report.html").read_text()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("overrides", ["rounds=0", "dp=none", "dp.trust=central eval_every=2"])
 def test_runs_with_figures_missing_have_reports(run, capsys, overrides):
     result = run(f"{TINY} clients.sampling=cyclic report=true {overrides}")

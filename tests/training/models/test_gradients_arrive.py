@@ -140,6 +140,7 @@ COMPARING = [{"loss": cox}, {"loss": cox_by_sums}, {"task": Penalised()}, {"task
 COMPARING += [{"task": Shrunk(1e-3)}]
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     "given", COMPARING, ids=["cox", "sums", "penalised", "contrastive", "shrunk"]
 )
@@ -211,6 +212,7 @@ needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="need
 quiet_script = pytest.mark.filterwarnings("ignore:.*torch.jit")
 
 
+@pytest.mark.slow_except(every=3)
 @needs_script
 @quiet_script
 @both_ways

@@ -36,6 +36,7 @@ NOISED = ["dp=dp_sgd", "", "dp.trust=central", "engine=parallel", "dp=update_lap
 NOISED += ["algorithm=scaffold", "server.averaging=0.5 server.optimizer=adam"]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("settings", NOISED)
 @pytest.mark.parametrize("by_function", [False, True])
 def test_noise_leaves_the_row_for_padding_alone(run, settings, by_function):
@@ -49,6 +50,7 @@ def test_noise_leaves_the_row_for_padding_alone(run, settings, by_function):
     assert result.loss == pytest.approx(np.mean(alone), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_dp_sgd_learns_the_same_however_far_examples_were_padded(run):
     tokens, labels, model = torch.randint(1, 20, (24, 3)), torch.arange(24) % 2, Bag()
     found = []
@@ -133,6 +135,7 @@ UNEVEN = {
 }
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("name", UNEVEN)
 @pytest.mark.parametrize("as_task", [False, True], ids=["loss", "task"])
 def test_the_held_out_loss_does_not_depend_on_the_order_of_the_rows(run, name, as_task):

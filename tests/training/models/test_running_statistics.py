@@ -22,6 +22,7 @@ def change(result, tensors):
     return torch.cat([(result.state_dict[name] - t).flatten() for name, t in tensors])
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     ("settings", "order"),
     [
@@ -41,6 +42,7 @@ def test_the_weights_keep_most_of_what_they_would_have_alone(run, settings, orde
     assert 0.999 * bound < change(clipped, model.state_dict().items()).norm(order) <= bound * 1.0001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 0.01])
 def test_the_statistics_catch_up_and_the_model_scores_as_without_clipping(run, noise):
     given = {"model": normed(), "train_data": wide(512), "test_data": wide(400)}
@@ -57,6 +59,7 @@ def test_within_the_bound_they_are_plain_averages(run):
     torch.testing.assert_close(*(run(f"{settings} {way}", **given).state_dict for way in ways))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_with_the_same_gains(run):
     given = {"model": normed(), "train_data": wide(64), "test_data": wide(8)}
     settings = "clients.count=2 clients.per_round=all dp.noise_multiplier=0.001"
@@ -74,6 +77,7 @@ def test_the_remedy_that_dp_sgd_names_works_for_all_layers_at_once(run, one_step
     one_step(model, rows, lambda model: cross_entropy(model.eval()(x), y), "dp_sgd", remedy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rounds", "lags"), [(4, True), (40, False)])
 def test_one_huge_variance_holds_no_other_back_and_a_lag_is_named(run, rounds, lags):
     """As with an age beside a number of days."""

@@ -37,6 +37,7 @@ def assert_scored_in_eval_mode(result, model, x, y):
     assert result.accuracy == pytest.approx((outputs.argmax(1) == y).float().mean().item())
 
 
+@pytest.mark.slow_except(every=3)
 @both_ways
 @pytest.mark.parametrize("pack", [TwoHeads, lambda *both: both], ids=["named", "tuple"])
 def test_a_loss_on_both_training_outputs(one_step, way, pack):

@@ -70,6 +70,7 @@ def papers_scaffold(clients, cohorts, steps, rate):
     return x - first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dp", ["dp=none", "dp.noise_multiplier=0 dp.clipping_norm=1e9"])
 @pytest.mark.parametrize("per_round", [5, 2])
 def test_scaffold_is_the_papers_rule(run, per_round, dp):
@@ -83,6 +84,7 @@ def test_scaffold_is_the_papers_rule(run, per_round, dp):
     torch.testing.assert_close(change(result), expected, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_scaffold_reaches_a_lower_training_loss_than_fedavg(run):
     clients = two_classes_each([40] * 5)
     settings = f"{PLAIN} dp=none rounds=15 train.epochs=15 train.batch_size=20 train.lr=0.2"
@@ -98,6 +100,7 @@ def test_scaffold_reaches_a_lower_training_loss_than_fedavg(run):
     assert scaffold < 0.95 * fedavg
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -124,6 +127,7 @@ def test_a_resume_refuses_another_algorithm_or_other_settings(tmp_path):
             resume(tmp_path, "rounds=2", algorithm=other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trust", ["local", "distributed"])
 def test_state_travels_with_flowers_messages(run, tmp_path, trust):
     clients = two_classes_each([8, 12, 20])
@@ -133,6 +137,7 @@ def test_state_travels_with_flowers_messages(run, tmp_path, trust):
     torch.testing.assert_close(change(on_flower), change(run(settings, **given)), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("value", [1e3, 1e300, math.inf, math.nan])
 @pytest.mark.parametrize("trust", ["local", "central"])
 def test_no_update_moves_the_sum_by_more_than_the_bound(run, trust, value):
@@ -170,6 +175,7 @@ def test_an_algorithm_sees_the_same_whatever_its_clients_noise(run):
     torch.testing.assert_close(seen_with(0), seen_with(5), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_under_dp_sgd_it_gets_only_the_noised_gradients_that_are_accounted(run):
     norms = []
 
@@ -189,6 +195,7 @@ def test_under_dp_sgd_it_gets_only_the_noised_gradients_that_are_accounted(run):
         run(settings, algorithm=Greedy(), **given)
 
 
+@pytest.mark.slow
 def test_buffers_go_beside_an_algorithms_own_training(run):
     class Manual(fl_dp.Algorithm):
         def train(self, client):
@@ -217,6 +224,7 @@ def test_robust_rules_agree_with_scipy(count):
     torch.testing.assert_close(Median().combine(replies), replies.quantile(0.5, dim=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["median", "trimmed_mean algorithm.trim=0.2"])
 def test_a_robust_rule_ignores_a_wild_client_and_has_only_the_servers_epsilon(run, name):
     clients = two_classes_each([8] * 5)
@@ -253,6 +261,7 @@ def test_flowers_own_doors_refuse_state_that_they_cannot_keep():
         fl_dp.PrivateFedAvg.from_overrides("algorithm=scaffold clients.count=2", model=linear())
 
 
+@pytest.mark.slow
 def test_the_fednova_example_learns(tmp_path, monkeypatch, capsys):
     arguments = ["fednova.py", "rounds=4", "report=false", f"hydra.run.dir={tmp_path}"]
     monkeypatch.setattr(sys, "argv", arguments)

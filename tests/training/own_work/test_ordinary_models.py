@@ -48,6 +48,7 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
+@pytest.mark.slow
 def test_constant_mask_buffer_stays_causal(run):
     """Tokens are independent, so no causal model can score below ln 4."""
 
@@ -77,6 +78,7 @@ def test_constant_mask_buffer_stays_causal(run):
     assert torch.equal(result.state_dict["mask"], torch.ones(6, 6).tril())
 
 
+@pytest.mark.slow
 def test_dp_sgd_heeds_class_weights(run):
     _, _, data = signs(above=1.4)
     model = nn.Linear(6, 2)
@@ -89,6 +91,7 @@ def test_dp_sgd_heeds_class_weights(run):
     assert any("Class weights" in warning for warning in hidden.warnings)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("dp", ["update_gaussian dp.noise_multiplier=0.01", "dp_sgd"])
 def test_accuracy_of_a_sigmoid_output(run, dp):
     x, y, data = signs()
@@ -104,6 +107,7 @@ def test_accuracy_of_a_sigmoid_output(run, dp):
     assert result.accuracy == pytest.approx(right, abs=0.01)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Sigmoid()])
 @pytest.mark.parametrize("form", [lambda y: y, lambda y: y.float(), lambda y: y[:, None].float()])
 def test_one_output_under_the_default_loss_learns(run, form, ending):
@@ -114,6 +118,7 @@ def test_one_output_under_the_default_loss_learns(run, form, ending):
     assert result.loss > 0 and result.accuracy > 0.9
 
 
+@pytest.mark.slow
 def test_a_penalty_on_the_given_models_weights_is_refused_and_works_in_a_task(run):
     _, _, data = signs()
     model = nn.Linear(6, 2)
@@ -145,11 +150,13 @@ def test_a_squeeze_that_fails_on_one_example_is_refused(run, kind, settings):
         run(FOUR + settings, model=model, loss=loss, **signs()[2])
 
 
+@pytest.mark.slow
 def test_data_parallel_learns_under_dp_sgd(run):
     model = nn.DataParallel(nn.Linear(6, 2))
     assert run(FOUR + "dp=dp_sgd", model=model, **signs()[2]).accuracy > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("dp", ["none", "dp_sgd"])
 def test_legacy_weight_norm_trains(run, dp):
@@ -165,6 +172,7 @@ def test_autocast_with_two_classes(run):
     assert run(FOUR + "dp=none", model=Net(forward, l=nn.Linear(6, 2)), **signs()[2]).auc > 0.9
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     ("outputs", "key"),
     [
@@ -198,6 +206,7 @@ def test_spectral_norm_under_dp_sgd_is_refused_without_advice_that_fails(run, fr
         run(f"dp=dp_sgd rounds=1 finetune.freeze={freeze}", model=model, **signs(40)[2])
 
 
+@pytest.mark.slow
 def test_head_wider_than_the_labels_present(run):
     """A vocabulary, or a pretrained head, whose last classes this sample lacks."""
     assert run(FOUR + "dp=none", model=nn.Linear(6, 10), **signs()[2]).accuracy > 0.9
@@ -209,6 +218,7 @@ def test_dataset_of_dicts(run):
     assert run("rounds=1", train_data=rows).status == "finished"
 
 
+@pytest.mark.slow
 def test_a_run_that_does_harm_or_learns_nothing_says_so(run):
     given = {"model": nn.Linear(6, 2), **signs()[2]}
     assert not run(FOUR + "dp=none", **given).warnings

@@ -48,6 +48,7 @@ class Noting(Dataset):
         return PAIRS[row]
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
 def test_a_clients_dataset_is_read_afresh_under_a_seed_for_that_client_and_round(run, dp):
     def draws():
@@ -99,6 +100,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd train.batch_size=20"])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_example_trains_as_tensors_do(run, form, dp):
@@ -122,6 +124,7 @@ class Tagger(nn.Embedding):
         return super().forward(tokens)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("dp", ["none", "dp_sgd dp.noise_multiplier=0.1"])
 def test_a_built_in_task_pads_sequences_and_leaves_the_padding_unscored(run, dp):
     rows = [torch.randint(1, 7, (1 + row % 5,)) for row in range(80)]
@@ -166,6 +169,7 @@ class Streamed(IterableDataset):
         return iter(PAIRS)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "train", "cause"),
     [
@@ -210,6 +214,7 @@ def test_frozen_tensors_neither_travel_nor_are_checkpointed_and_the_result_is_wh
     assert same == [True] * 4 + [False] * 2
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("width", [8, 2**14])
 @pytest.mark.parametrize("ending", ["interrupted", "killed"])
 def test_a_resumed_run_has_its_own_frozen_tensors_whatever_model_it_is_given(
@@ -235,6 +240,7 @@ def test_a_resumed_run_has_its_own_frozen_tensors_whatever_model_it_is_given(
             fl_dp.run(f"resume={folder}", model=backboned(width), train_data=PAIRS)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("width", [8, 2**14])
 def test_what_a_client_writes_to_a_frozen_tensor_does_not_reach_the_next(run, width):
     seen = []

@@ -33,6 +33,7 @@ def trained(run, overrides, model, targets, **given):
     return result, model(INPUTS).detach()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("engine", ["inprocess", "batched"])
 @pytest.mark.parametrize(
     ("task", "targets"),
@@ -60,6 +61,7 @@ def test_regression_scores_agree_with_scikit_learn(run, task, targets, engine):
     )
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("dp", ["dp=none", "dp=dp_sgd"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
 def test_multilabel_scores_agree_with_scikit_learn(run, dtype, dp):
@@ -109,6 +111,7 @@ class Distance(fl_dp.Task):
         return (model(batch[0])[:, 0] - batch[1]).abs().mean()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("overrides", ["", "engine=batched", "dp=dp_sgd"])
 def test_a_task_needs_only_its_loss(run, overrides):
     target = f"task=custom task._target_={__name__}.Distance train.lr=0.05 {overrides}"
@@ -125,6 +128,7 @@ class Flat(Classification):
 FAINT_DP_SGD = "dp=dp_sgd dp.noise_multiplier=1e-3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", ["engine=batched", FAINT_DP_SGD])
 def test_no_fast_path_skips_an_overridden_loss(run, tmp_path, overrides):
     np.savez(tmp_path / "set.npz", x=INPUTS.numpy(), y=(INPUTS[:, 0] > 0).long().numpy())
@@ -134,6 +138,7 @@ def test_no_fast_path_skips_an_overridden_loss(run, tmp_path, overrides):
     assert (result.state_dict["weight"] - model.weight).abs().max() < 0.01
 
 
+@pytest.mark.slow
 def test_no_fast_path_skips_a_backward_hook(run):
     model = nn.Linear(3, 2)
     model.register_full_backward_pre_hook(lambda layer, slopes: (0 * slopes[0],))
@@ -162,6 +167,7 @@ def test_a_mistake_in_a_task_is_refused(run, given, cause):
         trained(run, "", nn.Linear(3, 1), INPUTS[:, 0], **given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["inprocess", pytest.param("flower", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dp", ["update_gaussian dp.noise_multiplier=0.01", "dp_sgd"])
 def test_an_lstm_tags_sequences_of_unequal_length_and_resumes_exactly(run, tmp_path, dp, engine):

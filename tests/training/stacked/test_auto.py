@@ -47,6 +47,7 @@ def test_no_clients_rows_choose_the_way(model, stacks, first_rows):
     assert (stacking_trainer(setup.clients) is not None) == stacks
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("settings", "cores", "engine"),
     [

@@ -60,6 +60,7 @@ def test_the_test_clients_are_unequal():
     assert sizes.min() == 0 and sizes.max() > 12 and len(set(sizes % 4)) > 2
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("model", ["mlp", "cnn", "linear"])
 @pytest.mark.parametrize(
     "settings",
@@ -75,6 +76,7 @@ def test_agrees_with_inprocess_across_models_optimisers_and_scopes(model, settin
     assert_engines_agree(f"{EXACT} model={model} {settings}")
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -187,6 +189,7 @@ def test_one_clients_nan_touches_no_other(settings):
     torch.testing.assert_close(poisoned_sum("batched", torch.nan), others, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("leftover", [1.0, 0.3, 0.1, 1e-2, 1e-4, 1e-7, 0.0])
 @pytest.mark.parametrize("scale", [1.0, 1e6, 1e18])
@@ -246,6 +249,7 @@ def test_cuda_without_a_gpu_is_refused():
         prepared("device=cuda")
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("slope", [1.5e-45, 3e-45, 1e-42, 1e-30, 1e-10])
 def test_subnormal_factors_are_not_rounded_past_the_bound(rows, slope):

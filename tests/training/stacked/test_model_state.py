@@ -109,6 +109,7 @@ def assert_parallel_agrees(model):
     torch.testing.assert_close(shared, alone, rtol=0, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_writes_to_the_weights_last_in_a_stack_of_unequal_clients():
     model = built(Clamping)
     assert stacking_trainer(prepared(LONG, model=model).clients)
@@ -116,11 +117,13 @@ def test_writes_to_the_weights_last_in_a_stack_of_unequal_clients():
     assert_parallel_agrees(model)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("kind", [ClampingData, ReplacingData, Peaking, Noting])
 def test_parallel_keeps_writes_that_change_nothing_in_a_trial(kind):
     assert_parallel_agrees(built(kind))
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("counter", COUNTERS)
 def test_a_warm_up_is_never_stacked(counter):
     model = built(lambda: WarmingUp(COUNTERS[counter]))
@@ -129,6 +132,7 @@ def test_a_warm_up_is_never_stacked(counter):
         open_engine(prepared("engine=batched", model=model).clients)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("kind", [Noting, NotingOddly])
 def test_batched_takes_a_model_that_only_notes_what_it_saw(kind):
     assert_engines_agree(LONG, model=built(kind))
