@@ -1,5 +1,8 @@
 """A simulator for differentially private federated learning.
 
+Start with `run`, which trains a model and states its ε. For a Flower app, use `PrivateClient` and
+`PrivateFedAvg`, or `PrivacyMod` and `PrivateStrategy` around training of your own.
+
 The public names load on first use, so a device that needs only the ledger never imports torch.
 """
 

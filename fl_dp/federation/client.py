@@ -95,6 +95,10 @@ class PrivateClient(NumPyClient):
         A `deployed` client sends a noised zero update in place of any failure. Its `examples` may
         be a function that reads them, so that reading cannot fail in sight either.
         """
+        if not isinstance(recipe, Recipe):
+            raise TypeError(
+                "Build one with PrivateClient.from_overrides(overrides, model=, data=)."
+            )
         self._recipe, self._id, self._account = recipe.for_client(client_id), client_id, account
         self._examples = examples
         self._deployed, self._diagnostics, self._cache = deployed, diagnostics, cache

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fl_dp.base.config.compose import Overrides
 from fl_dp.base.config.schema import ServerConfig
-from fl_dp.base.errors import InputError, Overflowed, RunError
+from fl_dp.base.errors import InputError, Overflowed, RunError, cause_of, warn
 from fl_dp.base.machine import threads
 from fl_dp.federation.flower_api import (
     ClientManager,
@@ -212,7 +212,7 @@ class PrivateFedAvg(FedAvg):
             server_round: The number of the open round.
             results: Flower's list of each client's proxy and result, or an engine's iterator. That
                 is read one result at a time, so memory does not grow with the cohort.
-            failures: Not used. A client that failed adds nothing.
+            failures: Those that Flower met. They add nothing, and the first is warned of.
 
         Returns:
             The next global model, and no metrics. An engine reads the model from `arrays`, and
@@ -221,6 +221,10 @@ class PrivateFedAvg(FedAvg):
         current, flowers = self.open_round, []
         if current.request.query is not None:
             raise RunError("A query is open, and its sum is no update of the model.")
+        if failures:
+            first = failures[0]
+            cause = cause_of(first) if isinstance(first, BaseException) else first[1].status.message
+            warn(f"{len(failures)} clients failed in round {server_round}. The first: {cause}")
         for result in results:
             if isinstance(result, ClientResult | SummedResult):
                 current.receive(result)
@@ -366,6 +370,11 @@ class PrivateFedAvg(FedAvg):
         current = self.begin_round(server_round)
         if current is None:
             return []
+        if self.plan.calibrated_against and server_round == self.plan.rounds + 1:
+            warn(
+                f"The default noise was chosen for rounds={self.plan.rounds}, so the ε now grows "
+                "past it. Set rounds in the overrides, or dp.target_epsilon to stop here."
+            )
         # Flower may rebuild a client for each message, and with it an empty in-memory ledger.
         for client in current.cohort:
             if not self.plan.client_can_afford(self.log, client):

@@ -25,7 +25,8 @@ class Trust(ABC):
             use it as it likes.
         needs_secure_sum: Each release is a share, which the server may see only within one sum.
         trusts_server: The server sees updates without noise, and adds the noise itself.
-        adversary: Whom a target ε is against, unless the config says.
+        adversary: Whom a target ε is against, unless the config says. On real nodes, the default
+            noise is against it too. In a simulation that is against the public.
         distance: How far a neighbour can move one client's contribution, in units of C.
         meaning: Who must be trusted, in the words of a run's statement.
     """

@@ -130,7 +130,7 @@ def prepare_network(
     if constants:
         warnings.append(
             f"The buffers {listed(sorted(constants))} did not change in a trial of training, and "
-            "are frozen. If they are constants, name them in finetune.freeze for new runs; if not, "
+            "are frozen. If they are constants, name them in finetune.freeze=[...]; if not, "
             "write to them at every step."
         )
     frozen = tuple(sorted(constants))
@@ -155,7 +155,7 @@ def network_for_client(
     network, found = prepare_network(model, config, task, probe)
     mechanism, sample = mechanism_of(config.dp), examples[:_SIZE]
     if not len(examples):
-        return network, found.warnings
+        return network, []
     if mechanism.clips_examples:
         given, checked = network.given_task, check_model(network, Samples(sample), config, model)
         # One by one too, so that an example that fails is not taken for a disagreement.
@@ -166,7 +166,7 @@ def network_for_client(
                 "The first examples disagree on how the model's outputs meet their labels, so one "
                 "of them would decide how all are trained. Check the labels, or give a task."
             )
-        return network, found.warnings + checked.warnings
+        return network, checked.warnings
     before = surroundings_of(network)
     # Its data may be anything, and whatever is wrong with it shows in `fit`.
     with suppress(Exception):
@@ -178,8 +178,8 @@ def network_for_client(
         # One example alone leaves BatchNorm's statistics as they are.
         if not network.has_stock_layers and len(sample) > 1:
             unfrozen = Network(model, config, network.given_task) if found.constants else network
-            return network, found.warnings + _other_constants(unfrozen, sample, found.constants)
-    return network, found.warnings
+            return network, _other_constants(unfrozen, sample, found.constants)
+    return network, []
 
 
 def _other_constants(network: Network, sample: AnyExamples, frozen: Sequence[str]) -> list[str]:

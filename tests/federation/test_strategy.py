@@ -217,3 +217,18 @@ def test_averaging_gives_a_weighted_mean_of_the_models_and_leaves_training_alone
     assert [federation.step()[0] for _ in range(3)] == [1, 1, 1]
     expected = np.average([1, 2, 3], weights=[1, 2, 4])
     assert flat(federation.strategy.final_model()) == pytest.approx([expected])
+
+
+def test_flowers_server_hears_why_its_clients_failed(capsys):
+    strategy = PrivateFedAvg.from_overrides(
+        "clients.count=1 dp.noise_multiplier=1", model=classifier()
+    )
+    serve(strategy, [lambda: client_for("clients.count=1 dp.noise_multiplier=0.1")], 1)
+    assert "Build both from the same overrides" in capsys.readouterr().err
+
+
+def test_rounds_past_those_that_the_default_noise_was_chosen_for_are_warned_of(capsys):
+    strategy = PrivateFedAvg.from_overrides("clients.count=1 rounds=1", model=classifier())
+    serve(strategy, [lambda: client_for("clients.count=1 rounds=1")], 3)
+    assert capsys.readouterr().err.count("chosen for rounds=1") == 1
+    assert strategy.privacy["public"]["epsilon"] > 8

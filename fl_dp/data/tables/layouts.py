@@ -283,7 +283,8 @@ def spread(column: Column, whole: set[str], places: Callable[[Column], int]) -> 
     A column whose folded name is in `whole` stays as it is.
     """
     cells, kind = column.cells, column.cells.type
-    if folded(column.name) in whole or not pa.types.is_nested(kind) or is_image(kind):
+    is_picture = is_image(kind) and not any(k.startswith(f"{folded(column.name)}.") for k in whole)
+    if folded(column.name) in whole or not pa.types.is_nested(kind) or is_picture:
         yield column
     elif pa.types.is_struct(kind):
         for field, part in zip(kind, cells.flatten(), strict=True):

@@ -25,11 +25,13 @@ _PART = r"(?:part[-.]\d.*|[0-9a-f]{32}-\d+|(.+)-\d{5}-of-\d{5}.*)\.parquet"
 _WIDTHS = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 # Text that cannot pass this is not measured.
 _LITTLE = 1 << 20
+# In the name of a folder of parts.
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(path: Path, config: DataConfig, names: Sequence[str]) -> list[Column]:
     with reading(path, "Parquet"):
-        table = _table(path, limits_bytes=True)
+        table = _table(path)
         pandas = table.schema.pandas_metadata or {}
         index = [name for name in pandas.get("index_columns", ()) if isinstance(name, str)]
         coded = {
@@ -55,13 +57,37 @@ def read_parquet(path: Path, config: DataConfig, names: Sequence[str]) -> list[C
 
 
 def read_parquet_rows(path: Path, wanted: Wanted) -> Iterator[list[Column]]:
-    """Read a node's table cell by cell, where `read_parquet` judges a column by all its cells."""
+    """Read a node's table cell by cell, where `read_parquet` judges a column by all its cells.
+
+    Each row group is a batch of its own: joining two can fail over one cell's type or category.
+    """
     with reading(path, "Parquet"):
-        table = _table(path, limits_bytes=wanted.limits_bytes)
-        levels = _class_labels(table)
-    if not table.num_rows:
+        files = _parts(path)
+        sizes = [pq.read_metadata(file) for file in files]
+    if not (rows := sum(size.num_rows for size in sizes)):
         raise InputError(f"{path} has no rows. Add the examples.")
-    check_table_size(path, table.num_rows, wanted.width)
+    check_table_size(path, rows, max(wanted.width, *(size.num_columns for size in sizes)))
+    with reading(path, "Parquet"):
+        if wanted.limits_bytes:
+            _check_contents(path, files)
+        for table in (table for file in files for table in _row_groups(file, path)):
+            yield _wanted_texts(table, path, wanted)
+
+
+def _row_groups(file: Path, source: Path) -> Iterator[pa.Table]:
+    """Yield those that have rows, with a column for each folder named column=value."""
+    folders = [name.partition("=") for name in file.relative_to(source.absolute()).parts[:-1]]
+    with pq.ParquetFile(file) as opened:
+        for table in filter(len, map(opened.read_row_group, range(opened.num_row_groups))):
+            for name, _, value in folders:
+                if (name := unquote(name)) not in table.column_names:
+                    text = "" if value == _NO_VALUE else unquote(value)
+                    table = table.append_column(name, pa.repeat(text, len(table)))
+            yield table
+
+
+def _wanted_texts(table: pa.Table, path: Path, wanted: Wanted) -> list[Column]:
+    levels = _class_labels(table)
     keys = set(map(folded, wanted.names))
 
     def places(column: Column) -> int:
@@ -74,7 +100,7 @@ def read_parquet_rows(path: Path, wanted: Wanted) -> Iterator[list[Column]]:
         for name, cells in zip(table.column_names, table.columns, strict=True)
         for part in spread(Column(name.strip(), cells, path), keys, places)
     ]
-    yield [
+    return [
         replace(column, cells=_cell_texts(column, levels.get(column.name, ())))
         for column in wanted_columns(columns, wanted.names, "the schema").values()
     ]
@@ -94,29 +120,37 @@ def parquet_schema(path: Path) -> pa.Schema:
         return pq.ParquetDataset(path).schema if path.is_dir() else pq.read_schema(path)
 
 
-def _table(path: Path, *, limits_bytes: bool) -> pa.Table:
-    """Read the table. Without `limits_bytes`, check only limits that no row's values bear on."""
+def _parts(path: Path) -> list[Path]:
+    """List the files of a table. Arrow would put part.10 before part.2."""
+    if path.is_file():
+        return [path.absolute()]
+    from pyarrow.dataset import dataset
+
+    return [
+        *map(Path, sorted(dataset(path.absolute(), format="parquet").files, key=_counting_order))
+    ]
+
+
+def _table(path: Path) -> pa.Table:
     if path.is_file():
         with pq.ParquetFile(path) as file:
             check_table_size(path, file.metadata.num_rows, len(file.schema_arrow))
-            if limits_bytes:
-                _check_contents(path, [path])
+            _check_contents(path, [path])
             return file.read()
     from pyarrow.dataset import dataset, partitioning
 
-    # Arrow would put part.10 before part.2, and read site=007 as 7.
-    files = sorted(dataset(path.absolute(), format="parquet").files, key=_counting_order)
-    folders = Path(files[0]).relative_to(path.absolute()).parts[:-1]
+    files = _parts(path)
+    # Arrow would read site=007 as 7.
+    folders = files[0].relative_to(path.absolute()).parts[:-1]
     keys = pa.schema([(unquote(name.partition("=")[0]), pa.string()) for name in folders])
     parts = dataset(
-        files,
+        list(map(str, files)),
         format="parquet",
         partitioning=partitioning(keys, flavor="hive"),
         partition_base_dir=path.absolute().as_posix(),
     )
     check_table_size(path, parts.count_rows(), len(parts.schema))
-    if limits_bytes:
-        _check_contents(path, list(map(Path, files)))
+    _check_contents(path, files)
     for part in parts.get_fragments():
         # Arrow would drop a column that the first part lacks.
         if extra := set(part.physical_schema.names) - set(parts.schema.names):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -169,6 +170,18 @@ def test_one_cell_of_parquet_changes_neither_the_count_nor_another_row(
     spoilt, others = examples_of(node), np.delete(np.arange(60), 2)
     assert len(spoilt) == 60 and spoilt.inputs[2].isfinite().all() == usable
     torch.testing.assert_close(vars(spoilt[others]), vars(clean[others]), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("odd", [41.0, 41.5])
+def test_a_part_of_parquet_with_other_types_changes_no_example(clinics, odd):
+    node = clinics(mechanisms=["dp_sgd"]).nodes[0]
+    clean, rows = examples_of(node), patients(1, 60)
+    (node.folder / "parts").mkdir()
+    rows[:30].assign(visits=1).to_parquet(node.folder / "parts/part.0.parquet")
+    rows[30:].assign(visits=odd).to_parquet(node.folder / "parts/part.1.parquet")
+    form = node_form(policy := read_policy(node.folder / "policy.toml"), "classification")
+    parts = private_examples(replace(policy, data=str(node.folder / "parts")), form)
+    torch.testing.assert_close(vars(parts), vars(clean))
 
 
 def test_a_missing_column_shows_to_the_operator_alone(clinics):
