@@ -156,7 +156,7 @@ class PrivateFedAvg(FedAvg):
         self.weights = self.layout.flatten(arrays).to(self._device)
 
     def final_model(self) -> Arrays:
-        """What is evaluated and saved: the global model, or its running average."""
+        """Return the arrays to evaluate and save: the global model, or its running average."""
         if not self._averaging:
             return self.arrays
         return self.layout.with_values(self.arrays, self._average.to(self.weights.dtype))
@@ -273,7 +273,7 @@ class PrivateFedAvg(FedAvg):
         return current
 
     def few_threads(self) -> AbstractContextManager[None]:
-        """Idle threads spin for some milliseconds, on cores that workers need."""
+        """Use one thread for a small model, since idle ones spin on cores that workers need."""
         return threads(1) if len(self.weights) < _SMALL_MODEL else nullcontext()
 
     def log_with_open_round(self) -> SpendingLog:
@@ -329,7 +329,7 @@ class PrivateFedAvg(FedAvg):
     # Checkpoints
 
     def state(self) -> dict[str, Any]:
-        """All that a run needs to go on. It holds secrets: who took part, and past noise."""
+        """Return all that a run needs to go on. It holds secrets: who took part, and past noise."""
         fitted = getattr(self.plan.distribution, "fitted", ())
         return {
             "run": self.run,

@@ -50,7 +50,7 @@ def query(message: Message, context: Context) -> Message:
 
 
 def _in_ray_actor() -> bool:
-    """Where Flower runs a simulated node, which opens and imports whatever the run names.
+    """Whether this is a simulated node, which opens and imports whatever the run names.
 
     This is a fact about the process, so no run config or node config can claim it.
     """

@@ -31,7 +31,7 @@ insecure = true
 
 
 def flwr_run(arguments: list[str]) -> int:
-    """`arguments` go to `flwr run`. Unlike it, this exits 1 when the run fails."""
+    """Call `flwr run` with `arguments`. Unlike it, this exits 1 when the run fails."""
     with quiet_environment() as environment:
         port, flower_home = free_port(), Path(environment["FLWR_HOME"])
         flower_home.mkdir()
@@ -65,7 +65,7 @@ def wait_for_port(port: int, process: subprocess.Popen[bytes], log: Path) -> Non
 
 
 def final_status(environment: dict[str, str]) -> str:
-    """Of the newest run. Its log can end a moment before its status is set."""
+    """Wait for the newest run's status, which can be set a moment after its log ends."""
     deadline = time.monotonic() + _STATUS_SECONDS
     while True:
         listing = subprocess.run(

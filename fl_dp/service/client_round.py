@@ -71,7 +71,7 @@ class ClientFiles:
 
     @property
     def ledger(self) -> Path:
-        """Apart from the models, so that clearing or shipping those leaves it alone."""
+        """The ledger's file, apart from the models so that clearing or shipping those leaves it."""
         return self.base / "ledgers" / f"{self.address}.ledger"
 
     def result(self, name: str) -> Path:
@@ -124,7 +124,7 @@ def _state_dict(loaded: Any, path: Path) -> Mapping[str, Tensor]:
 
 
 def _mlp_like(weights: Mapping[str, Tensor]) -> nn.Module:
-    """Sized by the public weights. Counting the client's labels would reveal them."""
+    """Build an MLP to fit the public weights. Counting the client's labels would reveal them."""
     shapes = [tensor.shape for tensor in weights.values()]
     with torch.random.fork_rng(devices=[]):
         return mlp(shapes[0][1:], math.prod(shapes[-1][:1]))
@@ -147,12 +147,27 @@ def train_client_model(
 ) -> str:
     """Run round `gi` on the files under `model_base_dir`, and return the file to submit.
 
-    The hashes and the network are labels: nothing is fetched. `train` and `budget` take the keys
-    of those config sections, and `budget` also `delta`. With a budget, the release is charged to
-    a durable ledger before it is written, a repeated round gives the same bytes for free, and
-    a release that does not fit raises `BudgetExhausted`.
+    With a budget, the release is charged to a durable ledger before it is written, and a repeated
+    round gives the same bytes for free.
 
-    The manifest must have a `dp` block, even to turn DP off.
+    Args:
+        genesis_model_ipfs_hash: A label for the federation. Nothing is fetched.
+        account_address: The name of this client's folders.
+        effective_network: A label too.
+        initial_model_ipfs_hash: If set, training starts from the global model of round `gi` - 1,
+            and not from the genesis model.
+        model_base_dir: The folder that holds `dataset/` and `models/`.
+        gi: The number of the round.
+        runtime: Gives the manifest, which must have a `dp` block even to turn DP off.
+        allow_pickle: Whether the files may hold pickled objects, which can run code as they load.
+        model_factory: Builds the model. By default it is an MLP that fits the weights.
+        train: Keys of the config's `train` section.
+        budget: Keys of the config's `budget` section, and `delta`.
+        device: `cpu` or `cuda`.
+
+    Raises:
+        BudgetExhausted: The release does not fit the budget.
+        ValueError: An argument, the manifest or a file is not valid.
     """
     config = _config(runtime, train, budget, device)
     if isinstance(gi, bool) or not isinstance(gi, Integral) or gi < 0:

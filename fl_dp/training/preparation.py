@@ -138,7 +138,7 @@ def prepare_network(
 
 
 def network_without_data(model: nn.Module, config: Config) -> Network:
-    """For a strategy, a mod or the service, which must agree with others by the model alone."""
+    """Prepare the network from the model alone, as a strategy, a mod and the service must."""
     network, found = prepare_network(model, config, None, probe)
     for warning in found.warnings:
         warn(warning, stacklevel=3)
@@ -148,7 +148,7 @@ def network_without_data(model: nn.Module, config: Config) -> Network:
 def network_for_client(
     model: nn.Module, config: Config, task: Task | None, examples: AnyExamples, *, fits_task: bool
 ) -> tuple[Network, list[str]]:
-    """The same network, and what to warn of. The client's own examples change nothing of it.
+    """Prepare that same network, and check it on a client's examples. Return any warnings too.
 
     Which tensors get noise shows in a reply, so private examples must not decide that.
     """
@@ -206,7 +206,7 @@ def _other_constants(network: Network, sample: AnyExamples, frozen: Sequence[str
 def check_model(
     network: Network, samples: Samples, config: Config, original: nn.Module | None = None
 ) -> Findings:
-    """`samples` are like the examples in training, and `original` is the model as given."""
+    """Try the model on `samples`, and refuse what cannot train safely. `original` is the user's."""
     mechanism, before, task = mechanism_of(config.dp), surroundings_of(network), network.given_task
     tried = [opened(each, apart=True) for each in (samples.first, *samples.further)]
     sample = tried[0]
@@ -242,7 +242,7 @@ def _findings(network: Network, sample: AnyExamples) -> Findings:
 
 
 def _confirms(network: Network, task: Task, witness: AnyExamples, found: Findings) -> bool:
-    """`task` is the one that has seen no example."""
+    """Whether `witness` gives the same findings. `task` is the one that has seen no example."""
     if not network.is_copied and isinstance(witness, Examples):
         # Stock layers on tensors of one shape take no other way for any value.
         return True
@@ -330,7 +330,7 @@ def explained(network: Network, sample: AnyExamples) -> Iterator[None]:
 
 
 def _copy(sample: AnyExamples) -> AnyExamples:
-    """A model may work in place, and a slice of tensors is a view of the data."""
+    """Copy the examples, since a model may work in place and a slice is a view of the data."""
     return sample[np.arange(len(sample))]
 
 

@@ -179,7 +179,7 @@ def own_record(content: RecordDict) -> dict[str, Any]:
 
 
 def model_key(content: RecordDict, expected: str = ARRAYS) -> str:
-    """Which record holds the model. Users may rename it."""
+    """Find the name of the record that holds the model. Users may rename it."""
     names = list(content.array_records)
     if expected not in names and len(names) != 1:
         raise InputError(
@@ -197,7 +197,7 @@ def stated_round(content: RecordDict) -> int:
 
 
 def handlers_copy(message: Message) -> Message:
-    """One that shares nothing changeable with `message`, so a handler may do as it likes."""
+    """Copy `message` so that a handler may change the copy as it likes."""
     own = copy.copy(message)
     own.content = RecordDict()
     own = copy.deepcopy(own)
@@ -211,7 +211,7 @@ def handlers_copy(message: Message) -> Message:
 
 
 def release_records(reply: Reply, form: Form, key: str, seal: str) -> RecordDict:
-    """All that leaves a node. Flower's own strategies read the first two."""
+    """Pack all that leaves a node. Flower's own strategies read the first two records."""
     own: dict[str, Any] = {SEAL: seal, **reply.metrics}
     return RecordDict(
         {
@@ -256,14 +256,14 @@ def sent(content: RecordDict) -> Arrays:
 
 
 def request_in(message: Message) -> Request | None:
-    """Flower's servers give the round as the message's group, whatever the config holds."""
+    """Read the round from the message's group, where Flower's older servers put it."""
     group = message.metadata.group_id
     is_round = group.isdecimal() and len(group) <= _ROUND_DIGITS and int(group) > 0
     return Request(int(group)) if is_round else None
 
 
 def fit_result(release: ArrayRecord, weight: int) -> RecordDict:
-    """FedAvg divides by the sum of the weights, which under `dp=none` could otherwise be 0."""
+    """Pack a reply for an older server. Its weight is never 0, as FedAvg divides by their sum."""
     parameters = arrayrecord_to_parameters(release, keep_input=True)
     return fitres_to_recorddict(FitRes(_OK, parameters, max(weight, 1), {}), keep_input=False)
 
@@ -272,7 +272,7 @@ def fit_result(release: ArrayRecord, weight: int) -> RecordDict:
 
 
 def add_fit_ins(content: RecordDict, key: str) -> None:
-    """For `fit`: the arrays under `key` in their order, and all that the config records hold."""
+    """Add the records that `fit` reads: the arrays under `key`, and every config."""
     config: dict[str, Any] = {}
     for record in content.config_records.values():
         config |= record

@@ -85,7 +85,7 @@ class NodeAccount:
     policy: Policy | None
 
     def pay_for(self, produce: Callable[[], Packed], spec: ReleaseSpec, examples: int) -> Packed:
-        """A handler need not give the same update twice, so no request is answered for free."""
+        """Charge both ledgers, also for a repeated request: a handler may give another update."""
         spent, policy = self.spent, self.policy
         with ExitStack() as opened:
             accounts = []
@@ -152,7 +152,7 @@ def check_handler(handler: Callable[..., Any], kind: str, older_server: bool) ->
 
 
 def _named_clients(client_fn: Callable[..., Any]) -> list[type]:
-    """The user's classes of client that its code names. None, if it defines a `fit` itself."""
+    """List the classes of client that `client_fn` names, unless it defines a `fit` itself."""
     try:
         named = inspect.getclosurevars(client_fn)
     except (TypeError, ValueError):
@@ -291,7 +291,7 @@ class PrivacyMod:
     def _introduction(
         self, told: dict[str, Any], policy: Policy | None, context: Context
     ) -> RecordDict:
-        """Before round 1: who this node is, if it accepts the terms. The handler is not called."""
+        """Tell the strategy who this node is, if it accepts the terms. No handler is called."""
         with public_checks():
             sizes = tuple(told[messages.SIZES])
             if self._layout is not None and sizes != self._layout.sizes:

@@ -102,7 +102,7 @@ def greet(roster: Roster, plan: PrivacyPlan, run: str, terms: dict[str, Any]) ->
 
 
 def _in_order(nodes: list[int], partitions: dict[int, str]) -> list[int]:
-    """A node has the place of its `partition-id` if there is such a place, and else a free one."""
+    """Give each node the place of its `partition-id` if there is one, and else a free place."""
     for partition, count in Counter(partitions.values()).items():
         if count > 1:
             raise RunError(
@@ -116,7 +116,7 @@ def _in_order(nodes: list[int], partitions: dict[int, str]) -> list[int]:
 
 
 class Session:
-    """Each round is `open`, then `close` with the replies."""
+    """The state of one run under `PrivateStrategy`. Each round is `open`, then `close`."""
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class Session:
         greet(self.roster, self.plan, self.aggregator.run, self._terms)
 
     def open(self, number: int, model: ArrayRecord) -> tuple[list[int], ConfigRecord]:
-        """The nodes to ask, and what to tell their mods."""
+        """Begin a round. Return the nodes to ask, and what to tell their mods."""
         self.forfeit_open_round()
         roster = self.roster
         try:
@@ -182,7 +182,7 @@ class Session:
         return nodes, ConfigRecord(told | {messages.TERMS: json.dumps(self._terms)})
 
     def close(self, asked: list[Message], received: list[Message], key: str) -> Round:
-        """`asked` is in the order of the cohort."""
+        """End the round with the replies `received`. `asked` is in the order of the cohort."""
         aggregator, roster, current = self.aggregator, self.roster, self.aggregator.open_round
         clients = {roster.nodes[client]: client for client in current.cohort}
         replies = by_node(asked, received)
@@ -248,7 +248,7 @@ class Session:
 
 
 def scores_in(metrics: Mapping[str, Any]) -> Scores:
-    """The single numbers, but for those named like a column that is no score."""
+    """Pick the metrics that are single numbers, and not named like another column."""
     names = [
         name
         for name in score_names([metrics])

@@ -91,10 +91,21 @@ class PrivateStrategy(Strategy):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Evaluate | None = None,
     ) -> Result:
-        """As Flower's, but `num_rounds` is by default the overrides' `rounds`.
+        """Run the rounds, as Flower's strategies do.
 
-        `timeout` is also the wait for the nodes to connect. Both guarantees are printed at the
-        end, and the folder is written, however the run ends.
+        Both guarantees are printed at the end, and the folder is written, however the run ends.
+
+        Args:
+            grid: The ServerApp's.
+            initial_arrays: The starting model.
+            num_rounds: By default the overrides' `rounds`.
+            timeout: The seconds to wait for the nodes to connect, and for each round's replies.
+            train_config: Sent to each handler.
+            evaluate_config: Not used, since nodes are never asked to evaluate.
+            evaluate_fn: Scores the global model on the server, from the round and its arrays.
+
+        Returns:
+            Flower's `Result`, whose `arrays` are the final model.
         """
         rounds = self._config.rounds if num_rounds is None else num_rounds
         config = _for_rounds(self._config, rounds)
@@ -158,7 +169,7 @@ class PrivateStrategy(Strategy):
         return None
 
     def initialize_parameters(self, client_manager: object) -> NoReturn:
-        """The first thing that Flower's older server asks of its strategy."""
+        """Refuse Flower's older server, which calls this first."""
         raise InputError(
             "PrivateStrategy cannot go into ServerAppComponents. In the ServerApp's @app.main(), "
             "call strategy.start(grid, ArrayRecord(model.state_dict())). The ClientApp can stay."
@@ -188,7 +199,7 @@ class PrivateStrategy(Strategy):
         return session
 
     def _noting(self, session: Session, evaluate_fn: Evaluate | None) -> Evaluate:
-        """What Flower calls before round 1, and after each."""
+        """Wrap `evaluate_fn` so that its scores go into the run's rows."""
         metrics = self._folder and MetricsFile(self._folder)
 
         def evaluate(number: int, arrays: ArrayRecord) -> MetricRecord | None:

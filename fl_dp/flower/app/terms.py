@@ -77,7 +77,7 @@ def layout_of(model: nn.Module | None, config: Config) -> Layout | None:
 
 
 def lone_plan(config: Config, sizes: Sequence[int]) -> PrivacyPlan:
-    """For one who has not counted the nodes. Without a target, no release depends on them."""
+    """Make the plan without counting the nodes. Only a target makes a release depend on them."""
     clients, dp = config.clients, config.dp
     population = clients.count or (clients.cohort or 4 * (dp.min_replies or 1)) * dp.bands
     return app_plan(config, sizes, population, agreed_noise(config, sizes))
@@ -109,7 +109,7 @@ def securely(config: Config) -> Config:
 
 
 def terms_of(config: Config, plan: PrivacyPlan) -> dict[str, Any]:
-    """By config key, all that one side's ε rests on and the other side does."""
+    """List, by config key, the settings on which the mod and the strategy must agree."""
     dp = plan.dp
     target = dp.target_epsilon if target_adversary(dp) == "public" else None
     cap = plan.budget.max_epsilon if plan.server_adds_noise else None
@@ -134,7 +134,7 @@ def terms_of(config: Config, plan: PrivacyPlan) -> dict[str, Any]:
 
 
 def disagreement(node: Mapping[str, Any], server: Mapping[str, Any]) -> str | None:
-    """The first of the terms that differs, to the harm of either side."""
+    """Describe the first setting that differs to either side's harm, if there is one."""
     for key, own in node.items():
         if not _accepts(key, own, server.get(key)):
             return (

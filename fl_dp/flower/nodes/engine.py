@@ -52,7 +52,7 @@ class Requests:
         self._builds: dict[int, bool] = {}
 
     def of_round(self, current: Round, clients: dict[int, int]) -> dict[int, FitIns]:
-        """`clients` and the result are by node."""
+        """Build each node's request. `clients` and the result are by node."""
         request, model, layout = current.request, current.spec.model, self._recipe.network.layout
         config: dict[str, Any] = request.as_config()
         if request.state and not trains_plainly(self._recipe.algorithm):
@@ -135,7 +135,7 @@ def _are_public_keys(*pair: bytes) -> bool:
 
 
 def _is_key_share(share: bytes) -> bool:
-    """An index of 4 bytes, and then blocks of 16."""
+    """Whether it has a share's length: an index of 4 bytes, and then blocks of 16."""
     return len(share) > 4 and len(share) % 16 == 4
 
 
@@ -150,7 +150,7 @@ def _one_for_each(nodes: set[int], named: list[int], parts: list[bytes]) -> bool
 def masked_round(
     roster: Roster, current: Round, asked: dict[int, FitIns], clients: dict[int, int]
 ) -> list[Result]:
-    """`asked` and `clients` are by node."""
+    """Run SecAgg+ among real nodes. `asked` and `clients` are by node."""
     grid = _ScreenedGrid(roster, asked, len(current.total))
     configs = {node: request.config for node, request in asked.items()}
     return secure_round(cast(Grid, grid), current, configs, clients, roster.timeout)[0]
@@ -210,7 +210,7 @@ class DeployedEngine:
         client_states: ClientStates,
         diagnostics: Diagnostics,
     ) -> Results:
-        """The ledgers and the diagnostics stay on the nodes."""
+        """Ask the nodes that are online. Their ledgers and diagnostics stay with them."""
         roster = self._roster
         cohort = {roster.nodes[client] for client in current.scheduled}
         clients = {roster.nodes[client]: client for client in present}

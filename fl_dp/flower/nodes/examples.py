@@ -89,7 +89,7 @@ def labels_as(task: Task | str) -> str:
 
 
 def network_for_node(config: Config, form: Form, task: Task | str) -> tuple[Network, list[str]]:
-    """The network, and what to warn of. A trial on real examples would let them choose a refusal.
+    """Prepare the network on made-up examples, since real ones could choose a refusal.
 
     It holds the whole model, so each request loads the frozen tensors too.
     """

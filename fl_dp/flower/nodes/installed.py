@@ -27,7 +27,7 @@ def with_listed_work(config: Config, policy: Policy) -> Config:
 
 
 def built_work(config: Config, policy: Policy) -> tuple[Form, Network, Algorithm]:
-    """For a `config` from `with_listed_work`. It reads no example."""
+    """Build the form, network and algorithm for a `config` from `with_listed_work`."""
     with operators_own(policy):
         choose_device(config.device)
         task = requested_task(config, None, None)
@@ -52,7 +52,7 @@ def settings_of(entry: Entry) -> dict[str, Any]:
 
 @contextmanager
 def operators_own(policy: Policy) -> Iterator[None]:
-    """In the policy's folder, where a `_target_` is also looked for and relative paths start."""
+    """Run the operator's code in the policy's folder, and keep its errors on the node."""
     try:
         with chdir(policy.folder):
             yield

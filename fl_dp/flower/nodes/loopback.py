@@ -52,7 +52,7 @@ def write_certificate(certificate_file: Path, key_file: Path) -> None:
 
 
 def write_node_key(key_file: Path) -> Path:
-    """Returns the file of the public key, which the SuperLink must be given."""
+    """Write a node's keys. Return the file of the public one, for the SuperLink."""
     key, public_file = ec.generate_private_key(ec.SECP384R1()), key_file.with_suffix(".pub")
     _write_secret(key_file, key, PrivateFormat.OpenSSH)
     public_file.write_bytes(key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))

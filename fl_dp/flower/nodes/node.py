@@ -216,7 +216,7 @@ def _served(message: Message, context: Context) -> Message:
 def _train(
     message: Message, context: Context, policy: Policy, masking: Masking | None
 ) -> RecordDict:
-    """`masking` is that of the SecAgg+ round that will mask the reply, if one will."""
+    """Check a request, and answer it. `masking` is that of the SecAgg+ round, if there is one."""
     with public_checks():
         asked = _accepted(message, policy, masking)
     reply = _paid_reply(asked, _examples(asked, policy), context.node_id, policy)

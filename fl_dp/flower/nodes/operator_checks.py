@@ -50,7 +50,7 @@ def inspect_ledger(policy: Policy) -> State | None:
 
 
 def rehearse(policy: Policy) -> int:
-    """Returns the number of examples. Nothing is charged, since nothing that it trains is kept.
+    """Try all that a policy lists on its data, and count the examples. Nothing is released.
 
     A model need not suit every task, so each entry must train with one partner at least. Built-in
     models need not: all are listed by default, and `cnn` suits images alone.

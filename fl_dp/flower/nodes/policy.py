@@ -39,7 +39,7 @@ FileName = Annotated[str, Field(min_length=1)]
 
 
 class OperatorsFault(Exception):
-    """Of the operator's own code or files. Its text may hold paths, and stays on the node."""
+    """A fault of the operator's code or files. Its text may hold paths, and stays on the node."""
 
 
 def _entry(*built_in: str) -> BeforeValidator:
@@ -67,7 +67,7 @@ AlgorithmEntry = Annotated[Entry, _entry("fedavg", "scaffold", "median", "trimme
 
 @dataclass(frozen=True, kw_only=True)
 class Policy(Section):
-    """Whatever a server can learn from a refusal follows from this file, and not from the data."""
+    """What a node holds and allows. Each refusal follows from this, and never from the data."""
 
     # A node that runs its user's own Flower app reads its data itself, and names none.
     data: FileName | None = None
@@ -144,7 +144,7 @@ def read_policy(path: Path) -> Policy:
 
 
 def check_names_data(policy: Policy) -> None:
-    """What fl-dp's own node needs, beside the limits."""
+    """Refuse a policy that lacks the keys about data which fl-dp's own node needs."""
     if policy.data is None:
         raise InputError(
             "The policy has no data, so it serves only a Flower app of your own with PrivacyMod. "

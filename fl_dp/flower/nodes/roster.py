@@ -35,7 +35,7 @@ FORMAT = 1
 
 @dataclass
 class Roster:
-    """Client `i` is `nodes[i]`. An authenticated node keeps its id, and so its place."""
+    """A run's nodes, and what was heard from each. Client `i` is `nodes[i]`."""
 
     grid: Grid
     timeout: float
@@ -165,7 +165,7 @@ def _code_of(reply: Message) -> int | None:
 
 @dataclass(frozen=True)
 class Places(Section):
-    """Places follow the rising order of the ids."""
+    """The contents of `nodes.json`. Places follow the rising order of the ids."""
 
     nodes: list[Annotated[int, Field(ge=0)]]
     # By id, under `dp_sgd`. A node that is not here is asked.
@@ -176,7 +176,7 @@ class Places(Section):
 
 
 def read_places(folder: Path, count: int) -> Places | None:
-    """None for a run that kept no such file."""
+    """Read `nodes.json`, or return None for a run that kept no such file."""
     path = folder / PLACES
     try:
         values = json.loads(path.read_bytes())

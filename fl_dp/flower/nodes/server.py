@@ -200,14 +200,14 @@ class _DeployedSetup(Setup):
     table: str | None = None
 
     def fingerprint(self) -> str:
-        """A resumed run needs the same nodes in the same places, by which its account is kept."""
+        """Digest the nodes and their places too, since the account is kept by place."""
         plan, layout = self.recipe.plan, self.recipe.network.layout
         described = (plan.digest, layout.shapes, self.nodes, plan.client_sizes.tolist())
         return hashlib.sha256(f"{described!r}{self.table or ''}".encode()).hexdigest()
 
 
 class _DeployedRun(Run):
-    """The budgets are the nodes' own, so only the engine learns that they are spent."""
+    """A run whose budgets are the nodes' own, so that only the engine learns they are spent."""
 
     def __init__(self, setup: Setup, folder: Path, roster: Roster) -> None:
         super().__init__(setup, folder)
@@ -229,7 +229,7 @@ class _DeployedRun(Run):
 def run_deployed(
     grid: Grid, config: Config, overrides: Sequence[str], folder: Path, timeout: object
 ) -> Result:
-    """As `experiment.execute`. `timeout` is the wait, in seconds, for nodes or their replies."""
+    """Run `config` on real nodes. `timeout` is the seconds to wait for them or their replies."""
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
         raise InputError(f"reply-timeout={timeout!r} is not valid. Give a number of seconds.")
     idle: list[str] = []
@@ -335,7 +335,7 @@ def _deployable(config: Config) -> Config:
 
 
 def _sizes(roster: Roster, connected: list[int], known: dict[int, int]) -> dict[int, int]:
-    """`dp_sgd` accounts by each node's number of examples, so one that gives none stays out."""
+    """Ask each node for its number of examples. One that gives none stays out of `dp_sgd`."""
     sizes = {node: known.get(node, 0) for node in roster.nodes}
     queries = (Message(RecordDict(), n, MessageType.QUERY) for n in connected if n not in known)
     for node, reply in roster.ask(queries).items():

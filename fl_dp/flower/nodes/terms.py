@@ -88,7 +88,7 @@ def accepted_recipe(terms: object, policy: Policy) -> DeployedRecipe:
 
 
 def node_recipe(config: Config, policy: Policy) -> DeployedRecipe:
-    """`config` must name only the policy's own entries."""
+    """Build a node's recipe, for a `config` that names only the policy's own entries."""
     config = replace(config, dp=replace(config.dp, secure_rng=True, delta=policy.delta))
     config = replace(config, device=policy.device)
     form, network, algorithm = built_work(config, policy)
@@ -146,7 +146,7 @@ def _check_any(key: str, suitable: list[str], allowed: list[Any]) -> None:
 
 
 def check_stays_in_range(plan: PrivacyPlan, arrays: Arrays) -> None:
-    """Rounding must not push a share out of SecAgg+'s range: that failure would depend on data."""
+    """Refuse weights whose rounding could push a share out of range, depending on the data."""
     if max(np.spacing(np.abs(array).max()) for array in arrays) > plan.clipper.bound / 1000:
         raise InputError(
             "The weights are too large beside dp.clipping_norm for SecAgg+. Raise it, or set "

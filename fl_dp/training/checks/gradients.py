@@ -43,7 +43,7 @@ def trial_loss(
     weights: Arrays | None = None,
     made_up: bool = False,
 ) -> Tensor:
-    """As in a step of training. With `made_up`, random numbers stand in for the batch's floats."""
+    """Compute the loss as in training. With `made_up`, random numbers replace its floats."""
     network.load(weights or network.initial, training=True)
     network.expect(len(examples))
     with network.seeded(seed), torch.enable_grad():
@@ -55,7 +55,7 @@ def trial_loss(
 def check_gradients(
     network: Network, samples: Sequence[AnyExamples], original: nn.Module | None
 ) -> list[str]:
-    """What to warn of."""
+    """Refuse a model and loss that would learn nothing, and return what to warn of."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         loss = trial_loss(network, samples[0])
@@ -103,7 +103,7 @@ def check_examples_count_alone(network: Network, samples: Sequence[AnyExamples])
 
 
 def _effects_of_examples(network: Network, sample: AnyExamples, seed: int) -> tuple[float, float]:
-    """How far the gradient moves with the example, and with a batch's examples.
+    """Measure how far the gradient moves with one example, and with a batch's examples.
 
     These are differences, as a penalty on the weights says nothing of the data.
     """
@@ -155,7 +155,7 @@ def _check_arrival(network: Network, samples: Sequence[AnyExamples], first: list
 
 
 def _further_gradients(network: Network, samples: Sequence[AnyExamples]) -> Iterator[list[Any]]:
-    """On other examples, in turn as they are, at other weights, and made up."""
+    """Yield gradients on other examples: as they are, at other weights, and made up."""
     for seed, sample in enumerate(cycle(samples), 1):
         weights = _shaken(network, seed) if seed % 3 != 1 else None
         try:
@@ -178,7 +178,7 @@ def _made_up(tensor: Tensor) -> Tensor:
 
 
 def _is_zeroed_on_purpose(network: Network, loss: Tensor) -> bool:
-    """As by a weight that a warm-up begins at 0, or to look at the noise alone."""
+    """Whether the loss is multiplied by 0, as in a warm-up or to look at the noise alone."""
     layers = network.module.modules()
     if any(layer._backward_hooks or layer._backward_pre_hooks for layer in layers):
         return True
@@ -206,7 +206,7 @@ _PENALTIES = ("PowBackward", "AbsBackward", "NormBackward", "LinalgVectorNormBac
 
 
 def constant_buffers(network: Network, sample: AnyExamples) -> tuple[str, ...]:
-    """Those of layers that write to none of their buffers: one with a counter may write later."""
+    """Find the buffers of layers that write to none of theirs in a few steps of training."""
     buffers = [slot.name for slot in network.layout.slots if slot.is_buffer]
     if not buffers:
         return ()
@@ -230,7 +230,7 @@ def constant_buffers(network: Network, sample: AnyExamples) -> tuple[str, ...]:
 
 
 def padding_rows(network: Network, sample: AnyExamples) -> Rows:
-    """Those of embeddings whose table the loss reaches only by lookups with that `padding_idx`."""
+    """Find the embeddings' rows that the loss reaches only by lookups with that `padding_idx`."""
     rows = {name: {row} for name, row in network.layout.padding}
     if network.is_copied:
         for name, row in _uses_of_weights(network, trial_loss(network, sample)):
@@ -240,7 +240,7 @@ def padding_rows(network: Network, sample: AnyExamples) -> Rows:
 
 
 def _uses_of_weights(network: Network, loss: Tensor) -> Iterator[tuple[str, int]]:
-    """Each one's weight, and the row that it passes over or else -1."""
+    """Yield each use of a weight: its name, and the row that the use skips, or -1."""
     names = dict(zip(map(id, network.trainable), network.trained_names, strict=True))
     for step in steps_of(loss):
         sources = [source for source, _ in step.next_functions]
@@ -260,7 +260,7 @@ class _Probe(Task):
 
 
 def probed(network: Network) -> tuple[tuple[str, ...], Rows]:
-    """`constant_buffers` and `padding_rows`, on the first made-up inputs that the model takes."""
+    """Find constant buffers and padding rows, on the first made-up inputs that the model takes."""
     layout, task = network.layout, network.given_task
     # Stock layers write to all of their buffers, and declare their padding.
     if network.has_stock_layers or not (layout.padding or any(s.is_buffer for s in layout.slots)):
@@ -279,7 +279,7 @@ def probed(network: Network) -> tuple[tuple[str, ...], Rows]:
 
 
 def _guessed_inputs(network: Network) -> Iterator[Tensor]:
-    """In the usual shapes for each kind of layer that the model has, with the first one's width."""
+    """Yield inputs in the usual shapes for the model's kinds of layer, with the first's width."""
     generator, widths = torch.Generator().manual_seed(0), dict[str, int]()
     for layer in network.module.modules():
         for kind in ("num_embeddings", "in_channels", "input_size", "in_features"):

@@ -172,7 +172,7 @@ def grid_engine(grid: Grid, clients: SimulatedClients) -> AbstractContextManager
 
 
 def flower_engine(clients: SimulatedClients) -> AbstractContextManager[GridEngine]:
-    """Refuses at once all that it can without Ray, which starts when the result is entered."""
+    """Make the engine, refusing what can be refused without Ray. Ray starts when it is entered."""
     plan, flower = clients.recipe.plan, clients.recipe.config.flower
     check_grid_run(plan)
     if flower.address is not None:
@@ -199,7 +199,7 @@ def flower_engine(clients: SimulatedClients) -> AbstractContextManager[GridEngin
 
 
 def _check_address(address: str) -> None:
-    """Ray would retry a wrong address for many minutes."""
+    """Refuse an address at which nothing listens, which Ray would retry for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if parts.netloc != address or not parts.hostname or not parts.port:

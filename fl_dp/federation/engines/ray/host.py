@@ -96,7 +96,7 @@ def _has_room_for(workers: int, resources: dict[str, Any]) -> bool:
 
 
 def _wait_until_free(address: str, workers: int, resources: dict[str, Any]) -> None:
-    """Flower fills the whole cluster with workers, and waits for ever on one that has no room."""
+    """Wait for room in the cluster, since Flower waits for ever on a worker that has none."""
     needed = {"CPU": workers * resources["num_cpus"], "GPU": workers * resources["num_gpus"]}
     deadline = time.monotonic() + _BUSY_SECONDS
     while any(ray.available_resources().get(name, 0) < n - 1e-6 for name, n in needed.items()):

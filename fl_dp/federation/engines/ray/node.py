@@ -100,7 +100,7 @@ def states_record(client_states: ClientStates) -> ConfigRecord:
 
 
 def states_in(record: Mapping[str, Any]) -> ClientStates:
-    """From a `states_record`, which may have other keys beside its own."""
+    """Read a `states_record`, which may have other keys beside its own."""
     client_states = ClientStates()
     for key, kept in record.items():
         name, _, client = key.partition("/")
@@ -123,7 +123,7 @@ def _values(records: RecordDict, name: str) -> dict[str, Any]:
 
 
 def answer(message: Message, context: Context, load: Callable[[], SimulatedClients]) -> Message:
-    """In a simulation a failure goes back with its cause, and ends the run."""
+    """Answer one message. In a simulation a failure goes back with its cause, and ends the run."""
     try:
         check_message_type(message, MessageType.TRAIN)
         clients = load()

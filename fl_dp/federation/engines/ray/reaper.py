@@ -23,7 +23,7 @@ def watch(pid: int) -> None:
 
 
 def kill_all(processes: set[psutil.Process]) -> None:
-    """Returns when they and their descendants are gone. psutil never signals a reused id."""
+    """Kill processes and their descendants, and wait. psutil never signals a reused id."""
     deadline = time.monotonic() + _DYING_SECONDS
     while (processes := _with_descendants(processes)) and time.monotonic() < deadline:
         for process in processes:
@@ -33,7 +33,7 @@ def kill_all(processes: set[psutil.Process]) -> None:
 
 
 def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:
-    """Of all these, the living."""
+    """List those of the processes and their descendants that are alive."""
     family: set[psutil.Process] = set()
     for process in sorted(processes, key=lambda process: process.pid):
         with suppress(psutil.Error):
