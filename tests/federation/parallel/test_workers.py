@@ -78,7 +78,7 @@ def stacking():
     ],
 )
 def test_workers_give_the_bits_of_one_core_across_a_resume(run, hire, settings, model, monkeypatch):
-    monkeypatch.setattr(engine, "_CHUNK_VALUES", 1)
+    monkeypatch.setattr(engine, "_CHUNK_VALUES_FOR_A_CORE", 1)
     given = {"model": built(model), **GIVEN}
     whole, begun = (run(f"{SETTINGS} {settings} rounds={rounds}", **given) for rounds in (3, 1))
     done = hire()
@@ -218,7 +218,7 @@ def test_a_job_with_one_thread_as_in_a_sweep_starts_no_worker(run, monkeypatch):
 SCRIPT = """
 import os, time, torch, fl_dp
 from pathlib import Path
-from fl_dp.engines.parallel import engine
+from fl_dp.federation.engines import fast as engine
 
 engine.cores = lambda: 2
 print("the script began")
