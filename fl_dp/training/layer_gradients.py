@@ -70,7 +70,10 @@ def layer_gradients(
                 by_name = _rule_for(layer)(layer, *pair)
                 for name, weight in _trained_in(layer).items():
                     uses[id(weight)].append(by_name[name])
-        return [_combined(weight, uses[id(weight)], examples) for weight in network.trainable]
+        tight = network.fed_task is not None
+        return [
+            _combined(weight, uses[id(weight)], examples, tight) for weight in network.trainable
+        ]
 
 
 def _recorded(
@@ -105,13 +108,18 @@ def _trained_in(layer: nn.Module) -> dict[str, Tensor]:
     return {n: w for n, w in layer._parameters.items() if w is not None and w.requires_grad}
 
 
-def _combined(weight: Tensor, uses: list[Use | Tensor], examples: int) -> Contributions:
-    """Add up a weight's uses, as factors where those are smaller. Their shapes alone decide."""
+def _combined(
+    weight: Tensor, uses: list[Use | Tensor], examples: int, tight: bool
+) -> Contributions:
+    """Add up a weight's uses, as factors where those are smaller. Their shapes alone decide.
+
+    `tight` does without the quickest norm, whose allowance for rounding is 1e-5 on a wide layer.
+    """
     factored = [use for use in uses if isinstance(use, Use)]
     if factored and len(factored) == len(uses):
         positions = sum(use.right.shape[1] for use in factored)
         looks_up = not all(use.left.is_floating_point() for use in factored)
-        if positions == 1 and not looks_up:
+        if positions == 1 and not (looks_up or tight):
             return product(*factored[0])
         if looks_up or 2 * positions * sum(weight.shape) < weight.numel():
             return SequenceGhost(factored, len(weight))

@@ -79,6 +79,8 @@ def test_a_federation_trains_own_work_survives_a_kill_and_keeps_its_budgets_and_
     nodes = write_nodes(tmp_path, LIMITS)
     for folder in (tmp_path, *nodes):
         shutil.copy(Path(__file__).with_name("site_code.py"), folder)
+    # Earlier tests may have left helpers, such as the resource tracker of multiprocessing.
+    earlier = set(psutil.Process().children(recursive=True))
     victim, stranger = nodes[0], tmp_path / "stranger"
     stranger.mkdir()
     write_node_key(stranger / KEY)
@@ -119,7 +121,7 @@ def test_a_federation_trains_own_work_survives_a_kill_and_keeps_its_budgets_and_
         assert outcome(tmp_path / "second")[1] == [1]
         assert all("Its budget is spent" in (node / LOG).read_text() for node in nodes[1:])
         assert [charges(node) for node in nodes] == [2, 2, 2]
-        started = psutil.Process().children(recursive=True)
+        started = set(psutil.Process().children(recursive=True)) - earlier
     _, alive = psutil.wait_procs(started, timeout=60)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
