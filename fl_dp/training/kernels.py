@@ -1,7 +1,8 @@
 """Quicker kernels for a CPU, which stand in for some layers' `forward` for a while.
 
 `Kernels` serve large linear layers, and change only the rounding. `QuickLayers` serve the fast
-engine's convolutions and dropout, and also change which values dropout takes.
+engine's convolutions and dropout, and also change which values dropout takes. `quick_pooling`
+serves the default engine.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ Forward = Callable[..., Tensor]
 _LEAST_WEIGHTS = 2**15
 # On fewer values, setting up the quick dropout costs more than it saves.
 _LEAST_DROPPED = 2**12
+# Fewer do not fill a vector register.
+_LEAST_CHANNELS = 8
 _VIEWS_OR_COPIES = {
     *(torch.flatten, torch.ravel, torch.reshape),
     *(Tensor.flatten, Tensor.ravel, Tensor.reshape, Tensor.reshape_as, Tensor.contiguous),
@@ -64,6 +67,10 @@ def _call(forward: Forward, layer: nn.Module, options: Any, /, *inputs: Any, **n
     if named:
         return type(layer).forward(layer, *inputs, **named)
     return forward(layer, *options, *inputs)
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    return any(type(layer).__module__.startswith("torch._dynamo") for layer in model.modules())
 
 
 # Linear layers
@@ -144,7 +151,7 @@ class QuickLayers:
 
     def __init__(self, network: "Network") -> None:
         layers = list(network.module.modules())
-        is_compiled = any(type(layer).__module__.startswith("torch._dynamo") for layer in layers)
+        is_compiled = _is_compiled(network.module)
         # DP-SGD and transformers have fast paths of their own.
         suits = not (network.by_example or network.fed_task or network.mixed or is_compiled)
         # Watching an encoder turns off its nested tensors, which give padding other values.
@@ -250,3 +257,46 @@ class _WatchedViews(TorchFunctionMode):
 def _has_an_order(tensor: Tensor) -> bool:
     """Return whether channels-last order could change how `tensor` lies in memory."""
     return sum(size > 1 for size in tensor.shape[1:]) > 1 or not tensor.is_contiguous()
+
+
+# Max pooling
+
+
+def quick_pooling(network: "Network") -> AbstractContextManager[None]:
+    """Pool several times faster on a CPU while this is entered. It gives the same bits."""
+    suits = network.device.type == "cpu" and not network.by_example
+    if not suits or _is_compiled(network.module) or not _Forwards(network.module, _pooling_for):
+        return nullcontext()
+    return network.patched(lambda model: _Forwards(model, _pooling_for).in_use())
+
+
+def _pooling_for(layer: Any) -> Forward | None:
+    return _pooled if type(layer) is nn.MaxPool2d and not layer.return_indices else None
+
+
+def _pooled(layer: nn.MaxPool2d, images: Tensor) -> Tensor:
+    """Search in channels-last order, the only one that torch vectorises."""
+    is_plain = type(images) is Tensor and not torch._C._are_functorch_transforms_active()
+    suits = is_plain and images.dim() == 4 and images.shape[1] >= _LEAST_CHANNELS
+    # A single pixel is in both orders at once, and gets other strides from torch.
+    suits = suits and images.is_contiguous() and images.shape[2:] != (1, 1)
+    if not (suits and images.dtype in (torch.float32, torch.float64)):
+        return nn.MaxPool2d.forward(layer, images)
+    window = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
+    return _MaxPool.apply(images, window)
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, images: Tensor, window: tuple[Any, ...]) -> Tensor:
+        reordered = images.contiguous(memory_format=torch.channels_last)
+        largest, places = torch.ops.aten.max_pool2d_with_indices(reordered, *window)
+        context.save_for_backward(images, places.contiguous())
+        context.window = window
+        return largest.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        images, places = context.saved_tensors
+        backward = torch.ops.aten.max_pool2d_with_indices_backward
+        return backward(gradients[0], images, *context.window, places), None

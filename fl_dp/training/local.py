@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fl_dp.base.config.schema import TrainConfig, rate_left
 from fl_dp.data.examples import AnyExamples, Examples, Records, opened
+from fl_dp.privacy.copying.generators import torch_seeded
 from fl_dp.privacy.randomness import SecureStream
 from fl_dp.training.chain import DenseChain
 from fl_dp.training.layout import Arrays
@@ -72,9 +73,9 @@ def ordinary_steps(
         batches = _batches(network, examples, orders, settings.batch_size)
         yield Steps(count, (dense.gradients(*batch) for batch, _ in batches))
         return
-    with (
-        network.keyed(SecureStream()) if secret else network.seeded(int(generator.integers(2**32)))
-    ):
+    # Stock layers draw from torch's generator alone, and seeding the others takes time.
+    seeding = torch_seeded if is_plain else network.seeded
+    with network.keyed(SecureStream()) if secret else seeding(int(generator.integers(2**32))):
         yield Steps(count, _gradients(network, opened(examples), orders, settings.batch_size))
 
 

@@ -14,6 +14,7 @@ from fl_dp.base.machine import threads
 from fl_dp.data.examples import Examples
 from fl_dp.federation.engines.inprocess import InProcessEngine
 from fl_dp.training.chain import DenseChain
+from fl_dp.training.kernels import quick_pooling
 from fl_dp.training.network import Network
 
 
@@ -66,6 +67,40 @@ def test_any_other_model_is_left_to_autograd():
     plain = network_of(nn.Linear(4, 3))
     assert DenseChain.of(plain, examples)
     assert not DenseChain.of(plain, replace(examples, targets=torch.eye(3)[:2]))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(2),
+        nn.MaxPool2d(2, stride=1),
+        nn.MaxPool2d((3, 2), (2, 1), padding=1, dilation=(1, 2), ceil_mode=True),
+        nn.MaxPool2d(9),
+    ],
+    ids=str,
+)
+def test_quick_pooling_gives_torchs_values_slopes_and_layout(pool):
+    torch.manual_seed(0)
+    network = network_of(pool, nn.Conv2d(19, 2, 1))
+    # Few levels, so that most windows have ties.
+    images = torch.randint(3, (3, 19, 9, 9)).float()
+    images[0, 0], images[1, 2, 4:6, 4] = -torch.inf, torch.nan
+    images.requires_grad_()
+
+    def passes():
+        pooled = network.module[0](images)
+        weights = torch.linspace(-1, 1, pooled.numel()).view_as(pooled)
+        (slopes,) = torch.autograd.grad(pooled, images, weights)
+        return pooled, slopes, torch.tensor([pooled.stride(), slopes.stride()])
+
+    plain = passes()
+    with quick_pooling(network):
+        quick = passes()
+        mapped = torch.vmap(network.module[0])(images[None])
+        by_keyword = network.module[0](input=images)
+    assert type(quick[0].grad_fn) is not type(plain[0].grad_fn)
+    same_bits([*quick, mapped[0], by_keyword], [*plain, plain[0], plain[0]])
+    assert "forward" not in vars(network.module[0])
 
 
 def test_noise_that_is_drawn_ahead_is_each_clients_own():

@@ -16,6 +16,7 @@ from fl_dp.federation.protocol import ClientResult
 from fl_dp.federation.round import Round
 from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.randomness import NormalsAhead, Stream
+from fl_dp.training.kernels import quick_pooling
 
 # Examples times weights.
 _TINY_STEP = 2**22
@@ -41,7 +42,11 @@ class InProcessEngine:
                 reply = self.clients.fit(client, arrays, request, client_states, diagnostics)
                 yield ClientResult(client, reply)
             return
-        with threads(1), ThreadPoolExecutor(1) as helper:
+        with (
+            threads(1),
+            ThreadPoolExecutor(1) as helper,
+            quick_pooling(self.clients.recipe.network),
+        ):
             shared = RoundCache.of(self.clients.recipe, current.spec)
             noises = (
                 self._drawn_ahead(client, request.round, helper) if available > 1 else None
