@@ -54,6 +54,7 @@ def test_the_same_update_is_clipped_to_the_same_bound(door, tmp_path, clipped_by
     torch.testing.assert_close(change(state), change(clipped_by_a_run), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow_except("inprocess")
 @every_door
 def test_an_update_that_is_not_finite_becomes_noise_alone(door, tmp_path):
     state = door(Trial(tmp_path, noise=1e-3, bound=1, lr=0.1, scale=torch.nan))

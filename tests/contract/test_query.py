@@ -87,6 +87,7 @@ def mu_squared(strategy):
     return [each.loss and each.loss.mu_squared for each in (spent.server, spent.public)]
 
 
+@pytest.mark.slow_except("inprocess-*", "*-dp.trust=local")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_sum_is_of_clipped_units_and_has_the_stated_noise_and_cost(federation, engine, way):
@@ -166,6 +167,7 @@ def test_too_few_shares_give_no_answer(federation):
     assert mu_squared(strategy) == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_node_holds_a_query_to_its_policy(federation):
     with federation("nodes", "", COUNTS, min_noise=0.5) as (strategy, ask):
         ask(0)
@@ -184,6 +186,7 @@ def test_a_node_holds_a_query_to_its_policy(federation):
     assert node.spent()[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", [WAYS[0], WAYS[-1]])
 def test_a_statistic_that_fails_on_a_node_gives_noise_alone_and_is_charged(federation, way):
     with federation("nodes", way, Query("input_sums", 3000, 1.0, 1.0)) as (strategy, ask):

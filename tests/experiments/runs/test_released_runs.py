@@ -25,6 +25,7 @@ def stored(tmp_path):
     return shutil.copytree(Path(__file__).parents[2] / "fixtures/runs_v0.1", tmp_path / "runs")
 
 
+@pytest.mark.slow_except(every=5)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_checkpoint_resumes_with_its_model_its_noise_and_what_it_spent(stored, name):
     before, weights = record_in(stored / name), torch.load(stored / name / "model.pt")
