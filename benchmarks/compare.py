@@ -16,13 +16,15 @@ from functools import partial
 from pathlib import Path
 
 from turns import WAITING
+from workload import SGD
 
 from fl_dp.federation.engines.ray.guard import quiet_environment
 
 HERE = Path(__file__).parent
 PFL = "pfl==0.6.0"
 # So that a turn of `engine=auto` is not much shorter than the others'.
-AUTO_ROUNDS = {"mlp": 20, "cnn": 4}
+AUTO_ROUNDS = {"mlp": 20, "cnn": 4, "gru": 4}
+SECRET = "dp.secure_rng=true"
 
 Figures = dict[str, float]
 
@@ -95,13 +97,13 @@ def fastest(contenders: list[Figures]) -> Figures:
     return min(contenders, key=lambda figures: figures["seconds"])
 
 
-def against_pfl(model: str, trusts: tuple[str, ...] = ("central",)) -> None:
+def against_pfl(model: str, trusts: tuple[str, ...] = ("central",), noise: str = "") -> None:
     for trust in trusts:
         floor, peer, auto, inprocess = measure(
             f"floor.py {model}",
             f"peer_pfl.py {model} {trust}",
-            f"ours.py {model} {AUTO_ROUNDS.get(model, 1)} dp.trust={trust} engine=auto",
-            f"ours.py {model} 2 dp.trust={trust} engine=inprocess",
+            f"ours.py {model} {AUTO_ROUNDS.get(model, 1)} dp.trust={trust} engine=auto {noise}",
+            f"ours.py {model} 2 dp.trust={trust} engine=inprocess {noise}",
         )
         ratio(f"{model}, {trust}: pfl / auto", peer, auto)
         ratio(f"{model}, {trust}: auto / floor", auto, floor)
@@ -116,11 +118,16 @@ def against_flower() -> None:
     ratio("mlp: Flower's stock simulation / flower", stock, ours)
 
 
-def against_opacus() -> None:
-    *peers, ours = measure(
-        "peer_opacus.py hooks", "peer_opacus.py ghost", "ours.py cnn 1 dp=dp_sgd"
+def against_opacus(model: str) -> None:
+    # Opacus has no ghost clipping for an LSTM.
+    modes = ("hooks",) if model == "small_lstm" else ("hooks", "ghost")
+    floor, *peers, ours = measure(
+        f"floor.py {model} dp_sgd",
+        *(f"peer_opacus.py {model} {mode}" for mode in modes),
+        f"ours.py {model} 1 dp=dp_sgd {SECRET}",
     )
-    ratio("cnn: Opacus / dp_sgd", fastest(peers), ours)
+    ratio(f"{model}: Opacus / dp_sgd", fastest(peers), ours)
+    ratio(f"{model}: dp_sgd / floor", ours, floor)
 
 
 def scaling() -> None:
@@ -151,8 +158,9 @@ SECTIONS = {
         model: partial(against_pfl, model)
         for model in ("cnn", "cifar_cnn", "resnet", "lstm", "transformer")
     },
+    "gru": lambda: against_pfl("gru", noise=SECRET),
     "flower": against_flower,
-    "dp_sgd": against_opacus,
+    **{f"dp_sgd_{model}": partial(against_opacus, model) for model in SGD},
     "text": lambda: subprocess.run([sys.executable, str(HERE / "text.py")], check=True),
     "scaling": scaling,
 }

@@ -1,8 +1,10 @@
 """The larger models of the benchmarks."""
 
+from functools import partial
+
 from torch import Tensor, nn
 
-VOCABULARY, LENGTH = 90, 40
+VOCABULARY, LENGTH, CHANNELS, COLUMNS = 90, 40, 16, 200
 
 
 def cifar_cnn() -> nn.Module:
@@ -72,5 +74,32 @@ class Transformer(nn.Module):
         return self.head(self.encoder(self.embedding(tokens) + self.places.weight).mean(dim=1))
 
 
+class ResidualMlp(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(COLUMNS, 512), nn.Linear(512, 512)
+        self.norm, self.head = nn.LayerNorm(512), nn.Linear(512, 10)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        hidden = self.first(rows).relu()
+        return self.head(self.norm(hidden + self.second(hidden).relu()))
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind: type[nn.RNNBase], dropout: float) -> None:
+        super().__init__()
+        self.cells = kind(CHANNELS, 96, batch_first=True)
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(96, 10))
+
+    def forward(self, series: Tensor) -> Tensor:
+        return self.head(self.cells(series)[0][:, -1])
+
+
 ON_IMAGES = {"cifar_cnn": cifar_cnn, "resnet": resnet}
 ON_TOKENS = {"lstm": Lstm, "transformer": Transformer}
+ON_ROWS = {"residual_mlp": ResidualMlp}
+ON_SERIES = {
+    "small_lstm": partial(Recurrent, nn.LSTM, 0),
+    "gru": partial(Recurrent, nn.GRU, 0.2),
+}
+ALL = ON_IMAGES | ON_TOKENS | ON_ROWS | ON_SERIES

@@ -35,11 +35,11 @@ def main(name: str, rounds_a_turn: str, *overrides: str) -> None:
     given, by_example = {}, "dp=dp_sgd" in overrides
     if by_example:
         settings = ["clients.count=1", "clients.per_round=1", "dp.noise_multiplier=1"]
-        settings += [f"train.batch_size={workload.SGD_BATCH}"]
+        settings += [f"train.batch_size={workload.SGD[name][1]}"]
     if name in BUILT_IN and not by_example:
         settings += ["data=fashion_mnist", f"model={name}"]
     else:
-        examples = workload.training_set(name)[: workload.SGD_EXAMPLES if by_example else None]
+        examples = (workload.sgd_examples if by_example else workload.training_set)(name)
         given = {
             "model": workload.network(name),
             "train_data": TensorDataset(examples.inputs, examples.targets),

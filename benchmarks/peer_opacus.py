@@ -1,22 +1,25 @@
-"""A round of DP-SGD on `cnn` in Opacus: `peer_opacus.py MODE`, where MODE is `hooks` or `ghost`."""
+"""A round of DP-SGD in Opacus: `peer_opacus.py MODEL MODE`, where MODE is `hooks` or `ghost`."""
 
 import sys
 
 import torch
 import workload
 from opacus import PrivacyEngine
+from opacus.validators import ModuleValidator
 from turns import Turns
 
 
-def main(mode: str) -> None:
-    examples, model = workload.training_set()[: workload.SGD_EXAMPLES], workload.network("cnn")
+def main(name: str, mode: str) -> None:
+    examples, (steps, size) = workload.sgd_examples(name), workload.SGD[name]
+    # This gives it Opacus's own LSTM.
+    model = ModuleValidator.fix(workload.network(name))
     pairs = torch.utils.data.TensorDataset(examples.inputs, examples.targets)
     criterion = torch.nn.CrossEntropyLoss()
     model, optimizer, *wrapped, _ = PrivacyEngine().make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=workload.LEARNING_RATE),
         criterion=criterion,
-        data_loader=torch.utils.data.DataLoader(pairs, workload.SGD_BATCH),
+        data_loader=torch.utils.data.DataLoader(pairs, size),
         noise_multiplier=1.0,
         max_grad_norm=workload.CLIP,
         grad_sample_mode=mode,
@@ -25,8 +28,8 @@ def main(mode: str) -> None:
 
     def one_round() -> None:
         # Sampled here and not by its DataLoader, whose collation would count against it.
-        for _ in range(len(examples) // workload.SGD_BATCH):
-            batch = examples[torch.rand(len(examples)) < workload.SGD_BATCH / len(examples)]
+        for _ in range(steps):
+            batch = examples[torch.rand(len(examples)) < size / len(examples)]
             optimizer.zero_grad()
             criterion(model(batch.inputs), batch.targets).backward()
             optimizer.step()
@@ -40,4 +43,4 @@ def main(mode: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -23,8 +23,8 @@ from fl_dp.data.examples import Records
 from fl_dp.experiments.preparation import Given, prepare
 from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.clipping import Diagnostics
+from fl_dp.training.buckets import Buckets
 from fl_dp.training.dp_sgd import private_steps
-from fl_dp.training.layer_gradients import Buckets
 from fl_dp.training.local import descend
 from fl_dp.training.network import Network
 

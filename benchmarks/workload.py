@@ -1,6 +1,7 @@
 """The round that every contender runs, and how a contender reports its time."""
 
 import json
+import math
 import resource
 import statistics
 import time
@@ -17,8 +18,8 @@ from fl_dp.training.models import BUILT_IN, build_model, seeded_weights
 
 EXAMPLES, BATCH = 50, 10
 LEARNING_RATE, CLIP, NOISE = 0.1, 1.0, 0.125
-# A DP-SGD round: one client, ten steps.
-SGD_EXAMPLES, SGD_BATCH = 5000, 500
+# A DP-SGD round has one client. By model: its steps, and the expected size of a batch.
+SGD = {"cnn": (10, 500), "residual_mlp": (40, 250), "small_lstm": (4, 250), "resnet": (2, 250)}
 
 
 def cohort(name: str) -> int:
@@ -39,14 +40,23 @@ def training_set(name: str = "mlp") -> Examples:
         pixels = inputs.flatten(1)[:, 100::15][:, : networks.LENGTH]
         levels = torch.linspace(pixels.min(), pixels.max(), networks.VOCABULARY - 1)
         inputs = torch.bucketize(pixels.contiguous(), levels)
+    elif name in networks.ON_ROWS:
+        inputs = inputs.flatten(1)[:, 100::3][:, : networks.COLUMNS].contiguous()
+    elif name in networks.ON_SERIES:
+        pixels = inputs.flatten(1)[:, 72:][:, : networks.LENGTH * networks.CHANNELS]
+        inputs = pixels.contiguous().view(-1, networks.LENGTH, networks.CHANNELS)
     return Examples(inputs, examples.targets)
+
+
+def sgd_examples(name: str) -> Examples:
+    return training_set(name)[: math.prod(SGD[name])]
 
 
 def network(name: str) -> nn.Module:
     if name in BUILT_IN:
         return build_model({"name": name}, (1, 28, 28), 10, seed=0)
     with seeded_weights(0):
-        return (networks.ON_IMAGES | networks.ON_TOKENS)[name]()
+        return networks.ALL[name]()
 
 
 def timed(work: Callable[[], object], rounds: int) -> list[float]:

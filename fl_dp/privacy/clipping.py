@@ -16,6 +16,7 @@ from fl_dp.base.config.schema import ClipScope
 
 # In float64: the least normal number, and the least of all.
 _TINY, _LEAST = sys.float_info.min, math.ulp(0.0)
+_MOST_TERMS = 64
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,27 @@ def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
     return norms * _allowance(terms, order, stacked.dtype)
 
 
+def tight_bounds(rows: Tensor, order: int) -> Tensor:
+    """Do as `norm_bounds` for a matrix, to 5e-6 in float32 however long its rows are."""
+    # The allowance grows with the terms of a sum, so a long one is cut up.
+    length = rows.shape[1]
+    parts = [rows[:, length - length % _MOST_TERMS :, None].mT] if length % _MOST_TERMS else []
+    if length >= _MOST_TERMS:
+        parts.append(rows.unfold(1, _MOST_TERMS, _MOST_TERMS))
+    short = [torch.linalg.vector_norm(part, order, 2) for part in parts]
+    joined = short[0] if len(short) == 1 else torch.cat(short, dim=1)
+    norms = torch.linalg.vector_norm(joined, order, 1, dtype=torch.float64)
+    allowance = _allowance(min(length, _MOST_TERMS), order, rows.dtype)
+    bounds = norms.mul_(allowance * _allowance(joined.shape[1], order, norms.dtype))
+    if math.isfinite(bounds.sum()):
+        return bounds
+    return torch.where(bounds.isinf(), norm_bounds(rows, order), bounds)
+
+
 def rounded_inwards(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert to a narrower type, rounding towards 0. A subnormal could otherwise nearly double."""
+    if values.dtype == dtype:
+        return values
     narrow = values.to(dtype)
     inner = narrow.nextafter(torch.zeros_like(narrow))
     return torch.where(narrow.to(values.dtype).abs() > values.abs(), inner, narrow)

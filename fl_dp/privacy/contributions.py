@@ -1,8 +1,9 @@
 """Clipping and summing many contributions at once: clients' updates, or examples' gradients.
 
 One tensor's contributions are stacked along the first dimension, in one of three forms. Each form
-bounds their `norms` from above, and gives their `weighted_sum`. A contribution never touches
-another before that sum, and how it is measured follows from its own values and shape alone.
+bounds their `norms` from above, and gives their `weighted_sum`, with factors that it rounds to its
+`dtype`. A contribution never touches another before that sum, and how it is measured follows from
+its own values and shape alone.
 """
 
 import math
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fl_dp.privacy.clipping import Clipped, Clipper, norm_bounds, rounded_inwards
+from fl_dp.privacy.clipping import Clipped, Clipper, rounded_inwards, tight_bounds
 
 # How much of a squared norm may be allowance for rounding before the product is formed instead.
 _MOST_SLACK = 0.02
@@ -38,8 +39,14 @@ def clip_and_sum(
     """
     clipped = clipper.scaling(torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
     factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
-    columns = zip(tensors, factors.T, strict=True)
-    sums = (t.weighted_sum(column, clipper.order).reshape(-1) for t, column in columns)
+    columns = {
+        dtype: rounded_inwards(factors, dtype).T.contiguous()
+        for dtype in {t.dtype for t in tensors}
+    }
+    sums = (
+        t.weighted_sum(columns[t.dtype][n], clipper.order).reshape(-1)
+        for n, t in enumerate(tensors)
+    )
     if onto is None:
         return torch.cat(list(sums)).double(), clipped
     for earlier, total in zip(onto.split(clipper.sizes), sums, strict=True):
@@ -53,20 +60,30 @@ class Dense:
 
     values: Tensor
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
     def dense(self) -> Tensor:
         return self.values
 
     def norms(self, order: int) -> Tensor:
-        return norm_bounds(self.values, order)
+        return tight_bounds(self._flat, order)
 
     def weighted_sum(self, factors: Tensor, order: int) -> Tensor:
-        weights, (values,) = _weighted_rows(factors, self.values)
-        if values.dim() > 2 and not values.is_contiguous():
-            # Sum in memory order, which spares a copy of a channels-last stack.
-            axes = sorted(range(1, values.dim()), key=values.stride, reverse=True)
-            total = torch.tensordot(weights, values.permute(0, *axes), dims=1)
-            return total.permute(*map(axes.index, sorted(axes)))
-        return torch.tensordot(weights, values, dims=1)
+        weights, (flat,) = _weighted_rows(factors, self._flat)
+        axes = self._axes
+        total = (weights @ flat).view([self.values.shape[axis] for axis in axes])
+        return total.permute([axes.index(axis) for axis in sorted(axes)])
+
+    @cached_property
+    def _axes(self) -> list[int]:
+        return sorted(range(1, self.values.dim()), key=self.values.stride, reverse=True)
+
+    @cached_property
+    def _flat(self) -> Tensor:
+        """In memory order, which spares a copy of a channels-last or transposed stack."""
+        return self.values.permute(0, *self._axes).reshape(len(self.values), -1)
 
 
 @dataclass(frozen=True)
@@ -81,6 +98,10 @@ class Ghost:
     right: Tensor
     l2_bounds: Tensor
     unsafe: Tensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.left.dtype
 
     def dense(self) -> Tensor:
         return self.left.mT @ self.right
@@ -149,6 +170,8 @@ class SequenceGhost:
     Their norms follow from Gram matrices (Li, Tramèr, Liang and Hashimoto 2022), whose cross terms
     cover tied embeddings. Those are taken in float64, so the bound is tight for long sequences too.
     """
+
+    dtype = torch.float64
 
     def __init__(self, uses: Sequence[Use], rows: int) -> None:
         self._uses, self._rows = uses, rows
@@ -228,7 +251,7 @@ def _gram(one: Tensor, other: Tensor) -> Tensor:
 
 def _factor_norms(factor: Tensor) -> Tensor:
     """Tiny values vanish when squared, which matters when the other factor is huge."""
-    return norm_bounds(factor) + (factor.shape[2] * torch.finfo(factor.dtype).tiny) ** 0.5
+    return tight_bounds(factor[:, 0], 2) + (factor.shape[2] * torch.finfo(factor.dtype).tiny) ** 0.5
 
 
 def _weighted_rows(factors: Tensor, *stacks: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:

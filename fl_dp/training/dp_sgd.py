@@ -1,28 +1,24 @@
 """DP-SGD inside one client (Abadi et al. 2016): sample, clip each gradient, noise their sum.
 
-There are three ways to the examples' gradients, from the fastest to the most general:
+There are three ways to the examples' gradients:
 
-- hooks, on one pass over a batch (layer_gradients.py), for a chain or a transformer;
-- vmap, over a stack of batches of one example;
+- a stack of batches of one example, which vmap keeps apart (vmapped/passes.py);
+- a bucket of texts, for a pretrained transformer (buckets.py);
 - a loop, in which each example gets a copy of the model.
 
 The way follows from the model, the example's own shape and trials on made-up examples. An example
 that raises goes to the loop by itself, so no example changes the way of another.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call, grad_and_value, vmap
-from torch.nn.functional import cross_entropy, embedding
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fl_dp.base.errors import cause_of
 from fl_dp.base.machine import strict_float32
@@ -30,25 +26,22 @@ from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.data.partition import without_blanks
 from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.contributions import Contributions, Dense
-from fl_dp.privacy.copying.generators import Generators, drawing_nothing, drawn_keys, seeded
+from fl_dp.privacy.copying.generators import Generators, drawn_keys, seeded
 from fl_dp.privacy.mechanism import key_torch, noisy_gradient_sum
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import Stream, seeded_generator
-from fl_dp.training.chain import chain_of, layers_of
-from fl_dp.training.layer_gradients import Buckets, layer_gradients
+from fl_dp.training.buckets import Buckets
 from fl_dp.training.local import Steps
 from fl_dp.training.network import Network, gradients_of
 from fl_dp.training.tasks.feeds import Encoded
+from fl_dp.training.vmapped.examples import form_of, most_examples, room, stacked, stacking_of
+from fl_dp.training.vmapped.stack import Disagreement
 
+T = TypeVar("T")
 OnError = Callable[[Exception], None]
 
-# Gradients are held for this many examples at most, or as many as make up _CHUNK_VALUES.
-_CHUNK_EXAMPLES = 256
-_CHUNK_VALUES = 2**24
-# The same where no gradient is formed, and each example takes only its activations.
-_CHUNK_GHOSTS = 1024
-# Examples that are read from a Dataset may be of any size.
-_CHUNK_RECORDS = 32
+# So many examples of unknown size are read at once.
+_MOST_UNKNOWN = 32
 # The difference between the seeds of neighbouring rows.
 _STRIDE = 0x9E3779B1
 
@@ -119,50 +112,61 @@ def example_gradients(
     elif network.fast_paths.buckets and (task := network.fed_task):
         yield from _of_buckets(Buckets(network, task, expected), examples[rows], seed, on_error)
     else:
-        for chunk in _chunks(rows, _CHUNK_RECORDS, sum(network.layout.sizes)):
-            yield from _of_records(network, examples[chunk], seed, on_error)
+        yield from _of_records(network, examples[rows], seed, on_error)
 
 
 def _of_tensors(
     network: Network, examples: Examples, rows: Tensor, on_error: OnError
 ) -> Iterator[list[Contributions]]:
-    def singles(some: Examples) -> list[Any]:
-        return [[x[None], y[None]] for x, y in zip(some.inputs, some.targets, strict=True)]
+    def stack(some: list[int]) -> list[Tensor]:
+        # A copy each time, since a model may write to its inputs before it raises.
+        batch = network.on_device(examples[np.array(some)])
+        return [batch.inputs[:, None], batch.targets[:, None]]
 
-    def at_once(some: Examples) -> list[Contributions]:
-        if is_chain:
-            return chain_gradients(network, some)
-        # A model may write to its inputs before it raises.
-        return _vectorised(network, [some.inputs[:, None].clone(), some.targets[:, None].clone()])
+    def singles(some: list[int]) -> list[Any]:
+        return list(map(list, zip(*stack(some), strict=True)))
 
-    def one_by_one(some: Examples) -> list[Contributions]:
-        return _looped(network, singles(some), on_error)
-
-    is_chain = bool(chain_of(network, examples))
-    # Of a chain's gradients, only those of its convolutions' kernels are formed.
-    formed = sum(w.numel() for w in network.trainable if w.dim() > 2 or not is_chain)
-    for chunk in _chunks(rows, _CHUNK_EXAMPLES if formed else _CHUNK_GHOSTS, formed):
-        batch = network.on_device(examples[chunk])
-        if is_chain or _vectorises(network, singles(batch[:1])[0], may_loop=True):
-            yield from _halving(batch, at_once, one_by_one)
-        else:
-            yield one_by_one(batch)
+    yield from _of_one_form(network, rows.tolist(), stack, singles, on_error)
 
 
 def _of_records(
     network: Network, examples: Records, seed: int, on_error: OnError
 ) -> Iterator[list[Contributions]]:
     """Make each example a batch of its own, so that none is padded, and stack those of one form."""
+    waiting: dict[Any, list[Any]] = defaultdict(list)
+    held = 0
+    read = _read_each(network, examples, network.batch_apart, seed, on_error)
+    for count, single in enumerate(read, 1):
+        waiting[form := form_of(single)].append(single)
+        # What is not made of tensors has no known size.
+        held += (
+            sum(shape.numel() for shape, _ in form[1:]) if form else room(network) // _MOST_UNKNOWN
+        )
+        if held >= room(network) or count == len(examples):
+            for alike in waiting.values():
+                yield from _of_one_form(network, alike, stacked, list, on_error)
+            waiting.clear()
+            held = 0
 
-    def at_once(singles: list[Any]) -> list[Contributions]:
-        return _vectorised(network, tree_map(_stack, *singles))
 
-    one_by_one = partial(_looped, network, on_error=on_error)
-    groups: dict[Any, list[Any]] = defaultdict(list)
-    for single in _read_each(network, examples, network.batch_apart, seed, on_error):
-        groups[_form(single) if _vectorises(network, single) else None].append(single)
-    for form, singles in groups.items():
-        yield from _halving(singles, at_once, one_by_one) if form else [one_by_one(singles)]
+def _of_one_form(
+    network: Network,
+    examples: list[T],
+    stack: Callable[[list[T]], Any],
+    singles: Callable[[list[T]], list[Any]],
+    on_error: OnError,
+) -> Iterator[list[Contributions]]:
+    def one_by_one(some: list[T]) -> list[Contributions]:
+        return _looped(network, singles(some), on_error)
+
+    if examples and (way := stacking_of(network, *singles(examples[:1]))):
+        yield from _dividing(
+            examples, way.most, lambda some: way.gradients(network, stack(some)), one_by_one
+        )
+    else:
+        yield from map(
+            one_by_one, _chunks(examples, most_examples(network, sum(network.layout.sizes)))
+        )
 
 
 def _of_buckets(
@@ -188,33 +192,47 @@ def _of_buckets(
 
     for group in buckets.groups(encoded()):
         if buckets.treats_rows_alike(group):
-            yield from _halving(group, buckets.gradients, alone)
+            yield from _dividing(group, len(group), buckets.gradients, alone)
         else:
             yield from (alone([one]) for one in group)
     yield from (_looped(network, [None], on_error) for _ in range(unread))
 
 
-def _chunks(rows: Tensor, most: int, values_each: int) -> Sequence[Tensor]:
-    size = max(1, min(most, _CHUNK_VALUES // max(values_each, 1)))
-    return rows.split(size) if len(rows) else ()
-
-
-def _halving(
-    examples: Any, at_once: Callable[[Any], list[Contributions]], alone: Callable[[Any], Any]
+def _dividing(
+    examples: list[T],
+    most: int,
+    at_once: Callable[[list[T]], list[Contributions]],
+    alone: Callable[[list[T]], list[Contributions]],
 ) -> Iterator[list[Contributions]]:
-    """Yield `at_once(examples)`. If that raises, halve them until each one that raises is `alone`.
+    """Yield the gradients of chunks of `examples`, each taken `at_once`.
 
-    The loop rounds and bounds in another way, so no other example may follow a failed one there.
+    Examples that take different branches of the model part company. A chunk that raises is halved
+    until each example that raises is `alone`. The loop rounds and bounds in another way, so no
+    other example may follow a failed one there.
     """
-    try:
-        gradients = at_once(examples)
-    except Exception:
-        if len(examples) > 1:
-            for half in (examples[: len(examples) // 2], examples[len(examples) // 2 :]):
-                yield from _halving(half, at_once, alone)
-            return
-        gradients = alone(examples)
-    yield gradients
+    waiting = [examples]
+    while waiting:
+        branches: dict[Any, list[T]] = defaultdict(list)
+        for some in _chunks(waiting.pop(0), most):
+            try:
+                gradients = at_once(some)
+            except Disagreement as found:
+                for example, value in zip(some, found.values, strict=True):
+                    branches[found.place, value].append(example)
+                continue
+            except Exception:
+                if len(some) > 1:
+                    waiting += _chunks(some, len(some) - 1)
+                    continue
+                gradients = []
+            yield gradients or alone(some)
+        waiting += branches.values()
+
+
+def _chunks(examples: list[T], most: int) -> list[list[T]]:
+    """Divide `examples` evenly, into as few chunks as can be."""
+    size, count = len(examples), -(-len(examples) // most)
+    return [examples[n * size // count : (n + 1) * size // count] for n in range(count)]
 
 
 def _read_each(
@@ -236,131 +254,6 @@ def _read_each(
             on_error(error)
             single = None
         yield single
-
-
-# Hooks
-
-
-def chain_gradients(network: Network, batch: Examples) -> list[Contributions]:
-    return layer_gradients(network, _chain_losses, (batch.inputs, batch.targets), len(batch))
-
-
-def _chain_losses(model: nn.Module, batch: Any) -> Tensor:
-    activations, targets = batch
-    for layer in layers_of(model):
-        if isinstance(layer, nn.Conv2d):
-            # Convolutions and the pools after them are faster in this order.
-            activations = activations.to(memory_format=torch.channels_last)
-        activations = layer(activations)
-    return cross_entropy(activations, targets, reduction="none")
-
-
-# vmap
-
-
-def _vectorised(network: Network, singles: Any, may_loop: bool = True) -> list[Contributions]:
-    """Run a stack of batches of one example side by side. Tied weights get their total gradient."""
-    weights = [weight.detach() for weight in network.trainable]
-    if network.is_copied:
-        # A layer may write to them.
-        weights = [weight.clone() for weight in weights]
-    options: Any = {"in_dims": (None, 0), "randomness": "different", "may_loop": may_loop}
-    loss = batch_loss(network)
-    no_shared_draws = drawing_nothing() if network.is_copied else nullcontext()
-    with network.containing_faults(), torch.enable_grad(), no_shared_draws:
-        gradients, losses = stacked_gradients(loss, weights, singles, **options)
-    if any(found.requires_grad for found in (losses, *gradients)):
-        raise ValueError("The model reaches a weight other than through its layer.")
-    return list(map(Dense, gradients))
-
-
-def _vectorises(network: Network, single: Any, *, may_loop: bool = False) -> bool:
-    """Return whether vmap can run the model on batches of this form. It tries ones, and no data.
-
-    On the small stacks that unequal examples make, vmap's own looping is slower than ours. In
-    bfloat16, the size of a stack would change each member's rounding by too much.
-    """
-    form = None if network.mixed else _form(single)
-    known = network.fast_paths.vmap
-    if form is not None and form not in known:
-        try:
-            with seeded(0, network.device):
-                ones = tree_map(lambda leaf: torch.ones_like(_stack(leaf, leaf)), single)
-                _vectorised(network, ones, may_loop)
-            known[form] = True
-        except Exception:
-            known[form] = False
-    return known.get(form, False)
-
-
-def _form(single: Any) -> tuple[Any, ...] | None:
-    """Return what batches must share to be stacked, or None if this one cannot be."""
-    leaves, structure = tree_flatten(single)
-    if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
-        return None
-    return str(structure), *((leaf.shape, leaf.dtype) for leaf in leaves)
-
-
-def _stack(*tensors: Tensor) -> Tensor:
-    return torch.stack(tensors)
-
-
-def batch_loss(network: Network) -> Callable[[list[Tensor], Any], Tensor]:
-    """Return the loss as a function of the trainable weights and a batch, to serve one stack."""
-    names = [f"model.{name}" for name in network.trained_names]
-    own = network.fork() if network.is_copied else network
-    with_loss, large = _WithLoss(own), network.resident.large
-    buffers = {n: buffer for n, buffer in own.module.named_buffers() if n not in large}
-
-    def loss(weights: list[Tensor], batch: Any) -> Tensor:
-        # torch.func lets a layer write only to tensors that were made inside it.
-        tensors = {f"model.{name}": buffer.clone() for name, buffer in buffers.items()}
-        tensors.update(zip(names, weights, strict=True))
-        with own.arithmetic(), own.current.without_own_draws():
-            return functional_call(with_loss, tensors, (batch,))
-
-    return loss
-
-
-def stacked_gradients(
-    loss: Callable[..., Any], *arguments: Any, may_loop: bool = True, **options: Any
-) -> Any:
-    """Return each member's gradient of `loss` by its first argument, and its loss.
-
-    `options` go to vmap. It loops over an operation that it cannot stack, such as an LSTM, or
-    raises unless it `may_loop`.
-    """
-    with _CheckedLookups(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore" if may_loop else "error", "There is a performance drop")
-        return vmap(grad_and_value(loss), **options)(*arguments)
-
-
-class _WithLoss(nn.Module):
-    """Lets `functional_call` reach a model that only the task knows how to call."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.model, self._task = network.module, network.task
-
-    def forward(self, batch: Any) -> Tensor:
-        return self._task.loss(self.model, batch)
-
-
-class _CheckedLookups(TorchFunctionMode):
-    """Raises on an index out of range, which under vmap would read a neighbour's table."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function is embedding or function is torch.embedding:
-            order = ("input", "weight") if function is embedding else ("weight", "indices")
-            named = dict(zip(order, args, strict=False)) | kwargs
-            table = named["weight"]
-            # This table is not stacked, so it raises as the real one would alone.
-            alone = torch.empty(len(table), 1, device=table.device)
-            embedding(named.get("input", named.get("indices")), alone)
-        return function(*args, **kwargs)
 
 
 # The loop

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 from torch.nn.functional import gelu, linear
 from torch.overrides import TorchFunctionMode
 
@@ -174,7 +175,7 @@ class QuickLayers:
         return training()
 
     def _attempt(self, training: Callable[[], T]) -> T:
-        views = _WatchedViews()
+        views = WatchedViews()
         patch = self._network.patched(lambda model: _Forwards(model, self._replacement).in_use())
         with patch, views if self._watches else nullcontext():
             result = training()
@@ -217,7 +218,7 @@ def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:
     return inputs * scales
 
 
-class _WatchedViews(TorchFunctionMode):
+class WatchedViews(TorchFunctionMode):
     """Lets a model reshape channels-last images, and raises if that would change its result.
 
     `x.view(len(x), -1)` fails on them, and `x.flatten(1)` makes a copy where it made a view. A copy
@@ -249,9 +250,9 @@ class _WatchedViews(TorchFunctionMode):
             raise RuntimeError("The model writes through a view.")
 
     def _watch(self, *tensors: Tensor) -> None:
-        self._watched += [
-            (tensor, tensor._version) for tensor in tensors if not tensor.is_inference()
-        ]
+        # Under vmap, only the whole stack counts the writes.
+        whole = map(debug_unwrap, tensors)
+        self._watched += [(each, each._version) for each in whole if not each.is_inference()]
 
 
 def _has_an_order(tensor: Tensor) -> bool:

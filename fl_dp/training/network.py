@@ -52,8 +52,8 @@ class FastPaths:
 
     # By the form of a batch: the model as a chain of known layers, or None (`chain_of`).
     chains: dict[Any, list[nn.Module] | None] = field(default_factory=dict)
-    # By the form of an example: whether vmap can take its gradient.
-    vmap: dict[Any, bool] = field(default_factory=dict)
+    # By the form of an example: how DP-SGD stacks such examples, or None if vmap cannot run them.
+    vmap: dict[Any, Any] = field(default_factory=dict)
     # Whether DP-SGD takes a transformer's examples in buckets (`trains_in_buckets`).
     buckets: bool = False
     # By the shape of a bucket in bfloat16: whether it rounds an example alike in every row.

@@ -19,6 +19,7 @@ from fl_dp.base.notes import Note
 from fl_dp.data.examples import AnyExamples, Data, Examples, Records, opened
 from fl_dp.data.keys import listed
 from fl_dp.privacy.choices import mechanism_of
+from fl_dp.training.buckets import trains_in_buckets
 from fl_dp.training.checks.gradients import (
     check_examples_count_alone,
     check_gradients,
@@ -30,7 +31,6 @@ from fl_dp.training.checks.gradients import (
 from fl_dp.training.checks.per_example import check_layers, fit_for_single_examples
 from fl_dp.training.checks.state import check_copies, check_passes, surroundings_of
 from fl_dp.training.evaluation import Scores, scores_on
-from fl_dp.training.layer_gradients import trains_in_buckets
 from fl_dp.training.layout import Rows
 from fl_dp.training.local import examples_used
 from fl_dp.training.network import Network

@@ -20,10 +20,11 @@ from privacy.plans import opacus_epsilon
 from torch import nn
 
 from fl_dp.base.errors import InputError
-from fl_dp.training import dp_sgd as example_gradients
+from fl_dp.training import dp_sgd
 from fl_dp.training.network import Network
+from fl_dp.training.vmapped import examples
 
-PATHS = ("chain_gradients", "_vectorised", "_looped")
+PATHS = {"chain_gradients": examples, "stacked_gradients": examples, "_looped": dp_sgd}
 
 
 def convolutional():
@@ -43,20 +44,20 @@ def tied():
 
 
 class Branching(nn.Module):
-    """Python that depends on the data cannot be vectorised."""
+    """Python that reads a float of the data cannot be vectorised."""
 
     def __init__(self):
         super().__init__()
         self.body = tied()
 
     def forward(self, inputs):
-        return torch.cat([self.body(row if row.sum() > 0 else -row)[None] for row in inputs])
+        return torch.cat([self.body(row if row.sum().item() > 0 else -row)[None] for row in inputs])
 
 
 MODELS = {
     "chain": (classifier, (4,), "chain_gradients"),
     "chain with a convolution": (convolutional, (2, 7, 6), "chain_gradients"),
-    "vectorised, tied": (tied, (4,), "_vectorised"),
+    "vectorised, tied": (tied, (4,), "stacked_gradients"),
     "looped, tied": (Branching, (4,), "_looped"),
 }
 
@@ -80,12 +81,10 @@ def paths_taken(monkeypatch):
     taken = set()
 
     def watched(name, compute):
-        return lambda *arguments: (compute(*arguments), taken.add(name))[0]
+        return lambda *given, **named: (compute(*given, **named), taken.add(name))[0]
 
-    for name in PATHS:
-        monkeypatch.setattr(
-            example_gradients, name, watched(name, getattr(example_gradients, name))
-        )
+    for name, module in PATHS.items():
+        monkeypatch.setattr(module, name, watched(name, getattr(module, name)))
     return taken
 
 

@@ -12,7 +12,8 @@ from fl_dp.training.local import epoch_orders, train
 from fl_dp.training.network import Network
 from fl_dp.training.stacked.chained import ChainTrainer
 from fl_dp.training.stacked.single_step import SingleStepTrainer
-from fl_dp.training.stacked.vectorised import KeyedDropout, VectorisedTrainer
+from fl_dp.training.stacked.vectorised import VectorisedTrainer
+from fl_dp.training.vmapped.dropout import KeyedDropout
 
 Trainer = ChainTrainer | VectorisedTrainer | SingleStepTrainer
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fl_dp.base.config.schema import TrainConfig
 from fl_dp.data.examples import Records
 from fl_dp.privacy.contributions import Contributions, Dense
-from fl_dp.training.layer_gradients import Buckets, draws_in_training, trains_in_buckets
+from fl_dp.training.buckets import Buckets, draws_in_training, trains_in_buckets
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.feeds import FedTask
 

@@ -1,42 +1,27 @@
 """Trains any model that `torch.func.vmap` can run, with a copy of the weights for each client."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
-from inspect import signature
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from fl_dp.base.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense
-from fl_dp.privacy.copying.generators import drawing_nothing
-from fl_dp.training.dp_sgd import batch_loss, stacked_gradients
 from fl_dp.training.local import LocalOptimizer
 from fl_dp.training.network import Network
 from fl_dp.training.stacked.chained import Step
+from fl_dp.training.vmapped.dropout import KeyedDropout
+from fl_dp.training.vmapped.passes import client_gradients
 
 # Weights, gradients and the optimiser's state; and a guess at activations for each input value.
 _COPIES_OF_WEIGHTS = 3
 _ACTIVATIONS_PER_INPUT = 24
-# For each kind of dropout, how many of the last dimensions share one draw.
-_SHARED_DIMENSIONS: dict[Callable[..., Tensor], int] = {
-    functional.dropout: 0,
-    functional.dropout1d: 1,
-    functional.dropout2d: 2,
-    functional.dropout3d: 3,
-}
-_ARGUMENTS = signature(functional.dropout)
-# The constants of SplitMix64 (Steele, Lea and Flood 2014), as signed integers.
-_STRIDE, _FIRST, _SECOND = (
-    constant - 2**64 for constant in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
+# The gates and states of a recurrent unit, at each step.
+_VALUES_PER_UNIT = 10
 
 
 @dataclass(frozen=True)
@@ -55,8 +40,18 @@ class VectorisedTrainer:
 
     def values_held(self, examples: int) -> int:
         """Estimate the memory, in values, of one client with so many examples."""
-        inputs = min(examples, self.settings.batch_size) * self.examples.inputs[0].numel()
-        return _COPIES_OF_WEIGHTS * sum(self.network.layout.sizes) + _ACTIVATIONS_PER_INPUT * inputs
+        example, layers = self.examples.inputs[0], self.network.module.modules()
+        units = sum(
+            layer.hidden_size * layer.num_layers * (1 + layer.bidirectional)
+            for layer in layers
+            if isinstance(layer, nn.RNNBase)
+        )
+        each = (
+            _ACTIVATIONS_PER_INPUT * example.numel()
+            + _VALUES_PER_UNIT * units * example.shape[:1].numel()
+        )
+        weights = _COPIES_OF_WEIGHTS * sum(self.network.layout.sizes)
+        return weights + min(examples, self.settings.batch_size) * each
 
     def updates(self, orders: list[NDArray[np.int64]], size: int) -> list[Contributions]:
         clients, steps = len(orders), _side_by_side(orders, self.settings)
@@ -99,17 +94,13 @@ class VectorisedTrainer:
         if not self.network.is_copied:
             # The stack shares its frozen tensors, which must not count the calls for other lengths.
             self.network.resident.load_into(self.network.tensors())
-        batches, loss = self.network.on_device(self.examples[rows]), batch_loss(self.network)
+        batches = self.network.on_device(self.examples[rows])
+        masks = self._masks if self.allows_dropout else None
+        pair = [batches.inputs, batches.targets]
+        return client_gradients(self.network, weights, pair, keys, masks)
 
-        def dropping(own_weights: list[Tensor], batch: list[Tensor], key: Tensor) -> Tensor:
-            masks = KeyedDropout(None if self.keys is None else key)
-            with masks if self.allows_dropout else nullcontext():
-                return loss(own_weights, batch)
-
-        stacks = weights, [batches.inputs, batches.targets], keys
-        with nullcontext() if self.network.is_stock else drawing_nothing():
-            gradients, _ = stacked_gradients(dropping, *stacks, randomness="error")
-        return list(gradients)
+    def _masks(self, key: Tensor) -> KeyedDropout:
+        return KeyedDropout(None if self.keys is None else key)
 
 
 def _side_by_side(orders: Sequence[NDArray[np.int64]], settings: TrainConfig) -> list[Step]:
@@ -127,43 +118,3 @@ def _side_by_side(orders: Sequence[NDArray[np.int64]], settings: TrainConfig) ->
         places = first[:, None] + np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
         steps.append(Step(torch.from_numpy(rows[places]), torch.from_numpy(lengths)))
     return steps
-
-
-class KeyedDropout(TorchFunctionMode):
-    """Draws the masks of one forward pass from a client's key. Without a key, nothing is dropped.
-
-    vmap's own draws would follow a client's place in the stack, which other clients' sizes decide.
-    """
-
-    def __init__(self, key: Tensor | None) -> None:
-        self._key, self._drawn = key, 0
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function not in _SHARED_DIMENSIONS:
-            return function(*args, **kwargs)
-        call, shared = _ARGUMENTS.bind(*args, **kwargs), _SHARED_DIMENSIONS[function]
-        call.apply_defaults()
-        inputs, chance, training, inplace = call.args
-        if not (training and 0 < chance < 1) or (shared and inputs.dim() != shared + 2):
-            return function(*args, **kwargs)
-        shape = torch.Size((*inputs.shape[: inputs.dim() - shared], *[1] * shared))
-        scales = inputs.new_ones(())
-        if self._key is not None:
-            kept = self._draws(self._key, shape.numel()) >= int(chance * 2**64) - 2**63
-            scales = kept.view(shape).to(inputs.dtype) / (1 - chance)
-        return inputs.mul_(scales) if inplace else inputs * scales
-
-    def _draws(self, key: Tensor, count: int) -> Tensor:
-        """Return draws that are uniform over all signed 64-bit integers."""
-        places = torch.arange(self._drawn, self._drawn + count, device=key.device)
-        self._drawn += count
-        return _mixed(_mixed(key) + places * _STRIDE)
-
-
-def _mixed(words: Tensor) -> Tensor:
-    for shift, factor in ((30, _FIRST), (27, _SECOND)):
-        words = (words ^ ((words >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return words

@@ -295,8 +295,8 @@ def gradients_after(first, model, whole, task=None):
     network = Network(model, config, task, whole=whole)
     network.load(network.initial, training=True)
     examples = Examples(torch.tensor([[first, 1.0], [1.0, 2.0]]), torch.tensor([0, 1]))
-    (gradients,) = example_gradients(network, examples, torch.arange(2), 0, pytest.fail)
-    return torch.cat([part.dense()[1].flatten() for part in gradients])
+    *_, gradients = example_gradients(network, examples, torch.arange(2), 0, pytest.fail)
+    return torch.cat([part.dense()[-1].flatten() for part in gradients])
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -321,7 +321,7 @@ class Distilling(nn.Module):
         was = self.training
         self.eval()
         tokens = inputs[:, 0].long()
-        teacher = self.table(tokens if self.vectorises else torch.tensor(tokens.tolist()))
+        teacher = self.table(tokens if self.vectorises else torch.tensor(tokens.numpy()))
         self.train(was)
         return teacher * (3 if self.training else 1)
 

@@ -25,6 +25,7 @@ from contract.neighbours.worlds import (
 )
 from federation.parts import built, play
 from federation.ray.memory_grid import MemoryGrid
+from training.vmapped.modules import MODULES
 
 from fl_dp.base.config.schema import AdaptiveConfig, ClientsConfig, Config, DpConfig
 from fl_dp.base.errors import InputError
@@ -258,6 +259,28 @@ def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
 def test_so_it_does_with_a_model_that_writes_to_its_weights(engine):
     config = Config(dp=DpConfig(noise_multiplier=0.5))
     check_neighbours(Experiment(config, engine, CONSTRAINED, cohort=CROWD))
+
+
+@pytest.mark.slow_except("packed-global", "transformer-per_layer", "conv2d_wide-global")
+@pytest.mark.parametrize(
+    ("name", "scope"),
+    [
+        *((name, "global") for name in MODULES),
+        *((name, "per_layer") for name in ("transformer", "lstm_wide", "embedding_tied_wide")),
+    ],
+)
+def test_so_it_does_under_dp_sgd_with_each_kind_of_layer(name, scope):
+    world = replace(WORLDS["chain"], model=lambda: built(MODULES[name]))
+    config = Config(dp=DpConfig(mechanism="dp_sgd", noise_multiplier=0.5, clip_scope=scope))
+    check_neighbours(Experiment(config, "inprocess", world))
+
+
+@pytest.mark.slow_except("lstm_projected")
+@pytest.mark.parametrize("name", ["rnn_relu", "gru", "lstm_projected", "embedding_derived"])
+def test_so_it_does_in_a_stack_of_recurrent_clients(name):
+    world = replace(WORLDS["chain"], model=lambda: built(MODULES[name]))
+    config = Config(dp=DpConfig(noise_multiplier=0.5))
+    check_neighbours(Experiment(config, "batched", world, cohort=20))
 
 
 @pytest.mark.slow

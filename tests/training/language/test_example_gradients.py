@@ -11,8 +11,8 @@ from fl_dp.base.config.compose import load_config
 from fl_dp.data.examples import Records
 from fl_dp.experiments.preparation import Given, prepare
 from fl_dp.privacy.contributions import SequenceGhost, clip_and_sum
+from fl_dp.training.buckets import Buckets
 from fl_dp.training.dp_sgd import example_gradients
-from fl_dp.training.layer_gradients import Buckets
 from fl_dp.training.local import accumulated_gradients
 
 LENGTHS = [2, 3, 5, 6, 7, 8, 9, 10, 13, 21, 33, tiny.POSITIONS]

@@ -6,7 +6,7 @@ from torch.func import vmap
 from training.stacked.test_batched import EXACT, change
 
 from fl_dp.federation.engines import fast as chunks
-from fl_dp.training.stacked.vectorised import KeyedDropout
+from fl_dp.training.vmapped.dropout import KeyedDropout
 
 
 def dropped_twice(layer, inputs, keys):

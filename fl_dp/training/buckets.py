@@ -1,13 +1,10 @@
-"""Each example's gradient from one backward pass over a batch.
+"""Each example's gradient in a pretrained transformer, from one backward pass over a bucket.
 
-Hooks record each layer's inputs, autograd gives the gradients of its outputs, and a rule for the
-kind of layer makes the examples' gradients from the two, or their factors for ghost clipping.
-
-That holds only for a model that treats a batch row by row. A chain does so by construction, and
-`trains_in_buckets` tries a transformer on made-up examples.
+Such a model branches on its masks, so vmap cannot run it. Instead hooks record each layer's inputs,
+and autograd gives the gradients of its outputs. That holds only for a model that treats a batch row
+by row, so it is kept to the library's own layers, and `trains_in_buckets` tries them first.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,188 +15,30 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.func import functional_call, vjp, vmap
-from torch.nn.functional import layer_norm, pad
+from torch.nn.functional import layer_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_dp.base.errors import is_out_of_memory
 from fl_dp.base.hugging_face import is_conv1d, is_library_layer, transformer_in
-from fl_dp.privacy.contributions import Contributions, Dense, SequenceGhost, Use, product
+from fl_dp.privacy.contributions import Contributions, Use
 from fl_dp.training.chain import is_plain_convolution
 from fl_dp.training.copies import has_hooks
 from fl_dp.training.local import most_positions
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.feeds import Encoded, FedTask
+from fl_dp.training.vmapped.layers import Window, combined, kernel_gradients, lookup_use
 
-# From a model and a batch of (inputs, targets) to the loss of each example alone.
-ExampleLosses = Callable[[nn.Module, Any], Tensor]
 # By the name of each of a layer's parameters, its examples' gradients or their factors.
 _ByName = dict[str, Any]
 
 # A transformer may have so many weights in a layer whose gradient is formed for every example.
 _MOST_FORMED = 2**20
-# A norm's allowance for rounding grows with the length of a row, so long ones are cut up.
-_MOST_IN_ONE_ROW, _ROW_LENGTH = 128, 32
 # A batch is spread over about so many buckets, and filling a wider micro-batch would be waste.
 _BUCKETS = 8
 _ROUTING = ("topk", "sort", "argsort", "nonzero", "masked_select", "unique", "histc", "bincount")
 _TRIAL_LENGTHS = (7, 5, 6)
 # How far a gradient may be from a plain loop's, in float32 and in bfloat16, and from itself.
 _AS_LOOP, _AS_LOOP_MIXED, _AS_ITSELF = 1e-3, 0.2, 1e-5
-
-
-class _Call(NamedTuple):
-    layer: nn.Module
-    activations: Tensor
-    output: GradientEdge
-
-
-def layer_gradients(
-    network: Network, example_losses: ExampleLosses, batch: Any, examples: int
-) -> list[Contributions]:
-    """Return, for each trainable tensor, the gradients of the first `examples` of `batch`."""
-    network = network.fork() if network.is_copied else network
-    losses, calls = _recorded(network, example_losses, batch)
-    found = torch.autograd.grad(losses.sum(), [call.output for call in calls], allow_unused=True)
-    uses: dict[int, list[Use | Tensor]] = defaultdict(list)
-    with torch.no_grad():
-        for (layer, activations, _), output_gradients in zip(calls, found, strict=True):
-            if output_gradients is not None:
-                pair = (t[:examples] for t in (activations, output_gradients))
-                # Under autocast they are in bfloat16, which is too coarse for clipping.
-                pair = (t.to(network.dtype) if t.is_floating_point() else t for t in pair)
-                by_name = _rule_for(layer)(layer, *pair)
-                for name, weight in _trained_in(layer).items():
-                    uses[id(weight)].append(by_name[name])
-        tight = network.fed_task is not None
-        return [
-            _combined(weight, uses[id(weight)], examples, tight) for weight in network.trainable
-        ]
-
-
-def _recorded(
-    network: Network, example_losses: ExampleLosses, batch: Any
-) -> tuple[Tensor, list[_Call]]:
-    """Return the examples' losses, and each call of a layer that has trainable weights."""
-    calls: list[_Call] = []
-    rows = len(batch[1])
-
-    def record(layer: nn.Module, given: tuple[Tensor], output: Tensor) -> Tensor:
-        (activations,) = given
-        output = output.requires_grad_()
-        if len(activations) == len(output) == 1:
-            # Such as the positions' embeddings, which all examples share.
-            activations, output = (t.expand(rows, *t.shape[1:]) for t in (activations, output))
-        if not len(activations) == len(output) == rows:
-            raise ValueError(f"{type(layer).__name__} does not get an example a row.")
-        calls.append(_Call(layer, activations.detach(), get_gradient_edge(output)))
-        return output
-
-    with ExitStack() as stack:
-        for layer in filter(_trained_in, network.module.modules()):
-            stack.enter_context(layer.register_forward_hook(record))
-        # oneDNN sets up each new shape, which only a transformer's many products repay.
-        if network.fed_task:
-            stack.enter_context(network.kernels.in_use(weight_gradients=False))
-        stack.enter_context(network.arithmetic())
-        return example_losses(network.module, batch), calls
-
-
-def _trained_in(layer: nn.Module) -> dict[str, Tensor]:
-    return {n: w for n, w in layer._parameters.items() if w is not None and w.requires_grad}
-
-
-def _combined(
-    weight: Tensor, uses: list[Use | Tensor], examples: int, tight: bool
-) -> Contributions:
-    """Add up a weight's uses, as factors where those are smaller. Their shapes alone decide.
-
-    `tight` does without the quickest norm, whose allowance for rounding is 1e-5 on a wide layer.
-    """
-    factored = [use for use in uses if isinstance(use, Use)]
-    if factored and len(factored) == len(uses):
-        positions = sum(use.right.shape[1] for use in factored)
-        looks_up = not all(use.left.is_floating_point() for use in factored)
-        if positions == 1 and not (looks_up or tight):
-            return product(*factored[0])
-        if looks_up or 2 * positions * sum(weight.shape) < weight.numel():
-            return SequenceGhost(factored, len(weight))
-    formed = [use.left.mT @ use.right if isinstance(use, Use) else use for use in uses]
-    total = sum(formed[1:], formed[0]) if formed else weight.new_zeros(examples, *weight.shape)
-    # Kernels have short rows already, and reshaping channels-last ones would copy them.
-    if weight.dim() > 2 or weight.numel() <= _MOST_IN_ONE_ROW:
-        return Dense(total)
-    return Dense(total.reshape(examples, -1, math.gcd(weight.numel(), _ROW_LENGTH)))
-
-
-# The rules. Each takes a layer, its inputs and the gradients of its outputs, an example a row.
-
-
-def _rule_for(layer: nn.Module) -> Callable[[Any, Tensor, Tensor], _ByName]:
-    if type(layer) is nn.Linear or is_conv1d(layer):
-        return _of_linear
-    if is_plain_convolution(layer):
-        return _of_convolution
-    return {nn.Embedding: _of_embedding, nn.LayerNorm: _of_layer_norm}.get(type(layer), _of_any)
-
-
-def _of_linear(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
-    left, right = (t.reshape(len(t), -1, t.shape[-1]) for t in (gradients, activations))
-    # GPT-2's Conv1D is a linear layer whose weight is transposed.
-    weight = Use(left, right) if type(layer) is nn.Linear else Use(right, left)
-    return {"weight": weight, "bias": left.sum(dim=1) if "bias" in _trained_in(layer) else None}
-
-
-def _of_convolution(layer: Any, images: Tensor, gradients: Tensor) -> _ByName:
-    by_position = gradients.flatten(2)
-    matrices = by_position @ _patches(layer, images)
-    kernels = matrices.unflatten(2, (*layer.kernel_size, layer.in_channels))
-    return {"weight": kernels.permute(0, 1, 4, 2, 3), "bias": by_position.sum(dim=2)}
-
-
-def _patches(layer: nn.Conv2d, images: Tensor) -> Tensor:
-    """Return what the kernel sees, by (image, position, value), with channels last."""
-    (height, width), (down, across) = layer.kernel_size, layer.stride
-    above, beside = map(int, layer.padding)
-    pixels = images.permute(0, 2, 3, 1)
-    if above or beside:
-        pixels = pad(pixels, (0, 0, beside, beside, above, above))
-    channels = pixels.shape[3]
-    rows = pixels.contiguous().flatten(2)
-    windows = rows.unfold(1, height, down).unfold(2, width * channels, across * channels)
-    return windows.reshape(len(images), -1, height * width * channels)
-
-
-def _of_embedding(layer: Any, tokens: Tensor, gradients: Tensor) -> _ByName:
-    tokens = tokens.reshape(len(tokens), -1).long()
-    rows = gradients.reshape(len(tokens), -1, layer.embedding_dim)
-    if layer.padding_idx is not None:
-        rows = rows.masked_fill((tokens == layer.padding_idx)[:, :, None], 0)
-    return {"weight": Use(tokens, rows)}
-
-
-def _of_layer_norm(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
-    shape = (len(activations), -1, *layer.normalized_shape)
-    normalised = layer_norm(activations, layer.normalized_shape, eps=layer.eps)
-    return {
-        "weight": (gradients * normalised).reshape(shape).sum(dim=1),
-        "bias": gradients.reshape(shape).sum(dim=1),
-    }
-
-
-def _of_any(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
-    """Run the layer again on each example, under vmap."""
-    weights = {name: weight.detach() for name, weight in _trained_in(layer).items()}
-    if list(layer.children()) or sum(map(Tensor.numel, weights.values())) > _MOST_FORMED:
-        raise ValueError(f"{type(layer).__name__} has no rule for its examples' gradients.")
-
-    def of_one(inputs: Tensor, of_outputs: Tensor) -> Any:
-        pull_back = vjp(lambda own: functional_call(layer, own, (inputs[None],)), weights)[1]
-        return pull_back(of_outputs[None])[0]
-
-    return vmap(of_one)(activations, gradients)
-
-
-# Transformers
 
 
 @dataclass(frozen=True)
@@ -231,7 +70,7 @@ class Buckets:
             filler = self.task.stand_in(1, torch.Generator().manual_seed(0))
             filled += [filler] * (self._rows(width) + 1 - len(group))
         batch = self.network.moved(self.task.stacked(filled, width))
-        return layer_gradients(self.network, self.task.example_losses, batch, len(group))
+        return _row_gradients(self.network, self.task, batch, len(group))
 
     def treats_rows_alike(self, group: Sequence[Encoded]) -> bool:
         """Return whether this shape rounds a made-up example alike in every row."""
@@ -316,7 +155,7 @@ def _agrees_with_loop(network: Network, task: FedTask) -> bool:
         chosen = torch.eye(rows, dtype=torch.float64, device=network.device)[row]
         # Batches of one shape then have the same dropout.
         with network.seeded(0):
-            found = layer_gradients(network, task.example_losses, batch, rows)
+            found = _row_gradients(network, task, batch, rows)
         return [tensor.weighted_sum(chosen, 2) for tensor in found]
 
     def looped() -> list[Tensor]:
@@ -328,16 +167,16 @@ def _agrees_with_loop(network: Network, task: FedTask) -> bool:
         network.moved(task.stacked(group, width))
         for group in (examples[:half], [examples[3], unit, examples[5]])
     )
-    if not _are_close(gradient(among, 1), looped(), tolerance):
+    if not are_close(gradient(among, 1), looped(), tolerance):
         return False
     network.set_mode(training=True)
     with torch.no_grad(), network.arithmetic(), _WithoutRouting():
         task.example_losses(network.fork().module, among)
-    stays_apart = _are_close(gradient(among_others, 1), gradient(among, 1), _AS_ITSELF)
-    return stays_apart and _are_close(gradient(alone, 0), looped(), tolerance)
+    stays_apart = are_close(gradient(among_others, 1), gradient(among, 1), _AS_ITSELF)
+    return stays_apart and are_close(gradient(alone, 0), looped(), tolerance)
 
 
-def _are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> bool:
+def are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> bool:
     """Compare tensor by tensor, with an allowance for those that hold only rounding."""
     norms = torch.stack([tensor.norm() for tensor in wanted])
     pairs = zip(found, wanted, strict=True)
@@ -371,3 +210,109 @@ def _on_trial(network: Network) -> Iterator[Network]:
     tried.set_mode(training=False)
     with tried.seeded(0), torch.enable_grad():
         yield tried
+
+
+# Hooks
+
+
+class _Call(NamedTuple):
+    layer: nn.Module
+    activations: Tensor
+    output: GradientEdge
+
+
+def _row_gradients(
+    network: Network, task: FedTask, batch: Any, examples: int
+) -> list[Contributions]:
+    """Return, for each trainable tensor, the gradients of the first `examples` of `batch`."""
+    network = network.fork() if network.is_copied else network
+    losses, calls = _recorded(network, task, batch)
+    found = torch.autograd.grad(losses.sum(), [call.output for call in calls], allow_unused=True)
+    uses: dict[int, list[Use | Tensor]] = defaultdict(list)
+    with torch.no_grad():
+        for (layer, activations, _), output_gradients in zip(calls, found, strict=True):
+            if output_gradients is not None:
+                pair = (t[:examples] for t in (activations, output_gradients))
+                # Under autocast they are in bfloat16, which is too coarse for clipping.
+                pair = (t.to(network.dtype) if t.is_floating_point() else t for t in pair)
+                by_name = _rule_for(layer)(layer, *pair)
+                for name, weight in _trained_in(layer).items():
+                    uses[id(weight)].append(by_name[name])
+        return [combined(weight, uses[id(weight)], examples) for weight in network.trainable]
+
+
+def _recorded(network: Network, task: FedTask, batch: Any) -> tuple[Tensor, list[_Call]]:
+    """Return the examples' losses, and each call of a layer that has trainable weights."""
+    calls: list[_Call] = []
+    rows = len(batch[1])
+
+    def record(layer: nn.Module, given: tuple[Tensor], output: Tensor) -> Tensor:
+        (activations,) = given
+        output = output.requires_grad_()
+        if len(activations) == len(output) == 1:
+            # Such as the positions' embeddings, which all examples share.
+            activations, output = (t.expand(rows, *t.shape[1:]) for t in (activations, output))
+        if not len(activations) == len(output) == rows:
+            raise ValueError(f"{type(layer).__name__} does not get an example a row.")
+        calls.append(_Call(layer, activations.detach(), get_gradient_edge(output)))
+        return output
+
+    with ExitStack() as stack:
+        for layer in filter(_trained_in, network.module.modules()):
+            stack.enter_context(layer.register_forward_hook(record))
+        stack.enter_context(network.kernels.in_use(weight_gradients=False))
+        stack.enter_context(network.arithmetic())
+        return task.example_losses(network.module, batch), calls
+
+
+def _trained_in(layer: nn.Module) -> dict[str, Tensor]:
+    return {n: w for n, w in layer._parameters.items() if w is not None and w.requires_grad}
+
+
+# The rules. Each takes a layer, its inputs and the gradients of its outputs, an example a row.
+
+
+def _rule_for(layer: nn.Module) -> Callable[[Any, Tensor, Tensor], _ByName]:
+    if type(layer) is nn.Linear or is_conv1d(layer):
+        return _of_linear
+    if is_plain_convolution(layer):
+        return _of_convolution
+    return {nn.Embedding: _of_embedding, nn.LayerNorm: _of_layer_norm}.get(type(layer), _of_any)
+
+
+def _of_linear(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
+    left, right = (t.reshape(len(t), -1, t.shape[-1]) for t in (gradients, activations))
+    # GPT-2's Conv1D is a linear layer whose weight is transposed.
+    weight = Use(left, right) if type(layer) is nn.Linear else Use(right, left)
+    return {"weight": weight, "bias": left.sum(dim=1) if "bias" in _trained_in(layer) else None}
+
+
+def _of_convolution(layer: Any, images: Tensor, gradients: Tensor) -> _ByName:
+    kernels = kernel_gradients(images, gradients, len(images), layer.weight, Window.of(layer))
+    return {"weight": kernels, "bias": gradients.sum(dim=(2, 3))}
+
+
+def _of_embedding(layer: Any, tokens: Tensor, gradients: Tensor) -> _ByName:
+    return {"weight": lookup_use(tokens, gradients, layer.padding_idx)}
+
+
+def _of_layer_norm(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
+    shape = (len(activations), -1, *layer.normalized_shape)
+    normalised = layer_norm(activations, layer.normalized_shape, eps=layer.eps)
+    return {
+        "weight": (gradients * normalised).reshape(shape).sum(dim=1),
+        "bias": gradients.reshape(shape).sum(dim=1),
+    }
+
+
+def _of_any(layer: Any, activations: Tensor, gradients: Tensor) -> _ByName:
+    """Run the layer again on each example, under vmap."""
+    weights = {name: weight.detach() for name, weight in _trained_in(layer).items()}
+    if list(layer.children()) or sum(map(Tensor.numel, weights.values())) > _MOST_FORMED:
+        raise ValueError(f"{type(layer).__name__} has no rule for its examples' gradients.")
+
+    def of_one(inputs: Tensor, of_outputs: Tensor) -> Any:
+        pull_back = vjp(lambda own: functional_call(layer, own, (inputs[None],)), weights)[1]
+        return pull_back(of_outputs[None])[0]
+
+    return vmap(of_one)(activations, gradients)

@@ -1,0 +1,336 @@
+"""Layers that give each member of a stack its own gradient, from one backward pass.
+
+Every tensor here has the members along its first dimension. A weight that they share is repeated
+along it without a copy, so a layer multiplies by it once for all of them. Its backward pass then
+gives the weight a gradient for each member, or hands that gradient's two factors to `keep`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fl_dp.privacy.contributions import Contributions, Dense, SequenceGhost, Use, product
+
+Keep = Callable[[Use], None] | None
+Gradients = tuple[Tensor | None, ...]
+
+_aten = torch.ops.aten
+
+
+def is_shared(weight: Tensor) -> bool:
+    return len(weight) == 1 or weight.stride(0) == 0
+
+
+def credited(use: Use, keep: Keep, rows: int) -> Tensor | None:
+    """Return what autograd should get for a matrix of so many `rows`: nothing if `use` is kept."""
+    return keep(use) if keep else formed(use, rows)
+
+
+def formed(use: Use, rows: int) -> Tensor:
+    left, right = use
+    if left.is_floating_point():
+        return left.mT @ right
+    total = right.new_zeros(len(right), rows, right.shape[2])
+    return total.scatter_add_(1, left[:, :, None].expand_as(right), right)
+
+
+def combined(weight: Tensor, uses: Sequence[Use | Tensor], members: int) -> Contributions:
+    """Add up a weight's uses, as factors where those are cheaper. Their shapes alone decide."""
+    whole = [use for use in uses if isinstance(use, Tensor)]
+    factored = _joined([Use(*map(Tensor.detach, use)) for use in uses if isinstance(use, Use)])
+    if factored and not whole:
+        positions = sum(use.right.shape[1] for use in factored)
+        looks_up = not all(use.left.is_floating_point() for use in factored)
+        if positions == 1 and not looks_up:
+            return product(*factored[0])
+        if grams_are_cheaper(positions, weight, looks_up=looks_up):
+            return SequenceGhost(factored, len(weight))
+    whole += [formed(use, len(weight)).view(members, *weight.shape) for use in factored]
+    return Dense(sum(whole[1:], whole[0]) if whole else weight.new_zeros(members, *weight.shape))
+
+
+def grams_are_cheaper(positions: int, weight: Tensor, *, looks_up: bool = False) -> bool:
+    """Compare the values that Gram matrices take in float64 with those of a formed gradient."""
+    columns = weight.numel() // len(weight)
+    return 2 * positions * (columns + (positions if looks_up else len(weight))) < weight.numel()
+
+
+def _joined(uses: list[Use]) -> list[Use]:
+    """Put all lookups end to end, and all products, since each pair of uses has a cross term."""
+    kinds = ([use for use in uses if use.left.is_floating_point() == kind] for kind in (0, 1))
+    return [
+        Use(*(torch.cat(side, dim=1) for side in zip(*alike, strict=True)))
+        if alike[1:]
+        else alike[0]
+        for alike in kinds
+        if alike
+    ]
+
+
+# Linear layers
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, keep: Keep) -> Tensor:
+    """Apply a shared `weight`."""
+    rows = inputs.reshape(len(inputs), -1, inputs.shape[-1])
+    return _Linear.apply(rows, weight, bias, keep).view(*inputs.shape[:-1], weight.shape[1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Any, keep: Keep) -> Tensor:
+        context.save_for_backward(rows, weight)
+        context.keep = keep
+        outputs = rows.flatten(0, 1) @ weight[0].T
+        if bias is not None:
+            outputs.unflatten(0, rows.shape[:2]).add_(bias[:, None])
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Gradients:
+        rows, weight = context.saved_tensors
+        for_rows, for_weight, for_bias, _ = context.needs_input_grad
+        left = gradients[0].unflatten(0, rows.shape[:2])
+        return (
+            (gradients[0] @ weight[0]).view(rows.shape) if for_rows else None,
+            credited(Use(left, rows), context.keep, left.shape[2]) if for_weight else None,
+            _summed(left) if for_bias else None,
+            None,
+        )
+
+
+# Normalisations. vmap's own rules take several more passes, and give up channels-last order.
+
+
+def group_norm(inputs: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Tensor:
+    """Apply a shared `weight` and `bias`."""
+    flat = inputs.flatten(0, 1)
+    if flat.dim() != 4 or not flat.is_cpu or not flat.movedim(1, -1).is_contiguous():
+        flat = flat.contiguous()
+    return _GroupNorm.apply(flat, weight, bias, groups, eps).unflatten(0, inputs.shape[:2])
+
+
+class _GroupNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, images: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float
+    ) -> Tensor:
+        sizes = context.sizes = len(images), images.shape[1], images.shape[2:].numel(), groups
+        outputs, *moments = torch.native_group_norm(images, weight[0], bias[0], *sizes, eps)
+        context.save_for_backward(images, weight, *moments)
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Gradients:
+        (images, weight, means, scales), (count, channels, *_) = (
+            context.saved_tensors,
+            context.sizes,
+        )
+        of_outputs, of_images = gradients[0], None
+        if of_outputs.stride() != images.stride():
+            of_outputs = torch.empty_like(images).copy_(of_outputs)
+        if context.needs_input_grad[0]:
+            arguments = of_outputs, images, means, scales, weight[0], *context.sizes
+            of_images = _aten.native_group_norm_backward(*arguments, (True, False, False))[0]
+        shifts, products = (
+            _by_position(each, count).sum(dim=1).view(*means.shape, -1)
+            for each in (of_outputs, of_outputs * images)
+        )
+        of_weight = (products - means[..., None] * shifts) * scales[..., None]
+        sums = (each.view(len(weight), -1, channels).sum(dim=1) for each in (of_weight, shifts))
+        return of_images, *sums, None, None
+
+
+def layer_norm(inputs: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Apply a shared `weight` and `bias`."""
+    return _LayerNorm.apply(inputs, weight, bias, eps)
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        outputs, *moments = torch.native_layer_norm(
+            inputs, weight.shape[1:], weight[0], bias[0], eps
+        )
+        context.save_for_backward(inputs, weight, *moments)
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Gradients:
+        (inputs, weight, means, scales), of_inputs = context.saved_tensors, None
+        if context.needs_input_grad[0]:
+            arguments = gradients[0], inputs, weight.shape[1:], means, scales, weight[0], None
+            of_inputs = _aten.native_layer_norm_backward(*arguments, (True, False, False))[0]
+        both = (inputs - means).mul_(scales).mul_(gradients[0]), gradients[0]
+        return of_inputs, *(_summed(t.reshape(len(t), -1, *weight.shape[1:])) for t in both), None
+
+
+def _summed(by_position: Tensor) -> Tensor:
+    return by_position[:, 0] if by_position.shape[1] == 1 else by_position.sum(dim=1)
+
+
+# Embeddings
+
+
+def embedding(tokens: Tensor, table: Tensor, padding: int | None, keep: Keep) -> Tensor:
+    """Look tokens up in a table, shared or not. One out of range raises, and reads no other's."""
+    padding = None if padding is None else range(table.shape[1])[padding]
+    return _Embedding.apply(tokens, table, padding, keep)
+
+
+def lookup_use(tokens: Tensor, gradients: Tensor, padding: int | None) -> Use:
+    tokens = tokens.reshape(len(tokens), -1).long()
+    rows = gradients.reshape(len(tokens), -1, gradients.shape[-1])
+    return Use(
+        tokens, rows if padding is None else rows.masked_fill(tokens[..., None] == padding, 0)
+    )
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tokens: Tensor, table: Tensor, padding: Any, keep: Keep) -> Tensor:
+        context.save_for_backward(tokens)
+        members, rows = table.shape[:2]
+        context.options = rows, padding, keep
+        if is_shared(table):
+            return functional.embedding(tokens, table[0]).detach()
+        functional.embedding(tokens, table[0, :, :1])
+        starts = rows * torch.arange(members, device=tokens.device)
+        places = tokens + starts.view(-1, *[1] * (tokens.dim() - 1))
+        return functional.embedding(places, table.flatten(0, 1)).detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Gradients:
+        (tokens,), (rows, padding, keep) = context.saved_tensors, context.options
+        return None, credited(lookup_use(tokens, gradients[0], padding), keep, rows), None, None
+
+
+# Convolutions
+
+
+class Window(NamedTuple):
+    """The arguments of `torch.convolution`, each with a number for every axis of the images."""
+
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    transposed: bool = False
+    output_padding: Sequence[int] = (0,)
+    groups: int = 1
+
+    @classmethod
+    def of(cls, layer: Any) -> "Window":
+        """Return those of a layer for which `is_plain_convolution` holds."""
+        return cls(layer.stride, layer.padding, layer.dilation)
+
+
+def convolution(
+    images: Tensor, kernels: Tensor, bias: Tensor | None, window: Window, keep: Keep, reorders: bool
+) -> Tensor:
+    """Apply shared `kernels`. If it `reorders`, the outputs are in channels-last order."""
+    flat = images.flatten(0, 1)
+    if reorders and flat.dim() == 4:
+        flat = flat.to(memory_format=torch.channels_last)
+    return _Convolution.apply(flat, kernels, bias, window, keep).unflatten(0, images.shape[:2])
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, images: Tensor, kernels: Tensor, bias: Any, window: Window, keep: Keep
+    ) -> Tensor:
+        context.save_for_backward(images, kernels)
+        context.options = window, keep
+        if bias is None or is_shared(bias):
+            return torch.convolution(images, kernels[0], bias if bias is None else bias[0], *window)
+        outputs = torch.convolution(images, kernels[0], None, *window)
+        shape = len(bias), 1, -1, *[1] * len(window.stride)
+        outputs.unflatten(0, (len(bias), -1)).add_(bias.reshape(shape))
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Gradients:
+        (images, kernels), (window, keep), (of_outputs,) = (
+            context.saved_tensors,
+            context.options,
+            gradients,
+        )
+        (for_images, for_kernels, for_bias), members = context.needs_input_grad[:3], len(kernels)
+        found: list[Tensor | None] = [None] * 5
+        if for_images:
+            arguments = of_outputs, images, kernels[0], None, *window, (True, False, False)
+            found[0] = _aten.convolution_backward(*arguments)[0]
+        if for_kernels:
+            found[1] = kernel_gradients(images, of_outputs, members, kernels[0], window, keep)
+        if for_bias:
+            found[2] = _by_position(of_outputs, members).sum(dim=1)
+        return tuple(found)
+
+
+def kernel_gradients(
+    images: Tensor,
+    gradients: Tensor,
+    members: int,
+    kernel: Tensor,
+    window: Window,
+    keep: Keep = None,
+) -> Tensor | None:
+    """Return each member's gradient of `kernel`, or `keep` its factors if those are cheaper.
+
+    `images` and the `gradients` of the outputs hold the members' batches end to end.
+    """
+    if window.groups > 1:
+        return _in_groups(images, gradients, members, kernel, window)
+    if window.transposed:
+        images, gradients = gradients, images
+    left = _by_position(gradients, members)
+    sizes, places = kernel.shape[2:], gradients.shape[2:]
+    if keep and grams_are_cheaper(left.shape[1], kernel):
+        patches = _windows(_padded(images, window), sizes, places, window, 0)
+        return keep(Use(left, patches.reshape(*left.shape[:2], -1)))
+    # At a stride of 1, each row of the kernel has a product, and all read one copy of the windows.
+    by_row = window.stride[0] == 1
+    rows = _windows(_padded(images, window), sizes, places, window, by_row)
+    rows = rows.movedim(1 + len(sizes), -1).contiguous()
+    starts = range(0, sizes[0] * window.dilation[0], window.dilation[0]) if by_row else [0]
+    each = [rows[:, n : n + places[0]].reshape(*left.shape[:2], -1).mT @ left for n in starts]
+    products = torch.cat(each, dim=1) if each[1:] else each[0]
+    return products.view(members, *sizes, -1, len(kernel)).movedim((-1, -2), (1, 2))
+
+
+def _by_position(images: Tensor, members: int) -> Tensor:
+    return images.movedim(1, -1).reshape(members, -1, images.shape[1])
+
+
+def _padded(images: Tensor, window: Window) -> Tensor:
+    """Return the images with their padding, and with channels last."""
+    sides = [side for side in reversed(window.padding) for _ in range(2)]
+    pixels = images.movedim(1, -1)
+    return (functional.pad(pixels, (0, 0, *sides)) if any(sides) else pixels).contiguous()
+
+
+def _windows(
+    pixels: Tensor, sizes: Sequence[int], places: Sequence[int], window: Window, first: int
+) -> Tensor:
+    """View what the kernel sees along the axes from `first` on, which adds a dimension for each."""
+    for axis in range(first, len(sizes)):
+        stride, gap = window.stride[axis], window.dilation[axis]
+        windows = pixels.unfold(1 + axis, gap * (sizes[axis] - 1) + 1, stride)
+        pixels = windows[..., ::gap].narrow(1 + axis, 0, places[axis])
+    return pixels
+
+
+def _in_groups(
+    images: Tensor, gradients: Tensor, members: int, kernel: Tensor, window: Window
+) -> Tensor:
+    """Make each member's groups those of one wide convolution. Patches would outweigh products."""
+    wide = (
+        t.unflatten(0, (members, -1)).transpose(0, 1).flatten(1, 2) for t in (gradients, images)
+    )
+    like = kernel.new_empty(members * len(kernel), *kernel.shape[1:])
+    window = window._replace(groups=members * window.groups)
+    found = _aten.convolution_backward(*wide, like, None, *window, (False, True, False))[1]
+    return found.unflatten(0, (members, -1))

@@ -1,0 +1,227 @@
+"""RNN, GRU and LSTM over a stack, one time step after another, with the backward pass by hand.
+
+A step multiplies all members' states at once. The weights' gradients wait for the end of the
+backward pass, where one product covers all steps. Autograd would spend half its time on copies.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fl_dp.privacy.contributions import Use
+from fl_dp.training.vmapped.layers import Gradients, Keep, credited, is_shared
+
+_through_sigmoid = torch.ops.aten.sigmoid_backward.grad_input
+_through_tanh = torch.ops.aten.tanh_backward.grad_input
+
+
+class Cell:
+    """A kind of cell, and what it saves of a sequence. Tensors are by (member, step, row, value).
+
+    `gates` comes with the inputs' terms, and `recalled` gets the state's: they are one tensor if
+    the cell only adds them. `backward` writes each term's gradient over it.
+    """
+
+    def __init__(self, gates: Tensor, hidden: Tensor, memory: Tensor | None) -> None:
+        self.gates = self.recalled = gates
+        # An LSTM's, with the initial one first.
+        self.memory: Tensor | None = None
+
+    def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
+        raise NotImplementedError
+
+    def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Any) -> Any:
+        """Take the gradient of the step's output. Return any that goes straight to `hidden`."""
+        raise NotImplementedError
+
+
+class Tanh(Cell):
+    def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
+        out.copy_(self.gates[:, step].tanh_())
+
+    def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Any) -> None:
+        _through_tanh(gradient, self.gates[:, step], grad_input=self.gates[:, step])
+
+
+class Relu(Cell):
+    def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
+        out.copy_(self.gates[:, step].relu_())
+
+    def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Any) -> None:
+        self.gates[:, step] = gradient.masked_fill(self.gates[:, step] <= 0, 0)
+
+
+class Gru(Cell):
+    def __init__(self, gates: Tensor, hidden: Tensor, memory: Tensor | None) -> None:
+        super().__init__(gates, hidden, memory)
+        self.recalled, width = torch.empty_like(gates), hidden.shape[-1]
+        self._steps = _by_step(
+            *gates.split(width, -1), gates[..., :-width], *self.recalled.split(2 * width, -1)
+        )
+
+    def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
+        reset, keeping, candidate, both, for_both, for_candidate = self._steps[step]
+        both.add_(for_both).sigmoid_()
+        torch.lerp(candidate.addcmul_(reset, for_candidate).tanh_(), hidden, keeping, out=out)
+
+    def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Any) -> Tensor:
+        reset, keeping, candidate, both, for_both, for_candidate = self._steps[step]
+        kept, of_keeping = gradient * keeping, (hidden - candidate).mul_(gradient)
+        _through_tanh((1 - keeping).mul_(gradient), candidate, grad_input=candidate)
+        _through_sigmoid(of_keeping, keeping, grad_input=keeping)
+        of_reset = candidate * for_candidate
+        torch.mul(candidate, reset, out=for_candidate)
+        _through_sigmoid(of_reset, reset, grad_input=reset)
+        for_both.copy_(both)
+        return kept
+
+
+class Lstm(Cell):
+    def __init__(self, gates: Tensor, hidden: Tensor, memory: Any) -> None:
+        super().__init__(gates, hidden, memory)
+        self.memory, width = _starting_with(memory, gates.shape[1]), memory.shape[-1]
+        before, after = self.memory[:, :-1], self.memory[:, 1:]
+        self._steps = _by_step(
+            *gates.split(width, -1),
+            gates[..., : 2 * width],
+            before,
+            after,
+            after.new_empty(after.shape),
+        )
+
+    def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
+        entering, forgetting, candidate, leaving, both, before, after, squashed = self._steps[step]
+        both.sigmoid_()
+        torch.mul(forgetting, before, out=after).addcmul_(entering, candidate.tanh_())
+        torch.mul(leaving.sigmoid_(), torch.tanh(after, out=squashed), out=out)
+
+    def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Tensor) -> None:
+        """`of_memory` is the gradient of the step's memory, and becomes that of the one before."""
+        entering, forgetting, candidate, leaving, _, before, _, squashed = self._steps[step]
+        of_leaving = gradient * squashed
+        of_memory += _through_tanh(gradient * leaving, squashed, grad_input=squashed)
+        of_gates = of_memory * candidate, of_memory * before, of_leaving
+        _through_tanh(of_memory * entering, candidate, grad_input=candidate)
+        of_memory *= forgetting
+        for gate, of_gate in zip((entering, forgetting, leaving), of_gates, strict=True):
+            _through_sigmoid(of_gate, gate, grad_input=gate)
+
+
+def unrolled(
+    inputs: Tensor,
+    hidden: Tensor,
+    memory: Tensor | None,
+    *weights: Tensor | None,
+    kind: type[Cell],
+    keeps: Sequence[Keep],
+) -> tuple[Tensor, ...]:
+    """Run one direction of one layer. Return each step's output and, of an LSTM, its memory.
+
+    `inputs` are by (member, step, row, value). `weights` are the matrices for the inputs, for the
+    state and for any projection, each with its place in `keeps`, and then the two biases.
+    """
+    outputs, memories = _Unrolled.apply(kind, keeps, inputs, hidden, memory, *weights)
+    # A model may write to the outputs, which the backward pass still needs.
+    return (outputs.clone(),) if memories is None else (outputs.clone(), memories)
+
+
+class _Unrolled(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, kind: type[Cell], keeps: Any, inputs: Tensor, *tensors: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        context.set_materialize_grads(False)
+        context.save_for_backward(inputs, *tensors)
+        rows = context.rows = _Rows(len(inputs), tensors[2:])
+        from_inputs, from_state, projection, inputs_bias, state_bias = map(rows.weight, tensors[2:])
+        hidden, memory = (None if t is None else rows.joined(t[:, None])[:, 0] for t in tensors[:2])
+        steps: Any = rows.joined(inputs)
+        gates = (steps.flatten(1, 2) @ from_inputs.mT).unflatten(1, steps.shape[1:3])
+        assert hidden is not None
+        cell, states = kind(gates, hidden, memory), _starting_with(hidden, steps.shape[1])
+        if inputs_bias is not None:
+            gates += (inputs_bias + state_bias if cell.recalled is gates else inputs_bias)[
+                :, None, None
+            ]
+        if cell.recalled is not gates:
+            cell.recalled[:] = 0 if state_bias is None else state_bias[:, None, None]
+        unprojected = states[:, 1:]
+        if projection is not None:
+            unprojected = states.new_empty(*gates.shape[:3], projection.shape[2])
+        parts = _by_step(cell.recalled, states[:, :-1], unprojected, states[:, 1:])
+        for step, (recalled, before, out, after) in enumerate(parts):
+            recalled.baddbmm_(before, from_state.mT)
+            cell.forward(step, before, out)
+            if projection is not None:
+                after.copy_(out @ projection.mT)
+        context.kept = cell, keeps, states, unprojected
+        memories = None if cell.memory is None else rows.apart(cell.memory[:, 1:])
+        return rows.apart(states[:, 1:]), memories
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Gradients:
+        (inputs, _, _, *weights), rows = context.saved_tensors, context.rows
+        # The saved gates are written over, so a second pass must fail.
+        cell, keeps, states, unprojected = vars(context).pop("kept")
+        from_inputs, from_state, projection = map(rows.weight, weights[:3])
+        of_states = torch.zeros_like(states)
+        if gradients[0] is not None:
+            of_states[:, 1:] = rows.joined(gradients[0])
+        of_memories = None if gradients[1] is None else rows.joined(gradients[1])
+        of_memory: Any = None if cell.memory is None else torch.zeros_like(cell.memory[:, 0])
+        parts = _by_step(cell.recalled, states[:, :-1], of_states[:, :-1], of_states[:, 1:])
+        for step, (recalled, before, of_before, of_after) in reversed(list(enumerate(parts))):
+            if of_memories is not None:
+                of_memory += of_memories[:, step]
+            of_out = of_after if projection is None else of_after @ projection
+            if (straight := cell.backward(step, before, of_out, of_memory)) is not None:
+                of_before += straight
+            of_before.baddbmm_(recalled, from_state)
+
+        wanted, found = context.needs_input_grad[2:], list[Any]([None] * 8)
+        if wanted[0]:
+            of_inputs = cell.gates.flatten(1, 2) @ from_inputs
+            found[0] = rows.apart(of_inputs.unflatten(1, cell.gates.shape[1:3]))
+        for place, of_start in ((1, of_states[:, 0]), (2, of_memory)):
+            found[place] = rows.apart(of_start[:, None])[:, 0] if wanted[place] else None
+        lefts = cell.gates, cell.recalled, of_states[:, 1:]
+        rights = inputs, rows.apart(states[:, :-1]), rows.apart(unprojected)
+        for n, (left, right, keep) in enumerate(zip(lefts, rights, keeps, strict=True)):
+            if wanted[3 + n]:
+                use = Use(rows.apart(left).flatten(1, 2), right.flatten(1, 2))
+                found[3 + n] = credited(use, keep, left.shape[-1])
+        if any(wanted[6:]):
+            found[6] = found[7] = rows.apart(cell.gates.sum(1, keepdim=True)).sum((1, 2))
+            if cell.recalled is not cell.gates:
+                found[7] = rows.apart(cell.recalled.sum(1, keepdim=True)).sum((1, 2))
+        return None, None, *found
+
+
+class _Rows:
+    """Joins the members' rows into those of one member, if all share the `weights`."""
+
+    def __init__(self, members: int, weights: Sequence[Tensor | None]) -> None:
+        self._members = members
+        self._joins = all(weight is None or is_shared(weight) for weight in weights)
+
+    def weight(self, weight: Tensor | None) -> Any:
+        return weight[:1] if self._joins and weight is not None else weight
+
+    def joined(self, steps: Tensor) -> Tensor:
+        return steps.transpose(0, 1).flatten(1, 2)[None] if self._joins else steps
+
+    def apart(self, steps: Tensor) -> Tensor:
+        return steps[0].unflatten(1, (self._members, -1)).transpose(0, 1) if self._joins else steps
+
+
+def _starting_with(state: Tensor, steps: int) -> Tensor:
+    """Make room for `state` and for the state after each step."""
+    states = state.new_empty(len(state), steps + 1, *state.shape[1:])
+    states[:, 0] = state
+    return states
+
+
+def _by_step(*sequences: Tensor) -> list[tuple[Tensor, ...]]:
+    return list(zip(*(sequence.unbind(1) for sequence in sequences), strict=True))

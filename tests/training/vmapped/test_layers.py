@@ -1,0 +1,235 @@
+"""One pass over a stack gives each member the gradient that a plain loop gives it."""
+
+import copy
+
+import pytest
+import torch
+from federation.parts import built
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+from training.vmapped.modules import MODULES, Joined, tokens
+
+from fl_dp.base.config.schema import Config, DpConfig
+from fl_dp.data.examples import Examples, Records
+from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy.contributions import Dense, Ghost, SequenceGhost, clip_and_sum
+from fl_dp.training import dp_sgd
+from fl_dp.training.network import Network
+from fl_dp.training.vmapped.passes import client_gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with proj")
+
+BOUND, COUNT = 0.01, 6
+INPUTS = torch.randn(COUNT, 6, 6, generator=torch.Generator().manual_seed(0))
+LABELS = torch.arange(COUNT) % 2
+# These read values in Python, or take a view that a stack of convolutions does not give.
+NOT_FOR_CLIENTS = "packed", "branching", "conv2d_on_frames"
+
+
+def loaded(model, mechanism="dp_sgd"):
+    network = Network(model, Config(device="cpu", dp=DpConfig(mechanism=mechanism)), whole=False)
+    network.load(network.initial, training=True)
+    return network
+
+
+def plain_gradient(model, inputs, labels):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    loss = cross_entropy(model(inputs.clone()), labels)
+    found = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return torch.cat([part.to_dense().flatten() for part in found]).double()
+
+
+def clipped_in_a_loop(model):
+    pairs = zip(INPUTS[:, None], LABELS[:, None], strict=True)
+    each = [plain_gradient(copy.deepcopy(model), *pair) for pair in pairs]
+    assert all(gradient.norm() > BOUND for gradient in each)
+    return torch.stack([gradient * BOUND / gradient.norm() for gradient in each])
+
+
+def chunks(network, inputs=INPUTS, lazy=False, errors=None):
+    examples = Examples(inputs, LABELS)
+    examples = Records.of(list(zip(inputs, LABELS, strict=True))) if lazy else examples
+    on_error = pytest.fail if errors is None else errors.append
+    return list(dp_sgd.example_gradients(network, examples, torch.arange(COUNT), 0, on_error))
+
+
+def clipped(network, *arguments, **options):
+    """Each example's share of the sum, in the order of the chunks."""
+    clipper = Clipper(BOUND, 2, "global", tuple(network.layout.sizes))
+    return torch.stack(
+        [
+            clip_and_sum(clipper, chunk, alone)[0]
+            for chunk in chunks(network, *arguments, **options)
+            for alone in torch.eye(len(chunk[0].norms(2)))
+        ]
+    )
+
+
+def assert_each_is_found(wanted, found):
+    distances = (wanted[:, None] - found[None]).norm(dim=2)
+    assert distances.amin(dim=1).max() <= 1e-5 * BOUND
+    assert len(found) == COUNT and found.norm(dim=1).max() <= BOUND
+
+
+@pytest.fixture
+def without_the_loop(monkeypatch):
+    monkeypatch.setattr(dp_sgd, "_looped", lambda *_, **__: pytest.fail("It took the loop."))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_each_clipped_gradient_is_that_of_a_plain_loop(name, without_the_loop):
+    model = built(MODULES[name])
+    network, wanted = loaded(model), clipped_in_a_loop(model)
+    assert_each_is_found(wanted, clipped(network))
+    # And the others' stay so beside one that is not finite.
+    spoilt = INPUTS.clone()
+    spoilt[2, 0], spoilt[2, 1] = torch.nan, torch.inf
+    assert_each_is_found(wanted[torch.arange(COUNT) != 2], clipped(network, spoilt))
+
+
+@pytest.mark.parametrize("name", ["residual", "transformer", "lstm", "packed"])
+def test_so_it_is_with_a_dataset(name, without_the_loop):
+    model = built(MODULES[name])
+    assert_each_is_found(clipped_in_a_loop(model), clipped(loaded(model), lazy=True))
+
+
+@pytest.mark.parametrize("name", [n for n in MODULES if not n.startswith(NOT_FOR_CLIENTS)])
+def test_each_client_of_a_stack_gets_the_gradient_at_its_own_weights(name):
+    models = [built(MODULES[name]) for _ in range(2)]
+    with torch.no_grad():
+        for weight in models[1].parameters():
+            weight *= 0.9 if weight.requires_grad else 1
+    network = loaded(models[0], "update_gaussian")
+    each = ([w for w in model.parameters() if w.requires_grad] for model in models)
+    weights = [torch.stack(pair).detach() for pair in zip(*each, strict=True)]
+    batches = [INPUTS.view(2, -1, 6, 6).clone(), LABELS.view(2, -1)]
+    found = client_gradients(network, weights, batches, torch.arange(2), None)
+    for n, model in enumerate(models):
+        wanted = plain_gradient(model, batches[0][n], batches[1][n])
+        own = torch.cat([stack[n].flatten() for stack in found])
+        assert (own - wanted).norm() <= 1e-5 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "form"),
+    [
+        ("residual", "second.weight", Ghost),
+        ("linear_on_steps", "body.0.weight", Dense),
+        ("linear_on_steps", "body.2.weight", SequenceGhost),
+        ("tied_and_twice", "body.1.weight", Dense),
+        ("tied_and_twice_wide", "body.1.weight", SequenceGhost),
+        ("conv2d_wide", "body.0.weight", Dense),
+        ("conv2d_wide", "body.3.weight", SequenceGhost),
+        ("conv_transposed_wide", "body.0.weight", SequenceGhost),
+        ("embedding", "table.weight", Dense),
+        ("embedding_wide", "table.weight", SequenceGhost),
+        ("embedding_tied_wide", "table.weight", SequenceGhost),
+        ("attention_across_wide", "layer.in_proj_weight", SequenceGhost),
+        ("gru_wide", "layer.weight_ih_l0", Dense),
+        ("gru_wide", "layer.weight_hh_l0", SequenceGhost),
+        ("lstm_wide", "layer.weight_hh_l0", SequenceGhost),
+        ("lstm_cell", "cell.weight_hh", SequenceGhost),
+        # Weights that no rule sees are formed, and leave the others their factors.
+        ("plain_parameters", "b", Dense),
+        ("plain_parameters", "head.weight", Ghost),
+    ],
+)
+def test_each_weight_takes_the_cheaper_form(name, weight, form):
+    network = loaded(built(MODULES[name]))
+    (chunk,) = chunks(network)
+    assert type(chunk[network.trained_names.index(weight)]) is form
+
+
+@pytest.mark.parametrize("name", ["packed", "packed_and_padded", "packed_mean"])
+def test_packed_sequences_of_any_length_share_one_pass(name):
+    assert len(chunks(loaded(built(MODULES[name])))) == 1
+
+
+def test_a_model_that_mixes_a_batch_gets_each_example_alone(without_the_loop):
+    model = built(lambda: Joined(lambda m, x: m.a(x + x.sum(0) - x.flip(0)), a=nn.Linear(6, 3)))
+    assert_each_is_found(clipped_in_a_loop(model), clipped(loaded(model)))
+
+
+def forgiving(m, x):
+    try:
+        return m.table(tokens(x))
+    except IndexError:
+        return m.table(tokens(x) * 0)
+
+
+def forgiving_a_branch(m, x):
+    try:
+        sign = 1 if x.sum() > 0 else -1
+    except Exception:
+        sign = 7
+    return m.table(tokens(x) // 2) * sign
+
+
+def with_its_own_vmap(m, x):
+    return torch.vmap(m.a, in_dims=1, out_dims=1)(x)
+
+
+def masking_its_weights(m, x):
+    with torch.no_grad():
+        m.a.weight.masked_fill_(x[0, :3] > 1, 0)
+    return m.a(x)
+
+
+def with_a_gradient(m, x):
+    with torch.enable_grad():
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(m.a(x).tanh().sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.filterwarnings("ignore:Use of masked_fill_")
+@pytest.mark.parametrize(
+    "how",
+    [
+        forgiving,
+        forgiving_a_branch,
+        with_its_own_vmap,
+        masking_its_weights,
+        with_a_gradient,
+        lambda m, x: checkpoint(m.a, x, use_reentrant=False),
+        lambda m, x: m.a(x) * x.mean().item(),
+        lambda m, x: torch.autocast("cpu")(m.a.forward)(x).float(),
+    ],
+)
+def test_what_a_stack_cannot_do_exactly_is_done_for_each_example_alone(how):
+    model = built(lambda: Joined(how, table=nn.Embedding(4, 2), a=nn.Linear(6, 3)))
+    assert_each_is_found(clipped_in_a_loop(model), clipped(loaded(model)))
+
+
+@pytest.mark.parametrize("derived", [False, True])
+@pytest.mark.parametrize("token", [-1, 7])
+def test_a_token_out_of_range_reads_no_other_examples_table(token, derived):
+    def how(m, x):
+        table = 2 * m.table.weight if derived else m.table.weight
+        return nn.functional.embedding(tokens(x).where(x[:, 0] != 5, token), table)
+
+    model, errors = built(lambda: Joined(how, table=nn.Embedding(7, 2))), []
+    spoilt = INPUTS.clone()
+    spoilt[2, 0, 0] = 5
+    found = clipped(loaded(model), spoilt, errors=errors)
+    assert_each_is_found(clipped_in_a_loop(model)[torch.arange(COUNT) != 2], found)
+    assert [type(error) for error in errors] == [IndexError]
+
+
+def test_each_example_has_its_own_dropout_between_recurrent_layers():
+    model = built(lambda: Joined(lambda m, x: m.a(x[0])[0][None], a=nn.GRU(6, 5, 2, dropout=0.5)))
+    found = clipped(loaded(model), INPUTS[:1].repeat(COUNT, 1, 1))[::2]
+    assert torch.pdist(found).min() > 0.01 * BOUND
+
+
+def test_a_branch_on_a_coin_keeps_its_odds():
+    """If examples that disagree on it tossed again, the rare side would get rarer."""
+
+    def how(m, x):
+        return m.a(x) if torch.rand(()) < 0.2 else m.b(x)
+
+    network = loaded(built(lambda: Joined(how, a=nn.Linear(6, 1), b=nn.Linear(6, 1))))
+    examples = Examples(torch.ones(200, 6, 6), torch.zeros(200, dtype=torch.int64))
+    with network.seeded(0):
+        found = list(dp_sgd.example_gradients(network, examples, torch.arange(200), 0, pytest.fail))
+    assert 28 <= sum(int((chunk[0].norms(2) > 1e-9).sum()) for chunk in found) <= 52
