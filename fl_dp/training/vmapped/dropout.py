@@ -16,6 +16,7 @@ _SHARED_DIMENSIONS: dict[Callable[..., Tensor], int] = {
     functional.dropout2d: 2,
     functional.dropout3d: 3,
 }
+_RECURRENT = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
 _ARGUMENTS = signature(functional.dropout)
 # The constants of SplitMix64 (Steele, Lea and Flood 2014), as signed integers.
 _STRIDE, _FIRST, _SECOND = (
@@ -36,6 +37,9 @@ class KeyedDropout(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function in _RECURRENT and self._key is None:
+            # The only float is the rate between layers. In a stack, those call `dropout` instead.
+            args = [0.0 if type(argument) is float else argument for argument in args]
         if function not in _SHARED_DIMENSIONS:
             return function(*args, **kwargs)
         call, shared = _ARGUMENTS.bind(*args, **kwargs), _SHARED_DIMENSIONS[function]

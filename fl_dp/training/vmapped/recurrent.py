@@ -150,9 +150,10 @@ class _Unrolled(torch.autograd.Function):
         unprojected = states[:, 1:]
         if projection is not None:
             unprojected = states.new_empty(*gates.shape[:3], projection.shape[2])
+        transposed = from_state.mT.contiguous()
         parts = _by_step(cell.recalled, states[:, :-1], unprojected, states[:, 1:])
         for step, (recalled, before, out, after) in enumerate(parts):
-            recalled.baddbmm_(before, from_state.mT)
+            _add_product(recalled, before, transposed)
             cell.forward(step, before, out)
             if projection is not None:
                 after.copy_(out @ projection.mT)
@@ -178,7 +179,7 @@ class _Unrolled(torch.autograd.Function):
             of_out = of_after if projection is None else of_after @ projection
             if (straight := cell.backward(step, before, of_out, of_memory)) is not None:
                 of_before += straight
-            of_before.baddbmm_(recalled, from_state)
+            _add_product(of_before, recalled, from_state)
 
         wanted, found = context.needs_input_grad[2:], list[Any]([None] * 8)
         if wanted[0]:
@@ -214,6 +215,11 @@ class _Rows:
 
     def apart(self, steps: Tensor) -> Tensor:
         return steps[0].unflatten(1, (self._members, -1)).transpose(0, 1) if self._joins else steps
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    # Into a step of several members' sequences, torch would multiply one member at a time.
+    total.baddbmm_(left, right) if len(total) == 1 else total.add_(torch.bmm(left, right))
 
 
 def _starting_with(state: Tensor, steps: int) -> Tensor:
