@@ -10,6 +10,8 @@ import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fl_dp.base.imports import quick_imports
+
 if TYPE_CHECKING:
     from fl_dp.experiments.run import run as run
     from fl_dp.federation.client import PrivateClient as PrivateClient
@@ -49,6 +51,7 @@ def __getattr__(name: str) -> Any:
     # Some libraries draw from the caller's generator as they are imported.
     state = random.getstate()
     try:
-        return getattr(import_module(_HOMES[name]), name)
+        with quick_imports():
+            return getattr(import_module(_HOMES[name]), name)
     finally:
         random.setstate(state)

@@ -8,12 +8,16 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fl_dp.base.config.compose import load_config, override_list, run_folder
-from fl_dp.base.config.requested import Asked
-from fl_dp.federation.engines.base import SimulatedClients
-from fl_dp.federation.engines.ray import node as simulated_node
-from fl_dp.federation.flower_api import is_simulated
-from fl_dp.flower.nodes import node as deployed_node
+from fl_dp.base.imports import quick_imports
+
+# A SuperNode starts a process, and imports all this, for each message.
+with quick_imports(for_good=True):
+    from fl_dp.base.config.compose import load_config, override_list, run_folder
+    from fl_dp.base.config.requested import Asked
+    from fl_dp.federation.engines.base import SimulatedClients
+    from fl_dp.federation.engines.ray import node as simulated_node
+    from fl_dp.federation.flower_api import is_simulated
+    from fl_dp.flower.nodes import node as deployed_node
 
 server_app = ServerApp()
 client_app = ClientApp()
@@ -21,7 +25,6 @@ client_app = ClientApp()
 
 @server_app.main()
 def serve(grid: Grid, context: Context) -> None:
-    # Not at the top: a SuperNode imports this module anew for each message.
     from fl_dp.experiments.run import execute
     from fl_dp.federation.engines.ray.engine import grid_engine
     from fl_dp.flower.nodes.server import run_deployed

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fl_dp.base.atomic import owner_only, replacing, set_aside
 from fl_dp.base.errors import InputError, cause_of, warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.results.folder import REPORT, STATEMENTS, TABLES
 
 _LIST = ".fl-dp-written"
@@ -74,8 +75,9 @@ def check_report_is_free(folder: Path) -> None:
 def write_report(folder: Path) -> None:
     """Write a run's own page. A failure is only a warning."""
     try:
-        from fl_dp.results.report.reading import read_run
-        from fl_dp.results.report.writing import run_files
+        with quick_imports():
+            from fl_dp.results.report.reading import read_run
+            from fl_dp.results.report.writing import run_files
 
         write(folder, run_files(read_run(folder)))
     except Exception as error:

@@ -19,7 +19,8 @@ from fl_dp.data.keys import NUMBER, folded, identity, listed, shown
 from fl_dp.data.splits import Mask, Rows
 
 MISSING_MARKERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
-_USUALLY_MISSING = pa.array([*MISSING_MARKERS, *map(str.upper, MISSING_MARKERS), "NaN"])
+# Not an Arrow array yet, since making the first one imports pandas.
+_USUALLY_MISSING = (*MISSING_MARKERS, *map(str.upper, MISSING_MARKERS), "NaN")
 # Whole numbers in groups of three, by the decimal mark that follows them.
 _GROUPED = {
     "point": r"^[+-]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?$",
@@ -359,4 +360,4 @@ def _cast(text: pa.ChunkedArray) -> NDArray[np.float64] | None:
 
 def _without_markers(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     text = pc.ascii_trim(cells, " ")
-    return pc.if_else(pc.is_in(text, _USUALLY_MISSING), None, text)
+    return pc.if_else(pc.is_in(text, pa.array(_USUALLY_MISSING)), None, text)

@@ -113,6 +113,8 @@ def federation(folder: Path) -> Iterator[Federation]:
     with quiet_environment() as environment, ExitStack() as running:
         # The nodes share this machine's cores.
         environment["OMP_NUM_THREADS"] = "1"
+        # Or each node would compile its copy of the app, in the scratch folder, for each message.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
         address, flower_home = f"127.0.0.1:{port}", Path(environment["FLWR_HOME"])
         flower_home.mkdir()
         (flower_home / "config.toml").write_text(

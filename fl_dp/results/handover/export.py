@@ -11,6 +11,7 @@ from typing import Any
 
 from fl_dp.base.atomic import draft_of, replacing, write_text
 from fl_dp.base.errors import InputError
+from fl_dp.base.imports import quick_imports
 from fl_dp.results.folder import ADAPTER, MODEL
 from fl_dp.results.handover.ended import bars_to_release, read_ended
 from fl_dp.results.handover.preparation import PREPARATION, Preparation, StoredBase
@@ -110,8 +111,9 @@ def _check_is_free(destination: Path) -> None:
 
 def _tensors_alone(stored: bytes, folder: Path) -> bytes:
     """Save copies of the tensors. torch would save all that a view is of, even a whole data set."""
-    from fl_dp.results.checkpoint import save_tensors
-    from fl_dp.results.handover.model import state_in
+    with quick_imports():
+        from fl_dp.results.checkpoint import save_tensors
+        from fl_dp.results.handover.model import state_in
 
     file = io.BytesIO()
     save_tensors({name: t.clone() for name, t in state_in(stored, folder).items()}, file)
