@@ -29,12 +29,12 @@ from fl_dp.privacy.copying.surroundings import Watch
 from fl_dp.privacy.noise import Noise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import check_can_run, make_plan, with_cohort
-from fl_dp.results.advice import precision_warnings, preset_advice
 from fl_dp.results.checkpoint import Checkpoint, restore_frozen
 from fl_dp.results.folder import COLUMNS
 from fl_dp.results.identity import described, fingerprint, of_data, of_model, of_object
 from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import STANDING_SCORES, check_objective
+from fl_dp.results.setup_advice import precision_warnings, preset_advice
 from fl_dp.training.algorithms import Algorithm, clipped_sizes, requested_algorithm, sums
 from fl_dp.training.checks.state import check_source, rows_with_code, watch_of
 from fl_dp.training.devices import choose_device

@@ -100,6 +100,8 @@ def execute(
     setup = prepare(config, given, asked)
     # `Run` checks too, but by then a refusal would leave a folder behind.
     check_room(setup.recipe, folder)
+    # The first ε loads libraries. An interruption there would leave them unfit to write a result.
+    setup.recipe.plan.planned().as_json()
     unopened_engine = engine(setup.clients)
     advise = advice_on_speed(setup.clients)
 

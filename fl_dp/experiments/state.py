@@ -18,12 +18,12 @@ from fl_dp.federation.protocol import ClientResult
 from fl_dp.federation.round import Round
 from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.mechanism import Curator
-from fl_dp.results.advice import preset_advice
 from fl_dp.results.checkpoint import Checkpoint, FrozenTensors, Journal
 from fl_dp.results.folder import Attendance, Row
 from fl_dp.results.handover.recording import meaning_of, recorded_meaning
 from fl_dp.results.identity import replays_exactly
 from fl_dp.results.resume import environment
+from fl_dp.results.setup_advice import preset_advice
 from fl_dp.results.upgrades import without_cleared
 from fl_dp.training.evaluation import Evaluation, client_scores, evaluate, loss_by_batch_statistics
 from fl_dp.training.tasks.builtin import Classification

@@ -7,22 +7,24 @@ What is promised:
 1. guarantee.py: the form of a promise, with its unit, relation and adversary.
 2. choices.py: the mechanisms. trust.py: the trust models, and which account each one earns.
 3. combinations.py: the settings that no account covers, which are refused.
-4. plan.py: the `PrivacyPlan`, the one source of both the noise's scale and the loss that it costs.
-5. spending.py: from a log of releases to the worst client's loss. accounting.py: from that to ε.
-6. planning.py: from a config to a plan, with the noise that meets a target.
+4. sensitivity.py: the clipping rule. noise.py, correlated.py and own_noise.py: the distributions.
+5. plan.py: the `PrivacyPlan`, the one source of both the noise's scale and the loss that it costs.
+6. spending.py: from a log of releases to the worst client's loss. accounting.py: from that to ε.
+7. planning.py: from a config to a plan, with the noise that meets a target.
 
 That the values keep the promise:
 
-7. mechanism.py: clip, sum, noise and round. Then `federation/release.py`, the one way out.
-8. clipping.py and contributions.py: the bound holds, whatever the values and the rounding.
-9. noise.py and correlated.py: the distributions. randomness.py: their secret bits, and sampling.
-10. query.py: the other bounded vectors that a client may be asked for.
-11. ledger/: caps that a client keeps for itself, against a server that ignores the plan.
-12. copying/: no state passes from one client or example to the next.
+8. mechanism.py: clip, sum, noise and round. Then `federation/release.py`, the one way out.
+9. clipping.py and contributions.py: the bound holds, whatever the values and the rounding.
+10. randomness.py: the secret bits of noise, and sampling. drawing.py: that noise as a tensor.
+11. query.py: the other bounded vectors that a client may be asked for.
+12. ledger/: caps that a client keeps for itself, against a server that ignores the plan.
+13. copying/: no state passes from one client or example to the next.
 
 The callers have two duties. Under `dp_sgd`, training must give each example's own gradient, on a
 Poisson sample. And the server must record in the `SpendingLog` every release and sum that it sees.
 
 Throughout, C is the clipping bound, z the noise multiplier and m a number of replies. Nothing here
-imports Flower or Hydra, and the files of steps 1 to 3 do not load torch or SciPy.
+imports Flower or Hydra, and steps 1 to 7 need no torch, but to try a user's own noise. SciPy is
+imported whole, which loads each of its parts on first use.
 """

@@ -14,15 +14,15 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import brentq
-from scipy.special import erfcx, log_ndtr, ndtr, ndtri
 
 from fl_dp.base.errors import InputError
+from fl_dp.base.imports import quick_imports
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.randomness import Stream
 
@@ -121,18 +121,20 @@ class PrivacyLoss:
 
     def best_of_epsilon(self, delta: float, mean: float, shape: float) -> float:
         """Return the ε of publishing the best of a negative binomial number of such runs."""
-        from dp_accounting.dp_event import RepeatAndSelectDpEvent
-
         # ε-DP has at most the Rényi divergences of a Gaussian with μ = ε (Bun and Steinke 2016).
         run = PrivacyLoss(self.mu_squared + self.pure_epsilon**2, sampled=self.sampled)._event()
-        search = RepeatAndSelectDpEvent(run, float(mean), float(shape))
+        search = _library().dp_event.RepeatAndSelectDpEvent(run, float(mean), float(shape))
         return float(_rdp_accountant(search, None).get_epsilon(delta))
 
     def true_positive_rate(self, false_positive_rate: ArrayLike) -> NDArray[np.float64]:
         """Return the best true-positive rate of any attacker, at each false-positive rate."""
         alpha = np.asarray(false_positive_rate, dtype=float)
         if not self.pure_epsilon and not self._has_pld():
-            return np.asarray(ndtr(ndtri(alpha) + math.sqrt(self.unsampled_mu_squared())))
+            return np.asarray(
+                scipy.special.ndtr(
+                    scipy.special.ndtri(alpha) + math.sqrt(self.unsampled_mu_squared())
+                )
+            )
         if self.advantage() > 1 - 1e-9:
             return np.ones_like(alpha)
         # Each (ε, δ) that holds bounds the curve by two lines, and together they trace it.
@@ -154,8 +156,7 @@ class PrivacyLoss:
 
     def _event(self) -> Any:
         """The Gaussian parts, as dp-accounting describes them."""
-        import dp_accounting as events
-
+        events = _library()
         parts = [events.GaussianDpEvent(self.mu_squared**-0.5)] if self.mu_squared else []
         for noise, rate, steps in self.sampled:
             step = events.PoissonSampledDpEvent(rate, events.GaussianDpEvent(noise))
@@ -181,6 +182,14 @@ class PrivacyLoss:
             return np.minimum(deltas + self._delta_error(), 1)
         mu = math.sqrt(self.unsampled_mu_squared())
         return np.array([_gaussian_delta(mu, epsilon) for epsilon in epsilons])
+
+
+@cache
+def _library() -> Any:
+    """Load dp-accounting, which takes over a second. Unsampled noise has its ε without it."""
+    with quick_imports():
+        import dp_accounting
+    return dp_accounting
 
 
 # From a loss to ε
@@ -212,8 +221,8 @@ def _gaussian_delta(mu: float, epsilon: float) -> float:
     if mu == 0:
         return 0.0
     point = mu / 2 - epsilon / mu
-    first = float(log_ndtr(point))
-    second = math.log(erfcx((mu - point) / math.sqrt(2)) / 2) - point * point / 2
+    first = float(scipy.special.log_ndtr(point))
+    second = math.log(scipy.special.erfcx((mu - point) / math.sqrt(2)) / 2) - point * point / 2
     return math.exp(first) * -math.expm1(min(second - first, 0.0))
 
 
@@ -222,7 +231,7 @@ def _gaussian_epsilon(mu: float, delta: float) -> float:
     if mu == 0:
         return 0.0
     # Dropping δ's second term gives a bound that is tight for a huge μ.
-    ceiling = mu * (mu / 2 + max(0.0, -float(ndtri(delta)))) * (1 + 1e-9)
+    ceiling = mu * (mu / 2 + max(0.0, -float(scipy.special.ndtri(delta)))) * (1 + 1e-9)
     if not 1e-8 < mu < 1e6 or math.isinf(ceiling):
         return ceiling
     return _least_epsilon(lambda epsilon: _gaussian_delta(mu, epsilon), delta, ceiling)
@@ -236,13 +245,12 @@ def _least_epsilon(delta_at: Callable[[float], float], delta: float, ceiling: fl
     def excess(epsilon: float) -> float:
         return math.log(max(delta_at(epsilon), 5e-324) / delta)
 
-    root = brentq(excess, 0.0, ceiling, xtol=1e-13, rtol=1e-12, maxiter=500)
+    root = scipy.optimize.brentq(excess, 0.0, ceiling, xtol=1e-13, rtol=1e-12, maxiter=500)
     return float(root) * (1 + 2e-12) + 2e-13
 
 
 def _rdp_accountant(event: Any, orders: list[float] | None) -> Any:
-    from dp_accounting import rdp
-
+    rdp = _library().rdp
     # It warns of each order that it leaves out, which only loosens the bound.
     logging.getLogger("absl").setLevel(logging.ERROR)
     return rdp.RdpAccountant(orders).compose(event)
@@ -294,9 +302,7 @@ def _steps(noise: float, rate: float, steps: int, interval: float) -> Any:
 
 @lru_cache(maxsize=512)
 def _one_step(noise: float, rate: float, interval: float) -> Any:
-    from dp_accounting.pld import privacy_loss_distribution
-
-    return privacy_loss_distribution.from_gaussian_mechanism(
+    return _library().pld.privacy_loss_distribution.from_gaussian_mechanism(
         noise, sampling_prob=rate, value_discretization_interval=interval
     )
 
@@ -324,7 +330,7 @@ def least_noise(epsilon_at: Callable[[float], float], target: float) -> float:
         high, low = low, low - step
         if low < math.log(_LEAST_NOISE):
             return _rounded_up(math.exp(high))
-    noise = _rounded_up(math.exp(brentq(excess, low, high, xtol=2e-5)))
+    noise = _rounded_up(math.exp(scipy.optimize.brentq(excess, low, high, xtol=2e-5)))
     nudge = 5e-5
     while epsilon_at(noise) > target:
         noise, nudge = _rounded_up(noise * (1 + nudge)), 2 * nudge
@@ -349,7 +355,7 @@ def most_within(epsilon_after: Callable[[int], float], cap: float, most: int) ->
         return 0.0 if beyond - within <= 1 else math.log(min(max(epsilon, 1e-300), 1e300) / cap)
 
     if excess(math.log(most)) > 0:
-        brentq(excess, 0.0, math.log(most), xtol=0.5 / most, disp=False)
+        scipy.optimize.brentq(excess, 0.0, math.log(most), xtol=0.5 / most, disp=False)
     return within + bisect_right(range(within + 1, beyond), cap, key=epsilon_after)
 
 
@@ -373,13 +379,13 @@ class Search:
 
     def trials(self, stream: Stream) -> int:
         """Draw the number of trials. It must stay secret."""
-        # Only here, since it is slow to load.
-        from scipy.stats import nbinom
 
         def excess(chance: float) -> float:
             return SHAPE * (1 - chance) / (chance * (1 - chance**SHAPE)) - self.mean
 
-        counts = nbinom(SHAPE, brentq(excess, 1e-12, 1 - 1e-9, xtol=1e-300))
+        counts = scipy.stats.nbinom(
+            SHAPE, scipy.optimize.brentq(excess, 1e-12, 1 - 1e-9, xtol=1e-300)
+        )
         # By the upper tail, which a uniform draw in (0, 1] resolves best.
         return max(1, int(counts.isf((1 - stream.uniform(1)[0]) * counts.sf(0))))
 

@@ -1,5 +1,6 @@
-"""Clipping: bounding one contribution, and the sensitivity that follows from the bound.
+"""Clipping: bounding one contribution by the rule of a `Clipper`.
 
+Whatever goes in, what comes out is within the bound: one with NaN or infinity becomes zero.
 Norms are bounded from above and factors are rounded down, so that rounding cannot pass the bound.
 """
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_dp.base.config.schema import ClipScope
+from fl_dp.privacy.sensitivity import Clipper
 
 # In float64: the least normal number, and the least of all.
 _TINY, _LEAST = sys.float_info.min, math.ulp(0.0)
@@ -35,64 +36,39 @@ class Clipped:
         return (self.factors == 1).all(dim=-1)
 
 
-@dataclass(frozen=True)
-class Clipper:
-    """Scales tensors of the given `sizes` down to `bound` in the L1 or L2 norm.
+def scaling(clipper: Clipper, tensor_norms: Tensor) -> Clipped:
+    """Find the factors from float64 upper bounds on the norms, with a column a tensor."""
+    single = tensor_norms.shape[1] == 1
+    totals = tensor_norms if single else _norms(tensor_norms, clipper.order, (1,))[:, None]
+    bounded = tensor_norms if clipper.scope == "per_layer" else totals.expand_as(tensor_norms)
+    factors = torch.where(bounded > clipper.bound, clipper.bound / bounded, 1.0)
+    if float(factors.min()) < _TINY:
+        # A subnormal factor has few digits, and could have been rounded up.
+        factors = torch.where(factors < _TINY, factors - _LEAST, factors).clamp_(min=0)
+    return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
 
-    The scope `global` bounds all tensors together, and `per_layer` each on its own. Whatever goes
-    in, what comes out is within the bound: a contribution with NaN or infinity becomes zero.
 
-    The plan's digest hashes this class's repr, so its name and fields must not change.
-    """
+def clip(clipper: Clipper, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
+    """Clip one flat contribution, in float64. A `spare` one may be written over."""
+    vector = vector.to(torch.float64, copy=not spare)
+    parts = vector.split(clipper.sizes) if clipper.scope == "per_layer" else (vector,)
+    clipped = scaling(
+        clipper, vector.new_tensor([[_norm_bound(part, clipper.order) for part in parts]])
+    )
+    factors = clipped.factors[0].tolist()
+    if not any(factors):
+        return vector.zero_(), clipped
+    for part, factor in zip(parts, factors, strict=True):
+        if factor != 1:
+            part.mul_(factor)
+    return vector, clipped
 
-    bound: float
-    order: int
-    scope: ClipScope
-    sizes: tuple[int, ...]
 
-    @property
-    def l2_sensitivity(self) -> float:
-        """The greatest L2 norm of a clipped contribution, in units of the bound."""
-        return math.sqrt(len(self._groups))
-
-    @property
-    def l1_sensitivity(self) -> float:
-        """The greatest L1 norm of a clipped contribution, in units of the bound."""
-        return len(self._groups) if self.order == 1 else sum(map(math.sqrt, self._groups))
-
-    @property
-    def _groups(self) -> tuple[int, ...]:
-        return self.sizes if self.scope == "per_layer" else (sum(self.sizes),)
-
-    def scaling(self, tensor_norms: Tensor) -> Clipped:
-        """Find the factors from float64 upper bounds on the norms, with a column a tensor."""
-        single = tensor_norms.shape[1] == 1
-        totals = tensor_norms if single else _norms(tensor_norms, self.order, (1,))[:, None]
-        bounded = tensor_norms if self.scope == "per_layer" else totals.expand_as(tensor_norms)
-        factors = torch.where(bounded > self.bound, self.bound / bounded, 1.0)
-        if float(factors.min()) < _TINY:
-            # A subnormal factor has few digits, and could have been rounded up.
-            factors = torch.where(factors < _TINY, factors - _LEAST, factors).clamp_(min=0)
-        return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
-
-    def clip(self, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
-        """Clip one flat contribution, in float64. A `spare` one may be written over."""
-        vector = vector.to(torch.float64, copy=not spare)
-        parts = vector.split(self.sizes) if self.scope == "per_layer" else (vector,)
-        clipped = self.scaling(vector.new_tensor([[self._norm_bound(part) for part in parts]]))
-        factors = clipped.factors[0].tolist()
-        if not any(factors):
-            return vector.zero_(), clipped
-        for part, factor in zip(parts, factors, strict=True):
-            if factor != 1:
-                part.mul_(factor)
-        return vector, clipped
-
-    def _norm_bound(self, part: Tensor) -> float:
-        # A dot product is the quickest way, where it does not overflow.
-        if self.order == 2 and math.isfinite(norm := math.sqrt(part @ part)):
-            return norm * _allowance(len(part), 2, part.dtype)
-        return float(norm_bounds(part[None], self.order))
+def _norm_bound(part: Tensor, order: int) -> float:
+    # A dot product is the quickest way, where it does not overflow.
+    if order == 2 and math.isfinite(norm := math.sqrt(part @ part)):
+        return norm * _allowance(len(part), 2, part.dtype)
+    return float(norm_bounds(part[None], order))
 
 
 def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:

@@ -13,7 +13,7 @@ from fl_dp.base.errors import InputError
 from fl_dp.privacy.choices import mechanism_of, trust_of
 
 if TYPE_CHECKING:
-    from fl_dp.privacy.noise import OwnNoise
+    from fl_dp.privacy.own_noise import OwnNoise
 
 # Within these limits float32 neither loses the bound nor overflows on the noise.
 LEAST_BOUND = 1e-9

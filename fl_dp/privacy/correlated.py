@@ -5,21 +5,23 @@ whole run is then one Gaussian release of S times the rounds' sums, and its sens
 S and from the rounds in which one client can take part. S is chosen from the config alone.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from scipy.optimize import minimize
-from scipy.signal import fftconvolve, lfilter
-from scipy.special import expit, softmax
-from torch import Tensor
+import scipy
 
 from fl_dp.base.config.schema import Schedule, rate_left
 from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.noise import Gaussian, Participation, Sensitivity
 from fl_dp.privacy.randomness import Floats
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _BUFFERS = 4
 # A longer run is fitted by its beginning, and beyond the second as if its rate were constant.
@@ -43,7 +45,7 @@ class Banded(Gaussian):
         diagonal, *earlier = self.strategy_column.tolist()
         for weight, past in zip(earlier, state, strict=False):
             fresh.sub_(past, alpha=weight)
-        noise = torch.div(fresh, diagonal)
+        noise = fresh / diagonal
         return noise, [noise, *state][: len(earlier)]
 
     def total_loss(
@@ -85,7 +87,7 @@ class Buffered(Gaussian):
 
     def correlate(self, fresh: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         decays, scales = self._parts
-        buffers = state or [torch.zeros_like(fresh) for _ in decays]
+        buffers = state or [fresh.new_zeros(fresh.shape) for _ in decays]
         for scale, buffer in zip(scales, buffers, strict=True):
             fresh.sub_(buffer, alpha=scale)
         return fresh, [fresh.add(b, alpha=decay) for decay, b in zip(decays, buffers, strict=True)]
@@ -164,14 +166,14 @@ class Workload:
     def error(self, inverse: Floats) -> tuple[float, Floats]:
         """The models' mean variance if S⁻¹ has the column `inverse`, and its gradient by that."""
         momentum = ([1.0], [1.0, -self.momentum])
-        steps, count = lfilter(*momentum, inverse), len(inverse)
+        steps, count = scipy.signal.lfilter(*momentum, inverse), len(inverse)
         if self._overlaps is None:
             sums, models = steps.cumsum(), np.arange(count, 0, -1)
             error, gradient = models @ sums**2, 2 * (models * sums)[::-1].cumsum()[::-1]
         else:
             gradient = 2 * self._overlaps @ steps
             error = steps @ gradient / 2
-        return float(error) / count, lfilter(*momentum, gradient[::-1])[::-1] / count
+        return float(error) / count, scipy.signal.lfilter(*momentum, gradient[::-1])[::-1] / count
 
     @cached_property
     def _overlaps(self) -> Floats | None:
@@ -188,7 +190,7 @@ class Workload:
 
 
 def inverse_of(column: Floats, rounds: int) -> Floats:
-    return np.asarray(lfilter([1.0], column, np.arange(rounds) == 0))
+    return np.asarray(scipy.signal.lfilter([1.0], column, np.arange(rounds) == 0))
 
 
 @lru_cache(maxsize=8)
@@ -206,12 +208,16 @@ def optimised_bands(workload: Workload, bands: int) -> tuple[float, ...]:
             # An unstable inverse. The search steps back.
             return 1e3, tail - start[1:]
         # The inverse moves with a coefficient as minus its own square, shifted by that lag.
-        by_lag = -fftconvolve(gradient, lfilter([1.0], column, inverse)[::-1])[rounds:][: len(tail)]
+        by_lag = -scipy.signal.fftconvolve(
+            gradient, scipy.signal.lfilter([1.0], column, inverse)[::-1]
+        )[rounds:][: len(tail)]
         squared_norm = column @ column
         return np.log(error * squared_norm), by_lag / error + 2 * tail / squared_norm
 
     options = {"maxiter": 500, "ftol": 1e-12}
-    found = minimize(log_error, start[1:], jac=True, method="L-BFGS-B", options=options)
+    found = scipy.optimize.minimize(
+        log_error, start[1:], jac=True, method="L-BFGS-B", options=options
+    )
     return (1.0, *found.x.tolist())
 
 
@@ -222,7 +228,9 @@ def fitted_buffers(workload: Workload, releases: int, gap: int) -> tuple[float, 
 
     def parts(free: Floats) -> tuple[Floats, Floats]:
         # The scales add up to less than 1, so the column never rises.
-        return expit(free[:_BUFFERS]), softmax([*free[_BUFFERS:], 0])[:-1]
+        return scipy.special.expit(free[:_BUFFERS]), scipy.special.softmax([*free[_BUFFERS:], 0])[
+            :-1
+        ]
 
     def log_error(free: Floats) -> float:
         decays, scales = parts(free)
@@ -235,5 +243,7 @@ def fitted_buffers(workload: Workload, releases: int, gap: int) -> tuple[float, 
 
     memories = np.log(np.geomspace(min(gap, rounds) + 1, 0.5, _BUFFERS))
     start = np.concatenate([memories, -memories / 2 - 1])
-    found = minimize(log_error, start, method="L-BFGS-B", bounds=[(-20, 20)] * len(start))
+    found = scipy.optimize.minimize(
+        log_error, start, method="L-BFGS-B", bounds=[(-20, 20)] * len(start)
+    )
     return tuple(np.concatenate(parts(found.x)).tolist())

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,16 @@ from fl_dp.base.config.schema import AdaptiveConfig, Adversary, BudgetConfig, Dp
 from fl_dp.base.errors import InputError
 from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.choices import MECHANISMS, Mechanism, query_mechanism
-from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.guarantee import Guarantee, Guarantees, Relation, Unit
-from fl_dp.privacy.noise import Gaussian, Noise, OwnNoise, Participation, Sensitivity
+from fl_dp.privacy.noise import Gaussian, Laplace, Noise, Participation, Sensitivity
 from fl_dp.privacy.query import STATISTICS, Query
 from fl_dp.privacy.randomness import Sampler, SecureStream, SeededStream, Stream, seeded_generator
+from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.privacy.spending import Accountant, SpendingLog
 from fl_dp.privacy.trust import Trust
+
+if TYPE_CHECKING:
+    from fl_dp.privacy.own_noise import OwnNoise
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +107,10 @@ class PrivacyPlan:
         return self.private and self.trust.trusts_server
 
     @property
-    def own_noise(self) -> OwnNoise | None:
+    def own_noise(self) -> "OwnNoise | None":
         """The user's own noise, if any. Every ε then rests on the loss that it states."""
-        return self.distribution if isinstance(self.distribution, OwnNoise) else None
+        is_built_in = isinstance(self.distribution, Gaussian | Laplace)
+        return None if is_built_in else cast("OwnNoise", self.distribution)
 
     @property
     def noise_adds_up(self) -> bool:

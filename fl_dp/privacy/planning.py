@@ -8,11 +8,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import bdtr, betainc
 
 from fl_dp.base.config.schema import (
     MAX_CLIENTS,
@@ -26,7 +26,6 @@ from fl_dp.base.errors import InputError
 from fl_dp.base.notes import Note
 from fl_dp.privacy.accounting import least_noise
 from fl_dp.privacy.choices import mechanism_of, trust_of
-from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.combinations import (
     GREATEST_SCALE,
     NO_PROJECTION,
@@ -39,9 +38,13 @@ from fl_dp.privacy.combinations import (
 )
 from fl_dp.privacy.correlated import Banded, Buffered, Workload, fitted_buffers, optimised_bands
 from fl_dp.privacy.guarantee import epsilon_text
-from fl_dp.privacy.noise import BUILT_IN, Noise, own_noise
+from fl_dp.privacy.noise import BUILT_IN, Noise
 from fl_dp.privacy.plan import ClientNoise, PrivacyPlan, count_units
 from fl_dp.privacy.randomness import Sampler
+from fl_dp.privacy.sensitivity import Clipper
+
+if TYPE_CHECKING:
+    from fl_dp.privacy.own_noise import OwnNoise
 
 # What was calibrated when a resumed run began: one noise for all, or a list with each client's.
 KeptNoise = float | list[float] | None
@@ -54,6 +57,7 @@ _ABORTED_FRACTION = 0.01
 # The most kinds of client to calibrate alone. Each takes a search over PLDs, and a PLD a round.
 MOST_SAMPLED_KINDS = 100
 _NAMES_LISTED = 20
+_AUTO_NOISE: tuple[dict[str, str], ...] = ({}, {"name": "auto"})
 
 
 def make_plan(
@@ -112,8 +116,7 @@ def make_plan(
             _simulated_config(config, deployment), tensor_sizes, client_sizes, **shared
         )
         return _with_projected_noise(deployment, like)
-    # dp=none adds no noise of any kind, so that a sweep or a study can have it as its baseline.
-    own = own_noise(config, noise) if mechanism_of(config.dp).private else None
+    own = _own_noise(config, noise)
     check_combination(config, own, summed=summed)
     dp, per_round = config.dp, config.clients.cohort or 1
     mechanism = mechanism_of(dp)
@@ -168,6 +171,16 @@ def _default_delta(units: int) -> float:
     return min(_GREATEST_DEFAULT_DELTA, float(f"1e-{len(str(units))}"))
 
 
+def _own_noise(config: Config, given: Noise | None) -> "OwnNoise | None":
+    # dp=none adds no noise of any kind, so that a sweep or a study can have it as its baseline.
+    if not mechanism_of(config.dp).private or (given is None and config.noise in _AUTO_NOISE):
+        return None
+    # The one part of a plan that needs torch, to try the draws.
+    from fl_dp.privacy.own_noise import own_noise
+
+    return own_noise(config, given)
+
+
 def _built_in_noise(config: Config, sampler: Sampler, kept: tuple[float, ...]) -> Noise:
     dp, server = config.dp, config.server
     if not dp.correlated:
@@ -213,9 +226,9 @@ def _replies(
 def _replies_to_count_on(per_round: int, dropout: float) -> int:
     def chance_of_at_most(replies: int) -> float:
         if per_round <= MAX_CLIENTS:
-            return float(bdtr(replies, per_round, 1 - dropout))
+            return float(scipy.special.bdtr(replies, per_round, 1 - dropout))
         # The same, for a cohort beyond what bdtr can count.
-        return float(betainc(per_round - replies, replies + 1, dropout))
+        return float(scipy.special.betainc(per_round - replies, replies + 1, dropout))
 
     return bisect_right(range(per_round), _ABORTED_FRACTION, key=chance_of_at_most)
 
@@ -504,7 +517,7 @@ def follows_model(config: Config) -> bool:
     """Whether the guarantee may depend on how many tensors or values are released."""
     mechanism = mechanism_of(config.dp)
     other_norm = mechanism.noise == "laplace" and mechanism.norm != 1
-    is_plain = config.dp.clip_scope == "global" and config.noise in ({}, {"name": "auto"})
+    is_plain = config.dp.clip_scope == "global" and config.noise in _AUTO_NOISE
     return mechanism.private and (other_norm or not is_plain)
 
 

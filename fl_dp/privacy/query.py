@@ -3,21 +3,27 @@
 It is released and summed as a model's update is, under the plan that `PrivacyPlan.for_query` gives.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
 from pydantic import Field
-from torch import Tensor
 
 from fl_dp.base.config.schema import Section
 from fl_dp.privacy.combinations import GREATEST_SCALE, LEAST_BOUND
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MOST_QUERY_VALUES = 2**20
 
 
 def _class_counts(inputs: Tensor, targets: Tensor, size: int) -> Tensor:
+    # A plan names its statistics, and is made without torch.
+    import torch
+
     return targets.reshape(-1, 1) == torch.arange(size, device=targets.device)
 
 

@@ -5,18 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fl_dp.base.config.schema import Config, ServerConfig
+from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError
 from fl_dp.base.notes import Note, as_note
-from fl_dp.data.examples import Data, Examples
-from fl_dp.privacy.choices import experimental_warning, mechanism_of
+from fl_dp.privacy.choices import experimental_warning
 from fl_dp.privacy.combinations import deployed_config, takes_default_noise
-from fl_dp.privacy.mechanism import check_precision
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import DEFAULT_EPSILON, make_plan
-from fl_dp.results.wording import FEW_SITES
 
 # The default recipe learns with noise 2.6 times the greatest signal; at 20 little is left.
 _HOPELESS_NOISE_TO_SIGNAL = 20
@@ -98,30 +94,6 @@ def _lowers_noise(other: Config, plan: PrivacyPlan) -> bool:
     except InputError:
         return False
     return noise_to_signal(tried) <= _WORTH_TRYING * noise_to_signal(plan)
-
-
-def preset_advice(config: Config, data: Data, *, harmed: bool = False) -> list[str]:
-    """Suggest the preset `silos` for a table of a few sites, or one that training has `harmed`."""
-    is_flat = isinstance(data.held_out, Examples) and data.held_out.inputs.dim() == 2
-    is_table = is_flat and config.data.name == "file" and config.features.get("name") == "none"
-    few_sites = mechanism_of(config.dp).clips_examples and (config.clients.count or 0) <= FEW_SITES
-    # The preset has a server of its own, and so has whoever tuned the run.
-    if not (is_table and config.server == ServerConfig() and (few_sites or harmed)):
-        return []
-    return [
-        "The defaults suit images on many small clients. For a table that a few sites hold, use "
-        "+experiment=silos."
-    ]
-
-
-def precision_warnings(plan: PrivacyPlan, weights: NDArray[Any]) -> list[str]:
-    """Warn if rounding would lose a client's noise, where the ε counts on their sum."""
-    try:
-        if plan.client_noise and plan.noise_adds_up and not plan.mechanism.clips_examples:
-            check_precision(plan, weights)
-    except InputError as error:
-        return [Note("coarse_weights", cause=str(error))]
-    return []
 
 
 def caveats_for(plan: PrivacyPlan, *, masked: bool, diagnosed: bool = True) -> list[Note]:

@@ -1,17 +1,17 @@
 """Turn a plan and what it has spent into `result.json`, and into a round's row of figures."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from platform import python_version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fl_dp.base.config.schema import Config
 from fl_dp.base.notes import Note, as_note
-from fl_dp.federation.round import Round
-from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import MOST_SAMPLED_KINDS
@@ -20,7 +20,11 @@ from fl_dp.results.folder import COLUMNS, Row
 from fl_dp.results.schema import GUARANTEE_REVISION, ResultRecord
 from fl_dp.results.scores import STANDING_SCORES
 from fl_dp.results.wording import FEW_SITES
-from fl_dp.training.evaluation import Evaluation
+
+if TYPE_CHECKING:
+    from fl_dp.federation.round import Round
+    from fl_dp.privacy.clipping import Diagnostics
+    from fl_dp.training.evaluation import Evaluation
 
 _PACKAGES = ("fl-dp", "torch", "flwr", "numpy", "dp-accounting")
 # Under a shared noise, more clients than this have only the worst one's ε.

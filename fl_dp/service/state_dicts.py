@@ -13,7 +13,7 @@ from torch import Tensor
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.clipping import rounded_inwards
+from fl_dp.privacy.clipping import clip, rounded_inwards
 from fl_dp.privacy.mechanism import noised, privatise
 from fl_dp.privacy.noise import Gaussian, Laplace, Noise
 from fl_dp.privacy.planning import make_plan
@@ -89,7 +89,7 @@ def clip_state_dict(
     floats = _Floats(state_dict)
     values = floats.flat(state_dict)
     if floats.sizes:
-        values, _ = make_plan(Config(dp=dp), floats.sizes, [0]).clipper.clip(values)
+        values, _ = clip(make_plan(Config(dp=dp), floats.sizes, [0]).clipper, values)
     return floats.rebuilt(values, inwards=True)
 
 

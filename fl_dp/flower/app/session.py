@@ -30,7 +30,7 @@ from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.guarantee import Guarantees
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import target_adversary, with_cohort
-from fl_dp.results.advice import caveats_for, noise_advice, precision_warnings, warnings_for
+from fl_dp.results.advice import caveats_for, noise_advice, warnings_for
 from fl_dp.results.checkpoint import save_tensors
 from fl_dp.results.folder import (
     ATTENDANCE_CAVEAT,
@@ -44,6 +44,7 @@ from fl_dp.results.folder import (
 from fl_dp.results.handover.recording import write_preparation
 from fl_dp.results.record import round_row, run_record
 from fl_dp.results.scores import STANDING_SCORES, score_names
+from fl_dp.results.setup_advice import precision_warnings
 from fl_dp.results.written import write_report
 from fl_dp.training.algorithms import requested_algorithm
 from fl_dp.training.evaluation import Evaluation, Scores

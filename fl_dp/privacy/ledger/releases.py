@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 import numpy as np
-from scipy.special import ndtri_exp
+import scipy
 
 from fl_dp.base.errors import InputError
 from fl_dp.privacy.accounting import PrivacyLoss, SampledSteps, most_within
@@ -256,7 +256,7 @@ def _repeats(total: PrivacyLoss, first: PrivacyLoss) -> float | None:
 
 def _as_mu_squared(epsilon: float) -> float:
     """ε-DP implies μ-GDP for μ = −2Φ⁻¹(1/(1 + e^ε)), and for no less."""
-    return (2 * float(ndtri_exp(-np.logaddexp(0, epsilon)))) ** 2 if epsilon else 0.0
+    return (2 * float(scipy.special.ndtri_exp(-np.logaddexp(0, epsilon)))) ** 2 if epsilon else 0.0
 
 
 @lru_cache(maxsize=16)
