@@ -19,11 +19,11 @@ hydra:
     chdir: false
   callbacks:
     run:
-      _target_: fl_dp.cli.RunStart
+      _target_: fl_dp.cli.app.RunStart
     sweep:
       _target_: fl_dp.cli.sweeps.SweepStart
   help:
-    header: |
+    template: |
       fl-dp simulates differentially private federated learning.
 
         fl-dp [KEY=VALUE ...]          one run
@@ -41,6 +41,16 @@ hydra:
         fl-dp policy PATH              check a node's policy and data
 
       Each takes --config-dir DIR, a folder with your own presets and group choices.
+
+      == Configuration groups ==
+      Compose your configuration from those groups (group=option)
+
+      $APP_CONFIG_GROUPS
+      == Config ==
+      Override anything in the config (foo.bar=value)
+
+      $CONFIG
+      Use --hydra-help for Hydra's own flags (https://hydra.cc).
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:

@@ -1,49 +1,23 @@
-"""`fl-dp` and its subcommands. Nothing here imports torch, so help and refusals come at once."""
+"""`fl-dp` and its subcommands. Each imports only what it needs, so help comes at once."""
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from difflib import get_close_matches
 from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.experimental.callback import Callback
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, read_write
-
-from fl_dp.base.config.compose import (
-    CONF_DIR,
-    RUNG,
-    from_hydra,
-    override_list,
-    own_hydra,
-    plain_errors,
-    store_schema,
-)
-from fl_dp.base.config.requested import Asked, across_groups
 from fl_dp.base.config.schema import Config, flattened
-from fl_dp.base.errors import (
-    InputError,
-    RunError,
-    check_working_directory,
-    naming_lack_of_memory,
-    unwritable,
-)
-from fl_dp.base.signals import exit_code, stoppable
+from fl_dp.base.errors import InputError, check_working_directory
+from fl_dp.base.imports import quick_imports
+from fl_dp.base.signals import stoppable
 from fl_dp.base.terminal import escaping_output
-from fl_dp.cli.sweeps import begun, concluding, run_job
-from fl_dp.federation.unused_keys import check_settled
-
-if TYPE_CHECKING:
-    from fl_dp.results.outcome import Result
+from fl_dp.cli.exits import exit_on_error
+from fl_dp.cli.overview import overview
 
 SUBCOMMANDS = (
     "epsilon",
+    "study",
     "tune",
     "report",
     "audit",
@@ -56,20 +30,6 @@ SUBCOMMANDS = (
 )
 # These need neither Hydra nor torch, and so no working directory.
 _READERS = ("report", "ledger")
-# The run folders that Hydra is about to make. It is global, since Hydra builds the callback.
-_new_folders: set[Path] = set()
-
-
-class RunStart(Callback):
-    """Named in conf/config.yaml. A resumed run has its folder, so Hydra need not make one."""
-
-    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        if OmegaConf.select(config, "resume", throw_on_resolution_failure=False):
-            with read_write(config.hydra.run):
-                config.hydra.run.dir = "."
-        _new_folders.clear()
-        if not (folder := Path(str(config.hydra.run.dir))).exists():
-            _new_folders.add(folder.absolute())
 
 
 def main() -> int:
@@ -77,115 +37,30 @@ def main() -> int:
     command, *arguments = sys.argv[1:] or [""]
     # Makes Hydra raise its errors, in place of printing them and exiting 1.
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    with escaping_output(), _exit_on_error(), stoppable():
+    with escaping_output(), exit_on_error(), stoppable():
         if command not in _READERS:
             check_working_directory()
+        if command == "study" or command not in SUBCOMMANDS:
+            _refuse_typos(command, arguments)
         if command in SUBCOMMANDS:
-            return int(import_module(f"fl_dp.cli.{command}").main(arguments))
-        _refuse_typos(command, arguments)
-        if command == "study":
-            from fl_dp.cli.study import sweep_arguments
+            return int(_module(command).main(arguments))
+        if command in ("--help", "-h") and not arguments:
+            print(overview())
+            return 0
+        return int(_module("app").main(sys.argv[1:]))
 
-            _run_app(sweep_arguments(arguments), brief=True)
-        else:
-            _run_app(override_list(sys.argv[1:]))
-    return 0
+
+def _module(name: str) -> ModuleType:
+    with quick_imports(for_good=True):
+        return import_module(f"fl_dp.cli.{name}")
 
 
 def _refuse_typos(command: str, arguments: list[str]) -> None:
     """Name a mistyped command or flag, which Hydra would answer with advice on quoting."""
-    commands, keys = (*SUBCOMMANDS, "study"), flattened(asdict(Config()))
-    is_word = command.isalpha() and command not in (*commands, *keys)
-    if is_word and (nearest := get_close_matches(command, commands, n=1)):
+    keys = flattened(asdict(Config()))
+    is_word = command.isalpha() and command not in (*SUBCOMMANDS, *keys)
+    if is_word and (nearest := get_close_matches(command, SUBCOMMANDS, n=1)):
         raise InputError(f"{command} is not a command. Did you mean fl-dp {nearest[0]}?")
     for flag in (word.partition("=")[0] for word in (command, *arguments) if word[:2] == "--"):
         if flag[2:] in (*keys, *asdict(Config())):
             raise InputError(f"{flag} is not a flag. Write {flag[2:]}=VALUE.")
-
-
-@contextmanager
-def _exit_on_error() -> Iterator[None]:
-    try:
-        with naming_lack_of_memory():
-            yield
-    except (InputError, RunError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except KeyboardInterrupt as stop:
-        sys.exit(exit_code(stop))
-
-
-@own_hydra()
-def _run_app(arguments: list[str], *, brief: bool = False) -> None:
-    store_schema()
-
-    @hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")
-    def app(composed: DictConfig) -> float | None:
-        return _job(composed, arguments)
-
-    # Hydra takes its arguments from nowhere else.
-    sys.argv[1:] = across_groups(arguments)
-    with concluding(brief=brief), plain_errors():
-        try:
-            app()
-        except OSError as error:
-            # A lone job reports its own errors, so this is Hydra making the job's folder.
-            if error.filename is None or begun:
-                raise
-            raise unwritable(Path(error.filename), error, "hydra.run.dir") from error
-
-
-def _job(composed: DictConfig, arguments: list[str]) -> float | None:
-    job = HydraConfig.get()
-    folder = Path(job.runtime.output_dir)
-    # Hydra has made it already, but a refused or resumed run should leave nothing behind.
-    if job.mode == RunMode.MULTIRUN:
-        is_new = OmegaConf.select(composed, "resume", throw_on_resolution_failure=False)
-    else:
-        is_new = any(new.exists() and folder.samefile(new) for new in _new_folders)
-    if is_new:
-        with suppress(OSError):
-            folder.rmdir()
-    if job.mode == RunMode.MULTIRUN:
-        objective = OmegaConf.select(composed, "objective", throw_on_resolution_failure=False)
-        return run_job(
-            lambda: _train(composed, arguments, folder), objective, quiet=RUNG in composed
-        )
-    # Here, because Hydra adds a line of its own to any error that reaches it.
-    with _exit_on_error(), stoppable():
-        print(_train(composed, arguments, folder))
-    return None
-
-
-@naming_lack_of_memory()
-def _train(composed: DictConfig, arguments: list[str], folder: Path) -> "Result":
-    config = from_hydra(composed)
-    asked = _asked(arguments)
-    if config.resume is None:
-        check_settled(config, asked)
-    from fl_dp.experiments.run import execute
-
-    return execute(config, asked, folder)
-
-
-def _asked(arguments: list[str]) -> Asked:
-    """Describe how the current job was requested. `arguments` are the whole command's."""
-    job = HydraConfig.get()
-    own = OmegaConf.to_container(job.overrides, resolve=False)
-    assert isinstance(own, dict)
-    overrides = [
-        *own["task"],
-        *(text for text in own["hydra"] if text.startswith(("hydra.run.", "hydra.sweep."))),
-    ]
-    searched = [
-        place.path for place in job.runtime.config_sources if place.provider == "command-line"
-    ]
-    config_dir = Path(searched[0]) if searched else None
-    if job.mode != RunMode.MULTIRUN:
-        return Asked(overrides, config_dir=config_dir)
-    sweep = [
-        *(f"{key}={values}" for key, values in (job.sweeper.get("params") or {}).items()),
-        *arguments,
-    ]
-    is_plain = job.sweeper._target_.endswith(".BasicSweeper")
-    return Asked(overrides, "sweep" if is_plain else "search", sweep=sweep, config_dir=config_dir)

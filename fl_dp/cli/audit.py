@@ -11,6 +11,7 @@ from fl_dp.base.config.compose import config_and_folder, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError, warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.base.signals import uninterrupted
 from fl_dp.cli.options import config_parser
 from fl_dp.federation.unused_keys import warned_of_unused_keys
@@ -72,11 +73,18 @@ def _audit(config: Config, options: Namespace, folder: Path) -> dict[str, Any]:
     from rich.console import Console
     from rich.progress import Progress
 
-    from fl_dp.experiments.audit.attack import plan_audit, run_audit
-    from fl_dp.experiments.audit.game import make_game
-    from fl_dp.experiments.audit.report import PAGE, RECORD, audit_record, out_of_reach, write_audit
-    from fl_dp.experiments.preparation import plan_only
-    from fl_dp.results.resume import resumed_config
+    with quick_imports(for_good=True):
+        from fl_dp.experiments.audit.attack import plan_audit, run_audit
+        from fl_dp.experiments.audit.game import make_game
+        from fl_dp.experiments.audit.report import (
+            PAGE,
+            RECORD,
+            audit_record,
+            out_of_reach,
+            write_audit,
+        )
+        from fl_dp.experiments.preparation import plan_only
+        from fl_dp.results.resume import resumed_config
 
     config = resumed_config(config, options.overrides)
     game = make_game(config, plan_only(config), options.canaries, options.adversary)

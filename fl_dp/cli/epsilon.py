@@ -1,24 +1,35 @@
-"""`fl-dp epsilon`: what a run would cost in privacy, without training."""
+"""`fl-dp epsilon`: what a run would cost in privacy, without training.
+
+torch is imported only for a plan that follows from the data, the model or the user's own code.
+"""
 
 import json
 import math
 import sys
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fl_dp.base.config.compose import load_config, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config, DataConfig
 from fl_dp.base.errors import warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.base.notes import as_note
 from fl_dp.cli.options import config_parser
 from fl_dp.federation.unused_keys import check_settled, warned_of_unused_keys
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import follows_model, make_plan
+from fl_dp.results.advice import noise_advice, planning_notes, warnings_for
+from fl_dp.results.record import client_privacy, privacy_record, projection_record
 from fl_dp.results.wording import client_lines, describe, projection_lines
+from fl_dp.training.algorithm_names import BUILT_IN_SUMS, builtin_algorithm
 
-if TYPE_CHECKING:
-    from fl_dp.privacy.plan import PrivacyPlan
+# The tensors of the default model on the default data. Only a warning rests on them.
+DEFAULT_SIZES = (784 * 128, 128, 128 * 64, 64, 64 * 10, 10)
+# What else, beside the data, could change them.
+_SHAPING = ("features", "model", "task", "algorithm", "finetune")
 
 
 def main(arguments: list[str]) -> int:
@@ -28,8 +39,6 @@ def main(arguments: list[str]) -> int:
     asked = Asked(override_list(options.overrides))
     if config.resume is None:
         check_settled(config, asked)
-
-    from fl_dp.results.advice import noise_advice, warnings_for
 
     # A user's model may print as it is built.
     with redirect_stdout(sys.stderr):
@@ -48,11 +57,12 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tuple[str, ...]]:
+def _from_data(config: Config, asked: Asked) -> tuple[Config, PrivacyPlan, tuple[str, ...]]:
     """Plan as a run would, and return its config, its plan and the clients' names."""
-    from fl_dp.experiments.preparation import prepare
-    from fl_dp.results.advice import preset_advice
-    from fl_dp.results.resume import resumed_config
+    with quick_imports(for_good=True):
+        from fl_dp.experiments.preparation import prepare
+        from fl_dp.results.resume import resumed_config
+        from fl_dp.results.setup_advice import preset_advice
 
     setup = prepare(resumed_config(config, asked.overrides), asked=asked, sample_features=True)
     unused = [note for note in setup.warnings if as_note(note).code == "idle"]
@@ -61,26 +71,36 @@ def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tup
     return setup.recipe.config, setup.recipe.plan, setup.data.client_names
 
 
-def _for_any_population(config: Config) -> "PrivacyPlan":
-    """Plan without clients. Data is read only if the guarantee depends on the model's size."""
-    from fl_dp.privacy.planning import follows_model, make_plan
-    from fl_dp.training.algorithms import requested_algorithm, sums
+def _for_any_population(config: Config) -> PrivacyPlan:
+    """Plan without clients."""
+    return make_plan(config, _sizes(config), None, summed=_sums(config), may_project=True)
 
-    sizes: tuple[int, ...] = (1,)
-    # The digits come with the package, and the size lets a hopeless target be warned of.
-    may_be_hopeless = config.dp.has_target and not trust_of(config.dp).trusts_server
-    if follows_model(config) or (may_be_hopeless and config.data == DataConfig()):
+
+def _sizes(config: Config) -> tuple[int, ...]:
+    """Return the sizes of the clipped tensors, if the guarantee or a warning needs them."""
+    if not follows_model(config):
+        # The digits come with the package, and the size lets a hopeless target be warned of.
+        may_be_hopeless = config.dp.has_target and not trust_of(config.dp).trusts_server
+        if not (may_be_hopeless and config.data == DataConfig()):
+            return (1,)
+        default = load_config()
+        if all(getattr(config, group) == getattr(default, group) for group in _SHAPING):
+            return DEFAULT_SIZES
+    with quick_imports(for_good=True):
         from fl_dp.experiments.preparation import released_sizes
 
-        sizes = released_sizes(config)
-    return make_plan(
-        config, sizes, None, summed=sums(requested_algorithm(config)), may_project=True
-    )
+    return released_sizes(config)
 
 
-def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]:
-    from fl_dp.results.record import client_privacy, privacy_record, projection_record
+def _sums(config: Config) -> bool:
+    if name := builtin_algorithm(config)[0]:
+        return BUILT_IN_SUMS[name]
+    from fl_dp.training.algorithms import requested_algorithm, sums
 
+    return sums(requested_algorithm(config))
+
+
+def _figures(plan: PrivacyPlan, names: tuple[str, ...] = ()) -> dict[str, Any]:
     planned = plan.planned()
     loss = planned.public.loss
     # Papers quote Rényi accounting for Gaussian noise on samples, or on a trusted server.
@@ -100,9 +120,7 @@ def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]
     }
 
 
-def _text(plan: "PrivacyPlan", figures: dict[str, Any]) -> str:
-    from fl_dp.results.advice import planning_notes
-
+def _text(plan: PrivacyPlan, figures: dict[str, Any]) -> str:
     schedule = plan.sampler
     lines = [
         f"dp={plan.dp.mechanism} under {plan.dp.trust} trust, for {plan.rounds:,} rounds of "

@@ -6,6 +6,7 @@ A node that serves cannot refuse over a fault in its data, as the server would l
 from dataclasses import asdict
 from pathlib import Path
 
+from fl_dp.base.imports import quick_imports
 from fl_dp.cli.ledger import release_rows, show
 from fl_dp.cli.options import command_parser
 from fl_dp.flower.nodes.policy import FORM_KEYS, check_names_data, name_of, read_policy
@@ -15,13 +16,12 @@ def main(arguments: list[str]) -> int:
     parser = command_parser("policy", "Check and show a node's policy, data, code and ledger.")
     parser.add_argument("path", type=Path, metavar="PATH", help="the policy file")
     policy = read_policy(parser.parse_args(arguments).path)
-    from fl_dp.flower.nodes.operator_checks import inspect_ledger
+    with quick_imports(for_good=True):
+        from fl_dp.flower.nodes.operator_checks import inspect_ledger, rehearse
 
     if policy.data is None:
         examples = "none, so the policy serves only a Flower app of your own with PrivacyMod"
     else:
-        from fl_dp.flower.nodes.operator_checks import rehearse
-
         check_names_data(policy)
         examples = str(rehearse(policy))
     state = inspect_ledger(policy)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fl_dp.base.atomic import expanded, write_text
 from fl_dp.base.errors import InputError, warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.cli.options import command_parser
 
 # The header for any classifier.
@@ -34,9 +35,10 @@ def main(arguments: list[str]) -> int:
     if output is not None:
         _check_output(output, expanded(options.file))
 
-    from fl_dp.data.keys import listed
-    from fl_dp.results.handover.model import as_csv
-    from fl_dp.results.handover.prediction import predict
+    with quick_imports(for_good=True):
+        from fl_dp.data.keys import listed
+        from fl_dp.results.handover.model import as_csv
+        from fl_dp.results.handover.prediction import predict
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)

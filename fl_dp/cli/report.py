@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fl_dp.base.config.compose import run_folder
 from fl_dp.base.errors import InputError
+from fl_dp.base.imports import quick_imports
 from fl_dp.cli.options import command_parser
 from fl_dp.results import written
 from fl_dp.results.folder import PLOT_FORMATS, REPORT, RESULT, holds_a_run
@@ -32,7 +33,8 @@ def main(arguments: list[str]) -> int:
     if holds_a_run(output) and [run.folder for run in runs] != [output.resolve()]:
         raise InputError(f"{output} holds a run and its own report. Choose another --output.")
 
-    from fl_dp.results.report import writing
+    with quick_imports(for_good=True):
+        from fl_dp.results.report import writing
 
     comparison = compare(runs)
     if one_run:

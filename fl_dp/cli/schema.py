@@ -7,6 +7,7 @@ from pathlib import Path
 from fl_dp.base.atomic import expanded, owner_only
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.errors import InputError, warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.cli.options import command_parser
 
 
@@ -22,7 +23,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     config = load_config(["data=file", *options.overrides], options.config_dir)
 
-    from fl_dp.data.tables.fitting import draft_schema
+    with quick_imports(for_good=True):
+        from fl_dp.data.tables.fitting import draft_schema
 
     task = str(config.task.get("name", "auto"))
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:

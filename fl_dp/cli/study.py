@@ -6,6 +6,8 @@ from fl_dp.base.config.compose import RUNG, load_config, override_list, plain_er
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config, flattened
 from fl_dp.base.errors import InputError
+from fl_dp.base.imports import quick_imports
+from fl_dp.cli.app import run_app
 from fl_dp.cli.options import config_parser
 from fl_dp.federation.unused_keys import check_settled
 from fl_dp.privacy.choices import mechanism_of
@@ -18,6 +20,11 @@ _FIXED_EPSILON = 3
 _POPULATION = "projection.population"
 _TARGET_KEYS = ("dp.target_epsilon", "dp.target_adversary")
 _LADDER_KEYS = ("dp.noise_multiplier", "dp.laplace_scale", "dp.client_epsilon", *_TARGET_KEYS)
+
+
+def main(arguments: list[str]) -> int:
+    run_app(sweep_arguments(arguments), brief=True)
+    return 0
 
 
 def sweep_arguments(arguments: list[str]) -> list[str]:
@@ -114,8 +121,9 @@ def _by_population(config: Config, populations: list[str]) -> list[str]:
 
 def _engine(configs: list[Config]) -> str:
     """Choose the fastest engine that suits all. Bad input shows here, and not in every job."""
-    from fl_dp.experiments.preparation import prepare
-    from fl_dp.federation.engines.choice import fastest_engine
+    with quick_imports(for_good=True):
+        from fl_dp.experiments.preparation import prepare
+        from fl_dp.federation.engines.choice import fastest_engine
 
     engines = {fastest_engine(prepare(config).clients) for config in configs}
     # `parallel` and `inprocess` run any model.

@@ -37,6 +37,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from fl_dp.base.atomic import write_text
 from fl_dp.base.errors import MEMORY_REMEDY, InputError, RunError, cause_of, unwritable, warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.base.signals import defer_until_stoppable, stoppable, uninterrupted
 from fl_dp.base.terminal import escaping_output, printable
 from fl_dp.results import written
@@ -205,7 +206,8 @@ def _brief(result: "Result") -> str:
 @contextmanager
 def _beside_others(jobs: int) -> Iterator[None]:
     """Give one of joblib's workers its share of the cores, and hide its progress bar."""
-    import torch
+    with quick_imports(for_good=True):
+        import torch
     from joblib import cpu_count
 
     # joblib shares them out too, but not once OMP_NUM_THREADS is set.
@@ -285,9 +287,10 @@ def _launchers_failure(error: Exception) -> str:
 
 @uninterrupted()
 def _conclude(sweep: Sweep, brief: bool, *, cut_short: bool) -> list[JobNote]:
-    from fl_dp.results.report.comparison import compare
-    from fl_dp.results.report.tables import show
-    from fl_dp.results.report.writing import comparison_files
+    with quick_imports():
+        from fl_dp.results.report.comparison import compare
+        from fl_dp.results.report.tables import show
+        from fl_dp.results.report.writing import comparison_files
 
     folder, notes = sweep.folder, _read_notes(sweep.folder)
     _forget_not_started(folder / _NOT_STARTED)

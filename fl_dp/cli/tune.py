@@ -11,6 +11,7 @@ from rich.console import Console
 from fl_dp.base.config.compose import load_config, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.errors import InputError, warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.cli.options import config_parser
 from fl_dp.federation.unused_keys import check_settled
 from fl_dp.results.scores import score_label, score_text
@@ -43,10 +44,11 @@ def main(arguments: list[str]) -> int:
     asked = Asked(override_list(options.overrides), "tune")
     check_settled(config, asked)
 
-    from fl_dp.experiments.tuning import best_trial, prepare_search, validates_on_public_data
-    from fl_dp.privacy.accounting import SHAPE, Search
-    from fl_dp.results.advice import caveats_for, caveats_on_start, noise_advice, warnings_for
-    from fl_dp.results.record import projection_record
+    with quick_imports(for_good=True):
+        from fl_dp.experiments.tuning import best_trial, prepare_search, validates_on_public_data
+        from fl_dp.privacy.accounting import SHAPE, Search
+        from fl_dp.results.advice import caveats_for, caveats_on_start, noise_advice, warnings_for
+        from fl_dp.results.record import projection_record
 
     search = Search(options.trials)
     # A user's model may print. No bar shows how far it is, which would give the number away.

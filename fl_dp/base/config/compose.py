@@ -30,6 +30,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
+from fl_dp.base.config import CONF_DIR
 from fl_dp.base.config.quoting import literal, parsed, quoted
 from fl_dp.base.config.schema import Config, unknown_key, validated
 from fl_dp.base.errors import InputError
@@ -37,10 +38,6 @@ from fl_dp.base.errors import InputError
 Overrides = str | Sequence[str]
 # Hydra crosses the keys of a sweep, so a study gives those that go together under this one.
 RUNG = "rung"
-
-_PACKAGE = Path(__file__).resolve().parents[2]
-# A wheel holds conf/ inside the package, and a checkout beside it.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 # The singletons that hold one Hydra app's state.
 _SINGLETONS = (ConfigStore, GlobalHydra, HydraConfig, JobRuntime, VersionBase)

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from hydra.core.override_parser.types import Glob
 
-from fl_dp.base.config.compose import CONF_DIR, RUNG, load_config
+from fl_dp.base.config import CONF_DIR
+from fl_dp.base.config.compose import RUNG, load_config
 from fl_dp.base.config.quoting import parsed, quoted
 from fl_dp.base.config.schema import (
     CHOICES_KEYS,
