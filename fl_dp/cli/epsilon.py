@@ -7,6 +7,7 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
+from importlib import import_module
 from typing import Any
 
 from fl_dp.base.config.compose import load_config, override_list
@@ -39,6 +40,11 @@ def main(arguments: list[str]) -> int:
     asked = Asked(override_list(options.overrides))
     if config.resume is None:
         check_settled(config, asked)
+
+    if trust_of(config.dp).trusts_server:
+        # Its figures need this in any case, and here it comes before any code of the user's.
+        with quick_imports(for_good=True):
+            import_module("dp_accounting")
 
     # A user's model may print as it is built.
     with redirect_stdout(sys.stderr):
