@@ -7,6 +7,7 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -17,20 +18,26 @@ from fl_dp.base.errors import warn
 from fl_dp.base.imports import quick_imports
 from fl_dp.base.notes import as_note
 from fl_dp.cli.options import config_parser
-from fl_dp.federation.unused_keys import check_settled, warned_of_unused_keys
+from fl_dp.federation.unused_keys import (
+    Facts,
+    check_settled,
+    unused_in_data,
+    warned_of_unused_keys,
+    without_unused_keys,
+)
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.planning import follows_model, make_plan
+from fl_dp.privacy.planning import follows_model, make_plan, with_cohort
 from fl_dp.results.advice import noise_advice, planning_notes, warnings_for
 from fl_dp.results.record import client_privacy, privacy_record, projection_record
 from fl_dp.results.wording import client_lines, describe, projection_lines
 from fl_dp.training.algorithm_names import BUILT_IN_SUMS, builtin_algorithm
 
-# The tensors of the default model on the default data. Only a warning rests on them.
-DEFAULT_SIZES = (784 * 128, 128, 128 * 64, 64, 64 * 10, 10)
-# What else, beside the data, could change them.
-_SHAPING = ("features", "model", "task", "algorithm", "finetune")
+# The default run's tensors, clients and examples of each. Tests compare them with the real ones.
+_SIZES, _CLIENTS, _EXAMPLES = (784 * 128, 128, 128 * 64, 64, 64 * 10, 10), 1000, 4
+# The settings that cannot change the data or the model.
+_ASIDE = ("seed", "rounds", "clients", "train", "server", "dp", "budget", "projection")
 
 
 def main(arguments: list[str]) -> int:
@@ -51,11 +58,14 @@ def main(arguments: list[str]) -> int:
         needs_data = (
             config.resume or not config.clients.count or mechanism_of(config.dp).sizes_are_public
         )
-        if needs_data:
-            config, plan, names = _from_data(config, asked)
-        else:
-            config, names = warned_of_unused_keys(config, asked, warn), ()
+        names: tuple[str, ...] = ()
+        if not needs_data:
+            config = warned_of_unused_keys(config, asked, warn)
             plan = _for_any_population(config)
+        elif _has_default_clients(config):
+            config, plan = _for_default_clients(config, asked)
+        else:
+            config, plan, names = _from_data(config, asked)
     for warning in (*warnings_for(plan), *noise_advice(config, plan)):
         warn(warning)
     figures = _figures(plan, names)
@@ -77,6 +87,28 @@ def _from_data(config: Config, asked: Asked) -> tuple[Config, PrivacyPlan, tuple
     return setup.recipe.config, setup.recipe.plan, setup.data.client_names
 
 
+def _has_default_clients(config: Config) -> bool:
+    if config.clients.count or config.clients.per_round == "all" or follows_model(config):
+        return False
+    return not mechanism_of(config.dp).sizes_are_public and _has_default_model(config)
+
+
+def _has_default_model(config: Config) -> bool:
+    default = load_config()
+    return replace(config, **{key: getattr(default, key) for key in _ASIDE}) == default
+
+
+def _for_default_clients(config: Config, asked: Asked) -> tuple[Config, PrivacyPlan]:
+    """Give what `_from_data` would, without loading the digits or building their model."""
+    settled, unused = without_unused_keys(config, asked)
+    config = with_cohort(settled, _CLIENTS)
+    plan = make_plan(config, _SIZES, [_EXAMPLES] * _CLIENTS, may_project=True)
+    facts = Facts(plan.sampler.per_round, _EXAMPLES)
+    for note in (unused_in_data(settled, asked, facts) | unused).values():
+        warn(note)
+    return config, plan
+
+
 def _for_any_population(config: Config) -> PrivacyPlan:
     """Plan without clients."""
     return make_plan(config, _sizes(config), None, summed=_sums(config), may_project=True)
@@ -89,9 +121,8 @@ def _sizes(config: Config) -> tuple[int, ...]:
         may_be_hopeless = config.dp.has_target and not trust_of(config.dp).trusts_server
         if not (may_be_hopeless and config.data == DataConfig()):
             return (1,)
-        default = load_config()
-        if all(getattr(config, group) == getattr(default, group) for group in _SHAPING):
-            return DEFAULT_SIZES
+        if _has_default_model(config):
+            return _SIZES
     with quick_imports(for_good=True):
         from fl_dp.experiments.preparation import released_sizes
 

@@ -11,9 +11,8 @@ from command_line import fl_dp as fl_dp
 
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.imports import quick_imports
-from fl_dp.cli import SUBCOMMANDS
-from fl_dp.cli.epsilon import DEFAULT_SIZES
-from fl_dp.experiments.preparation import released_sizes
+from fl_dp.cli import SUBCOMMANDS, epsilon
+from fl_dp.experiments.preparation import plan_only
 from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.ledger.releases import Budget, Charge, ReleaseLedger
 from fl_dp.training.algorithm_names import BUILT_IN_SUMS
@@ -58,7 +57,7 @@ def test_help_imports_nothing_large(tmp_path):
 
 
 @pytest.mark.slow
-def test_epsilon_needs_no_torch_once_the_clients_are_counted(tmp_path):
+def test_epsilon_needs_no_torch_for_counted_or_default_clients(tmp_path):
     exact = [
         "dp.target_epsilon=3",
         "dp=update_laplace dp.laplace_scale=1",
@@ -72,6 +71,7 @@ def test_epsilon_needs_no_torch_once_the_clients_are_counted(tmp_path):
         "dp.trust=central clients.sampling=cyclic dp.bands=2 dp.correlation=optimised",
     ]
     lines = [f"epsilon clients.count=1000 {line}" for line in exact + sampled]
+    lines += ["epsilon", "epsilon dp.trust=central dp.target_epsilon=3"]
     assert imported_by(typing(*lines), tmp_path) == FOR_AN_EPSILON | FOR_PLDS
 
 
@@ -106,8 +106,33 @@ def test_the_quick_help_is_hydras(fl_dp):
     assert "dp: dp_sgd, none" in quick.out and "model:\n  name: mlp" in quick.out
 
 
-def test_epsilon_knows_the_default_models_sizes():
-    assert released_sizes(load_config()) == DEFAULT_SIZES
+def test_epsilon_knows_the_default_runs_sizes():
+    plan = plan_only(load_config())
+    assert plan.clipper.sizes == epsilon._SIZES
+    assert plan.client_sizes.tolist() == [epsilon._EXAMPLES] * epsilon._CLIENTS
+
+
+@pytest.mark.slow_except(every=4)
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "",
+        "dp.target_epsilon=3 clients.per_round=7",
+        "dp=none dp.clipping_norm=2 train.momentum=0.5",
+        "clients.per_round=1001",
+        "dp.trust=central dp.target_epsilon=3",
+        "dp.trust=distributed clients.dropout=0.2 budget.max_epsilon=4",
+        "dp=update_laplace dp.laplace_scale=2 rounds=3",
+        "dp.trust=central projection.population=5000 projection.per_round=500",
+    ],
+)
+def test_epsilon_says_the_same_without_loading_the_default_data(fl_dp, monkeypatch, overrides):
+    with monkeypatch.context() as patch:
+        patch.delattr(epsilon, "_from_data")
+        quick = fl_dp(f"epsilon --json {overrides}")
+    monkeypatch.setattr(epsilon, "_has_default_model", lambda config: False)
+    assert quick == fl_dp(f"epsilon --json {overrides}")
+    assert quick.code == (2 if "1001" in overrides else 0)
 
 
 def test_epsilon_knows_which_algorithms_sum():
