@@ -21,6 +21,7 @@ from fl_dp.federation.protocol import (
     SummedResult,
 )
 from fl_dp.federation.release import ReleaseSpec
+from fl_dp.privacy.clipping import clip
 from fl_dp.privacy.spending import SpendingLog
 from fl_dp.training.algorithms import Algorithm, sums
 
@@ -108,7 +109,7 @@ class Round:
             self._log.record_releases([client])
             return
         if plan.server_adds_noise:
-            update, _ = self._clipper.clip(update, spare=True)
+            update, _ = clip(self._clipper, update, spare=True)
         if not sums(self._algorithm):
             self.updates.append(update)
         # A private reply's weight is the plan's, whatever a client claims.

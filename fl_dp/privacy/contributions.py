@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fl_dp.privacy.clipping import Clipped, Clipper, norm_bounds, rounded_inwards
+from fl_dp.privacy.clipping import Clipped, norm_bounds, rounded_inwards, scaling
+from fl_dp.privacy.sensitivity import Clipper
 
 # How much of a squared norm may be allowance for rounding before the product is formed instead.
 _MOST_SLACK = 0.02
@@ -36,7 +37,7 @@ def clip_and_sum(
 
     It is added `onto` an earlier sum in place, which spares a large model two copies.
     """
-    clipped = clipper.scaling(torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
+    clipped = scaling(clipper, torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
     factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
     columns = zip(tensors, factors.T, strict=True)
     sums = (t.weighted_sum(column, clipper.order).reshape(-1) for t, column in columns)

@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.base.errors import InputError
-from fl_dp.privacy.clipping import Clipped, Clipper, Diagnostics
+from fl_dp.privacy.clipping import Clipped, Diagnostics, clip
 from fl_dp.privacy.combinations import GREATEST_SCALE, LEAST_BOUND
 from fl_dp.privacy.contributions import Contributions, Dense, clip_and_sum
 from fl_dp.privacy.copying.generators import TWISTER_WORDS, fill_twister
+from fl_dp.privacy.drawing import draw_on
 from fl_dp.privacy.noise import Gaussian, Noise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.randomness import SeededStream, Stream
+from fl_dp.privacy.sensitivity import Clipper
 
 # The grid is this many powers of two below the noise's scale, and no finer than the least.
 _GRID_BITS, _LEAST_GRID_EXPONENT = 20, -500
@@ -67,8 +69,8 @@ class NoisySum:
     def add(self, vector: Tensor, less: Tensor | None = None) -> Clipped:
         """Clip and add one flat contribution: `vector`, or its difference from `less`."""
         own = vector.to(torch.float64, copy=True)
-        contribution, clipped = self._clipper.clip(
-            own if less is None else own.sub_(less), spare=True
+        contribution, clipped = clip(
+            self._clipper, own if less is None else own.sub_(less), spare=True
         )
         self._include(contribution)
         return clipped
@@ -128,7 +130,7 @@ def noised(distribution: Noise, stream: Stream, scale: float, values: Tensor) ->
 
 def draw_noise(distribution: Noise, stream: Stream, scale: float, like: Tensor) -> Tensor:
     """Draw float64 noise with the shape and device of `like`, whose values it never sees."""
-    return distribution.draw_on(stream, like.numel(), like.device).mul_(scale).view(like.shape)
+    return draw_on(distribution, stream, like.numel(), like.device).mul_(scale).view(like.shape)
 
 
 def _on_grid(total: Tensor, scale: float) -> Tensor:

@@ -19,9 +19,10 @@ from torch.utils._pytree import tree_map
 
 from fl_dp.base.config.schema import Config, ServerConfig, TrainConfig, rate_left
 from fl_dp.base.errors import InputError, RunError
-from fl_dp.base.factories import builtin_name, custom_object
+from fl_dp.base.factories import custom_object
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.training.algorithm_names import builtin_algorithm, checked_trim
 from fl_dp.training.buffers import RunningStatistics
 from fl_dp.training.layout import Layout
 from fl_dp.training.local import LocalOptimizer, Steps
@@ -218,11 +219,7 @@ class TrimmedMean(Algorithm):
     """The mean, without the fraction `trim` of the replies at each end."""
 
     def __init__(self, trim: float = 0.1) -> None:
-        if isinstance(trim, bool) or not isinstance(trim, int | float) or not 0 <= trim < 0.5:
-            raise InputError(
-                f"algorithm.trim={trim!r} is not valid. It must be at least 0 and below 0.5."
-            )
-        self.trim = trim
+        self.trim = checked_trim(trim)
 
     def combine(self, replies: Tensor) -> Tensor:
         return _middle_mean(replies, int(self.trim * len(replies)))
@@ -292,11 +289,10 @@ def requested_algorithm(config: Config, given: Any = None) -> Algorithm:
             f"algorithm={given!r} is not valid. Give an instance of a subclass of "
             "fl_dp.Algorithm, or put algorithm=NAME among the overrides."
         )
-    settings = dict(config.algorithm or {"name": "fedavg"})
-    trims = settings.get("name") == "trimmed_mean" and "trim" in settings
-    arguments = {"trim": settings.pop("trim")} if trims else {}
-    name = builtin_name("algorithm", settings, _BUILT_IN)
-    return _BUILT_IN[name](**arguments) if name else custom_object("algorithm", settings, Algorithm)
+    name, arguments = builtin_algorithm(config)
+    if name is None:
+        return custom_object("algorithm", config.algorithm, Algorithm)
+    return _BUILT_IN[name](**arguments)
 
 
 def server_side_algorithm(config: Config, door: str) -> Algorithm:

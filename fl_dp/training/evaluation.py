@@ -10,9 +10,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtri, stdtrit
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -250,7 +250,7 @@ def estimate(network: Network, arrays: Arrays, examples: AnyExamples, batch_size
 
 def wilson(share: float, trials: int) -> list[float]:
     """Return Wilson's (1927) interval, which holds up at few trials and near 0 or 1."""
-    weight = float(ndtri(_UPPER_QUANTILE)) ** 2 / trials
+    weight = float(scipy.special.ndtri(_UPPER_QUANTILE)) ** 2 / trials
     centre, reach = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
     return [max((centre - reach) / (1 + weight), 0.0), min((centre + reach) / (1 + weight), 1.0)]
 
@@ -260,7 +260,8 @@ def _jackknife(value: float | None, partial: NDArray[np.float64]) -> Interval:
     if value is None or not len(partial) or not np.isfinite(partial).all():
         return None
     freedom = len(partial) - 1
-    reach = float(stdtrit(freedom, _UPPER_QUANTILE) * math.sqrt(freedom) * partial.std())
+    quantile = scipy.special.stdtrit(freedom, _UPPER_QUANTILE)
+    reach = float(quantile * math.sqrt(freedom) * partial.std())
     return [value - reach, value + reach] if 1e-12 * abs(value) < reach < math.inf else None
 
 

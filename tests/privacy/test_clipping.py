@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from privacy.plans import plan_for
 
-from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy.clipping import clip
 from fl_dp.privacy.contributions import Dense, clip_and_sum, product
 from fl_dp.privacy.mechanism import clipped_change, privatise
+from fl_dp.privacy.sensitivity import Clipper
 
 
 @pytest.mark.slow
@@ -22,7 +23,7 @@ from fl_dp.privacy.mechanism import clipped_change, privatise
 def test_whatever_goes_in_comes_out_finite_and_bounded(values, bound, order, scope):
     clipper, vector = Clipper(bound, order, scope, (3, 2)), torch.tensor(values)
     stacked = [Dense(part[None]) for part in vector.split([3, 2])]
-    for clipped in (clipper.clip(vector)[0], clip_and_sum(clipper, stacked)[0]):
+    for clipped in (clip(clipper, vector)[0], clip_and_sum(clipper, stacked)[0]):
         for part in clipped.split([3, 2] if scope == "per_layer" else [5]):
             size = math.hypot(*part.tolist()) if order == 2 else sum(map(abs, part.tolist()))
             assert size <= bound * (1 + 1e-6)
@@ -33,7 +34,7 @@ def test_whatever_goes_in_comes_out_finite_and_bounded(values, bound, order, sco
 )
 def test_a_finite_update_keeps_its_direction_however_large(size, dtype):
     clipper, vector = Clipper(1.0, 2, "global", (2,)), size * torch.tensor([3, -4], dtype=dtype)
-    for clipped in (clipper.clip(vector)[0], clip_and_sum(clipper, [Dense(vector[None])])[0]):
+    for clipped in (clip(clipper, vector)[0], clip_and_sum(clipper, [Dense(vector[None])])[0]):
         assert clipped.tolist() == pytest.approx([0.6, -0.8], rel=1e-5)
 
 
@@ -41,7 +42,7 @@ def test_a_finite_update_keeps_its_direction_however_large(size, dtype):
 @pytest.mark.parametrize("scope", ["global", "per_layer"])
 def test_a_zero_or_non_finite_update_becomes_zero(value, scope):
     vector = torch.tensor([value, 0.0, 1.0 if value else 0.0])
-    assert Clipper(1.0, 2, scope, (2, 1)).clip(vector)[0].tolist() == [0, 0, 0]
+    assert clip(Clipper(1.0, 2, scope, (2, 1)), vector)[0].tolist() == [0, 0, 0]
 
 
 def test_a_tiny_slope_times_a_huge_input_is_still_clipped():

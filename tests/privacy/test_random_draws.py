@@ -9,6 +9,7 @@ from scipy import stats
 
 from fl_dp.base.machine import threads
 from fl_dp.privacy import randomness
+from fl_dp.privacy.drawing import draw_on
 from fl_dp.privacy.mechanism import key_torch
 from fl_dp.privacy.noise import Gaussian
 from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
@@ -79,7 +80,7 @@ def test_secret_normals_stay_normal_where_their_tail_is_drawn_anew(monkeypatch):
 
 def test_a_large_secret_draw_is_shared_among_threads_and_has_no_part_twice():
     with threads(3):
-        normal = Gaussian().draw_on(SecureStream(), 2**19 + 1, torch.device("cpu")).numpy()
+        normal = draw_on(Gaussian(), SecureStream(), 2**19 + 1, torch.device("cpu")).numpy()
     assert len(np.unique(normal)) > 2**19 - 3
     assert stats.kstest(normal, "norm").pvalue > UNLIKELY
 

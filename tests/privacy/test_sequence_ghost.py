@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.contributions import SequenceGhost, Use, clip_and_sum
+from fl_dp.privacy.sensitivity import Clipper
 
 ROWS, COLUMNS, EXAMPLES = 11, 7, 4
 CLIPPER = Clipper(1.0, 2, "global", (ROWS * COLUMNS,))

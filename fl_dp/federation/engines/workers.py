@@ -48,7 +48,12 @@ _SLOTS_PER_PROCESS = 3
 _ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 # Otherwise glibc gives each step's memory back, and every page of it faults again in the next.
 _KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
-_PROGRAM = "from fl_dp.federation.engines.workers import main; main()"
+_PROGRAM = """
+from fl_dp.base.imports import quick_imports
+with quick_imports(for_good=True):
+    from fl_dp.federation.engines import fast, workers
+workers.main()
+"""
 
 # Workers take a second or two to start, so a run that is over sooner has no use for them.
 _SECONDS_ALONE = 0.3

@@ -6,9 +6,9 @@ import pytest
 import torch
 from experiments.audit.auditing import audited
 
-from fl_dp.privacy import mechanism
-from fl_dp.privacy.clipping import Clipper
+from fl_dp.privacy import clipping, contributions, mechanism
 from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.sensitivity import Clipper
 
 # Each claims an ε of about 2.
 LOCAL = "dp.noise_multiplier=4"
@@ -65,13 +65,14 @@ def test_half_the_noise(monkeypatch, overrides, canaries):
     ("overrides", "canaries"), [(LOCAL, 100), (BATCHED, 300), (POISSON, 500), (SAMPLED_DP_SGD, 500)]
 )
 def test_no_clipping(monkeypatch, overrides, canaries):
-    real = Clipper.scaling
+    real = clipping.scaling
 
-    def unscaled(self, norms):
-        clipped = real(self, norms)
+    def unscaled(clipper, norms):
+        clipped = real(clipper, norms)
         return replace(clipped, factors=torch.ones_like(clipped.factors))
 
-    monkeypatch.setattr(Clipper, "scaling", unscaled)
+    for module in (clipping, contributions):
+        monkeypatch.setattr(module, "scaling", unscaled)
     assert audited(overrides, canaries).refuted
 
 

@@ -12,8 +12,8 @@ from fl_dp.federation.engines import fast as chunks
 from fl_dp.federation.engines.base import ClientStates
 from fl_dp.federation.engines.choice import fastest_engine, open_engine
 from fl_dp.federation.strategy import PrivateFedAvg
-from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.contributions import clip_and_sum, product
+from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.training.stacked.chained import padded_sizes
 
 DIGITS = load_data(load_config().data)

@@ -18,6 +18,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fl_dp.base.errors import InputError, RunError, cause_of, is_out_of_memory
+from fl_dp.base.imports import quick_imports
 from fl_dp.federation.engines.ray.guard import exit_when_lost
 from fl_dp.federation.flower_api import TaskIdentity, pool_size, simulate
 
@@ -49,7 +50,8 @@ def host(pipe: Connection) -> None:
 
     @client_app.train()
     def train(message: Message, context: Context) -> Message:
-        from fl_dp.federation.engines.ray.node import answer
+        with quick_imports(for_good=True):
+            from fl_dp.federation.engines.ray.node import answer
 
         return answer(message, context, lambda: _fetched(clients))
 
