@@ -1,24 +1,43 @@
-"""`fl-dp epsilon`: what a run would cost in privacy, without training."""
+"""`fl-dp epsilon`: what a run would cost in privacy, without training.
+
+torch is imported only for a plan that follows from the data, the model or the user's own code.
+"""
 
 import json
 import math
 import sys
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
 
 from fl_dp.base.config.compose import load_config, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config, DataConfig
 from fl_dp.base.errors import warn
+from fl_dp.base.imports import quick_imports
 from fl_dp.base.notes import as_note
 from fl_dp.cli.options import config_parser
-from fl_dp.federation.unused_keys import check_settled, warned_of_unused_keys
+from fl_dp.federation.unused_keys import (
+    Facts,
+    check_settled,
+    unused_in_data,
+    warned_of_unused_keys,
+    without_unused_keys,
+)
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.guarantee import epsilon_text
+from fl_dp.privacy.plan import PrivacyPlan
+from fl_dp.privacy.planning import follows_model, make_plan, with_cohort
+from fl_dp.results.advice import noise_advice, planning_notes, warnings_for
+from fl_dp.results.record import client_privacy, privacy_record, projection_record
 from fl_dp.results.wording import client_lines, describe, projection_lines
+from fl_dp.training.algorithm_names import BUILT_IN_SUMS, builtin_algorithm
 
-if TYPE_CHECKING:
-    from fl_dp.privacy.plan import PrivacyPlan
+# The default run's tensors, clients and examples of each. Tests compare them with the real ones.
+_SIZES, _CLIENTS, _EXAMPLES = (784 * 128, 128, 128 * 64, 64, 64 * 10, 10), 1000, 4
+# The settings that cannot change the data or the model.
+_ASIDE = ("seed", "rounds", "clients", "train", "server", "dp", "budget", "projection")
 
 
 def main(arguments: list[str]) -> int:
@@ -29,18 +48,24 @@ def main(arguments: list[str]) -> int:
     if config.resume is None:
         check_settled(config, asked)
 
-    from fl_dp.results.advice import noise_advice, warnings_for
+    if trust_of(config.dp).trusts_server:
+        # Its figures need this in any case, and here it comes before any code of the user's.
+        with quick_imports(for_good=True):
+            import_module("dp_accounting")
 
     # A user's model may print as it is built.
     with redirect_stdout(sys.stderr):
         needs_data = (
             config.resume or not config.clients.count or mechanism_of(config.dp).sizes_are_public
         )
-        if needs_data:
-            config, plan, names = _from_data(config, asked)
-        else:
-            config, names = warned_of_unused_keys(config, asked, warn), ()
+        names: tuple[str, ...] = ()
+        if not needs_data:
+            config = warned_of_unused_keys(config, asked, warn)
             plan = _for_any_population(config)
+        elif _has_default_clients(config):
+            config, plan = _for_default_clients(config, asked)
+        else:
+            config, plan, names = _from_data(config, asked)
     for warning in (*warnings_for(plan), *noise_advice(config, plan)):
         warn(warning)
     figures = _figures(plan, names)
@@ -48,11 +73,12 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tuple[str, ...]]:
+def _from_data(config: Config, asked: Asked) -> tuple[Config, PrivacyPlan, tuple[str, ...]]:
     """Plan as a run would, and return its config, its plan and the clients' names."""
-    from fl_dp.experiments.preparation import prepare
-    from fl_dp.results.advice import preset_advice
-    from fl_dp.results.resume import resumed_config
+    with quick_imports(for_good=True):
+        from fl_dp.experiments.preparation import prepare
+        from fl_dp.results.resume import resumed_config
+        from fl_dp.results.setup_advice import preset_advice
 
     setup = prepare(resumed_config(config, asked.overrides), asked=asked, sample_features=True)
     unused = [note for note in setup.warnings if as_note(note).code == "idle"]
@@ -61,26 +87,57 @@ def _from_data(config: Config, asked: Asked) -> tuple[Config, "PrivacyPlan", tup
     return setup.recipe.config, setup.recipe.plan, setup.data.client_names
 
 
-def _for_any_population(config: Config) -> "PrivacyPlan":
-    """Plan without clients. Data is read only if the guarantee depends on the model's size."""
-    from fl_dp.privacy.planning import follows_model, make_plan
-    from fl_dp.training.algorithms import requested_algorithm, sums
+def _has_default_clients(config: Config) -> bool:
+    if config.clients.count or config.clients.per_round == "all" or follows_model(config):
+        return False
+    return not mechanism_of(config.dp).sizes_are_public and _has_default_model(config)
 
-    sizes: tuple[int, ...] = (1,)
-    # The digits come with the package, and the size lets a hopeless target be warned of.
-    may_be_hopeless = config.dp.has_target and not trust_of(config.dp).trusts_server
-    if follows_model(config) or (may_be_hopeless and config.data == DataConfig()):
+
+def _has_default_model(config: Config) -> bool:
+    default = load_config()
+    return replace(config, **{key: getattr(default, key) for key in _ASIDE}) == default
+
+
+def _for_default_clients(config: Config, asked: Asked) -> tuple[Config, PrivacyPlan]:
+    """Give what `_from_data` would, without loading the digits or building their model."""
+    settled, unused = without_unused_keys(config, asked)
+    config = with_cohort(settled, _CLIENTS)
+    plan = make_plan(config, _SIZES, [_EXAMPLES] * _CLIENTS, may_project=True)
+    facts = Facts(plan.sampler.per_round, _EXAMPLES)
+    for note in (unused_in_data(settled, asked, facts) | unused).values():
+        warn(note)
+    return config, plan
+
+
+def _for_any_population(config: Config) -> PrivacyPlan:
+    """Plan without clients."""
+    return make_plan(config, _sizes(config), None, summed=_sums(config), may_project=True)
+
+
+def _sizes(config: Config) -> tuple[int, ...]:
+    """Return the sizes of the clipped tensors, if the guarantee or a warning needs them."""
+    if not follows_model(config):
+        # The digits come with the package, and the size lets a hopeless target be warned of.
+        may_be_hopeless = config.dp.has_target and not trust_of(config.dp).trusts_server
+        if not (may_be_hopeless and config.data == DataConfig()):
+            return (1,)
+        if _has_default_model(config):
+            return _SIZES
+    with quick_imports(for_good=True):
         from fl_dp.experiments.preparation import released_sizes
 
-        sizes = released_sizes(config)
-    return make_plan(
-        config, sizes, None, summed=sums(requested_algorithm(config)), may_project=True
-    )
+    return released_sizes(config)
 
 
-def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]:
-    from fl_dp.results.record import client_privacy, privacy_record, projection_record
+def _sums(config: Config) -> bool:
+    if name := builtin_algorithm(config)[0]:
+        return BUILT_IN_SUMS[name]
+    from fl_dp.training.algorithms import requested_algorithm, sums
 
+    return sums(requested_algorithm(config))
+
+
+def _figures(plan: PrivacyPlan, names: tuple[str, ...] = ()) -> dict[str, Any]:
     planned = plan.planned()
     loss = planned.public.loss
     # Papers quote Rényi accounting for Gaussian noise on samples, or on a trusted server.
@@ -100,9 +157,7 @@ def _figures(plan: "PrivacyPlan", names: tuple[str, ...] = ()) -> dict[str, Any]
     }
 
 
-def _text(plan: "PrivacyPlan", figures: dict[str, Any]) -> str:
-    from fl_dp.results.advice import planning_notes
-
+def _text(plan: PrivacyPlan, figures: dict[str, Any]) -> str:
     schedule = plan.sampler
     lines = [
         f"dp={plan.dp.mechanism} under {plan.dp.trust} trust, for {plan.rounds:,} rounds of "

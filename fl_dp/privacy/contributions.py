@@ -15,7 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fl_dp.privacy.clipping import Clipped, Clipper, rounded_inwards, tight_bounds
+from fl_dp.privacy.clipping import Clipped, rounded_inwards, scaling, tight_bounds
+from fl_dp.privacy.sensitivity import Clipper
 
 # How much of a squared norm may be allowance for rounding before the product is formed instead.
 _MOST_SLACK = 0.02
@@ -37,7 +38,7 @@ def clip_and_sum(
 
     It is added `onto` an earlier sum in place, which spares a large model two copies.
     """
-    clipped = clipper.scaling(torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
+    clipped = scaling(clipper, torch.stack([t.norms(clipper.order) for t in tensors], dim=1))
     factors = clipped.factors if weights is None else clipped.factors * weights[:, None]
     columns = {
         dtype: rounded_inwards(factors, dtype).T.contiguous()

@@ -12,8 +12,8 @@ from training.vmapped.modules import MODULES, Joined, tokens
 
 from fl_dp.base.config.schema import Config, DpConfig
 from fl_dp.data.examples import Examples, Records
-from fl_dp.privacy.clipping import Clipper
 from fl_dp.privacy.contributions import Dense, Ghost, SequenceGhost, clip_and_sum
+from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.training import dp_sgd
 from fl_dp.training.network import Network
 from fl_dp.training.vmapped.passes import client_gradients
