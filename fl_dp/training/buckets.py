@@ -7,7 +7,7 @@ by row, so it is kept to the library's own layers, and `trains_in_buckets` tries
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from fl_dp.training.copies import has_hooks
 from fl_dp.training.local import most_positions
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.feeds import Encoded, FedTask
+from fl_dp.training.trials import are_close, on_trial
 from fl_dp.training.vmapped.layers import Window, combined, kernel_gradients, lookup_use
 
 # By the name of each of a layer's parameters, its examples' gradients or their factors.
@@ -91,7 +92,7 @@ class Buckets:
         generator = torch.Generator().manual_seed(0)
         examples = [self.task.stand_in(width, generator) for _ in range(rows)]
         try:
-            with _on_trial(self.network) as tried:
+            with on_trial(self.network) as tried:
                 before = replace(self, network=tried)._norms(examples)
                 after = replace(self, network=tried)._norms(examples[1:] + examples[:1])
         except Exception:
@@ -119,7 +120,7 @@ def trains_in_buckets(network: Network) -> bool:
         return False
     network.load(network.initial, training=False)
     try:
-        with _on_trial(network) as tried:
+        with on_trial(network) as tried:
             return _agrees_with_loop(tried, task)
     except Exception as error:
         if is_out_of_memory(error):
@@ -133,7 +134,7 @@ def draws_in_training(network: Network, task: FedTask) -> bool:
     batch = network.moved(task.stacked([example] * 2, example.length))
 
     def next_draws(passes: int) -> list[float]:
-        with _on_trial(network) as tried, torch.no_grad():
+        with on_trial(network) as tried, torch.no_grad():
             tried.set_mode(training=True)
             for _ in range(passes):
                 tried.loss(batch)
@@ -176,14 +177,6 @@ def _agrees_with_loop(network: Network, task: FedTask) -> bool:
     return stays_apart and are_close(gradient(alone, 0), looped(), tolerance)
 
 
-def are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float) -> bool:
-    """Compare tensor by tensor, with an allowance for those that hold only rounding."""
-    norms = torch.stack([tensor.norm() for tensor in wanted])
-    pairs = zip(found, wanted, strict=True)
-    errors = torch.stack([(one.flatten() - other.flatten()).norm() for one, other in pairs])
-    return bool(norms.any() and (errors <= tolerance * (norms + 0.01 * norms.norm())).all())
-
-
 class _WithoutRouting(TorchDispatchMode):
     """Raises if the model routes tokens, as a mixture of experts does.
 
@@ -197,19 +190,6 @@ class _WithoutRouting(TorchDispatchMode):
         if function.overloadpacket.__name__.lstrip("_").startswith(_ROUTING):
             raise ValueError(f"The model routes tokens, with {function}.")
         return function(*args, **kwargs or {})
-
-
-@contextmanager
-def _on_trial(network: Network) -> Iterator[Network]:
-    """Yield a copy without dropout, at fixed weights near the initial ones."""
-    tried, generator = network.fork(), torch.Generator().manual_seed(0)
-    first = network.layout.split(network.layout.flatten(network.initial))
-    for weight, initial in zip(tried.trainable, first, strict=True):
-        # An adapter starts with zeros, behind which a wrong gradient would hide.
-        weight.data = (initial + 0.01 * torch.randn(weight.shape, generator=generator)).to(weight)
-    tried.set_mode(training=False)
-    with tried.seeded(0), torch.enable_grad():
-        yield tried
 
 
 # Hooks

@@ -5,7 +5,7 @@ any other goes to vmap's own rule, which gives each member its own gradient too.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
@@ -19,7 +19,7 @@ from fl_dp.training.vmapped import attention, layers, sequences
 from fl_dp.training.vmapped.layers import Window
 from fl_dp.training.vmapped.stack import Stack
 
-_ATTENTION = signature(functional.multi_head_attention_forward)
+_signature = cache(signature)
 # What a rule returns for a call that it leaves to vmap.
 _LEFT = NotImplemented
 
@@ -44,6 +44,15 @@ class StackedCalls(TorchFunctionMode):
             raise
 
 
+def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    call = _signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call.arguments
+
+
+# Where vmap would answer in another way than torch
+
+
 def _read(stack: Stack, tensor: Tensor, *, reader: Callable[[Tensor], Any]) -> Any:
     return reader(stack.value(tensor))
 
@@ -51,6 +60,29 @@ def _read(stack: Stack, tensor: Tensor, *, reader: Callable[[Tensor], Any]) -> A
 def _requires_grad(stack: Stack, tensor: Tensor) -> bool:
     """vmap would answer no, and a penalty on the trainable weights would find none."""
     return bool(debug_unwrap(tensor).requires_grad)
+
+
+def _grad_fn(stack: Stack, tensor: Tensor) -> Any:
+    if debug_unwrap(tensor) is not tensor:
+        raise RuntimeError("The model reads the graph of autograd, which vmap hides.")
+    return _LEFT
+
+
+def _data(stack: Stack, tensor: Tensor) -> Any:
+    return _LEFT if debug_unwrap(tensor) is tensor else tensor.detach()
+
+
+def _extreme(stack: Stack, *args: Any, whole: Callable[[Tensor], Tensor], **kwargs: Any) -> Any:
+    """Over a whole tensor, torch shares the gradient among ties. vmap would give it to one."""
+    return _LEFT if kwargs or args[1:] else whole(args[0])
+
+
+def _median(tensor: Tensor, of: Callable[[Tensor], Tensor]) -> Tensor:
+    value = of(tensor.detach())
+    if not tensor.is_floating_point():
+        return value
+    ties = tensor.where(tensor == value, 0)
+    return value + (ties - ties.detach()).sum() / (tensor == value).sum().clamp(min=1)
 
 
 # Products
@@ -123,6 +155,26 @@ def _raw_embedding(
     return _embedding(stack, indices, weight, padding, None, 2, scale_grad_by_freq)
 
 
+def _embedding_bag(stack: Stack, *args: Any, **kwargs: Any) -> Any:
+    """Take bags of one length. vmap's loop would give each member a gradient of the whole stack."""
+    call = _arguments(functional.embedding_bag, args, kwargs)
+    tokens, offsets, table, padding = (
+        call[n] for n in ("input", "offsets", "weight", "padding_idx")
+    )
+    is_rare = call["max_norm"] or call["scale_grad_by_freq"] or call["mode"] == "max"
+    if is_rare or call["per_sample_weights"] is not None:
+        return _LEFT
+    if tokens.dim() == 1 and offsets.shape == (1,) and not call["include_last_offset"]:
+        if not stack.holds(offsets == 0):
+            raise ValueError("The first bag must start at 0.")
+        tokens = tokens[None]
+    elif tokens.dim() != 2 or offsets is not None:
+        return _LEFT
+    counted = (tokens != (-1 if padding is None else padding % len(table)))[..., None]
+    sums = _embedding(stack, tokens, table, padding).where(counted, 0).sum(dim=1)
+    return sums if call["mode"] == "sum" else sums / counted.sum(dim=1).clamp(min=1)
+
+
 def _convolution(
     stack: Stack,
     input: Tensor,
@@ -148,7 +200,11 @@ def _convolution(
         padding = [reach // 2 for reach in reaches]
     geometry = each(stride), each(0 if padding == "valid" else padding), each(dilation)
     window = Window(*geometry, output_padding is not None, each(output_padding or 0), groups)
-    options: Any = {"window": window, "keep": stack.keep(weight), "reorders": stack.quick}
+    options: Any = {
+        "window": window,
+        "keep": stack.keep(weight),
+        "reorders": stack.shortcuts.reorders,
+    }
     return stack.call(partial(layers.convolution, **options), input, weight, bias)
 
 
@@ -171,11 +227,10 @@ def _transposed_convolution(
 
 
 def _multi_head_attention(stack: Stack, *args: Any, **kwargs: Any) -> Any:
-    call = _ATTENTION.bind(*args, **kwargs)
-    call.apply_defaults()
-    if not (stack.shares(call.arguments["out_proj_weight"]) and attention.is_usual(call.arguments)):
+    call = _arguments(functional.multi_head_attention_forward, args, kwargs)
+    if not (stack.of_examples and attention.is_usual(call)):
         return _LEFT
-    return attention.attended(call.arguments, partial(_affine, stack), partial(_attention, stack))
+    return attention.attended(call, partial(_affine, stack), partial(_attention, stack))
 
 
 def _attention(
@@ -233,14 +288,28 @@ def _layer_norm(
     return stack.call(partial(layers.layer_norm, eps=eps), input, weight, bias)
 
 
+_EXTREMES: dict[str, Callable[[Tensor], Tensor]] = {
+    "max": Tensor.amax,
+    "min": Tensor.amin,
+    "median": partial(_median, of=Tensor.median),
+    "nanmedian": partial(_median, of=Tensor.nanmedian),
+}
 _READERS = Tensor.item, Tensor.tolist, Tensor.__bool__, Tensor.__int__, Tensor.__index__
 _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
+    Tensor.grad_fn.__get__: _grad_fn,  # type: ignore[union-attr]
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
+    **{
+        getattr(owner, n): partial(_extreme, whole=whole)
+        for n, whole in _EXTREMES.items()
+        for owner in (torch, Tensor)
+    },
     functional.linear: _linear,
     **dict.fromkeys((Tensor.T.__get__, Tensor.t, torch.t), _transposed),  # type: ignore[attr-defined]
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     functional.embedding: _embedding,
     torch.embedding: _raw_embedding,
+    functional.embedding_bag: _embedding_bag,
     **dict.fromkeys((torch.conv1d, torch.conv2d, torch.conv3d), _convolution),
     **dict.fromkeys(
         (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d),

@@ -1,42 +1,46 @@
 """Whether DP-SGD can stack examples of one form, and how many. Made-up examples decide."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map
 
 from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense
-from fl_dp.privacy.copying.generators import seeded
-from fl_dp.training.buckets import are_close
 from fl_dp.training.chain import chain_of
 from fl_dp.training.network import Network
-from fl_dp.training.vmapped.dropout import KeyedDropout
+from fl_dp.training.trials import are_close, on_trial
 from fl_dp.training.vmapped.passes import Pass, chain_gradients, stacked_gradients
+from fl_dp.training.vmapped.stack import Shortcuts, generator_states
 
 # A chunk has so many examples at most, and about so many values. More would leave a CPU's cache.
 _MOST_EXAMPLES = 1024
 _MOST_VALUES = {"cpu": 2**24, "cuda": 2**28}
-# How far two ways to one gradient may differ.
-_ROUNDING = 1e-4
+# How far a stack may be from the loop on trial. A rounding that flips one ReLU can give a tenth.
+_AS_LOOP = 1e-2
 
 
 @dataclass(frozen=True)
 class Stacking:
     """How examples of one form are stacked."""
 
-    # Whether the model takes the quick forms of `Stack`.
-    quick: bool
+    shortcuts: Shortcuts
     # How many examples a stack may hold.
     most: int
 
     def gradients(self, network: Network, singles: Any) -> list[Contributions]:
-        return _pass(network, singles, self.quick).gradients
+        with network.containing_faults():
+            if chain := _chain_for(network, singles):
+                return chain_gradients(network, chain, singles).gradients
+            return stacked_gradients(network, singles, self.shortcuts).gradients
 
 
 def stacking_of(network: Network, single: Any) -> Stacking | None:
@@ -71,54 +75,98 @@ def most_examples(network: Network, values_each: int) -> int:
     return max(1, min(_MOST_EXAMPLES, room(network) // max(1, values_each)))
 
 
-def _pass(network: Network, singles: Any, quick: bool) -> Pass:
+def _chain_for(network: Network, singles: Any) -> list[nn.Module] | None:
     is_pair = type(singles) is list and list(map(type, singles)) == [Tensor, Tensor]
-    with network.containing_faults():
-        if is_pair and (chain := chain_of(network, Examples(*(part[0] for part in singles)))):
-            return chain_gradients(network, chain, singles)
-        return stacked_gradients(network, singles, quick=quick)
+    return chain_of(network, Examples(*(part[0] for part in singles))) if is_pair else None
 
 
 def _find_stacking(network: Network, single: Any) -> Stacking | None:
-    def tried(padding: int | None, quick: bool, dropout: bool = True) -> Pass | None:
-        dropping = nullcontext() if dropout else KeyedDropout(None)
-        with suppress(Exception), seeded(0, network.device), dropping:
-            made_up = tree_map(partial(_made_up, padding=padding), single)
-            return _pass(network, stacked([made_up] * 2), quick)
-        return None
-
-    def stacking(found: Pass, quick: bool) -> Stacking:
-        formed = [each.values[0].numel() for each in found.gradients if isinstance(each, Dense)]
-        # A layer's outputs are held, and about as much again for what follows it.
-        values = sum(formed) + 2 * found.activations
-        # malloc maps a tensor of over 32 MB anew each time, which takes longer than its product.
-        return Stacking(quick, most_examples(network, max(values, 3 * max(formed, default=0))))
-
-    may_pack = any(isinstance(layer, nn.RNNBase) for layer in network.module.modules())
-    paddings = (None, 0, 1) if may_pack else (None,)
-    for padding in paddings:
-        found = tried(padding, True)
-        # Padding that stays in a packed sequence must make no difference to the model.
-        if found and found.padded and all(found.padded):
-            if not _agree(*(tried(padding, quick, dropout=False) for quick in (True, False))):
-                break
-            return stacking(found, True)
-        if found and not found.padded:
-            return stacking(found, True)
-    exact = next(filter(None, (tried(padding, False) for padding in paddings)), None)
-    return stacking(exact, False) if exact else None
+    ones = stacked([tree_map(torch.ones_like, single)])
+    with suppress(Exception), network.containing_faults():
+        if chain := _chain_for(network, ones):
+            found = chain_gradients(network, chain, ones)
+            return Stacking(Shortcuts(), _most(network, found, found.activations))
+    # The first kind of made-up example that the model takes decides.
+    for padding in (0, 1, None):
+        with suppress(Exception), network.containing_faults(), on_trial(network) as tried:
+            is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in tried.module.modules())
+            made_up = tree_map(partial(_made_up, padding=padding, pads_floats=is_recurrent), single)
+            return _tried(tried, made_up)
+    return None
 
 
-def _made_up(like: Tensor, padding: int | None) -> Tensor:
-    """Return ones or, with a `padding`, a sequence that ends after one step."""
+def _tried(network: Network, single: Any) -> Stacking | None:
+    """Return the quickest stacking that does as the loop does. Raise if the loop itself does."""
+    training = True
+    if (wanted := _undrawn_gradients(network, single, training)) is None:
+        # Two passes cannot be compared with dropout.
+        with suppress(Exception):
+            wanted = _undrawn_gradients(network, single, training := False)
+
+    def stack(shortcuts: Shortcuts, training: bool) -> Pass:
+        network.set_mode(training=training)
+        return stacked_gradients(network, stacked([single] * 2), shortcuts)
+
+    for shortcuts in (Shortcuts(True, True), Shortcuts(True, False), Shortcuts(False, False)):
+        with suppress(Exception):
+            with _Sizes() as sizes:
+                found = stack(shortcuts, True)
+            if wanted is not None:
+                compared = found if training else stack(shortcuts, False)
+                first = torch.eye(2, dtype=torch.float64, device=network.device)[0]
+                given = [each.weighted_sum(first, 2) for each in compared.gradients]
+                if not are_close(given, wanted, _AS_LOOP):
+                    continue
+            # Padding stays in packed sequences only where the model has shown that it ignores it.
+            ignores_padding = wanted is not None and found.padded and all(found.padded)
+            shortcuts = shortcuts._replace(pads=shortcuts.pads and bool(ignores_padding))
+            return Stacking(shortcuts, _most(network, found, sizes.held + 2 * sizes.largest))
+    return None
+
+
+def _undrawn_gradients(network: Network, single: Any, training: bool) -> list[Tensor] | None:
+    """Return the loop's gradients, unless they follow from a draw or show nothing."""
+    network.set_mode(training=training)
+    own, before = network.fork(), generator_states(network.device)
+    found = own.gradients(own.loss(tree_map(Tensor.clone, single)))
+    norm = torch.stack([gradient.norm() for gradient in found]).norm()
+    return found if generator_states(network.device) == before and 0 < norm < torch.inf else None
+
+
+def _made_up(like: Tensor, padding: int | None, pads_floats: bool) -> Tensor:
+    """Return ones or random floats. With a `padding`, a sequence ends after its first step."""
     made = torch.ones_like(like)
-    if padding is not None and like.dim() > 1:
+    if padding is None or like.dim() < 2:
+        return made
+    if like.is_floating_point():
+        made.copy_(torch.rand(like.shape))
+        made[:, 1:] *= not pads_floats
+    else:
         made[:, :1], made[:, 1:] = 1 - padding, padding
     return made
 
 
-def _agree(one: Pass | None, other: Pass | None) -> bool:
-    def totals(found: Pass) -> list[Tensor]:
-        return [each.weighted_sum(torch.ones_like(each.norms(2)), 2) for each in found.gradients]
+def _most(network: Network, found: Pass, other_values: int) -> int:
+    formed = [each.values[0].numel() for each in found.gradients if isinstance(each, Dense)]
+    values = sum(formed) + found.activations + other_values
+    # malloc maps a tensor of over 32 MB anew each time, which takes longer than its product.
+    return most_examples(network, max(values, 3 * max(formed, default=0)))
 
-    return bool(one and other and are_close(totals(one), totals(other), _ROUNDING))
+
+class _Sizes(TorchFunctionMode):
+    """Estimates the values that one member takes in the calls that have no rule."""
+
+    held = largest = 0
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        found = function(*args, **kwargs or {})
+        if isinstance(found, Tensor) and (whole := debug_unwrap(found)) is not found:
+            size = found.numel()
+            if function is scaled_dot_product_attention:
+                # Its scores, their softmax, the mask of its dropout, and what that leaves.
+                size += 4 * args[0].shape[:-1].numel() * args[1].shape[-2]
+            self.held += size if whole.requires_grad and not whole._is_view() else 0
+            self.largest = max(self.largest, size)
+        return found

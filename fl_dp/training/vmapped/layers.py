@@ -119,6 +119,11 @@ class _GroupNorm(torch.autograd.Function):
         context: Any, images: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float
     ) -> Tensor:
         sizes = context.sizes = len(images), images.shape[1], images.shape[2:].numel(), groups
+        if not images.is_contiguous():
+            # The channels-last kernel subtracts the squared mean, and loses a faint image's digits.
+            centres = images.mean(dim=(2, 3)).view(len(images), groups, -1)
+            centres = centres.mean(dim=2, keepdim=True).expand_as(centres)
+            images = images - centres.reshape(len(images), -1, 1, 1)
         outputs, *moments = torch.native_group_norm(images, weight[0], bias[0], *sizes, eps)
         context.save_for_backward(images, weight, *moments)
         return outputs
@@ -232,7 +237,11 @@ def convolution(
 ) -> Tensor:
     """Apply shared `kernels`. If it `reorders`, the outputs are in channels-last order."""
     flat = images.flatten(0, 1)
-    if reorders and flat.dim() == 4:
+    # oneDNN's channels-last kernels can crash on a narrow image, or on windows of padding alone.
+    axes = zip(flat.shape[2:], kernels.shape[3:], window.padding, window.dilation, strict=True)
+    if any(side == 1 or padding > gap * (size - 1) for side, size, padding, gap in axes):
+        flat = flat.contiguous()
+    elif reorders and flat.dim() == 4:
         flat = flat.to(memory_format=torch.channels_last)
     return _Convolution.apply(flat, kernels, bias, window, keep).unflatten(0, images.shape[:2])
 

@@ -24,7 +24,7 @@ from fl_dp.training.network import Network
 from fl_dp.training.vmapped.calls import StackedCalls
 from fl_dp.training.vmapped.dropout import KeyedDropout
 from fl_dp.training.vmapped.layers import Window, combined, convolution, linear
-from fl_dp.training.vmapped.stack import Stack
+from fl_dp.training.vmapped.stack import Shortcuts, Stack
 
 
 class Pass(NamedTuple):
@@ -35,22 +35,19 @@ class Pass(NamedTuple):
     padded: list[bool]
 
 
-def stacked_gradients(network: Network, singles: Any, *, quick: bool) -> Pass:
-    """Find the gradients of stacked batches of one example, at the network's weights.
-
-    `quick` is as for `Stack`.
-    """
+def stacked_gradients(network: Network, singles: Any, shortcuts: Shortcuts) -> Pass:
+    """Find the gradients of stacked batches of one example, at the network's weights."""
     own = network.fork() if network.is_copied else network
     count = len(tree_leaves(singles)[0])
     weights = [_repeated(weight, count) for weight in own.trainable]
     uses: list[list[Use | Tensor]] = [[] for _ in weights]
     versions, stacks = [weight._version for weight in weights], list[Stack]()
     # A model of stock layers alone never goes back to a tensor that it has reshaped.
-    views = WatchedViews() if quick and network.is_copied else None
+    views = WatchedViews() if shortcuts.reorders and network.is_copied else None
 
     def loss(member: Tensor, weights: list[Tensor], batch: Any) -> Tensor:
         shared = [(weight, each.append) for weight, each in zip(weights, uses, strict=True)]
-        stacks.append(Stack(member, shared, reveals=True, quick=quick))
+        stacks.append(Stack(member, shared, shortcuts))
         return _loss(own, weights, batch, stacks[0], views)
 
     with _under_vmap(network):

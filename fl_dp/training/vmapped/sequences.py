@@ -73,7 +73,7 @@ def _unrolled(
     matrices = from_inputs, from_state, projection
     unrolled = partial(recurrent.unrolled, kind=kind, keeps=list(map(stack.keep, matrices)))
     # The gates are held too.
-    stack.values += inputs.shape[:2].numel() * len(from_inputs) // 2
+    stack.values += inputs.shape[:2].numel() * len(from_inputs)
     hidden, memory = (*state, None)[:2]
     return stack.call(unrolled, inputs, hidden, memory, *matrices, inputs_bias, state_bias)
 
@@ -88,12 +88,12 @@ def _cell(stack: Stack, inputs: Tensor, state: Any, *weights: Any, kind: type[Ce
 def _packed(
     stack: Stack, inputs: Tensor, lengths: Tensor, batch_first: bool
 ) -> tuple[Tensor, Tensor]:
-    """Pack with the padding left in, if `quick`. Otherwise the members share one length."""
+    """Pack with the padding left in if the stack `pads`, and otherwise at one length for all."""
     inputs = inputs.transpose(0, 1) if batch_first else inputs
     fits = ((lengths > 0) & (lengths <= len(inputs))).all() & (lengths.diff() <= 0).all()
     if not (lengths.shape == inputs.shape[1:2] and stack.holds(fits)):
         raise ValueError("The lengths do not suit the sequences.")
-    if not stack.quick:
+    if not stack.shortcuts.pads:
         known = stack.value(lengths)
         if known[0] != known[-1]:
             raise ValueError("One member of a stack packs sequences of unequal length.")

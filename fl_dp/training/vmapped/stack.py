@@ -22,6 +22,15 @@ class Disagreement(Exception):
         self.place, self.values = place, values
 
 
+class Shortcuts(NamedTuple):
+    """Quicker forms that a model can tell from the real thing, so that they must be tried first."""
+
+    # Convolutions give channels-last order.
+    reorders: bool = False
+    # Packed sequences keep their padding, so that members of any length share a stack.
+    pads: bool = False
+
+
 class _Shared(NamedTuple):
     """A weight that all members share. Holding it keeps its id from being used again."""
 
@@ -35,25 +44,22 @@ class Stack:
     Args:
         member: Any tensor that vmap maps over.
         shared: Weights that are the same for all, each with what takes its gradient's factors.
-        reveals: Whether the model may read whole numbers and truths on which all members agree.
-        quick: Whether convolutions give channels-last order, and packed sequences keep their
-            padding. A model can tell both from the real thing, so it must be tried first.
+        shortcuts: Only for examples, whose model may also read values on which all of them agree.
     """
 
     def __init__(
         self,
         member: Tensor,
         shared: Sequence[tuple[Tensor, Keep]] = (),
-        *,
-        reveals: bool = False,
-        quick: bool = False,
+        shortcuts: Shortcuts | None = None,
     ) -> None:
-        self.quick, self._device = quick, member.device
+        self.shortcuts, self._device = shortcuts or Shortcuts(), member.device
+        self.of_examples = shortcuts is not None
         self._count, self._level = len(debug_unwrap(member)), _functorch.current_level()
         self._whole = {id(weight): _Shared(weight, keep) for weight, keep in shared}
         # With the views of them that the model takes.
         self._shared = dict(self._whole)
-        self._undrawn, self._reads = self._generators() if reveals else None, 0
+        self._undrawn, self._reads = self._generators() if self.of_examples else None, 0
         # How many values the layers have given each member.
         self.values = 0
         # By the id of a packed sequence's batch sizes: those, and its rows' lengths.
@@ -115,6 +121,10 @@ class Stack:
         return _functorch._remove_batch_dim(tensor, self._level, self._count, 0)
 
     def _generators(self) -> list[bytes]:
-        gpus = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
         with temporarily_pop_interpreter_stack():
-            return [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpus)]
+            return generator_states(self._device)
+
+
+def generator_states(device: torch.device) -> list[bytes]:
+    gpus = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpus)]

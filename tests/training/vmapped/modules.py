@@ -86,6 +86,13 @@ def mean_by_length(outputs, state):
     return steps.sum(dim=1) / each[:, None]
 
 
+def packing_if_short(m, x):
+    if (lengths(x) == 6).all():
+        return m.layer(x)[0][:, -1]
+    outputs, _ = m.layer(pack_padded_sequence(x, lengths(x), True, enforce_sorted=False))
+    return pad_packed_sequence(outputs, True)[0][:, -1]
+
+
 def encoder_and_decoder(m, x):
     start = m.start.expand(1, len(x), -1).contiguous()
     return m.layer(x.flip(1), m.layer(x, start)[1])[0]
@@ -161,6 +168,11 @@ def writes_through_a_view(m, x):
     return images
 
 
+def with_ties(m, x):
+    tied = x.sign() + m.scale - m.scale.data
+    return x * (tied.max() + 2 * torch.min(tied) + 4 * tied.median())
+
+
 def frozen(layer, *names):
     for name in names:
         layer.get_parameter(name).requires_grad_(False)
@@ -189,6 +201,7 @@ MODULES = {
     "branching": lambda: Joined(
         lambda m, x: m.a(x) if x.sum() > 0 else m.b(x), a=nn.Linear(6, 4), b=nn.Linear(6, 4)
     ),
+    "ties": lambda: Joined(with_ties, scale=weight(6)),
     "weight_norm": lambda: through(nn.utils.parametrizations.weight_norm(nn.Linear(6, 4))),
     "bilinear": lambda: Joined(lambda m, x: m.layer(x, x.flip(1)), layer=nn.Bilinear(6, 6, 2)),
     "conv1d": lambda: through(
@@ -226,6 +239,10 @@ MODULES = {
         lambda m, x: functional.embedding(tokens(x), 2 * m.table, 3), table=weight(7, 2)
     ),
     "embedding_bag": lambda: Joined(lambda m, x: m.table(tokens(x)), table=nn.EmbeddingBag(7, 3)),
+    "embedding_bag_padded": lambda: Joined(
+        lambda m, x: m.table(tokens(x).flatten(), 6 * torch.arange(len(x))),
+        table=nn.EmbeddingBag(90, 16, padding_idx=3),
+    ),
     "embedding_tied": lambda: tied(7, functional.linear),
     "embedding_tied_wide": lambda: tied(200, lambda h, table: h @ table.T),
     "attention": lambda: attending(with_weights),
@@ -264,5 +281,6 @@ MODULES = {
     "packed_and_padded": lambda: packed(nn.GRU, padded_in_full, **DEEP),
     "packed_mean": lambda: packed(nn.LSTM, mean_by_length),
     "packed_last_step": lambda: packed(nn.GRU, lambda o, _: pad_packed_sequence(o)[0][-1]),
+    "packed_if_short": lambda: Joined(packing_if_short, layer=nn.GRU(6, 5, batch_first=True)),
     "packed_by_a_list": lambda: packed(nn.GRU, lambda _, state: final(state), listed=True),
 }

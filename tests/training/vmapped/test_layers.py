@@ -7,8 +7,9 @@ import torch
 from federation.parts import built
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
-from training.vmapped.modules import MODULES, Joined, tokens
+from training.vmapped.modules import MODULES, Joined, lengths, through, tokens
 
 from fl_dp.base.config.schema import Config, DpConfig
 from fl_dp.data.examples import Examples, Records
@@ -16,6 +17,7 @@ from fl_dp.privacy.contributions import Dense, Ghost, SequenceGhost, clip_and_su
 from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.training import dp_sgd
 from fl_dp.training.network import Network
+from fl_dp.training.vmapped.examples import room, stacking_of
 from fl_dp.training.vmapped.passes import client_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with proj")
@@ -27,8 +29,9 @@ LABELS = torch.arange(COUNT) % 2
 NOT_FOR_CLIENTS = "packed", "branching", "conv2d_on_frames"
 
 
-def loaded(model, mechanism="dp_sgd"):
-    network = Network(model, Config(device="cpu", dp=DpConfig(mechanism=mechanism)), whole=False)
+def loaded(model, mechanism="dp_sgd", **settings):
+    config = Config(device="cpu", dp=DpConfig(mechanism=mechanism), **settings)
+    network = Network(model, config, whole=False)
     network.load(network.initial, training=True)
     return network
 
@@ -182,7 +185,13 @@ def with_a_gradient(m, x):
         return torch.autograd.grad(m.a(x).tanh().sum(), x, create_graph=True)[0]
 
 
-@pytest.mark.filterwarnings("ignore:Use of masked_fill_")
+def with_an_older_hook(m, x):
+    m.last = nn.Tanh()
+    m.last.register_backward_hook(lambda _, of_inputs, __: (-of_inputs[0],))
+    return m.last(m.a(x))
+
+
+@pytest.mark.filterwarnings("ignore:Use of masked_fill_", "ignore:Using a non-full backward")
 @pytest.mark.parametrize(
     "how",
     [
@@ -191,6 +200,8 @@ def with_a_gradient(m, x):
         with_its_own_vmap,
         masking_its_weights,
         with_a_gradient,
+        with_an_older_hook,
+        lambda m, x: m.a(x) * (1 + x.sum(2, keepdim=True) * (m.a(x).grad_fn is None)),
         lambda m, x: checkpoint(m.a, x, use_reentrant=False),
         lambda m, x: m.a(x) * x.mean().item(),
         lambda m, x: torch.autocast("cpu")(m.a.forward)(x).float(),
@@ -233,3 +244,82 @@ def test_a_branch_on_a_coin_keeps_its_odds():
     with network.seeded(0):
         found = list(dp_sgd.example_gradients(network, examples, torch.arange(200), 0, pytest.fail))
     assert 28 <= sum(int((chunk[0].norms(2) > 1e-9).sum()) for chunk in found) <= 52
+
+
+def test_the_weights_at_which_a_form_first_comes_do_not_decide_its_way():
+    """With a bias of zero, padding that stayed in would lose every maximum, and so be hidden."""
+
+    def how(m, x):
+        steps = pack_padded_sequence(x, lengths(x), True, enforce_sorted=False)
+        return m.norm(pad_packed_sequence(m.layer(steps)[0], True)[0]).relu().max(dim=1)[0]
+
+    model = built(lambda: Joined(how, layer=nn.LSTM(6, 16), norm=nn.LayerNorm(16)))
+    network, late = loaded(model), loaded(model)
+    with torch.no_grad():
+        network.module.norm.bias.zero_()
+    chunks(network)
+    network.load(network.initial, training=True)
+    assert_each_is_found(clipped_in_a_loop(model), clipped(network))
+    assert torch.equal(clipped(network), clipped(late))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_frozen_encoder_that_drops_its_padding_still_does():
+    def how(m, x):
+        with torch.no_grad():
+            hidden = torch.arange(6) >= (x[:, :, 0] > 0).sum(dim=1, keepdim=True).clamp(1, 5)
+            return m.body.eval()(x, src_key_padding_mask=hidden).mean(dim=1)
+
+    def build():
+        layer = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)
+        body = nn.TransformerEncoder(layer, 1, mask_check=False).requires_grad_(False)
+        return Joined(how, body=body)
+
+    model = built(build)
+    assert_each_is_found(clipped_in_a_loop(model), clipped(loaded(model)))
+
+
+def test_a_faint_image_keeps_its_digits_in_group_norm():
+    def build():
+        layers = nn.Upsample(40), nn.Conv2d(1, 16, 3), nn.GroupNorm(16, 16), nn.MaxPool2d(19)
+        return through(*layers, shape=(1, 6, 6))
+
+    model, faint = built(build), 0.7 + 0.05 * INPUTS
+    wanted = clipped(loaded(copy.deepcopy(model), precision="float64"), faint)
+    assert (clipped(loaded(model), faint) - wanted).norm(dim=1).max() <= 2e-5 * BOUND
+
+
+def test_an_image_on_which_the_channels_last_kernel_crashes_is_trained():
+    def build():
+        narrow = nn.Conv2d(32, 8, (3, 1), (1, 3), (1, 2), (1, 2))
+        return through(nn.Conv2d(1, 32, (1, 6)), narrow, shape=(1, 6, 6))
+
+    model = built(build)
+    assert_each_is_found(clipped_in_a_loop(model), clipped(loaded(model)))
+
+
+@pytest.mark.parametrize(
+    ("layers", "values"),
+    [
+        (
+            lambda: [
+                nn.Upsample(100),
+                nn.Conv2d(1, 32, 1).requires_grad_(False),
+                nn.MaxPool2d(100),
+            ],
+            320_000,
+        ),
+        (
+            lambda: [
+                nn.Upsample((200, 8)),
+                nn.Flatten(1, 2),
+                nn.TransformerEncoderLayer(8, 4, 8, batch_first=True),
+            ],
+            480_000,
+        ),
+    ],
+    ids=["frozen", "attention"],
+)
+def test_values_that_no_rule_sees_limit_a_stack_too(layers, values):
+    network = loaded(built(lambda: through(*layers(), shape=(1, 6, 6))))
+    assert stacking_of(network, [INPUTS[:1], LABELS[:1]]).most * values <= room(network)
