@@ -86,26 +86,36 @@ class NoisySum:
         return clipped
 
     def release(
-        self, scale: float, streams: Iterable[Stream], state: list[Tensor] | None = None
+        self,
+        scale: float,
+        streams: Iterable[Stream],
+        state: list[Tensor] | None = None,
+        plus: Tensor | None = None,
     ) -> Tensor:
         """Return the sum, plus a draw at `scale` from each stream, rounded to a public grid.
 
-        `state` is that of correlated noise, and is advanced in place.
+        `state` is that of correlated noise, and is advanced in place. `plus` is public, and is
+        added after the rounding.
         """
-        distribution, total = self._distribution, self.signal
+        distribution, signal = self._distribution, self.signal
         if not scale:
-            return total.clone()
+            return signal.clone() if plus is None else signal + plus
+        # Counting in steps of the grid spares passes, and is exact, since a step is a power of two.
+        step, steps = _grid_step(scale), None
         for stream in streams:
             if not distribution.stateful:
-                noise = draw_noise(distribution, stream, scale, total)
+                noise = draw_noise(distribution, stream, scale / step, signal)
             elif state is None:
                 raise ValueError("Noise that has state can be added only by the one who keeps it.")
             else:
-                fresh = draw_noise(distribution, stream, 1.0, total)
+                fresh = draw_noise(distribution, stream, 1.0, signal)
                 correlated, state[:] = distribution.correlate(fresh, list(state))
-                noise = scale * correlated
-            total = noise.add_(total)
-        return _on_grid(total.clone() if total is self.signal else total, scale)
+                noise = scale / step * correlated
+            steps = noise.add_(signal, alpha=1 / step) if steps is None else noise.add_(steps)
+        if steps is None:
+            raise ValueError("A release with noise needs a stream to draw it from.")
+        steps.round_()
+        return steps.mul_(step) if plus is None else torch.add(plus, steps, alpha=step, out=steps)
 
     def _include(self, term: Tensor) -> None:
         if self._total is None:
@@ -121,7 +131,7 @@ def noised(distribution: Noise, stream: Stream, scale: float, values: Tensor) ->
     if not scale:
         return values.to(torch.float64, copy=True)
     total = draw_noise(distribution, stream, scale, values).add_(values)
-    rounded = _on_grid(total.clone(), scale)
+    rounded = (total / (step := _grid_step(scale))).round_().mul_(step)
     # A value that overflows on the way is so large that it lies on the grid already.
     return torch.where(rounded.isinf(), total, rounded)
 
@@ -131,14 +141,13 @@ def draw_noise(distribution: Noise, stream: Stream, scale: float, like: Tensor) 
     return distribution.draw_on(stream, like.numel(), like.device).mul_(scale).view(like.shape)
 
 
-def _on_grid(total: Tensor, scale: float) -> Tensor:
-    """Round a noised sum, in place, to a power of two that follows from its public `scale`.
+def _grid_step(scale: float) -> float:
+    """Return the power of two, set by the public `scale`, to which a noised sum is rounded.
 
     Which floats a sum can come to depends on what the noise was added to, so its low bits would
     show that (Mironov 2012). Every point of the grid can come of any signal.
     """
-    exponent = max(math.frexp(scale)[1] - 1 - _GRID_BITS, _LEAST_GRID_EXPONENT)
-    return total.mul_(2.0**-exponent).round_().mul_(2.0**exponent)
+    return 2.0 ** max(math.frexp(scale)[1] - 1 - _GRID_BITS, _LEAST_GRID_EXPONENT)
 
 
 # One client's update
@@ -165,9 +174,8 @@ def privatise(
     contribution, clipped = _clipped_contribution(plan, start, trained, bound)
     if not plan.client_noise and clipped.within_bound:
         return Release(trained, contribution.signal, clipped)
-    weights = contribution.release(plan.client_noise, [stream])
-    if not plan.mechanism.clips_weights:
-        weights.add_(start)
+    origin = None if plan.mechanism.clips_weights else start
+    weights = contribution.release(plan.client_noise, [stream], plus=origin)
     return Release(weights.to(trained.dtype), contribution.signal, clipped)
 
 
