@@ -1,16 +1,17 @@
 """Trains a chain of layers by plain SGD, with matrix products over many clients at once.
 
-Flat activations hold all clients' batches end to end. Each layer multiplies a client's values by
+Flat activations have the shape (client, example, value). Each layer multiplies a client's values by
 that client's weights alone, so examples of different clients never meet.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from fl_dp.base.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
@@ -21,7 +22,7 @@ from fl_dp.training.network import Network
 class Step(NamedTuple):
     """One step of the leading clients, or of all."""
 
-    # Rows of the training set, a client a row. A short batch is padded with its own last example.
+    # Rows of the training set, a client a row, and how many of each are not padding.
     rows: Tensor
     lengths: Tensor
 
@@ -62,56 +63,58 @@ class ChainTrainer:
 
     def updates(self, orders: list[NDArray[np.int64]], size: int) -> list[Contributions]:
         """Return the clients' updates. `orders` holds each one's rows, an epoch a row."""
-        steps = _padded_steps(orders, size, self._settings.batch_size)
-        clients, rows = len(orders), size * self._settings.epochs
+        settings, network, clients = self._settings, self._network, len(orders)
+        padded, shares, lengths = _padded_steps(orders, size, settings.batch_size)
+        rows, seen = torch.from_numpy(padded), padded.shape[1]
+        targets = self._examples.targets[rows].to(network.device)[..., None]
+        rates = torch.from_numpy(-settings.lr * shares[..., None]).to(network.device, network.dtype)
         first, *others = (layer for layer, _ in self._stages)
-        stacks = [_stacked(layer, clients, rows) for layer in others]
-        if isinstance(first, nn.Linear) and _factoring_pays(first, rows):
-            inputs = self._inputs(torch.cat([step.rows for step in steps], dim=1).view(-1))
-            stacks.insert(0, FirstLinear(first, inputs.view(clients, rows, -1)))
+        stacks = [_stacked(layer, clients, seen) for layer in others]
+        if isinstance(first, nn.Linear) and _factoring_pays(first, seen):
+            stacks.insert(0, FirstLinear(first, self._inputs(rows)))
         else:
-            stacks.insert(0, _stacked(first, clients, rows))
-        for step in steps:
-            self._step(stacks, step)
+            stacks.insert(0, _stacked(first, clients, seen))
+        for step in zip(*(each.split(lengths, 1) for each in (rows, targets, rates)), strict=True):
+            self._step(stacks, *step)
         return [update for stack in stacks for update in stack.updates()]
 
     def _inputs(self, rows: Tensor) -> Tensor:
-        return self._prelude(self._network.on_device(self._examples[rows]).inputs)
+        inputs = self._prelude(self._network.on_device(self._examples[rows.reshape(-1)]).inputs)
+        return _abreast(inputs, len(rows)) if inputs.dim() == 4 else inputs.view(*rows.shape, -1)
 
-    def _step(self, stacks: "list[Stacked]", step: Step) -> None:
-        clients, rows = len(step.rows), step.rows.view(-1)
-        spans: list[tuple[Tensor, Tensor]] = []
-        # Autograd covers only the layers without weights, from each product to the next.
+    def _step(self, stacks: "list[Stacked]", rows: Tensor, targets: Tensor, rates: Tensor) -> None:
+        """`rates` is -lr times each example's share of its client's mean cross-entropy."""
+        activations: Any = None
+        ways_back = []
         for stack, (_, following) in zip(stacks, self._stages, strict=True):
             if isinstance(stack, FirstLinear):
-                product = stack.next_outputs(step.rows.shape[1])
-            elif spans:
-                product = stack.forward(spans[-1][1].detach(), clients)
+                outputs = stack.next_outputs(rows.shape[1])
             else:
-                inputs = self._inputs(rows)
-                product = stack.forward(
-                    _abreast(inputs, clients) if inputs.dim() == 4 else inputs, clients
-                )
-            activations = product.requires_grad_()
-            for layer in following:
-                if isinstance(layer, nn.Flatten) and activations.dim() == 4:
-                    activations = _end_to_end(activations, clients)
-                activations = layer(activations)
-            spans.append((product, activations))
-        logits = spans[-1][1].detach()
-        targets = self._examples.targets[rows].to(logits.device)
-        changes: Any = self._logit_changes(logits, targets, step)
-        for stack, (product, activations) in zip(stacks[::-1], spans[::-1], strict=True):
-            (changes,) = torch.autograd.grad(activations, product, changes)
-            changes = stack.backward(changes, clients, to_inputs=stack is not stacks[0])
+                outputs = stack.forward(self._inputs(rows) if activations is None else activations)
+            activations, way_back = _through(following, outputs, rows.shape[0])
+            ways_back.append(way_back)
+        changes = activations.softmax(dim=2).scatter_add_(2, targets, torch.full_like(rates, -1))
+        changes *= rates
+        for stack, way_back in zip(stacks[::-1], ways_back[::-1], strict=True):
+            changes = stack.backward(way_back(changes), to_inputs=stack is not stacks[0])
 
-    def _logit_changes(self, logits: Tensor, targets: Tensor, step: Step) -> Tensor:
-        """Return -lr times the gradient of each client's mean cross-entropy, and 0 for padding."""
-        lengths = step.lengths[:, None].to(logits)
-        is_real = torch.arange(step.rows.shape[1], device=logits.device) < lengths
-        weights = (is_real / lengths.clamp(min=1) * -self._settings.lr).view(-1, 1)
-        errors = logits.softmax(dim=1).scatter_add_(1, targets[:, None], -torch.ones_like(weights))
-        return errors.mul_(weights)
+
+def _through(
+    layers: list[nn.Module], inputs: Tensor, clients: int
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Run layers without weights. Return their outputs, and what takes gradients back through."""
+    # For the usual ones, autograd would take longer than they do.
+    if not layers:
+        return inputs, lambda changes: changes
+    if [type(layer) for layer in layers] == [nn.ReLU]:
+        return inputs.relu_(), lambda changes: torch.ops.aten.threshold_backward(changes, inputs, 0)
+    outputs = inputs.requires_grad_()
+    for layer in layers:
+        if not isinstance(layer, nn.Flatten):
+            outputs = layer(outputs)
+        elif outputs.dim() == 4:
+            outputs = outputs.unflatten(1, (clients, -1)).transpose(0, 1).flatten(2)
+    return outputs.detach(), lambda changes: torch.autograd.grad(outputs, inputs, changes)[0]
 
 
 def padded_sizes(sizes: NDArray[np.int64], batch_size: int) -> NDArray[np.int64]:
@@ -127,121 +130,109 @@ def _rounded_up(counts: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.asarray(-(-counts // unit) * unit)
 
 
-def _padded_steps(orders: Sequence[NDArray[np.int64]], size: int, batch_size: int) -> list[Step]:
-    """Return the steps of a client of `size`, for clients of up to that size. All take each one."""
-    sizes = np.array([order.shape[1] for order in orders])
-    places = (np.cumsum(sizes) - sizes)[:, None] + np.minimum(np.arange(size), sizes[:, None] - 1)
-    return [
-        Step(
-            torch.from_numpy(np.ascontiguousarray(epoch[:, first : first + batch_size])),
-            torch.from_numpy(np.clip(sizes - first, 0, batch_size)),
-        )
-        for epoch in np.concatenate(orders, axis=1)[:, places]
-        for first in range(0, size, batch_size)
-    ]
+def _padded_steps(
+    orders: Sequence[NDArray[np.int64]], size: int, batch_size: int
+) -> tuple[NDArray[np.int64], NDArray[np.float64], list[int]]:
+    """Lay out the steps of a client of `size`, for clients of up to that size, a client a row.
+
+    Returns:
+        The rows of the training set, padded with each epoch's last. Each one's share of its batch,
+        which is 0 for padding. How many of those columns each step takes.
+    """
+    sizes = np.array([order.shape[1] for order in orders])[:, None]
+    columns, epochs = np.arange(size), len(orders[0])
+    places = np.cumsum(sizes, axis=0) - sizes + np.minimum(columns, sizes - 1)
+    rows = np.concatenate(np.concatenate(orders, axis=1)[:, places], axis=1)
+    shares = (columns < sizes) / np.clip(sizes - columns // batch_size * batch_size, 1, batch_size)
+    lengths = [min(batch_size, size - first) for first in range(0, size, batch_size)]
+    return rows, np.tile(shares, epochs), lengths * epochs
 
 
 class StackedLinear:
     """Keeps each client's weight matrix, transposed: products are faster that way round."""
 
     def __init__(self, layer: nn.Linear, clients: int) -> None:
-        self._weight = layer.weight.detach()
-        self._bias = None if layer.bias is None else layer.bias.detach()
+        self._weight, self._bias = _detached(layer)
+        self._weights = self._weight.T.repeat(clients, 1, 1)
         self._bias_changes = self._weight.new_zeros(clients, 1, layer.out_features)
-        self._allocate(clients)
 
-    def forward(self, inputs: Tensor, clients: int) -> Tensor:
-        return self._with_bias(self._multiply(inputs.view(clients, -1, inputs.shape[-1])))
+    def forward(self, inputs: Tensor) -> Tensor:
+        self._inputs = inputs
+        if self._bias is None:
+            return inputs.bmm(self._weights)
+        return (self._bias + self._bias_changes).baddbmm(inputs, self._weights)
 
-    def backward(self, changes: Tensor, clients: int, *, to_inputs: bool) -> Tensor | None:
+    def backward(self, changes: Tensor, *, to_inputs: bool) -> Tensor | None:
         """Take the step, given the output gradients times -lr, and pass them on if asked."""
-        changes = changes.reshape(clients, -1, changes.shape[-1])
-        passed_on = self._multiply_back(changes).flatten(0, 1) if to_inputs else None
-        self._step(changes)
+        passed_on = changes.bmm(self._weights.mT) if to_inputs else None
+        self._weights.baddbmm_(self._inputs.mT, changes)
         self._bias_changes += changes.sum(dim=1, keepdim=True)
         return passed_on
 
     def updates(self) -> list[Contributions]:
         biases = [] if self._bias is None else [Dense(self._bias_changes[:, 0])]
-        return [self._weight_updates(), *biases]
-
-    def _with_bias(self, outputs: Tensor) -> Tensor:
-        if self._bias is not None:
-            outputs += self._bias + self._bias_changes
-        return outputs.flatten(0, 1)
-
-    def _allocate(self, clients: int) -> None:
-        self._weights = self._weight.T.repeat(clients, 1, 1)
-
-    def _multiply(self, inputs: Tensor) -> Tensor:
-        self._inputs = inputs
-        return inputs @ self._weights
-
-    def _multiply_back(self, changes: Tensor) -> Tensor:
-        return changes @ self._weights.mT
-
-    def _step(self, changes: Tensor) -> None:
-        self._weights.baddbmm_(self._inputs.mT, changes)
-
-    def _weight_updates(self) -> Contributions:
-        return Dense(self._weights.mT.sub_(self._weight))
+        return [Dense(self._weights.mT.sub_(self._weight)), *biases]
 
 
-class FactoredLinear(StackedLinear):
+class FactoredLinear:
     """Keeps a client's update as GᵀA, where A holds its inputs so far and G its output changes.
 
-    A later step computes xWᵀ + (xAᵀ)G with the shared W, and the products xAᵀ add up to AAᵀ,
-    which the update's norm needs.
+    A later step computes xWᵀ + b + (xAᵀ + 1)G, with the shared W and b. The 1 is a bias's input.
     """
 
-    def __init__(self, layer: nn.Linear, clients: int, rows: int) -> None:
-        self._rows = rows
-        super().__init__(layer, clients)
+    def __init__(self, layer: nn.Linear, seen: Tensor) -> None:
+        """`seen` has room for the inputs of all steps."""
+        self._weight, self._bias = _detached(layer)
+        self._seen, self._used = seen, 0
+        self._changes = seen.new_empty(*seen.shape[:2], layer.out_features)
+        # AAᵀ, which the update's norm needs, if it is at hand.
+        self._gram: Tensor | None = None
 
-    def _allocate(self, clients: int) -> None:
-        outputs, inputs = self._weight.shape
-        self._seen = self._weight.new_empty(clients, self._rows, inputs)
-        self._gram = self._weight.new_empty(clients, self._rows, self._rows)
-        self._changes = self._weight.new_empty(clients, self._rows, outputs)
-        self._used = 0
+    def forward(self, inputs: Tensor) -> Tensor:
+        past = self._used
+        self._seen.narrow(1, past, inputs.shape[1]).copy_(inputs)
+        outputs = linear(inputs, self._weight, self._bias)
+        if not past:
+            return outputs
+        overlaps = self._with_bias(inputs.bmm(self._seen.narrow(1, 0, past).mT))
+        return outputs.baddbmm_(overlaps, self._changes.narrow(1, 0, past))
 
-    def _multiply(self, inputs: Tensor) -> Tensor:
-        past, end = self._used, self._used + inputs.shape[1]
-        self._seen[:, past:end] = inputs
-        overlaps = inputs @ self._seen[:, :end].mT
-        self._gram[:, past:end, :end] = overlaps
-        outputs = inputs @ self._weight.T
-        if past:
-            self._gram[:, :past, past:end] = overlaps[:, :, :past].mT
-            outputs.baddbmm_(overlaps[:, :, :past], self._changes[:, :past])
-        return outputs
-
-    def _multiply_back(self, changes: Tensor) -> Tensor:
-        passed_on, past = changes @ self._weight, self._used
-        if past:
-            passed_on.baddbmm_(changes @ self._changes[:, :past].mT, self._seen[:, :past])
+    def backward(self, changes: Tensor, *, to_inputs: bool) -> Tensor | None:
+        past, passed_on = self._used, changes @ self._weight if to_inputs else None
+        if past and passed_on is not None:
+            overlaps = changes.bmm(self._changes.narrow(1, 0, past).mT)
+            passed_on.baddbmm_(overlaps, self._seen.narrow(1, 0, past))
+        self._changes.narrow(1, past, changes.shape[1]).copy_(changes)
+        self._used += changes.shape[1]
         return passed_on
 
-    def _step(self, changes: Tensor) -> None:
-        past, self._used = self._used, self._used + changes.shape[1]
-        self._changes[:, past : self._used] = changes
+    def updates(self) -> list[Contributions]:
+        biases = [] if self._bias is None else [Dense(self._changes.sum(dim=1))]
+        return [product(self._changes, self._seen, self._gram), *biases]
 
-    def _weight_updates(self) -> Contributions:
-        return product(self._changes, self._seen, self._gram)
+    def _with_bias(self, overlaps: Tensor) -> Tensor:
+        return overlaps if self._bias is None else overlaps + 1
 
 
 class FirstLinear(FactoredLinear):
     """A first layer. Its inputs are the data, so those of all steps are multiplied beforehand."""
 
     def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
-        super().__init__(layer, *inputs.shape[:2])
-        self._seen, self._gram = inputs, inputs @ inputs.mT
-        self._shared = inputs @ self._weight.T
+        super().__init__(layer, inputs)
+        self._gram = inputs @ inputs.mT
+        self._overlaps = self._with_bias(self._gram)
+        self._shared = linear(inputs, self._weight, self._bias)
 
     def next_outputs(self, rows: int) -> Tensor:
-        past, now = slice(self._used), slice(self._used, self._used + rows)
-        outputs = self._shared[:, now].baddbmm(self._gram[:, now, past], self._changes[:, past])
-        return self._with_bias(outputs)
+        past = self._used
+        overlaps = self._overlaps[:, past : past + rows, :past]
+        return self._shared.narrow(1, past, rows).baddbmm(
+            overlaps, self._changes.narrow(1, 0, past)
+        )
+
+
+def _detached(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    return layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
 
 
 class StackedConvolution:
@@ -254,12 +245,12 @@ class StackedConvolution:
         self._weights[0] = self._weights[0].to(memory_format=torch.channels_last)
         self._geometry = layer.stride, layer.padding, layer.dilation, False, (0, 0), clients
 
-    def forward(self, images: Tensor, clients: int) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
         self._images = images
         kernels, bias = (*self._weights, None)[:2]
         return torch.ops.aten.convolution(images, kernels, bias, *self._geometry)
 
-    def backward(self, changes: Tensor, clients: int, *, to_inputs: bool) -> Tensor | None:
+    def backward(self, changes: Tensor, *, to_inputs: bool) -> Tensor | None:
         kernels, wanted = self._weights[0], [to_inputs, True, self._layer.bias is not None]
         passed_on, *steps = torch.ops.aten.convolution_backward(
             changes, self._images, kernels, [len(kernels)], *self._geometry, wanted
@@ -273,7 +264,7 @@ class StackedConvolution:
         return [Dense(stack.sub_(start)) for stack, start in zip(stacks, self._start, strict=True)]
 
 
-Stacked = StackedLinear | StackedConvolution
+Stacked = StackedLinear | FactoredLinear | StackedConvolution
 
 
 def _stacked(layer: nn.Linear | nn.Conv2d, clients: int, rows: int) -> Stacked:
@@ -281,7 +272,7 @@ def _stacked(layer: nn.Linear | nn.Conv2d, clients: int, rows: int) -> Stacked:
     if isinstance(layer, nn.Conv2d):
         return StackedConvolution(layer, clients)
     if _factoring_pays(layer, rows):
-        return FactoredLinear(layer, clients, rows)
+        return FactoredLinear(layer, layer.weight.new_empty(clients, rows, layer.in_features))
     return StackedLinear(layer, clients)
 
 
@@ -293,7 +284,3 @@ def _abreast(images: Tensor, clients: int) -> Tensor:
     """Turn all clients' batches into one batch with all their channels, in channels-last order."""
     pixels = images.unflatten(0, (clients, -1)).permute(1, 3, 4, 0, 2).contiguous()
     return pixels.flatten(3).permute(0, 3, 1, 2)
-
-
-def _end_to_end(images: Tensor, clients: int) -> Tensor:
-    return images.unflatten(1, (clients, -1)).transpose(0, 1).flatten(0, 1)
