@@ -30,6 +30,7 @@ from fl_dp.federation.release import (
     release,
     standalone_budget,
 )
+from fl_dp.federation.round import Round
 from fl_dp.federation.unused_keys import config_of_objects
 from fl_dp.federation.updates import LocalRound, query_update
 from fl_dp.privacy.choices import experimental_warning, mechanism_of
@@ -57,13 +58,15 @@ class RoundCache:
     # The flat weights that they are sent, and the same in float64.
     start: Tensor
     wide_start: Tensor
-    # This one client's own, where its draw has begun already.
+    # The stream of this client's noise, where its draw has begun already.
     noise: Stream | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, spec: ReleaseSpec) -> "RoundCache":
-        start = flat_start(recipe, spec)
-        return cls(start, start.double())
+    def of(cls, recipe: Recipe, current: Round) -> "RoundCache":
+        start, servers = flat_start(recipe, current.spec), current.start
+        # One copy takes less of the processor's cache than two.
+        is_same = servers.device == start.device and start.double().equal(servers)
+        return cls(start, servers if is_same else start.double())
 
 
 def flat_start(recipe: Recipe, spec: ReleaseSpec) -> Tensor:
@@ -208,7 +211,8 @@ class PrivateClient(NumPyClient):
             if not by_example:
                 return local.train(self._read())
             diagnostics = self._diagnostics or Diagnostics()
-            return local.dp_sgd(self._read(), self._stream("dp_sgd", spec), diagnostics)
+            stream = (cache and cache.noise) or self._stream("dp_sgd", spec)
+            return local.dp_sgd(self._read(), stream, diagnostics)
 
         def standby() -> Update:
             if not by_example:

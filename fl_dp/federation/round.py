@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fl_dp.base.errors import RunError
@@ -23,6 +22,7 @@ from fl_dp.federation.protocol import (
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.spending import SpendingLog
 from fl_dp.training.algorithms import Algorithm, sums
+from fl_dp.training.layout import is_finite
 
 _log = logging.getLogger(__name__)
 
@@ -122,10 +122,9 @@ class Round:
         """What `reply` adds to the start, or None if it has wrong shapes or non-finite values."""
         if not self.spec.layout.fits(reply.arrays):
             return None
-        values = self.spec.layout.flatten(reply.arrays)
-        if not np.isfinite(values.numpy()).all():
+        update = self.spec.layout.flatten(reply.arrays, np.float64).to(self.start.device)
+        if not is_finite(update):
             return None
-        update = values.to(self.start.device, torch.float64)
         update[: len(self.start)].sub_(self.start)
         return update
 

@@ -49,7 +49,7 @@ from fl_dp.training.algorithms import (
     server_side_algorithm,
     sums,
 )
-from fl_dp.training.layout import Arrays, Layout
+from fl_dp.training.layout import Arrays, Layout, is_finite
 from fl_dp.training.preparation import network_without_data
 
 _SMALL_MODEL = 2**20
@@ -251,7 +251,7 @@ class PrivateFedAvg(FedAvg):
         noise = plan.mean_noise_std(replies, bound)
         share = plan.divisor(replies) / plan.sampler.population
         weights = self._server.step(self.weights, mean, number, share, bound, noise)
-        if not weights.isfinite().all():
+        if not is_finite(weights):
             raise Overflowed(
                 f"The global model overflowed in round {number}. Lower the noise or server.lr."
             )

@@ -20,7 +20,15 @@ from fl_dp.privacy.query import STATISTICS
 from fl_dp.privacy.randomness import Stream, training_generator
 from fl_dp.training.algorithms import ClientRound, fresh_copy, packed, trains_plainly, unpacked
 from fl_dp.training.dp_sgd import private_steps
-from fl_dp.training.local import LocalOptimizer, Steps, descend, examples_used, ordinary_steps
+from fl_dp.training.layout import is_finite
+from fl_dp.training.local import (
+    LocalOptimizer,
+    Steps,
+    descend,
+    examples_used,
+    ordinary_steps,
+    train_dense,
+)
 
 _QUERY_VALUES_AT_ONCE = 2**22
 
@@ -38,17 +46,16 @@ class LocalRound:
 
     def train(self, examples: AnyExamples) -> Update:
         """Take ordinary steps, whose result is clipped afterwards."""
-        recipe = self._recipe
-        steps = ordinary_steps(
-            recipe.network,
-            examples,
-            recipe.config.train,
-            training_generator(recipe.config.seed, self._client, self._spec.request.round),
-            own_algorithm=not trains_plainly(recipe.algorithm),
-            secret=recipe.draws_in_secret,
-        )
-        used = examples_used(len(examples), recipe.config.train)
-        return Update(self._take(steps), int(used) if recipe.algorithm.weights_by_size else 1)
+        recipe, network, settings = self._recipe, self._recipe.network, self._recipe.config.train
+        order = training_generator(recipe.config.seed, self._client, self._spec.request.round)
+        own, secret = not trains_plainly(recipe.algorithm), recipe.draws_in_secret
+        trained = None if own else train_dense(network, self._start, examples, settings, order)
+        if trained is None:
+            trained = self._take(
+                ordinary_steps(network, examples, settings, order, own_algorithm=own, secret=secret)
+            )
+        used = examples_used(len(examples), settings)
+        return Update(trained, int(used) if recipe.algorithm.weights_by_size else 1)
 
     def dp_sgd(self, examples: AnyExamples, stream: Stream, diagnostics: Diagnostics) -> Update:
         """Take the steps of DP-SGD, each of which is clipped and noised."""
@@ -115,7 +122,7 @@ class LocalRound:
 
     def _keep_state(self, view: ClientRound, trained: Tensor) -> None:
         # State from a round that diverged would spoil all later ones.
-        if trained.isfinite().all():
+        if is_finite(trained):
             self.next_state = packed(view.state, even_if_empty=bool(self._state))
 
     def _with(self, returned: Any) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
@@ -169,8 +169,9 @@ class Layout:
         shaped = tuple(array.shape for array in arrays) == self.shapes
         return shaped and all(arrays[slot.entries[0]].dtype.kind == "f" for slot in self.slots)
 
-    def flatten(self, arrays: Arrays) -> Tensor:
-        return torch.from_numpy(np.concatenate([arrays[s.entries[0]].ravel() for s in self.slots]))
+    def flatten(self, arrays: Arrays, dtype: DTypeLike | None = None) -> Tensor:
+        parts = [arrays[slot.entries[0]].ravel() for slot in self.slots]
+        return torch.from_numpy(np.concatenate(parts, dtype=dtype))
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Return a view of `vector` for each slot. Leading dimensions are kept."""
@@ -202,6 +203,11 @@ class Layout:
 
     def state_dict(self, arrays: Arrays) -> dict[str, Tensor]:
         return {name: torch.tensor(array) for name, array in zip(self.names, arrays, strict=True)}
+
+
+def is_finite(values: Tensor) -> bool:
+    """Return whether a vector is finite. Its squared norm mostly tells, in a tenth of the time."""
+    return math.isfinite(values @ values) or bool(values.isfinite().all())
 
 
 def arrays_of(model: nn.Module) -> Arrays:

@@ -66,8 +66,7 @@ def ordinary_steps(
 
     `generator` orders the examples. It also seeds all other draws, unless those must be `secret`.
     """
-    orders = torch.from_numpy(epoch_orders(len(examples), settings, generator))
-    count = settings.epochs * -(-orders.shape[1] // settings.batch_size)
+    orders, count = _orders_and_steps(examples, settings, generator)
     is_plain = network.is_stock and isinstance(examples, Examples) and not own_algorithm
     if is_plain and (dense := DenseChain.of(network, cast(Examples, examples))):
         batches = _batches(network, examples, orders, settings.batch_size)
@@ -77,6 +76,30 @@ def ordinary_steps(
     seeding = torch_seeded if is_plain else network.seeded
     with network.keyed(SecureStream()) if secret else seeding(int(generator.integers(2**32))):
         yield Steps(count, _gradients(network, opened(examples), orders, settings.batch_size))
+
+
+def train_dense(
+    network: Network,
+    start: Tensor,
+    examples: AnyExamples,
+    settings: TrainConfig,
+    generator: np.random.Generator,
+) -> Tensor | None:
+    """Train a `DenseChain` in a copy of the flat `start`, or return None for any other model.
+
+    Loading a small model and reading it out would take as long as a step does.
+    """
+    is_plain = network.is_stock and isinstance(examples, Examples)
+    if not (is_plain and (dense := DenseChain.of(network, cast(Examples, examples)))):
+        return None
+    trained = start.clone()
+    weights = network.layout.split(trained)
+    dense.use(weights)
+    orders, count = _orders_and_steps(examples, settings, generator)
+    optimizer = LocalOptimizer(weights, settings, count)
+    for batch, _ in _batches(network, examples, orders, settings.batch_size):
+        optimizer.step(dense.gradients(*batch))
+    return trained
 
 
 def descend(network: Network, steps: Steps, settings: TrainConfig) -> Tensor:
@@ -99,6 +122,13 @@ def epoch_orders(
     used = examples_used(examples, settings)
     rows = examples if used == examples else generator.choice(examples, used, replace=False)
     return np.array([generator.permutation(rows) for _ in range(settings.epochs)])
+
+
+def _orders_and_steps(
+    examples: AnyExamples, settings: TrainConfig, generator: np.random.Generator
+) -> tuple[Tensor, int]:
+    orders = epoch_orders(len(examples), settings, generator)
+    return torch.from_numpy(orders), settings.epochs * -(-orders.shape[1] // settings.batch_size)
 
 
 def _gradients(
@@ -124,6 +154,10 @@ def _batches(
         if not isinstance(examples, Examples):
             yield from ((network.batch(examples[rows]), len(rows)) for rows in order.split(size))
             continue
+        if len(order) <= size:
+            some = network.on_device(examples[order])
+            yield [some.inputs, some.targets], len(some)
+            continue
         for rows in order.split(size * _BATCHES_GATHERED_AT_ONCE):
             some = network.on_device(examples[rows])
             # Each batch gets its own version counter, so that a layer may work in place on it.
@@ -139,7 +173,7 @@ class LocalOptimizer:
 
     def __init__(self, weights: Sequence[Tensor], settings: TrainConfig, steps: int = 0) -> None:
         """A schedule runs over so many `steps`."""
-        self._weights = [weight.detach() for weight in weights]
+        self._weights = [w.detach() if w.requires_grad else w for w in weights]
         self._settings = settings
         self._steps, self._total = 0, steps
         adam = settings.optimizer == "adam"
@@ -154,7 +188,7 @@ class LocalOptimizer:
         self._steps += 1
         part = slice(leading) if leading is not None else ...
         for index, direction in enumerate(gradients):
-            weight = self._weights[index][part]
+            weight = self._weights[index] if leading is None else self._weights[index][part]
             if self._anchors:
                 drift = weight - self._anchors[index][part]
                 direction = direction.add(drift, alpha=settings.proximal_mu)

@@ -1,10 +1,11 @@
 """`engine=inprocess`: the clients take turns in this process."""
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
 
 import torch
 from torch import nn
@@ -15,13 +16,15 @@ from fl_dp.federation.engines.base import ClientStates, Results, SimulatedClient
 from fl_dp.federation.protocol import ClientResult
 from fl_dp.federation.round import Round
 from fl_dp.privacy.clipping import Diagnostics
-from fl_dp.privacy.randomness import NormalsAhead, Stream
+from fl_dp.privacy.randomness import NormalsAhead, SecureStream, SecureStreamAhead, Stream
 from fl_dp.training.kernels import quick_pooling
 
 # Examples times weights.
 _TINY_STEP = 2**22
 # These use each weight at many places of an example, so theirs count several times.
 _REUSING_LAYERS, _REUSES = (nn.modules.conv._ConvNd, nn.RNNBase, nn.MultiheadAttention), 7
+# Several clients' secret noise is drawn at once, since each draw holds up training for a moment.
+_VALUES_AHEAD, _LEAST_BATCHES = 2**20, 8
 
 
 @dataclass
@@ -47,13 +50,10 @@ class InProcessEngine:
             ThreadPoolExecutor(1) as helper,
             quick_pooling(self.clients.recipe.network),
         ):
-            shared = RoundCache.of(self.clients.recipe, current.spec)
-            noises = (
-                self._drawn_ahead(client, request.round, helper) if available > 1 else None
-                for client in present
-            )
+            shared = RoundCache.of(self.clients.recipe, current)
+            noises = self._noises(present, request.round, helper) if available > 1 else repeat(None)
             # In pairs, so that the next client's draw is always under way.
-            for client, (noise, _) in zip(present, pairwise(chain(noises, [None])), strict=True):
+            for client, (noise, _) in zip(present, pairwise(chain(noises, [None])), strict=False):
                 count = 1 if self._steps_are_tiny(client) else available
                 if count != torch.get_num_threads():
                     torch.set_num_threads(count)
@@ -61,16 +61,22 @@ class InProcessEngine:
                 reply = self.clients.fit(client, arrays, request, client_states, diagnostics, cache)
                 yield ClientResult(client, reply)
 
-    def _drawn_ahead(self, client: int, round_number: int, helper: Executor) -> Stream | None:
-        """Begin to draw a client's noise on an idle core, if that takes longer than training."""
-        recipe, plan = self.clients.recipe, self.clients.recipe.plan.for_client(client)
-        is_one_draw = plan.own_noise is None and plan.distribution.standard_normal
-        if plan.mechanism.clips_examples or not (plan.client_noise and is_one_draw):
-            return None
-        if recipe.network.device.type != "cpu" or not self._steps_are_tiny(client):
-            return None
-        stream = plan.stream("noise", client, round_number)
-        return NormalsAhead(stream, sum(recipe.reply_layout.sizes), helper)
+    def _noises(self, present: list[int], number: int, helper: Executor) -> Iterator[Stream | None]:
+        """Begin to draw each client's noise on an idle core, if its training leaves one."""
+        recipe, ahead = self.clients.recipe, None
+        size, by_example = sum(recipe.plan.clipper.sizes), recipe.plan.mechanism.clips_examples
+        is_normal = recipe.plan.own_noise is None and recipe.plan.distribution.standard_normal
+        suits = is_normal and recipe.network.device.type == "cpu"
+        for client in present:
+            plan = recipe.plan.for_client(client)
+            if not (suits and plan.client_noise and self._steps_are_tiny(client)):
+                yield None
+            elif isinstance(stream := plan.stream("noise", client, number), SecureStream):
+                draws = max(1, min(_VALUES_AHEAD // size, len(present) // _LEAST_BATCHES))
+                yield (ahead := ahead or SecureStreamAhead(helper, draws * size))
+            else:
+                # DP-SGD's seeded noise follows its batches in one stream.
+                yield None if by_example else NormalsAhead(stream, size, helper)
 
     def _steps_are_tiny(self, client: int) -> bool:
         """Whether threads would cost a client more than they save.
