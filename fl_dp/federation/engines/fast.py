@@ -7,9 +7,12 @@ algorithm needs each client's own reply, its processes call `PrivateClient.fit`.
 import resource
 import secrets
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +40,7 @@ from fl_dp.training.algorithms import sums, trains_plainly
 from fl_dp.training.kernels import QuickLayers
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import epoch_orders, examples_used
+from fl_dp.training.stacked.chained import ChainTrainer
 from fl_dp.training.stacked.choice import Trainer, chain_trainer, choose_trainer
 from fl_dp.training.stacked.vectorised import VectorisedTrainer
 
@@ -58,11 +62,13 @@ _MOST_CHAINED_VALUES, _MOST_VECTORISED_WEIGHTS = 2**20, 2**15
 _SLOW_UNDER_VMAP = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
 # One process adds up all results, and each worker takes a few file descriptors.
 _MOST_PROCESSES = 64
+# More would mostly wait for each other's Python.
+_MOST_THREADS = 8
 
 
 @dataclass
 class FastEngine:
-    """`job` says how clients train, and `spread` in which processes."""
+    """`job` says how clients train, and `spread` in which threads or processes."""
 
     clients: SimulatedClients
     job: "Chunks | Updates | Replies"
@@ -134,13 +140,44 @@ def batched_engine(clients: SimulatedClients, trainer: Trainer) -> FastEngine:
 
 @contextmanager
 def parallel_engine(clients: SimulatedClients) -> Iterator[FastEngine]:
-    """The fastest way to train for this model, with a process for each core."""
+    """The fastest way to train for this model, with a thread or a process for each core."""
     available = cores()
     with threads(1):
         job = fastest_job(clients)
-        pool = Pool(ClientWork(clients, job), lambda: _worker_count(clients, available))
-    with closing(pool):
-        yield FastEngine(clients, job, pool.results, one_thread=True)
+    with ExitStack() as ending:
+        spread: Spread
+        if isinstance(job, Chunks) and job.suits_threads(available):
+            # Threads are ready at once, where a process takes seconds to import torch.
+            helpers = ThreadPoolExecutor(
+                available, initializer=torch.set_num_threads, initargs=(1,)
+            )
+            spread = partial(_on_threads, job, ending.enter_context(helpers), 2 * available)
+        else:
+            with threads(1):
+                size = partial(_worker_count, clients, available)
+                pool = Pool(ClientWork(clients, job), size, clients.recipe.config.rounds)
+            spread = ending.enter_context(closing(pool)).results
+        yield FastEngine(clients, job, spread, one_thread=True)
+
+
+def _on_threads(
+    chunks: "Chunks", helpers: Executor, ahead: int, asked: ModelAndRequest, parts: Sequence[Chunk]
+) -> Iterator[ClippedSum]:
+    """Yield each part's sum in order. This thread trains none, since torch's modes are its own."""
+    chunks.load(asked)
+    begun: deque[Future[ClippedSum]] = deque()
+    try:
+        for part in parts:
+            begun.append(helpers.submit(chunks.clipped, asked[1], part))
+            if len(begun) == ahead:
+                yield begun[0].result()
+                begun.popleft()
+        while begun:
+            yield begun[0].result()
+            begun.popleft()
+    finally:
+        # None may go on reading the weights once the round is over.
+        wait([future for future in begun if not future.cancel()])
 
 
 # The three kinds of job
@@ -181,10 +218,24 @@ class Chunks:
             chunks += [(chunk, size) for chunk in np.array_split(alike, count)]
         return chunks
 
+    def suits_threads(self, available: int) -> bool:
+        """Whether it runs no code of the user's and draws nothing, and few threads would serve."""
+        cohort = list(range(self._recipe.plan.sampler.per_round))
+        is_chain = isinstance(self._trainer, ChainTrainer)
+        return is_chain and min(available, len(self.divided(cohort))) <= _MOST_THREADS
+
     def __call__(self, asked: ModelAndRequest, part: Chunk) -> ClippedSum:
-        (arrays, request), (chunk, size), recipe = asked, part, self._recipe
-        recipe.network.in_round(request.round)
-        recipe.network.load(arrays, training=True)
+        self.load(asked)
+        return self.clipped(asked[1], part)
+
+    def load(self, asked: ModelAndRequest) -> None:
+        arrays, request = asked
+        self._recipe.network.in_round(request.round)
+        self._recipe.network.load(arrays, training=True)
+
+    def clipped(self, request: Request, part: Chunk) -> ClippedSum:
+        """Train from the weights that were loaded, which stay as they are."""
+        (chunk, size), recipe = part, self._recipe
         start = [weight.detach() for weight in recipe.network.trainable]
         weights = self._sizes[chunk] if recipe.algorithm.weights_by_size else np.ones_like(chunk)
         updates = self._updates(chunk, size, request.round)

@@ -32,6 +32,7 @@ from xxhash import xxh3_128
 
 from fl_dp.base.errors import RunError, cause_of, warn
 from fl_dp.base.machine import strict_float32
+from fl_dp.federation.engines.allocator import keeping_memory
 from fl_dp.training.layout import digest_of
 
 _ALIGNMENT = 64
@@ -46,12 +47,11 @@ _OWN_FILES = Path("/proc/self/fd")
 # Lets the others go on past a slow job, and bounds the results that wait to be added.
 _SLOTS_PER_PROCESS = 3
 _ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
-# Otherwise glibc gives each step's memory back, and every page of it faults again in the next.
-_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 _PROGRAM = "from fl_dp.federation.engines.workers import main; main()"
 
-# Workers take a second or two to start, so a run that is over sooner has no use for them.
-_SECONDS_ALONE = 0.3
+# So long shows the pace of a run. Workers take about ten times as long to start, and slow their
+# parent meanwhile, so a run that will be over by then starts none.
+_SECONDS_ALONE, _TIMES_AS_LONG = 0.3, 10
 
 
 def nameless_file() -> int:
@@ -261,7 +261,7 @@ def main() -> None:
     reports = Connection(reporting, readable=False)
     try:
         work, sample = _loaded(work_file)
-        with strict_float32(torch.device("cpu")):
+        with strict_float32(torch.device("cpu")), keeping_memory():
             _serve(reports, work, sample, SharedBuffers.of(shared))
     except BaseException as error:
         reports.send(cause_of(error))
@@ -315,7 +315,7 @@ class Workers:
         reading, writing = os.pipe()
         self._reports.append(self._ending.enter_context(Connection(reading, writable=False)))
         descriptors = [lifeline, writing, work_file, *shared]
-        environment = _KEEPING_MEMORY | os.environ | dict.fromkeys((*_ONE_THREAD, IN_WORKER), "1")
+        environment = os.environ | dict.fromkeys((*_ONE_THREAD, IN_WORKER), "1")
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
             worker = subprocess.Popen(
@@ -340,12 +340,13 @@ class Workers:
 class Pool:
     """Shares a round's jobs among this process and its workers."""
 
-    def __init__(self, work: Work, size: Callable[[], int]) -> None:
+    def __init__(self, work: Work, size: Callable[[], int], rounds: int) -> None:
         """`size` gives the number of workers, and is asked once some jobs have been done."""
-        self._work, self._size = work, size
+        self._work, self._size, self._rounds = work, size, rounds
         self._ending = ExitStack()
         self._workers: Workers | None = None
         self._may_start, self._seconds_alone = True, 0.0
+        self._rounds_alone = 0.0
         self._trouble = self._code = ""
         # Now, since a trial at a moment that the clock chose could change a seeded run.
         self._sample = work.sample()
@@ -369,6 +370,7 @@ class Pool:
             started = time.perf_counter()
             result = self._work(asked, jobs[done])
             self._seconds_alone += time.perf_counter() - started
+            self._rounds_alone += 1 / len(jobs)
             done += 1
             yield result
         # Taken now, so that a cache which training fills does not count as a change.
@@ -395,13 +397,17 @@ class Pool:
 
     def _ready_workers(self) -> Workers | None:
         try:
-            if self._may_start and self._seconds_alone >= _SECONDS_ALONE:
+            if self._may_start and self._is_long():
                 self._start_workers()
             if self._workers is not None:
                 self._workers.finished()
         except Exception as error:
             self._stop_workers(f"its workers could not start ({cause_of(error).rstrip('.')})")
         return self._workers if self._workers and self._workers.any_ready else None
+
+    def _is_long(self) -> bool:
+        whole = self._seconds_alone * max(1, self._rounds / (self._rounds_alone or 1))
+        return min(self._seconds_alone, whole / _TIMES_AS_LONG) >= _SECONDS_ALONE
 
     def _start_workers(self) -> None:
         self._may_start, size = False, self._size()
