@@ -174,12 +174,14 @@ class QuickLayers:
         return training()
 
     def _attempt(self, training: Callable[[], T]) -> T:
-        views = _WatchedViews()
-        patch = self._network.patched(lambda model: _Forwards(model, self._replacement).in_use())
-        with patch, views if self._watches else nullcontext():
-            result = training()
-        views.check()
-        return result
+        network = self._network
+        # Watching slows every operation, and only the model and the loss meet such images.
+        network.around_loss = _watching_views if self._watches else nullcontext
+        try:
+            with network.patched(lambda model: _Forwards(model, self._replacement).in_use()):
+                return training()
+        finally:
+            network.around_loss = nullcontext
 
     def _fails_again(self, error: Exception, training: Callable[[], Any]) -> bool:
         causes = error, error.__cause__ or error
@@ -252,6 +254,14 @@ class _WatchedViews(TorchFunctionMode):
         self._watched += [
             (tensor, tensor._version) for tensor in tensors if not tensor.is_inference()
         ]
+
+
+@contextmanager
+def _watching_views() -> Iterator[None]:
+    views = _WatchedViews()
+    with views:
+        yield
+    views.check()
 
 
 def _has_an_order(tensor: Tensor) -> bool:
