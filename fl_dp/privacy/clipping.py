@@ -68,12 +68,16 @@ class Clipper:
         """Find the factors from float64 upper bounds on the norms, with a column a tensor."""
         single = tensor_norms.shape[1] == 1
         totals = tensor_norms if single else _norms(tensor_norms, self.order, (1,))[:, None]
-        bounded = tensor_norms if self.scope == "per_layer" else totals.expand_as(tensor_norms)
-        factors = torch.where(bounded > self.bound, self.bound / bounded, 1.0)
-        if float(factors.min()) < _TINY:
-            # A subnormal factor has few digits, and could have been rounded up.
-            factors = torch.where(factors < _TINY, factors - _LEAST, factors).clamp_(min=0)
-        return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
+        # In Python, since there are few and torch takes longer to begin than this takes to end.
+        wholes = totals.tolist()
+        rows = zip(
+            tensor_norms.tolist() if self.scope == "per_layer" else wholes, wholes, strict=True
+        )
+        factors = [
+            [_factor(norm, self.bound) if math.isfinite(whole) else 0.0 for norm in norms]
+            for norms, (whole,) in rows
+        ]
+        return Clipped(totals.new_tensor(factors).expand_as(tensor_norms), totals[:, 0])
 
     def clip(self, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
         """Clip one flat contribution, in float64. A `spare` one may be written over."""
@@ -93,6 +97,12 @@ class Clipper:
         if self.order == 2 and math.isfinite(norm := math.sqrt(part @ part)):
             return norm * _allowance(len(part), 2, part.dtype)
         return float(norm_bounds(part[None], self.order))
+
+
+def _factor(norm: float, bound: float) -> float:
+    factor = 1 / norm * bound if norm > bound else 1.0
+    # A subnormal factor has few digits, and could have been rounded up.
+    return max(factor - _LEAST, 0.0) if factor < _TINY else factor
 
 
 def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
@@ -148,10 +158,11 @@ class Diagnostics:
     example_error: str = ""
 
     def observe(self, clipped: Clipped) -> None:
-        finite = [norm for norm in clipped.norms.tolist() if math.isfinite(norm)]
+        norms = clipped.norms.tolist()
+        finite = [norm for norm in norms if math.isfinite(norm)]
         self.norms += finite
-        self.non_finite += len(clipped.norms) - len(finite)
-        self.clipped += len(finite) - int(clipped.within_bound.sum())
+        self.non_finite += len(norms) - len(finite)
+        self.clipped += len(finite) - sum(min(row) == 1 for row in clipped.factors.tolist())
 
     def add_signal(self, signal: Tensor) -> None:
         if self.signal is None:

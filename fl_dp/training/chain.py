@@ -3,7 +3,7 @@
 Such a model treats each row of a batch apart by construction, so no trial has to show that.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -93,14 +93,16 @@ class DenseChain:
     """
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._layers = layers
+        self._stages: list[_Stage] = []
+
+    def use(self, weights: Iterable[Tensor]) -> None:
+        """Take gradients at these `weights`, and not at the layers' own."""
+        left = iter(weights)
         self._stages = [
-            _Stage(
-                layer.weight.detach(),
-                None if layer.bias is None else layer.bias.detach(),
-                type(following) is nn.ReLU,
-            )
-            for layer, following in zip(layers, [*layers[1:], None], strict=True)
-            if isinstance(layer, nn.Linear)
+            _Stage(next(left), None if layer.bias is None else next(left), type(after) is nn.ReLU)
+            for layer, after in zip(self._layers, [*self._layers[1:], None], strict=True)
+            if type(layer) is nn.Linear
         ]
 
     @classmethod
@@ -112,6 +114,8 @@ class DenseChain:
         return None if any("forward" in vars(layer) for layer in layers) else cls(layers)
 
     def gradients(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
+        if not self._stages:
+            self.use(weight.detach() for layer in self._layers for weight in layer.parameters())
         seen = [inputs.flatten(1)]
         for stage in self._stages:
             outputs = linear(seen[-1], stage.weight, stage.bias)

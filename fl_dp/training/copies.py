@@ -100,6 +100,7 @@ class WorkingCopy:
         self.norms = {attrgetter(n)(self.module) if n else self.module: norms[n] for n in norms}
         # A layer may replace its tensors as it runs, so the lookup is kept only where none can.
         self._tensors = state if is_stock and not list(self.module.buffers()) else None
+        self._stock_layers = list(self.module.modules()) if is_stock else []
         self._training_norms: list[nn.Module] = []
         self._for_forks: Template[Any] | None = None
         self._for_collate: Template[Task] | None = None
@@ -113,7 +114,9 @@ class WorkingCopy:
 
     def set_mode(self, *, training: bool) -> None:
         self._for_forks = self._for_collate = None
-        self.module.train(training)
+        # Setting the mode takes far longer than looking at it.
+        if not self._stock_layers or any(m.training != training for m in self._stock_layers):
+            self.module.train(training)
         for layer, is_frozen in self.norms.items():
             if is_frozen:
                 layer.eval()

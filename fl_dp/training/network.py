@@ -129,6 +129,8 @@ class Network:
         self.harmless_writes: set[str] = set()
         # The context of each example's passes. A node also turns a panic there into an `Exception`.
         self.containing_faults: Callable[[], AbstractContextManager[None]] = _without_exit
+        # The context in which the model and the task give a loss.
+        self.around_loss: Callable[[], AbstractContextManager[None]] = nullcontext
 
         self.has_stock_layers = has_stock_layers(model)
         loads_all = not self.resident.large and all(n in state for n, _ in model.named_buffers())
@@ -301,12 +303,13 @@ class Network:
             yield
 
     def loss(self, batch: Any) -> Tensor:
-        with self.arithmetic():
+        with self.arithmetic(), self.around_loss():
             return self.task.loss(self.module, batch)
 
     def gradients(self, loss: Tensor) -> list[Tensor]:
         """Return those of the trainable tensors, with zeros for any that `loss` does not reach."""
-        pairs = zip(self.trainable, gradients_of(loss, self.trainable), strict=True)
+        gradients = gradients_of(loss, self.trainable, is_stock=not self.is_copied)
+        pairs = zip(self.trainable, gradients, strict=True)
         return [torch.zeros_like(weight) if found is None else found for weight, found in pairs]
 
     def flat_gradient(self, loss: Tensor) -> Tensor:
@@ -361,10 +364,10 @@ class Network:
         return part.to(self.device) if hasattr(part, "to") else part
 
 
-def gradients_of(loss: Tensor, weights: Sequence[Tensor]) -> list[Any]:
+def gradients_of(loss: Tensor, weights: Sequence[Tensor], *, is_stock: bool = False) -> list[Any]:
     """Return the dense gradient of each of `weights`, or None for one that gets none."""
     found: Sequence[Tensor | None]
-    if not any(map(_may_reenter, steps_of(loss))):
+    if is_stock or not any(map(_may_reenter, steps_of(loss))):
         found = torch.autograd.grad(loss, weights, allow_unused=True)
     else:
         try:

@@ -61,16 +61,17 @@ def test_laplace_tails_reach_beyond_what_one_uniform_draw_can_resolve():
 
 
 def test_secret_draws_are_aes_in_counter_mode_under_a_key_from_the_system(monkeypatch):
-    key = bytes(range(16))
-    monkeypatch.setattr(secrets, "randbits", {128: int.from_bytes(key, "little")}.get)
-    counters = b"".join(number.to_bytes(16, "little") for number in range(50))
+    key, first = bytes(range(16)), 2**100 + 5
+    from_the_system = iter([key, first.to_bytes(16)])
+    monkeypatch.setattr(secrets, "token_bytes", lambda size: next(from_the_system)[:size])
+    counters = b"".join((first + number).to_bytes(16) for number in range(50))
     blocks = Cipher(algorithms.AES(key), modes.ECB()).encryptor().update(counters)
     expected = (np.frombuffer(blocks, "<u8") >> np.uint64(11)) * 2.0**-53
     assert np.array_equal(SecureStream().uniform(100), expected)
 
 
 def test_secret_normals_stay_normal_where_their_tail_is_drawn_anew(monkeypatch):
-    monkeypatch.setattr(randomness, "_NORMAL_TAIL", 1.5)
+    monkeypatch.setattr(randomness, "_LAYERS", 4)
     normal = SecureStream().normal(60_000)
     assert stats.kstest(normal, "norm").pvalue > UNLIKELY
     tail = np.abs(normal[np.abs(normal) > 1.5])

@@ -166,7 +166,7 @@ def test_a_clients_failure_ends_the_search_and_an_overflow_only_its_trial(fl_dp,
         json.loads(fl_dp(f"tune --json {CENTRAL} dp.clipping_norm=1e9").out)["overrides"][1]
         == "server.lr=3e+08"
     )
-    monkeypatch.setattr("fl_dp.federation.updates.descend", None)
+    monkeypatch.setattr("fl_dp.training.local.LocalOptimizer", None)
     ended = fl_dp(f"tune {CENTRAL} engine=inprocess")
     assert (ended.code, ended.out) == (1, "")
     assert "failed in round 1" in ended.err

@@ -46,6 +46,7 @@ def hire(monkeypatch):
             return numbers
 
         monkeypatch.setattr(engine, "cores", lambda: count + 1)
+        monkeypatch.setattr(engine, "_MOST_THREADS", 0)
         monkeypatch.setattr(pool, "_SECONDS_ALONE", 0)
         monkeypatch.setattr(pool.Pool, "_ready_workers", once_ready)
         monkeypatch.setattr(pool.Workers, "finished", counted)

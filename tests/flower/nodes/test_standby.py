@@ -35,7 +35,7 @@ def test_a_failure_at_any_step_gives_the_form_the_noise_and_the_charge(network, 
     usual = form(node.answer(request))
     steps = ["flower.nodes.node.private_examples", "flower.nodes.examples.typed"]
     steps += [
-        "federation.updates.descend",
+        "training.local.LocalOptimizer",
         "federation.release.privatise",
         "federation.release.Reply",
     ]
