@@ -41,12 +41,15 @@ def scaling(clipper: Clipper, tensor_norms: Tensor) -> Clipped:
     """Find the factors from float64 upper bounds on the norms, with a column a tensor."""
     single = tensor_norms.shape[1] == 1
     totals = tensor_norms if single else _norms(tensor_norms, clipper.order, (1,))[:, None]
-    bounded = tensor_norms if clipper.scope == "per_layer" else totals.expand_as(tensor_norms)
-    factors = torch.where(bounded > clipper.bound, clipper.bound / bounded, 1.0)
-    if float(factors.min()) < _TINY:
+    # In NumPy, since there are few and torch takes longer to begin than this takes to end.
+    wholes = totals.cpu().numpy()
+    bounded = tensor_norms.cpu().numpy() if clipper.scope == "per_layer" else wholes
+    with np.errstate(all="ignore"):
+        factors = np.where(bounded > clipper.bound, 1 / bounded * clipper.bound, 1.0)
         # A subnormal factor has few digits, and could have been rounded up.
-        factors = torch.where(factors < _TINY, factors - _LEAST, factors).clamp_(min=0)
-    return Clipped(torch.where(totals.isfinite(), factors, 0.0), totals[:, 0])
+        factors = np.where(factors < _TINY, np.maximum(factors - _LEAST, 0), factors)
+    kept = torch.from_numpy(np.where(np.isfinite(wholes), factors, 0.0)).to(totals.device)
+    return Clipped(kept.expand_as(tensor_norms), totals[:, 0])
 
 
 def clip(clipper: Clipper, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
@@ -144,9 +147,10 @@ class Diagnostics:
     example_error: str = ""
 
     def observe(self, clipped: Clipped) -> None:
-        finite = [norm for norm in clipped.norms.tolist() if math.isfinite(norm)]
+        norms = clipped.norms.tolist()
+        finite = [norm for norm in norms if math.isfinite(norm)]
         self.norms += finite
-        self.non_finite += len(clipped.norms) - len(finite)
+        self.non_finite += len(norms) - len(finite)
         self.clipped += len(finite) - int(clipped.within_bound.sum())
 
     def add_signal(self, signal: Tensor) -> None:

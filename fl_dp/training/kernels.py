@@ -175,12 +175,14 @@ class QuickLayers:
         return training()
 
     def _attempt(self, training: Callable[[], T]) -> T:
-        views = WatchedViews()
-        patch = self._network.patched(lambda model: _Forwards(model, self._replacement).in_use())
-        with patch, views if self._watches else nullcontext():
-            result = training()
-        views.check()
-        return result
+        network = self._network
+        # Watching slows every operation, and only the model and the loss meet such images.
+        network.around_loss = _watching_views if self._watches else nullcontext
+        try:
+            with network.patched(lambda model: _Forwards(model, self._replacement).in_use()):
+                return training()
+        finally:
+            network.around_loss = nullcontext
 
     def _fails_again(self, error: Exception, training: Callable[[], Any]) -> bool:
         causes = error, error.__cause__ or error
@@ -253,6 +255,14 @@ class WatchedViews(TorchFunctionMode):
         # Under vmap, only the whole stack counts the writes.
         whole = map(debug_unwrap, tensors)
         self._watched += [(each, each._version) for each in whole if not each.is_inference()]
+
+
+@contextmanager
+def _watching_views() -> Iterator[None]:
+    views = WatchedViews()
+    with views:
+        yield
+    views.check()
 
 
 def _has_an_order(tensor: Tensor) -> bool:

@@ -7,9 +7,12 @@ algorithm needs each client's own reply, its processes call `PrivateClient.fit`.
 import resource
 import secrets
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext, suppress
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +40,7 @@ from fl_dp.training.algorithms import sums, trains_plainly
 from fl_dp.training.kernels import QuickLayers
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import epoch_orders, examples_used
+from fl_dp.training.stacked.chained import ChainTrainer
 from fl_dp.training.stacked.choice import Trainer, chain_trainer, choose_trainer
 from fl_dp.training.stacked.vectorised import VectorisedTrainer
 
@@ -55,14 +59,19 @@ _TRIAL_EXAMPLES = 4
 _CHUNK_VALUES_FOR_A_CORE = 2**23
 # Beyond these, one client fills a core well enough, and stacking only costs memory traffic.
 _MOST_CHAINED_VALUES, _MOST_VECTORISED_WEIGHTS = 2**20, 2**15
-_SLOW_UNDER_VMAP = nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention
+_SLOW_UNDER_VMAP = nn.modules.conv._ConvNd | nn.MultiheadAttention
+# Alone, a recurrent client runs Python at every time step, so larger ones gain too. An LSTM has a
+# fused kernel, and gains only up to so many weights times examples in a batch.
+_MOST_RECURRENT_VALUES, _MOST_LSTM_STEP = 2**22, 2**20
 # One process adds up all results, and each worker takes a few file descriptors.
 _MOST_PROCESSES = 64
+# More would mostly wait for each other's Python.
+_MOST_THREADS = 8
 
 
 @dataclass
 class FastEngine:
-    """`job` says how clients train, and `spread` in which processes."""
+    """`job` says how clients train, and `spread` in which threads or processes."""
 
     clients: SimulatedClients
     job: "Chunks | Updates | Replies"
@@ -134,13 +143,44 @@ def batched_engine(clients: SimulatedClients, trainer: Trainer) -> FastEngine:
 
 @contextmanager
 def parallel_engine(clients: SimulatedClients) -> Iterator[FastEngine]:
-    """The fastest way to train for this model, with a process for each core."""
+    """The fastest way to train for this model, with a thread or a process for each core."""
     available = cores()
     with threads(1):
         job = fastest_job(clients)
-        pool = Pool(ClientWork(clients, job), lambda: _worker_count(clients, available))
-    with closing(pool):
-        yield FastEngine(clients, job, pool.results, one_thread=True)
+    with ExitStack() as ending:
+        spread: Spread
+        if isinstance(job, Chunks) and job.suits_threads(available):
+            # Threads are ready at once, where a process takes seconds to import torch.
+            helpers = ThreadPoolExecutor(
+                available, initializer=torch.set_num_threads, initargs=(1,)
+            )
+            spread = partial(_on_threads, job, ending.enter_context(helpers), 2 * available)
+        else:
+            with threads(1):
+                size = partial(_worker_count, clients, available)
+                pool = Pool(ClientWork(clients, job), size, clients.recipe.config.rounds)
+            spread = ending.enter_context(closing(pool)).results
+        yield FastEngine(clients, job, spread, one_thread=True)
+
+
+def _on_threads(
+    chunks: "Chunks", helpers: Executor, ahead: int, asked: ModelAndRequest, parts: Sequence[Chunk]
+) -> Iterator[ClippedSum]:
+    """Yield each part's sum in order. This thread trains none, since torch's modes are its own."""
+    chunks.load(asked)
+    begun: deque[Future[ClippedSum]] = deque()
+    try:
+        for part in parts:
+            begun.append(helpers.submit(chunks.clipped, asked[1], part))
+            if len(begun) == ahead:
+                yield begun[0].result()
+                begun.popleft()
+        while begun:
+            yield begun[0].result()
+            begun.popleft()
+    finally:
+        # None may go on reading the weights once the round is over.
+        wait([future for future in begun if not future.cancel()])
 
 
 # The three kinds of job
@@ -181,10 +221,24 @@ class Chunks:
             chunks += [(chunk, size) for chunk in np.array_split(alike, count)]
         return chunks
 
+    def suits_threads(self, available: int) -> bool:
+        """Whether it runs no code of the user's and draws nothing, and few threads would serve."""
+        cohort = list(range(self._recipe.plan.sampler.per_round))
+        is_chain = isinstance(self._trainer, ChainTrainer)
+        return is_chain and min(available, len(self.divided(cohort))) <= _MOST_THREADS
+
     def __call__(self, asked: ModelAndRequest, part: Chunk) -> ClippedSum:
-        (arrays, request), (chunk, size), recipe = asked, part, self._recipe
-        recipe.network.in_round(request.round)
-        recipe.network.load(arrays, training=True)
+        self.load(asked)
+        return self.clipped(asked[1], part)
+
+    def load(self, asked: ModelAndRequest) -> None:
+        arrays, request = asked
+        self._recipe.network.in_round(request.round)
+        self._recipe.network.load(arrays, training=True)
+
+    def clipped(self, request: Request, part: Chunk) -> ClippedSum:
+        """Train from the weights that were loaded, which stay as they are."""
+        (chunk, size), recipe = part, self._recipe
         start = [weight.detach() for weight in recipe.network.trainable]
         weights = self._sizes[chunk] if recipe.algorithm.weights_by_size else np.ones_like(chunk)
         updates = self._updates(chunk, size, request.round)
@@ -330,11 +384,25 @@ def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
         return None
     if chained := chain_trainer(network, clients.examples, settings):
         return chained if chained.values_held(settings.batch_size) <= _MOST_CHAINED_VALUES else None
-    is_small = sum(map(torch.numel, network.module.parameters())) <= _MOST_VECTORISED_WEIGHTS
-    if is_small and not any(isinstance(m, _SLOW_UNDER_VMAP) for m in network.module.modules()):
+    layers, weights = list(network.module.modules()), _count_weights([network.module])
+    is_small = weights <= _MOST_VECTORISED_WEIGHTS
+    if is_recurrent := any(isinstance(layer, nn.RNNBase) for layer in layers):
+        held = VectorisedTrainer(network, clients.examples, settings).values_held(
+            settings.batch_size
+        )
+        fused = _count_weights(layer for layer in layers if isinstance(layer, nn.LSTM))
+        is_small = held <= _MOST_RECURRENT_VALUES and fused * settings.batch_size <= _MOST_LSTM_STEP
+    if is_small and not any(isinstance(layer, _SLOW_UNDER_VMAP) for layer in layers):
         with suppress(InputError):
-            return choose_trainer(network, clients.examples, settings, made_up=True, dropout=False)
+            # Its dropout has other masks than a client alone, which is safe where both are secret.
+            return choose_trainer(
+                network, clients.examples, settings, made_up=True, dropout=is_recurrent
+            )
     return None
+
+
+def _count_weights(modules: Iterable[nn.Module]) -> int:
+    return sum(weight.numel() for module in modules for weight in module.parameters())
 
 
 def _worker_count(clients: SimulatedClients, available: int) -> int:

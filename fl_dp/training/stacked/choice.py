@@ -34,8 +34,8 @@ def choose_trainer(
     With `made_up`, the trial is on made-up examples alone, so that no client's can sway it. It then
     also refuses a model that writes to any state, which no trial can show to be harmless.
 
-    A stack's `dropout` has other masks than a client alone. So allow it only where the form of the
-    data, which one client can change, does not decide between the two.
+    A stack's `dropout` has other masks than a client alone. One client can change the form of the
+    data, and so choose between the two, which shows only to someone who knows the seed.
     """
     if network.mixed:
         raise cannot_batch("in bfloat16, a client's rounding would follow from its chunk")

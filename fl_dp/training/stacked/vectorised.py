@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.training.local import LocalOptimizer
 from fl_dp.training.network import Network
-from fl_dp.training.stacked.chained import Step
 from fl_dp.training.vmapped.dropout import KeyedDropout
 from fl_dp.training.vmapped.passes import client_gradients
 
@@ -22,6 +22,14 @@ _COPIES_OF_WEIGHTS = 3
 _ACTIVATIONS_PER_INPUT = 24
 # The gates and states of a recurrent unit, at each step.
 _VALUES_PER_UNIT = 10
+
+
+class Step(NamedTuple):
+    """One step of the leading clients, or of all."""
+
+    # Rows of the training set, a client a row, and how many of each are not padding.
+    rows: Tensor
+    lengths: Tensor
 
 
 @dataclass(frozen=True)
