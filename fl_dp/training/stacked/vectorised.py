@@ -1,8 +1,10 @@
 """Trains any model that `torch.func.vmap` can run, with a copy of the weights for each client."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,18 +50,27 @@ class VectorisedTrainer:
 
     def values_held(self, examples: int) -> int:
         """Estimate the memory, in values, of one client with so many examples."""
-        example, layers = self.examples.inputs[0], self.network.module.modules()
-        units = sum(
-            layer.hidden_size * layer.num_layers * (1 + layer.bidirectional)
-            for layer in layers
-            if isinstance(layer, nn.RNNBase)
-        )
-        each = (
-            _ACTIVATIONS_PER_INPUT * example.numel()
-            + _VALUES_PER_UNIT * units * example.shape[:1].numel()
-        )
+        each = _ACTIVATIONS_PER_INPUT * self.examples.inputs[0].numel() + self._recurrent_values
         weights = _COPIES_OF_WEIGHTS * sum(self.network.layout.sizes)
         return weights + min(examples, self.settings.batch_size) * each
+
+    @cached_property
+    def _recurrent_values(self) -> int:
+        """Count one example's gates and states, on ones: only the model knows its time steps."""
+        if not any(isinstance(layer, nn.RNNBase) for layer in self.network.module.modules()):
+            return 0
+        own, counts = self.network.fork(), list[int]()
+
+        def count(layer: Any, inputs: Any, outputs: Any) -> None:
+            counts.append(_VALUES_PER_UNIT * layer.num_layers * outputs[0].data.numel())
+
+        for layer in own.module.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.register_forward_hook(count)
+        pair = self.examples.inputs, self.examples.targets
+        with suppress(Exception), own.seeded(0), torch.no_grad():
+            own.loss(own.moved([part.new_ones(2, *part.shape[1:]) for part in pair]))
+        return sum(counts) // 2
 
     def updates(self, orders: list[NDArray[np.int64]], size: int) -> list[Contributions]:
         clients, steps = len(orders), _side_by_side(orders, self.settings)

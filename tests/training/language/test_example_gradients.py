@@ -90,7 +90,7 @@ def test_each_clipped_gradient_is_that_of_a_plain_loop(kind, head, changes, lora
 
 def test_with_all_weights_no_large_gradient_is_formed():
     examples = examples_for(LM)[:6]
-    network = prepared(tiny.built("gpt2", LM, width=192), examples).recipe.network
+    network = prepared(tiny.built("gpt2", LM, width=192, vocab_size=200), examples).recipe.network
     for chunk in example_gradients(network, Records.of(examples), torch.arange(6), 0, print):
         kinds = [isinstance(tensor, SequenceGhost) for tensor in chunk]
         assert kinds == [weight.dim() == 2 for weight in network.trainable]

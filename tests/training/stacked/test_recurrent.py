@@ -34,7 +34,7 @@ def test_a_stack_trains_each_recurrent_client_as_it_would_alone(kind):
         (nn.GRU, 64, 10, True),
         (nn.LSTM, 16, 10, True),
         (nn.LSTM, 16, 100, False),
-        (nn.GRU, 400, 10, False),
+        (nn.GRU, 300, 10, False),
     ],
 )
 def test_auto_stacks_recurrent_clients_with_their_dropout_where_that_pays(
