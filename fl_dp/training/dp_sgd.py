@@ -121,7 +121,7 @@ def _of_tensors(
     def stack(some: list[int]) -> list[Tensor]:
         # A copy each time, since a model may write to its inputs before it raises.
         batch = network.on_device(examples[np.array(some)])
-        return [batch.inputs[:, None], batch.targets[:, None]]
+        return [part[:, None].contiguous() for part in (batch.inputs, batch.targets)]
 
     def singles(some: list[int]) -> list[Any]:
         return list(map(list, zip(*stack(some), strict=True)))

@@ -56,7 +56,7 @@ class FastPaths:
     vmap: dict[Any, Any] = field(default_factory=dict)
     # Whether DP-SGD takes a transformer's examples in buckets (`trains_in_buckets`).
     buckets: bool = False
-    # By the shape of a bucket in bfloat16: whether it rounds an example alike in every row.
+    # By the shape of a bucket in bfloat16, or of a client's batch: whether each place rounds alike.
     even_rounding: dict[Any, bool] = field(default_factory=dict)
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from fl_dp.data.examples import Examples
 from fl_dp.training.network import Network
 
 
@@ -31,3 +32,13 @@ def are_close(found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: floa
     pairs = zip(found, wanted, strict=True)
     errors = torch.stack([(one.flatten() - other.flatten()).norm() for one, other in pairs])
     return bool(norms.any() and (errors <= tolerance * (norms + 0.01 * norms.norm())).all())
+
+
+def made_up_like(examples: Examples, rows: int) -> Examples:
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(like: Tensor) -> Tensor:
+        values = torch.rand(rows, *like.shape[1:], generator=generator)
+        return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
+
+    return Examples(drawn(examples.inputs), drawn(examples.targets))

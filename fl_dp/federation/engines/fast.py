@@ -42,7 +42,7 @@ from fl_dp.training.layout import Arrays
 from fl_dp.training.local import epoch_orders, examples_used
 from fl_dp.training.stacked.chained import ChainTrainer
 from fl_dp.training.stacked.choice import Trainer, chain_trainer, choose_trainer
-from fl_dp.training.stacked.vectorised import VectorisedTrainer
+from fl_dp.training.stacked.vectorised import VectorisedTrainer, is_recurrent
 
 ModelAndRequest = tuple[Arrays, Request]
 # Gives the result of each job of a round, in order.
@@ -386,7 +386,7 @@ def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
         return chained if chained.values_held(settings.batch_size) <= _MOST_CHAINED_VALUES else None
     layers, weights = list(network.module.modules()), _count_weights([network.module])
     is_small = weights <= _MOST_VECTORISED_WEIGHTS
-    if is_recurrent := any(isinstance(layer, nn.RNNBase) for layer in layers):
+    if recurrent := is_recurrent(network):
         held = VectorisedTrainer(network, clients.examples, settings).values_held(
             settings.batch_size
         )
@@ -395,9 +395,14 @@ def stacking_trainer(clients: SimulatedClients) -> Trainer | None:
     if is_small and not any(isinstance(layer, _SLOW_UNDER_VMAP) for layer in layers):
         with suppress(InputError):
             # Its dropout has other masks than a client alone, which is safe where both are secret.
-            return choose_trainer(
-                network, clients.examples, settings, made_up=True, dropout=is_recurrent
+            trainer = choose_trainer(
+                network, clients.examples, settings, made_up=True, dropout=recurrent
             )
+            # Otherwise its clients would take their steps one at a time.
+            if isinstance(trainer, VectorisedTrainer) and trainer.rounds_evenly(
+                settings.batch_size
+            ):
+                return trainer
     return None
 
 

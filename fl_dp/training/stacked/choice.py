@@ -13,6 +13,7 @@ from fl_dp.training.network import Network
 from fl_dp.training.stacked.chained import ChainTrainer
 from fl_dp.training.stacked.single_step import SingleStepTrainer
 from fl_dp.training.stacked.vectorised import VectorisedTrainer
+from fl_dp.training.trials import made_up_like
 from fl_dp.training.vmapped.dropout import KeyedDropout
 
 Trainer = ChainTrainer | VectorisedTrainer | SingleStepTrainer
@@ -51,7 +52,7 @@ def choose_trainer(
     if chained := chain_trainer(network, examples, settings):
         return chained
     if not chain_of(network, examples):
-        obstacle = _obstacle(network, _made_up_like(examples), True, dropout)
+        obstacle = _obstacle(network, made_up_like(examples, _TRIAL_ROWS), True, dropout)
         # A model may not take made-up examples. Real ones come second: extreme rows can fail it.
         if obstacle and not made_up:
             obstacle = _obstacle(network, examples[:_TRIAL_ROWS], False, dropout)
@@ -113,20 +114,10 @@ def _writes_at_some_length(network: Network, examples: Examples, settings: Train
     for rows in {1, _TRIAL_ROWS, min(settings.batch_size, _MOST_TRIAL_ROWS)}:
         try:
             with KeyedDropout(None):
-                if writes_state(network, _made_up_like(examples, rows)):
+                if writes_state(network, made_up_like(examples, rows)):
                     return True
         except Exception:
             # Many models fail on a batch of one, and then no client has one.
             if rows > 1:
                 return True
     return False
-
-
-def _made_up_like(examples: Examples, rows: int = _TRIAL_ROWS) -> Examples:
-    generator = torch.Generator().manual_seed(0)
-
-    def drawn(like: torch.Tensor) -> torch.Tensor:
-        values = torch.rand(rows, *like.shape[1:], generator=generator)
-        return (values if like.is_floating_point() else values > 0.25).to(like.dtype)
-
-    return Examples(drawn(examples.inputs), drawn(examples.targets))

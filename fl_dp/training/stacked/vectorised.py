@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.training.local import LocalOptimizer
 from fl_dp.training.network import Network
+from fl_dp.training.trials import made_up_like, on_trial
 from fl_dp.training.vmapped.dropout import KeyedDropout
 from fl_dp.training.vmapped.passes import client_gradients
 
@@ -24,6 +25,7 @@ _COPIES_OF_WEIGHTS = 3
 _ACTIVATIONS_PER_INPUT = 24
 # The gates and states of a recurrent unit, at each step.
 _VALUES_PER_UNIT = 10
+_TRIAL_STACKS = 2, 5
 
 
 class Step(NamedTuple):
@@ -57,7 +59,7 @@ class VectorisedTrainer:
     @cached_property
     def _recurrent_values(self) -> int:
         """Count one example's gates and states, on ones: only the model knows its time steps."""
-        if not any(isinstance(layer, nn.RNNBase) for layer in self.network.module.modules()):
+        if not is_recurrent(self.network):
             return 0
         own, counts = self.network.fork(), list[int]()
 
@@ -85,14 +87,44 @@ class VectorisedTrainer:
             optimizer.step(self._gradients(stacks, keys[:active] + number, step), active)
         return [Dense(stack.sub_(weight)) for stack, weight in zip(weights, start, strict=True)]
 
+    def rounds_evenly(self, length: int) -> bool:
+        """Return whether batches of this length are rounded alike at every place of a stack.
+
+        At some widths a product's rounding follows where it lies in memory, which the other
+        clients' sizes decide. Recurrent training is often unstable, and would magnify that.
+        """
+        known, shape = self.network.fast_paths.even_rounding, (length, torch.get_num_threads())
+        if shape not in known:
+            known[shape] = not is_recurrent(self.network) or self._places_agree(length)
+        return known[shape]
+
+    def _places_agree(self, length: int) -> bool:
+        examples = made_up_like(self.examples, length)
+        with suppress(Exception), on_trial(self.network) as tried:
+            tried.set_mode(training=True)
+            trainer, found = replace(self, network=tried, examples=examples, keys=None), []
+            for count in _TRIAL_STACKS:
+                weights = [torch.stack([weight.detach()] * count) for weight in tried.trainable]
+                rows = torch.arange(length).expand(count, -1)
+                found.append(trainer._of_equal_batches(weights, rows[:, 0].to(tried.device), rows))
+            joined = map(torch.cat, zip(*found, strict=True))
+            return all(bool((stack == stack[0]).all()) for stack in joined)
+        return False
+
     def _gradients(self, weights: list[Tensor], keys: Tensor, step: Step) -> list[Tensor]:
         # Padding would change any loss or layer that looks across a batch, so go by length.
         lengths = step.lengths.unique().tolist()
-        if len(lengths) == 1:
+        if len(lengths) == 1 and self.rounds_evenly(lengths[0]):
             return self._of_equal_batches(weights, keys, step.rows)
         gradients = [torch.empty_like(stack) for stack in weights]
-        for length in lengths:
-            alike = (step.lengths == length).nonzero()[:, 0]
+        groups = (
+            (length, alike)
+            for length in lengths
+            for alike in (step.lengths == length)
+            .nonzero()[:, 0]
+            .split(len(keys) if self.rounds_evenly(length) else 1)
+        )
+        for length, alike in groups:
             stacks, rows = [stack[alike] for stack in weights], step.rows[alike, :length]
             parts = self._of_equal_batches(stacks, keys[alike], rows)
             for stack, part in zip(gradients, parts, strict=True):
@@ -120,6 +152,10 @@ class VectorisedTrainer:
 
     def _masks(self, key: Tensor) -> KeyedDropout:
         return KeyedDropout(None if self.keys is None else key)
+
+
+def is_recurrent(network: Network) -> bool:
+    return any(isinstance(layer, nn.RNNBase) for layer in network.module.modules())
 
 
 def _side_by_side(orders: Sequence[NDArray[np.int64]], settings: TrainConfig) -> list[Step]:

@@ -1,10 +1,10 @@
 """Whether DP-SGD can stack examples of one form, and how many. Made-up examples decide."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from fl_dp.privacy.contributions import Contributions, Dense
 from fl_dp.training.chain import chain_of
 from fl_dp.training.network import Network
 from fl_dp.training.trials import are_close, on_trial
+from fl_dp.training.vmapped.dropout import KeyedDropout
 from fl_dp.training.vmapped.passes import Pass, chain_gradients, stacked_gradients
 from fl_dp.training.vmapped.stack import Shortcuts, generator_states
 
@@ -63,7 +64,8 @@ def form_of(single: Any) -> tuple[Any, ...] | None:
 
 
 def stacked(singles: Sequence[Any]) -> Any:
-    return tree_map(lambda *leaves: torch.stack(leaves), *singles)
+    # torch would choose the order in memory by those of all of them.
+    return tree_map(lambda *leaves: torch.stack(leaves).contiguous(), *singles)
 
 
 def room(network: Network) -> int:
@@ -80,8 +82,27 @@ def _chain_for(network: Network, singles: Any) -> list[nn.Module] | None:
     return chain_of(network, Examples(*(part[0] for part in singles))) if is_pair else None
 
 
+# The trial
+
+
+class _Mode(NamedTuple):
+    training: bool
+    drops: bool = True
+
+    def entered(self, network: Network) -> AbstractContextManager[Any]:
+        network.set_mode(training=self.training)
+        return nullcontext() if self.drops else KeyedDropout(None)
+
+
+_TRAINING, _WITHOUT_DROPOUT, _EVALUATION = _Mode(True), _Mode(True, drops=False), _Mode(False)
+
+
 def _find_stacking(network: Network, single: Any) -> Stacking | None:
-    ones = stacked([tree_map(torch.ones_like, single)])
+    # Of the example, only its form may count, and not even its strides.
+    single = tree_map(
+        lambda leaf: torch.ones(leaf.shape, dtype=leaf.dtype, device=leaf.device), single
+    )
+    ones = stacked([single])
     with suppress(Exception), network.containing_faults():
         if chain := _chain_for(network, ones):
             found = chain_gradients(network, chain, ones)
@@ -97,38 +118,40 @@ def _find_stacking(network: Network, single: Any) -> Stacking | None:
 
 def _tried(network: Network, single: Any) -> Stacking | None:
     """Return the quickest stacking that does as the loop does. Raise if the loop itself does."""
-    training = True
-    if (wanted := _undrawn_gradients(network, single, training)) is None:
-        # Two passes cannot be compared with dropout.
-        with suppress(Exception):
-            wanted = _undrawn_gradients(network, single, training := False)
+    mode, wanted = _TRAINING, _undrawn_gradients(network, single, _TRAINING)
+    # Two passes that draw cannot be compared, so try without dropout, and then in eval mode.
+    for other in (_WITHOUT_DROPOUT, _EVALUATION):
+        if wanted is None:
+            with suppress(Exception):
+                mode, wanted = other, _undrawn_gradients(network, single, other)
 
-    def stack(shortcuts: Shortcuts, training: bool) -> Pass:
-        network.set_mode(training=training)
-        return stacked_gradients(network, stacked([single] * 2), shortcuts)
+    def stack(shortcuts: Shortcuts, mode: _Mode) -> Pass:
+        with mode.entered(network):
+            return stacked_gradients(network, stacked([single] * 2), shortcuts)
 
     for shortcuts in (Shortcuts(True, True), Shortcuts(True, False), Shortcuts(False, False)):
         with suppress(Exception):
             with _Sizes() as sizes:
-                found = stack(shortcuts, True)
+                found = stack(shortcuts, _TRAINING)
             if wanted is not None:
-                compared = found if training else stack(shortcuts, False)
+                compared = found if mode == _TRAINING else stack(shortcuts, mode)
                 first = torch.eye(2, dtype=torch.float64, device=network.device)[0]
                 given = [each.weighted_sum(first, 2) for each in compared.gradients]
                 if not are_close(given, wanted, _AS_LOOP):
                     continue
             # Padding stays in packed sequences only where the model has shown that it ignores it.
-            ignores_padding = wanted is not None and found.padded and all(found.padded)
-            shortcuts = shortcuts._replace(pads=shortcuts.pads and bool(ignores_padding))
+            is_shown = wanted is not None and mode.training and found.padded and all(found.padded)
+            shortcuts = shortcuts._replace(pads=shortcuts.pads and bool(is_shown))
             return Stacking(shortcuts, _most(network, found, sizes.held + 2 * sizes.largest))
     return None
 
 
-def _undrawn_gradients(network: Network, single: Any, training: bool) -> list[Tensor] | None:
+def _undrawn_gradients(network: Network, single: Any, mode: _Mode) -> list[Tensor] | None:
     """Return the loop's gradients, unless they follow from a draw or show nothing."""
-    network.set_mode(training=training)
-    own, before = network.fork(), generator_states(network.device)
-    found = own.gradients(own.loss(tree_map(Tensor.clone, single)))
+    before = generator_states(network.device)
+    with mode.entered(network):
+        own = network.fork()
+        found = own.gradients(own.loss(tree_map(Tensor.clone, single)))
     norm = torch.stack([gradient.norm() for gradient in found]).norm()
     return found if generator_states(network.device) == before and 0 < norm < torch.inf else None
 

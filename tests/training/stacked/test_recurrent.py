@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from federation.parts import built
@@ -5,8 +6,12 @@ from torch import nn
 from training.stacked.test_batched import EXACT, change
 
 from fl_dp.base.config.compose import load_config
+from fl_dp.base.config.schema import Config, TrainConfig
+from fl_dp.data.examples import Examples
 from fl_dp.experiments.preparation import Given, prepare
 from fl_dp.federation.engines.fast import stacking_trainer
+from fl_dp.training.network import Network
+from fl_dp.training.stacked.vectorised import VectorisedTrainer
 
 
 class Reader(nn.Module):
@@ -44,3 +49,14 @@ def test_auto_stacks_recurrent_clients_with_their_dropout_where_that_pays(
     given = Given(Reader(kind, width, dropout=0.2), pairs, pairs[4:])
     setup = prepare(load_config(f"engine=auto train.batch_size={batch}"), given)
     assert (stacking_trainer(setup.clients) is not None) == stacks
+
+
+@pytest.mark.parametrize("width", [25, 32, 75])
+def test_a_clients_place_in_a_stack_does_not_change_one_bit_of_its_update(width):
+    generator = torch.Generator().manual_seed(0)
+    examples = Examples(torch.randn(13, 784, generator=generator), torch.arange(13) % 10)
+    network = Network(built(lambda: Reader(nn.RNN, width)), Config(device="cpu"), whole=False)
+    network.load(network.initial, training=True)
+    trainer = VectorisedTrainer(network, examples, TrainConfig(batch_size=10, lr=0.1))
+    for update in trainer.updates([np.arange(13)[None]] * 6, 10):
+        assert (update.dense() == update.dense()[0]).all() and update.dense().any()

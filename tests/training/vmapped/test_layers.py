@@ -323,3 +323,22 @@ def test_an_image_on_which_the_channels_last_kernel_crashes_is_trained():
 def test_values_that_no_rule_sees_limit_a_stack_too(layers, values):
     network = loaded(built(lambda: through(*layers(), shape=(1, 6, 6))))
     assert stacking_of(network, [INPUTS[:1], LABELS[:1]]).most * values <= room(network)
+
+
+def test_the_strides_of_the_first_example_do_not_decide_the_way():
+    def way(inputs):
+        model = built(lambda: Joined(lambda m, x: m.a(x.view(len(x), -1)), a=nn.Linear(36, 2)))
+        return stacking_of(loaded(model), [inputs, LABELS[:1]])
+
+    assert way(INPUTS[:1].mT) == way(INPUTS[:1]) is not None
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_padding_stays_in_only_if_training_ignores_it(penalty):
+    def how(m, x):
+        steps = pack_padded_sequence(x, lengths(x), True, enforce_sorted=False)
+        outputs = m.drop(pad_packed_sequence(m.layer(steps)[0], True)[0])
+        return outputs.sum(dim=1) + penalty * m.training * outputs.mean(dim=1)
+
+    model = built(lambda: Joined(how, layer=nn.LSTM(6, 4, 2, dropout=0.1), drop=nn.Dropout()))
+    assert stacking_of(loaded(model), [INPUTS[:1], LABELS[:1]]).shortcuts.pads == (not penalty)
