@@ -3,6 +3,8 @@ BIN := .venv/bin
 # The first has what a run needs, and the second the extras too.
 INSTALLED := .venv/.installed
 WITH_EXTRAS := .venv/.installed-extras
+# pip would compile on one core, and the packages' own tests too. Some files are not for this Python.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib 2>/dev/null || true
 
 .PHONY: run flwr-run flower-app deploy-demo install test test-slow test-gpu lint bench reproduce
 
@@ -29,9 +31,10 @@ install: $(WITH_EXTRAS)
 test: install
 	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 8 --dist worksteal
 
-# One test at a time to whichever core is free. The shortest come last.
+# One test at a time to whichever worker is free. The shortest come last. On two cores, the third
+# worker has the time in which Flower and Ray poll, or wait for a heartbeat.
 test-slow: install
-	$(BIN)/pytest -m slow -n 2 --dist load --maxschedchunk 1
+	$(BIN)/pytest -m slow -n 3 --dist load --maxschedchunk 1
 
 # The other targets hide any GPU, and run these on a pretended one.
 test-gpu: install
@@ -50,11 +53,13 @@ reproduce: $(INSTALLED)
 	$(BIN)/python benchmarks/reproduce.py $(ARGS)
 
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
+	$(COMPILE)
 	touch $@
 
 $(WITH_EXTRAS): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev,hf]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev,hf]"
+	$(COMPILE)
 	touch $(INSTALLED) $@
 
 $(BIN)/pip:
