@@ -2,14 +2,20 @@ import gc
 import itertools
 import os
 import signal
+import sys
+from pathlib import Path
 
 # Before Flower is imported, and for every process that a test starts.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 # The tests' models are too small to gain from threads, which stall on a busy machine.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Ray would start a worker for each core, and each imports torch. See `two_ray_workers`.
+os.environ["RAY_OVERRIDE_RESOURCES"] = '{"CPU": 1}'
 
 import pytest
+
+CHILDREN = str(Path(__file__).with_name("children"))
 
 
 def pytest_addoption(parser):
@@ -22,6 +28,9 @@ def pytest_configure(config):
     # Otherwise device=auto would take one, in each process that a test starts too.
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # For its sitecustomize.py. Ray's processes get their path from `sys.path`.
+    sys.path.append(CHILDREN)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), CHILDREN]))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,6 +52,12 @@ def _frozen_heap():
     """The same for what earlier tests have imported or cached since."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def two_ray_workers(monkeypatch):
+    """For a test of how Ray's workers share a round."""
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2}')
 
 
 @pytest.fixture

@@ -57,6 +57,7 @@ fl_dp.run(overrides, model=Troubled(), on_round=lambda _: (marks / "round").touc
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_ray_workers")
 def test_a_capped_run_with_dropout_matches_inprocess_inside_the_guard(run, tmp_path, monkeypatch):
     (tmp_path / "model_in_cwd.py").write_text(OWN_MODEL)
     monkeypatch.chdir(tmp_path)
@@ -88,6 +89,7 @@ def test_a_capped_run_with_dropout_matches_inprocess_inside_the_guard(run, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_ray_workers")
 def test_secagg_with_a_dropout_matches_the_simulated_sum(run):
     overrides = f"{SMALL} rounds=3 dp.trust=distributed clients.dropout=0.25 dp.min_replies=2"
     expected = run(overrides)

@@ -365,7 +365,7 @@ def test_it_learns_in_flowers_simulation_under_both_servers(tmp_path):
     command = [sys.executable, "-c", SIMULATION, str(tmp_path / "accuracies")]
     with quiet_environment() as environment:
         tests = Path(__file__).parents[2]
-        environment["PYTHONPATH"] = f"{tests}:{tests.parent}"
+        environment["PYTHONPATH"] = f"{tests}:{tests.parent}:{environment['PYTHONPATH']}"
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert min(json.loads((tmp_path / "accuracies").read_text())) > 0.75
