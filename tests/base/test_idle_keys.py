@@ -307,6 +307,7 @@ def test_what_a_preset_of_the_users_set_is_named(fl_dp, tmp_path):
         "data=mnist_5k,file",
     ],
 )
+@pytest.mark.usefixtures("blank_figures")
 def test_a_sweep_across_groups_runs_in_silence(fl_dp, tmp_path, sweep):
     shared = ARRAYS.replace("data=file", "") if sweep.startswith("data=") else ARRAYS
     ended = fl_dp(f"-m {SMALL} {shared} {sweep} hydra.sweep.dir=sweep")
@@ -319,6 +320,7 @@ def test_a_sweep_across_groups_runs_in_silence(fl_dp, tmp_path, sweep):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_key_that_serves_no_job_of_a_sweep_is_named_or_refused(fl_dp):
     ended = fl_dp(f"-m {SMALL} {NONE} partition=iid,shards partition.alpha=0.1 hydra.run.dir=a")
     assert ended.code == 0 and ended.err.count("partition.alpha=0.1 has no effect") == 2

@@ -71,6 +71,7 @@ def test_failed_jobs_are_named_and_the_others_finish(fl_dp, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_a_second_sweep_replaces_only_jobs_that_never_began(fl_dp, tmp_path):
     assert fl_dp(f"{SWEEP} seed=0,1,-1").code == 1
     kept = [tmp_path / f"sweep/{job}/result.json" for job in (0, 1)]
@@ -104,7 +105,7 @@ def test_an_interrupt_ends_the_sweep_and_keeps_what_finished(fl_dp, tmp_path):
 def test_a_sweep_across_mechanisms_leaves_eight_results(fl_dp, tmp_path):
     sweep = fl_dp(
         "-m dp=update_gaussian,post_training_gaussian dp.clip_scope=global,per_layer "
-        "dp.noise_multiplier=0.05,0.5 rounds=3"
+        "dp.noise_multiplier=0.05,0.5 rounds=3 clients.per_round=4"
     )
     [folder] = tmp_path.glob("outputs/*/*")
     assert (sweep.code, statuses(folder)) == (0, ["finished"] * 8)
@@ -113,6 +114,7 @@ def test_a_sweep_across_mechanisms_leaves_eight_results(fl_dp, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.usefixtures("blank_figures")
 def test_a_parallel_sweep_matches_a_serial_one(fl_dp, tmp_path, launcher):
     if launcher == "submitit_local":
         pytest.importorskip("submitit", reason="hydra-submitit-launcher is not installed")

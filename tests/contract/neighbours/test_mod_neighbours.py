@@ -1,5 +1,6 @@
 """The test of neighbours for `PrivacyMod`, where data can make an app do anything."""
 
+import copy
 import itertools
 import math
 from dataclasses import asdict
@@ -70,12 +71,10 @@ def test_a_node_moves_what_is_seen_by_at_most_the_accounted_sensitivity(config, 
     monkeypatch.setattr("uuid.uuid4", lambda: type("Id", (), {"hex": "run"}))
     guard, views, seen = fl_dp.PrivacyMod(overrides), {}, []
     app_of, behaviours = APPS[door]
+    unused_server = fl_dp.PrivateStrategy(overrides)
     for name, behaviour in behaviours.items():
         asked = []
-        nodes, server = (
-            Nodes([app_of(guard, behaviour, asked)] * 4),
-            fl_dp.PrivateStrategy(overrides),
-        )
+        nodes, server = Nodes([app_of(guard, behaviour, asked)] * 4), copy.deepcopy(unused_server)
         model = run_one_round(server, nodes)
         session = server._session
         bound = session.aggregator.clipping_norm

@@ -130,6 +130,7 @@ def test_a_search_refuses_before_it_starts(fl_dp, arguments, named):
         ("hydra.sweeper.direction=maximize objective=balanced_accuracy", "balanced_accuracy", max),
     ],
 )
+@pytest.mark.usefixtures("blank_figures")
 def test_optuna_gets_the_objective_and_the_sweep_ends_with_a_report(
     fl_dp, tmp_path, settings, score, best
 ):
@@ -146,6 +147,7 @@ def test_optuna_gets_the_objective_and_the_sweep_ends_with_a_report(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_optuna_outlives_a_failed_job_and_is_told_what_is_amiss(fl_dp, tmp_path):
     sweeper = "hydra/sweeper=optuna hydra/sweeper/sampler=grid hydra.sweep.dir=sweep"
     ended = fl_dp(f"-m {TINY} {sweeper} objective=accuracy train.lr=-1,0.1")

@@ -47,6 +47,12 @@ mechanisms = ["dp_sgd"]
 """
 
 
+@pytest.fixture(autouse=True)
+def _compiled_once(monkeypatch):
+    """A node unpacks its own copy of fl-dp, and starts a new process for each message."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 def charges(node):
     path = node / LEDGER
     return Store.inspect(path, read_key(path)).charges if key_file(path).exists() else 0

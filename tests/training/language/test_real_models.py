@@ -37,14 +37,16 @@ def test_the_shakespeare_preset_learns_and_its_adapter_loads_by_name(run, tmp_pa
     base = downloaded(GPT2)
     plays = tiny.write_table(tmp_path / "plays.csv", header=("role", "text", "mood"))
     settings = f"+experiment=shakespeare_eps8 data.path={plays} clients.per_round=18 rounds=4"
-    before = run(f"{settings} rounds=0")
+    # Where nothing trains, it need not be tried whether clients can share their passes.
+    untrained = f"{settings} engine=inprocess"
+    before = run(f"{untrained} rounds=0")
     after = run(f"{settings} dp.target_epsilon=null dp.noise_multiplier=0.01")
     assert after.scores["perplexity"] < 0.5 * before.scores["perplexity"]
     assert (after.config["engine"], len(after.base_model["revision"])) == ("batched", 40)
     assert sum(file.stat().st_size for file in after.folder.rglob("*")) < 20e6
     model = peft.AutoPeftModelForCausalLM.from_pretrained(after.folder / "adapter")
     losses = []
-    for text in prepare(load_config(settings)).data.held_out.read():
+    for text in prepare(load_config(untrained)).data.held_out.read():
         ids = base.tokenizer(text, return_tensors="pt").input_ids
         losses += [model(input_ids=ids, labels=ids).loss.item()] * (ids.shape[1] - 1)
     assert after.scores["perplexity"] == pytest.approx(

@@ -281,7 +281,9 @@ print(result.rounds_completed, peak)
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory in Linux's units")
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
-def test_a_lazy_set_of_20_gb_trains_within_2_gb(tmp_path, dp):
+def test_a_lazy_set_of_20_gb_trains_within_2_gb(tmp_path, monkeypatch, dp):
+    # Huge pages for torch's large tensors. Most of the time would go to faults on small ones.
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "1")
     command = [sys.executable, "-c", LARGE, f"dp={dp}", f"hydra.run.dir={tmp_path}"]
     rounds, kilobytes = subprocess.check_output(command, text=True).split()[-2:]
     assert int(rounds) == 1 and int(kilobytes) < 2 * 10**6
