@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -58,6 +59,17 @@ def _frozen_heap():
 def two_ray_workers(monkeypatch):
     """For a test of how Ray's workers share a round."""
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 2}')
+
+
+@pytest.fixture
+def app_alone(tmp_path_factory):
+    """A copy of fl-dp's Flower app. In the checkout, `flwr run` takes seconds to list .venv."""
+    checkout, copy = Path(__file__).parents[1], tmp_path_factory.mktemp("app")
+    for folder in ("fl_dp", "conf"):
+        shutil.copytree(checkout / folder, copy / folder)
+    for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(checkout / file, copy)
+    return copy
 
 
 @pytest.fixture

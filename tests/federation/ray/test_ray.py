@@ -147,12 +147,12 @@ def test_a_broken_run_leaves_no_process(trouble, ending, status, tmp_path):
         assert "out of memory" in record["error"] and "\n" not in record["error"]
 
 
-def flwr_run(overrides, tmp_path):
+def flwr_run(overrides, tmp_path, app=CHECKOUT):
     """The exit code and output of what `make flwr-run` runs, which must leave no process."""
     run_config = f'overrides="{overrides} report=false" output-dir="{tmp_path / "flwr"}"'
     command = [sys.executable, "-m", "fl_dp.flower.flwr_run", "--run-config", run_config]
     with (tmp_path / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=CHECKOUT, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=app, stdout=log, stderr=log)
     try:
         family, seen = watched(process, lambda: False)
     finally:
@@ -170,6 +170,6 @@ def test_flwr_run_matches_inprocess(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_flwr_run_exits_1_when_the_run_fails(tmp_path):
-    code, output = flwr_run(f"{SMALL} dp.trust=distributed dp.min_replies=1", tmp_path)
+def test_flwr_run_exits_1_when_the_run_fails(tmp_path, app_alone):
+    code, output = flwr_run(f"{SMALL} dp.trust=distributed dp.min_replies=1", tmp_path, app_alone)
     assert code == 1 and "Set dp.min_replies to 2 or more" in output

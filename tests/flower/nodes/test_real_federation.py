@@ -47,12 +47,6 @@ mechanisms = ["dp_sgd"]
 """
 
 
-@pytest.fixture(autouse=True)
-def _compiled_once(monkeypatch):
-    """A node unpacks its own copy of fl-dp, and starts a new process for each message."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-
-
 def charges(node):
     path = node / LEDGER
     return Store.inspect(path, read_key(path)).charges if key_file(path).exists() else 0
@@ -81,7 +75,10 @@ def connects(link, node):
 
 
 @pytest.mark.slow
-def test_a_federation_trains_own_work_survives_a_kill_and_keeps_its_budgets_and_policies(tmp_path):
+def test_a_federation_trains_own_work_survives_a_kill_and_keeps_its_budgets_and_policies(
+    tmp_path, monkeypatch, app_alone
+):
+    monkeypatch.setattr("fl_dp.flower.nodes.loopback._APP", app_alone)
     nodes = write_nodes(tmp_path, LIMITS)
     for folder in (tmp_path, *nodes):
         shutil.copy(Path(__file__).with_name("site_code.py"), folder)
