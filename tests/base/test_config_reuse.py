@@ -72,6 +72,7 @@ def test_each_run_gets_a_new_folder():
     assert config_and_folder()[1] != config_and_folder()[1]
 
 
+@pytest.mark.slow
 def test_an_edited_file_and_a_changed_surrounding_count(tmp_path, monkeypatch):
     conf = shutil.copytree(compose.CONF_DIR, tmp_path / "conf")
     monkeypatch.setattr(compose, "CONF_DIR", conf)

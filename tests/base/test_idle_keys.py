@@ -235,6 +235,7 @@ def test_a_folder_has_no_revision(tmp_path):
     assert [*notes] == ["model.revision"] and config.model.get("revision") is None
 
 
+@pytest.mark.slow
 def test_objects_from_python_leave_keys_idle():
     given = {"model": nn.Linear(3, 2), "train_data": [rows(9, n) for n in range(4)]}
     settings = "model=cnn partition=dirichlet data.label=y data.normalize=true data.max_length=9"
@@ -336,6 +337,7 @@ def test_a_resumed_run_names_another_folder(fl_dp, tmp_path):
     assert not (tmp_path / "b").exists()
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("command", ["epsilon", "tune --trials 2", "audit --canaries 100"])
 def test_the_subcommands_name_idle_keys(fl_dp, command):
     ended = fl_dp(f"{command} {SMALL} {NOISE} dp.adaptive.quantile=0.9")
@@ -360,6 +362,7 @@ def test_a_column_of_clients_is_refused_beside_a_dataset_that_it_cannot_divide()
         run("data.client=patient", model=nn.Linear(3, 2), train_data=rows(40))
 
 
+@pytest.mark.slow
 def test_a_trimmed_mean_counts_on_only_those_that_answer():
     settings = "dp=none algorithm=trimmed_mean clients.count=10 clients.per_round=10"
     given = {"model": nn.Linear(3, 2), "train_data": rows(60)}

@@ -19,6 +19,7 @@ def test_epsilon_finds_own_presets_and_choices_only_when_told(fl_dp):
     assert fl_dp("epsilon dp=loud").code == 2
 
 
+@pytest.mark.slow
 def test_an_audit_finds_them(fl_dp, tmp_path):
     ended = fl_dp(f"audit -cd 'my conf' {TINY} +experiment=mine --canaries 100 hydra.run.dir=a")
     assert ended.code == 0 and '"Mine"' in (tmp_path / "a/audit.json").read_text()

@@ -89,6 +89,7 @@ def test_a_sweep_in_which_every_job_fails_has_a_report(fl_dp, tmp_path):
     assert "train.lr=nan" in (tmp_path / "sweep/report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("blank_figures")
 def test_an_interrupt_ends_the_sweep_and_keeps_what_finished(fl_dp, tmp_path):
     sweep = fl_dp(f"{FATED}works,is_stopped,never_starts")

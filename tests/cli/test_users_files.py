@@ -116,6 +116,7 @@ def test_pages_without_their_list_are_known_by_how_they_begin(fl_dp):
     assert fl_dp("resume=run rounds=2").code == 0 and not list(Path("run").glob("*.html"))
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("name", ["report.html", "tradeoff.pdf", "multirun.yaml"])
 def test_a_sweep_refuses_before_its_first_job_to_replace_a_file(fl_dp, name):
     are_kept = plant("mine", name)
@@ -143,6 +144,7 @@ def _usual_umask():
     os.umask(before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_usual_umask")
 def test_private_folders_stay_private(fl_dp):
     for name in ("run", "refused", "export", "sweep"):

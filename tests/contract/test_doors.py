@@ -29,6 +29,7 @@ def change(state):
     return torch.cat([part.flatten() for part in parts])
 
 
+@pytest.mark.slow_except(every=3)
 @every_door
 def test_the_same_tensors_get_the_planned_noise(door, tmp_path):
     state = door(Trial(tmp_path, noise=4, bound=0.01, lr=0.1))
@@ -46,6 +47,7 @@ def clipped_by_a_run(tmp_path_factory):
     return DOORS["inprocess"](Trial(tmp_path_factory.mktemp("run"), noise=1e-6, bound=0.1, lr=1))
 
 
+@pytest.mark.slow_except(every=3)
 @every_door
 def test_the_same_update_is_clipped_to_the_same_bound(door, tmp_path, clipped_by_a_run):
     state = door(Trial(tmp_path, noise=1e-6, bound=0.1, lr=1))
@@ -67,6 +69,7 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("name", sorted(DOORS.keys() - {"parallel"}))
 def test_each_reply_passes_through_the_one_release(name, tmp_path, monkeypatch):
     callers = [
@@ -79,6 +82,7 @@ def test_each_reply_passes_through_the_one_release(name, tmp_path, monkeypatch):
     assert sum(map(len, calls)) == CLIENTS
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("name", ["inprocess", "flower", "client and strategy", "real nodes"])
 def test_engines_and_nodes_run_the_public_client_and_strategy(name, tmp_path, monkeypatch):
     fits = count_calls(monkeypatch, fl_dp.PrivateClient, "fit")

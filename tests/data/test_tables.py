@@ -135,6 +135,7 @@ SETTLED = {
 }
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("form", SETTLED)
 def test_forms_that_a_named_key_settles(load, assert_clean, form):
     content, keys = SETTLED[form]
@@ -259,6 +260,7 @@ def test_too_many_rows_are_refused_before_parsing(load):
         load("x,diagnosis\n" + "1\n" * 20_000_001)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(
     derandomize=True,

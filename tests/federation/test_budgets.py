@@ -118,6 +118,7 @@ def test_the_worst_client_sets_epsilon_and_a_smaller_cohort_costs_more(small_run
     assert capped.privacy["public"]["epsilon"] == pytest.approx(gaussian_epsilon(math.sqrt(1 / 8)))
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     ("overrides", "mu"),
     [

@@ -103,6 +103,7 @@ def test_quick_pooling_gives_torchs_values_slopes_and_layout(pool):
     assert "forward" not in vars(network.module[0])
 
 
+@pytest.mark.slow
 def test_noise_that_is_drawn_ahead_is_each_clients_own():
     def after_a_round(cores):
         with threads(cores):

@@ -23,6 +23,7 @@ def just_below_8(epsilon):
     return 7.95 < epsilon <= 8
 
 
+@pytest.mark.slow
 def test_a_run_on_zeros_does_not_give_the_noise_of_the_real_one(default_run):
     """Nobody has the last feature, so its weights hold nothing but noise."""
     model, labels = nn.Linear(12, 2), torch.arange(5) % 2

@@ -70,6 +70,7 @@ def test_the_adaptive_count_moves_by_one_on_cyclic_cohorts(planned, settings, co
         assert on_sum == pytest.approx((4.4**-2 - (2 * count_std) ** -2) ** -0.5)
 
 
+@pytest.mark.slow
 def test_risk_is_that_of_the_client_most_at_risk(planned, tmp_path):
     """The large client has the worst ε, but the small one is easier to attack."""
     train = {"x_train": np.ones((352, 2)), "y_train": np.arange(352) % 2}

@@ -227,6 +227,7 @@ def test_own_draws_differ_by_unit_and_round_and_repeat_only_if_seeded(
     assert len(set(together)) == len(together)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("engine", ["inprocess", "parallel", "batched"])
 def test_dropout_is_secret_where_the_noise_is(run, engine):
     given = world({"model": nn.Sequential(nn.Dropout(), Head())})
@@ -334,6 +335,7 @@ def test_so_is_that_of_a_dataset_that_is_read_once(run):
         fl_dp.PrivateClient.from_overrides("dp=dp_sgd", model=Head(), data=data)
 
 
+@pytest.mark.slow_except(every=2)
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
 def test_a_private_client_refuses_it_too(dp):
     with pytest.raises(ValueError, match="keeps state outside itself, in 'MEAN'"):

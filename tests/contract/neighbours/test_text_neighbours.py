@@ -120,6 +120,7 @@ def in_training(model, examples, overrides=""):
     return setup
 
 
+@pytest.mark.slow
 def test_a_short_text_does_not_switch_the_attention_of_later_clients():
     head = "ForSequenceClassification"
     long, short = ([example(row, head)] * 4 for row in tiny.token_rows([30, 3]))
@@ -149,6 +150,7 @@ def test_a_long_text_does_not_stretch_the_positions_of_later_examples():
     assert torch.equal(summed(setup, others), before)
 
 
+@pytest.mark.slow
 def test_a_text_whose_bucket_is_too_wide_for_the_model_still_trains():
     head, errors = "ForSequenceClassification", []
     setup = in_training(tiny.built("roberta", head), crowd(head, 4), "precision=bfloat16")

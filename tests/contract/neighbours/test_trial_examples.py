@@ -90,6 +90,7 @@ def test_a_public_test_set_needs_no_witness(run):
     assert not bars_export(run(SMALL, model=KeepsMaximum(), train_data=rows, test_data=rows))
 
 
+@pytest.mark.slow_except(every=2)
 @pytest.mark.parametrize("loss", [None, lambda out, y: nn.functional.cross_entropy(out.mT, y)])
 def test_one_sequence_as_long_as_there_are_tags_changes_no_axis(run, loss):
     model, found = nn.Embedding(9, 5), []

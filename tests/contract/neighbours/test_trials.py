@@ -43,6 +43,7 @@ class Replaying(Task):
         return cross_entropy(model(inputs), batch[1])
 
 
+@pytest.mark.slow_except(every=2)
 @pytest.mark.parametrize(("task", "named"), [(MeanTeacher(), "TEACHER"), (Replaying(), "BANK")])
 def test_state_that_follows_the_weights_or_is_read_by_chance_is_refused(run, task, named):
     with pytest.raises(ValueError, match=f"keeps state outside itself, in '{named}'"):
@@ -199,6 +200,7 @@ def test_a_mapping_whose_constructor_needs_arguments_is_copied(run):
     assert run("rounds=1", **world(given)).rounds_completed == 1
 
 
+@pytest.mark.slow
 def test_a_dropped_row_adds_nothing_even_to_a_model_that_fills_in_nan(run, tmp_path):
     class Filling(nn.Linear):
         def forward(self, inputs):

@@ -30,6 +30,7 @@ def test_half_of_the_claimed_noise_is_refuted_and_all_of_it_is_not(
     assert audited(f"{overrides} {own}", canaries).refuted == (fraction < 1)
 
 
+@pytest.mark.slow
 def test_the_examples_noise_is_not_refuted(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
     verdict = audited(f"{CENTRAL} noise=custom noise._target_=own_noise.Logistic", 3000)

@@ -60,6 +60,7 @@ def test_by_default_the_deployment_samples_the_same_share(run):
     assert result.projection["per_round"] == 200
 
 
+@pytest.mark.slow
 def test_every_page_keeps_the_two_guarantees_apart(run, tmp_path):
     settings = "dp.trust=central dp.target_epsilon=3 dp.secure_rng=true report=true"
     result = run(f"{SMALL} {PROJECTION} {settings}")

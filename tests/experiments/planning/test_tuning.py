@@ -57,6 +57,7 @@ def test_under_dp_sgd_the_search_is_charged_to_the_worst_client():
     assert searched([20, 5000]) == max(searched([20]), searched([5000]))
 
 
+@pytest.mark.slow
 def test_a_search_shows_its_best_trial_alone(fl_dp, tmp_path, monkeypatch):
     trials, score = [], tuning._score
 

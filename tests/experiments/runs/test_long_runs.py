@@ -70,6 +70,7 @@ def test_a_killed_run_resumes_exactly_whatever_was_being_written(whole, killed):
     assert rounds_in(killed) == list(range(1, ROUNDS + 1))
 
 
+@pytest.mark.slow
 def test_rows_that_the_checkpoint_does_not_vouch_for_are_void(whole, killed):
     shutil.copy(whole.folder.with_name("20") / "checkpoint.pt", killed)
     assert len(Checkpoint.load(killed).rows) == 20
@@ -89,6 +90,7 @@ def test_lost_or_changed_rows_are_refused_by_name(damage, killed):
     assert files_in(killed) == before
 
 
+@pytest.mark.slow
 def test_the_checkpoint_of_a_run_that_ended_needs_no_other_file(whole, killed, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         resume(killed, on_round=interrupt_after(50))
@@ -99,6 +101,7 @@ def test_the_checkpoint_of_a_run_that_ended_needs_no_other_file(whole, killed, t
         assert_same_run(resume(alone), whole)
 
 
+@pytest.mark.slow
 def test_files_deleted_or_saved_again_during_a_run_lose_nothing(whole, killed):
     metrics, seen = killed / "metrics.csv", []
 

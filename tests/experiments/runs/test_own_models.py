@@ -34,6 +34,7 @@ def unchanged(result, model):
     return {k for k, v in model.state_dict().items() if torch.equal(v, result.state_dict[k])}
 
 
+@pytest.mark.slow
 def test_batchnorm_under_noise_and_server_adam_stays_finite_and_frozen_tensors_stay(tmp_path):
     model = Awkward()
     before = copy.deepcopy(model.state_dict())
@@ -159,6 +160,7 @@ def one_logit_loss(outputs, labels):
     return binary_cross_entropy_with_logits(outputs[:, 0], labels.float())
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(("classes", "outputs"), [(2, 2), (2, 1), (3, 3)])
 def test_scores_agree_with_scikit_learn(classes, outputs, tmp_path):
     # More than one evaluation batch, with uneven classes.

@@ -47,6 +47,7 @@ def test_secure_noise_does_not_repeat(tmp_path):
     assert not one.state_dict["0.weight"].equal(other.state_dict["0.weight"])
 
 
+@pytest.mark.slow
 def test_state_survives_a_resume_and_another_noise_is_refused(tmp_path):
     whole, cut = start(tmp_path / "whole", CENTRAL, noise=Echo()), tmp_path / "cut"
     with pytest.raises(KeyboardInterrupt):

@@ -165,6 +165,7 @@ def test_with_secure_noise_only_a_trusted_server_redoes_a_lost_round(trust, tmp_
     assert ("not redone" in str(resume(tmp_path / "broken").warnings)) == (trust != "central")
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize("ends_first", [False, True])
 @pytest.mark.parametrize(
     ("changed", "other"),

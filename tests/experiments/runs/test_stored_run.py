@@ -70,6 +70,7 @@ def test_later_formats_keep_their_default_noise_split_and_notes(name, tmp_path, 
     assert resumed.privacy["public"] == pytest.approx(stored["privacy"]["public"])
 
 
+@pytest.mark.slow_except(every=2)
 @pytest.mark.parametrize("ends_first", [False, True])
 def test_a_seeded_round_that_format_3_left_cut_short_is_charged(ends_first, tmp_path):
     def keep_as_format_3(row):

@@ -42,6 +42,7 @@ def test_a_client_with_fewer_turns_adds_less_noise():
     assert noises[0] == noises[1] == pytest.approx(noises[2] / 2**0.5, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_each_figure_of_risk_is_the_greatest_of_any_client():
     plan = plan_for([20, 3200], **PER_CLIENT, client_epsilon={"0": 1.0, "1": 1.05})
     whole, sampled = plan.loss_of(0, 1), plan.loss_of(1, 1)
@@ -132,6 +133,7 @@ def test_a_shared_noise_costs_the_large_site_less(run):
     assert own["processed.north"]["epsilon"] < 1.7 < 1.99 < own["7"]["epsilon"] <= 2
 
 
+@pytest.mark.slow
 def test_resume_keeps_each_noise_whatever_a_target_would_give_now(run, tmp_path, monkeypatch):
     whole = run(RUN, **DATA)
     with pytest.raises(KeyboardInterrupt):

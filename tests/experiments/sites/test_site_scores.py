@@ -139,6 +139,7 @@ def test_groups_have_scores_and_intervals_and_stay_text(run, tmp_path, compared)
     assert ("the pooled model" in page) == compared
 
 
+@pytest.mark.slow
 def test_a_crowd_of_named_clients_is_not_scored_or_trained_one_by_one(run, tmp_path):
     table = write_table(tmp_path / "t.csv", 3000, site=lambda row: row // 5)
     result = run(f"{SILOS} {table} data.client=site rounds=1 clients.per_round=2")

@@ -176,6 +176,7 @@ def test_the_quick_layers_keep_the_values_and_the_rate_of_dropout():
     assert float(first.mean()) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_coarse_products_are_off_during_a_run_and_back_after_it(run):
     seen = []
     torch.set_float32_matmul_precision("medium")

@@ -184,6 +184,7 @@ def test_a_repeated_request_gets_the_same_release_for_free(network):
     assert np.array_equal(first, second) and node.spent()[0] == 1
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "arrays",
     [

@@ -259,6 +259,7 @@ def test_under_dp_sgd_an_example_that_upsets_own_work_moves_the_reply_no_further
     assert 0 < max(np.linalg.norm(values - without) * 40 / 50 for values, _ in others) < 1.001
 
 
+@pytest.mark.slow
 def test_state_from_raw_gradients_is_clipped_in_later_rounds_too(network, fixed_noise):
     net, chosen = with_own_work(network, "algorithm")
     x, y = data_of(net)

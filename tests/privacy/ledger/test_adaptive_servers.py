@@ -91,6 +91,7 @@ def test_a_server_that_keeps_its_parameters_gets_the_exact_account(loss, unit):
     assert loss.times(count).epsilon(DELTA) <= CAP < loss.times(count + 1).epsilon(DELTA)
 
 
+@pytest.mark.slow
 def test_a_later_run_with_other_parameters_gets_most_of_the_cap():
     first, later = gaussian(2.0, 0.1, 10), gaussian(1.7, 0.05, 20)
     count = accepted([first] + [later] * 100, "example") - 1

@@ -290,6 +290,7 @@ def test_a_task_of_ones_own_gives_the_outputs_as_they_are(tmp_path):
         predict(tmp_path, inputs, model=nn.Linear(4, 3))
 
 
+@pytest.mark.slow_except(every=2)
 @pytest.mark.parametrize(
     ("overrides", "flag"),
     [

@@ -109,6 +109,7 @@ def test_a_failure_bars_release_and_its_text_stays_out(stated, tmp_path):
     assert "run failed" in statement["do_not_release"][1] and "4711" not in f"{statement}{text}"
 
 
+@pytest.mark.slow
 def test_other_data_and_seeds_and_paths_change_nothing_but_the_models_digest(run, stated, tmp_path):
     found = []
     for number, (rows, labels) in enumerate([(173, ("well", "ill")), (120, ("xx", "yy", "zz"))]):

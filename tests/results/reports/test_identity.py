@@ -135,6 +135,7 @@ def test_hugging_faces_models_and_sets_are_known_in_any_process(run):
     assert identity(0.0) == identity(0.0) != identity(1.0)
 
 
+@pytest.mark.slow
 def test_a_baseline_and_its_private_run_are_no_variants(run):
     given = {"model": mlp(), "train_data": rows(), "loss": smoothed(0.1)}
     results = [run(f"rounds=1 {dp}", **given) for dp in ("dp=none", "", "dp=dp_sgd")]

@@ -35,6 +35,7 @@ def table_in(path):
     return list(csv.DictReader(io.StringIO(path.read_text())))
 
 
+@pytest.mark.slow
 def test_scores_reach_the_rows_files_terminal_and_page(tmp_path, monkeypatch, capsys):
     score_as(monkeypatch, SCORES)
     seen = []

@@ -111,6 +111,7 @@ def test_runs_with_figures_missing_have_reports(run, capsys, overrides):
     assert "report.html" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_report_that_fails_loses_no_result_and_leaves_no_stale_page(run, stored, monkeypatch):
     def broken(*arguments):
         raise MemoryError

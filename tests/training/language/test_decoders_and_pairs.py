@@ -88,6 +88,7 @@ def test_both_texts_of_a_pair_reach_the_model(run, encoder, tmp_path, keys):
         fl_dp.predict(result.folder, ["the king"])
 
 
+@pytest.mark.slow
 def test_a_text_that_does_not_reach_the_model_is_named(run, encoder):
     settings = f"{UNTRAINED} model.pretrained={encoder[0]}"
     rows = [{"text": a, "reply": b, "label": y} for a, b, y in PAIRS]

@@ -50,6 +50,7 @@ def test_gradient_checkpointing_changes_nothing(run):
     torch.testing.assert_close(checkpointed.state_dict, plain.state_dict)
 
 
+@pytest.mark.slow
 def test_no_adapter_is_written_that_would_lack_what_was_trained(run):
     model = tiny.built("gpt2", "ForCausalLM", lora=True)
     model.get_base_model().transformer.ln_f.requires_grad_(True)
@@ -108,6 +109,7 @@ def test_texts_with_labels_get_the_head_that_their_task_needs(run, bert, task):
     assert len(fl_dp.predict(after.folder, TEXTS[:3])) == 3
 
 
+@pytest.mark.slow
 def test_token_types_reach_the_model(run):
     model = tiny.built("bert", "ForSequenceClassification").eval()
     inputs = {"input_ids": [3, 4, 5], "token_type_ids": [0, 1, 1]}
@@ -117,6 +119,7 @@ def test_token_types_reach_the_model(run):
     assert result.loss == pytest.approx(model(**batch, labels=torch.tensor([1])).loss.item())
 
 
+@pytest.mark.slow
 def test_the_config_adds_lora_to_a_given_model_and_leaves_that_as_it_was(run):
     model = tiny.built("gpt2", "ForCausalLM")
     names = list(model.state_dict())
@@ -179,6 +182,7 @@ def test_whole_users_can_be_held_out(run):
     assert again.scores == result.scores
 
 
+@pytest.mark.slow
 def test_a_flower_client_trains_a_language_model():
     model = tiny.built("gpt2", "ForCausalLM", lora=True)
     overrides = "task=language_model dp=dp_sgd"

@@ -77,6 +77,7 @@ def test_a_folder_through_datasets_and_from_python_gives_the_same_run(
     assert hub.accuracy > 0.6
 
 
+@pytest.mark.slow
 def test_pixels_in_an_archive_keep_their_levels(run, seeing, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(20, 9, 9), dtype=np.uint8)
     labels = np.arange(20) % 2

@@ -33,6 +33,7 @@ def plain_perplexity(model, texts):
     return math.exp(total / count)
 
 
+@pytest.mark.slow
 def test_perplexity_is_over_tokens_and_scores_no_padding(run, speaking, gpt2):
     result = run(f"{speaking} rounds=0")
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2)
@@ -79,6 +80,7 @@ def test_a_classifiers_adapter_holds_its_head(run, classifying, base, request):
     )
 
 
+@pytest.mark.slow
 def test_only_the_adapter_and_the_head_are_released(classifying):
     plan = prepare(load_config(classifying)).recipe.plan
     assert sum(plan.clipper.sizes) == 2 * 2 * (2 * 2 * 32) + 2 * 33

@@ -84,6 +84,7 @@ def test_a_run_in_which_no_gradient_arrives_is_refused(run, case, dp):
         run(f"{ONE_CLIENT} dp={dp}", model=make(), loss=loss, train_data=points(40, 2)[0])
 
 
+@pytest.mark.slow_except(every=2)
 @pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
 def test_held_out_examples_that_happen_to_give_none_refuse_nothing(run, dp):
     zeros = TensorDataset(torch.zeros(8, 4), torch.zeros(8, 1))
@@ -186,6 +187,7 @@ def test_sparse_embeddings_train(one_step, way):
     one_step(Sparse(), rows, lambda model: cross_entropy(model(x), y), way)
 
 
+@pytest.mark.slow_except(every=3)
 @pytest.mark.parametrize(
     "setting",
     ["train.optimizer=adam", "train.proximal_mu=0.1", "train.momentum=0.5", "algorithm=scaffold"],
