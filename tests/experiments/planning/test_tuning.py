@@ -57,6 +57,7 @@ def test_under_dp_sgd_the_search_is_charged_to_the_worst_client():
     assert searched([20, 5000]) == max(searched([20]), searched([5000]))
 
 
+@pytest.mark.slow
 def test_a_search_shows_its_best_trial_alone(fl_dp, tmp_path, monkeypatch):
     trials, score = [], tuning._score
 
@@ -130,6 +131,7 @@ def test_a_search_refuses_before_it_starts(fl_dp, arguments, named):
         ("hydra.sweeper.direction=maximize objective=balanced_accuracy", "balanced_accuracy", max),
     ],
 )
+@pytest.mark.usefixtures("blank_figures")
 def test_optuna_gets_the_objective_and_the_sweep_ends_with_a_report(
     fl_dp, tmp_path, settings, score, best
 ):
@@ -146,6 +148,7 @@ def test_optuna_gets_the_objective_and_the_sweep_ends_with_a_report(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
 def test_optuna_outlives_a_failed_job_and_is_told_what_is_amiss(fl_dp, tmp_path):
     sweeper = "hydra/sweeper=optuna hydra/sweeper/sampler=grid hydra.sweep.dir=sweep"
     ended = fl_dp(f"-m {TINY} {sweeper} objective=accuracy train.lr=-1,0.1")

@@ -57,6 +57,7 @@ fl_dp.run(overrides, model=Troubled(), on_round=lambda _: (marks / "round").touc
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_ray_workers")
 def test_a_capped_run_with_dropout_matches_inprocess_inside_the_guard(run, tmp_path, monkeypatch):
     (tmp_path / "model_in_cwd.py").write_text(OWN_MODEL)
     monkeypatch.chdir(tmp_path)
@@ -88,6 +89,7 @@ def test_a_capped_run_with_dropout_matches_inprocess_inside_the_guard(run, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_ray_workers")
 def test_secagg_with_a_dropout_matches_the_simulated_sum(run):
     overrides = f"{SMALL} rounds=3 dp.trust=distributed clients.dropout=0.25 dp.min_replies=2"
     expected = run(overrides)
@@ -145,12 +147,12 @@ def test_a_broken_run_leaves_no_process(trouble, ending, status, tmp_path):
         assert "out of memory" in record["error"] and "\n" not in record["error"]
 
 
-def flwr_run(overrides, tmp_path):
+def flwr_run(overrides, tmp_path, app=CHECKOUT):
     """The exit code and output of what `make flwr-run` runs, which must leave no process."""
     run_config = f'overrides="{overrides} report=false" output-dir="{tmp_path / "flwr"}"'
     command = [sys.executable, "-m", "fl_dp.flower.flwr_run", "--run-config", run_config]
     with (tmp_path / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=CHECKOUT, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=app, stdout=log, stderr=log)
     try:
         family, seen = watched(process, lambda: False)
     finally:
@@ -168,6 +170,6 @@ def test_flwr_run_matches_inprocess(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_flwr_run_exits_1_when_the_run_fails(tmp_path):
-    code, output = flwr_run(f"{SMALL} dp.trust=distributed dp.min_replies=1", tmp_path)
+def test_flwr_run_exits_1_when_the_run_fails(tmp_path, app_alone):
+    code, output = flwr_run(f"{SMALL} dp.trust=distributed dp.min_replies=1", tmp_path, app_alone)
     assert code == 1 and "Set dp.min_replies to 2 or more" in output

@@ -75,7 +75,10 @@ def connects(link, node):
 
 
 @pytest.mark.slow
-def test_a_federation_trains_own_work_survives_a_kill_and_keeps_its_budgets_and_policies(tmp_path):
+def test_a_federation_trains_own_work_survives_a_kill_and_keeps_its_budgets_and_policies(
+    tmp_path, monkeypatch, app_alone
+):
+    monkeypatch.setattr("fl_dp.flower.nodes.loopback._APP", app_alone)
     nodes = write_nodes(tmp_path, LIMITS)
     for folder in (tmp_path, *nodes):
         shutil.copy(Path(__file__).with_name("site_code.py"), folder)
