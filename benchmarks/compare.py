@@ -24,6 +24,8 @@ HERE = Path(__file__).parent
 PFL = "pfl==0.6.0"
 # So that a turn of `engine=auto` is not much shorter than the others'.
 AUTO_ROUNDS = {"mlp": 20, "cnn": 4, "gru": 4}
+# Its hooks take many times as long on the first, and it has no ghost clipping for an LSTM.
+OPACUS_MODES = {"residual_mlp": ("ghost",), "small_lstm": ("hooks",)}
 SECRET = "dp.secure_rng=true"
 
 Figures = dict[str, float]
@@ -119,8 +121,7 @@ def against_flower() -> None:
 
 
 def against_opacus(model: str) -> None:
-    # Opacus has no ghost clipping for an LSTM.
-    modes = ("hooks",) if model == "small_lstm" else ("hooks", "ghost")
+    modes = OPACUS_MODES.get(model, ("hooks", "ghost"))
     floor, *peers, ours = measure(
         f"floor.py {model} dp_sgd",
         *(f"peer_opacus.py {model} {mode}" for mode in modes),

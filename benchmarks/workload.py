@@ -19,7 +19,7 @@ from fl_dp.training.models import BUILT_IN, build_model, seeded_weights
 EXAMPLES, BATCH = 50, 10
 LEARNING_RATE, CLIP, NOISE = 0.1, 1.0, 0.125
 # A DP-SGD round has one client. By model: its steps, and the expected size of a batch.
-SGD = {"cnn": (10, 500), "residual_mlp": (40, 250), "small_lstm": (4, 250), "resnet": (2, 250)}
+SGD = {"cnn": (10, 500), "residual_mlp": (48, 250), "small_lstm": (3, 250), "resnet": (2, 250)}
 
 
 def cohort(name: str) -> int:

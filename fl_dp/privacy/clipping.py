@@ -92,10 +92,11 @@ def tight_bounds(rows: Tensor, order: int) -> Tensor:
     """Do as `norm_bounds` for a matrix, to 5e-6 in float32 however long its rows are."""
     # The allowance grows with the terms of a sum, so a long one is cut up.
     length = rows.shape[1]
-    parts = [rows[:, length - length % _MOST_TERMS :, None].mT] if length % _MOST_TERMS else []
-    if length >= _MOST_TERMS:
-        parts.append(rows.unfold(1, _MOST_TERMS, _MOST_TERMS))
-    short = [torch.linalg.vector_norm(part, order, 2) for part in parts]
+    whole, short = length - length % _MOST_TERMS, []
+    if whole:
+        short.append(torch.linalg.vector_norm(rows.unfold(1, _MOST_TERMS, _MOST_TERMS), order, 2))
+    if whole < length or not length:
+        short.append(torch.linalg.vector_norm(rows[:, whole:], order, 1, keepdim=True))
     joined = short[0] if len(short) == 1 else torch.cat(short, dim=1)
     norms = torch.linalg.vector_norm(joined, order, 1, dtype=torch.float64)
     allowance = _allowance(min(length, _MOST_TERMS), order, rows.dtype)

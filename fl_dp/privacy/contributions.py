@@ -73,7 +73,8 @@ class Dense:
 
     def weighted_sum(self, factors: Tensor, order: int) -> Tensor:
         weights, (flat,) = _weighted_rows(factors, self._flat)
-        axes = self._axes
+        if len(axes := self._axes) == 1:
+            return weights @ flat
         total = (weights @ flat).view([self.values.shape[axis] for axis in axes])
         return total.permute([axes.index(axis) for axis in sorted(axes)])
 
@@ -84,6 +85,8 @@ class Dense:
     @cached_property
     def _flat(self) -> Tensor:
         """In memory order, which spares a copy of a channels-last or transposed stack."""
+        if self.values.dim() == 2:
+            return self.values
         return self.values.permute(0, *self._axes).reshape(len(self.values), -1)
 
 
@@ -110,7 +113,7 @@ class Ghost:
     def norms(self, order: int) -> Tensor:
         if order != 2:
             return self._whole.norms(order)
-        if not self.unsafe.any():
+        if not self._any_unsafe:
             return self.l2_bounds
         return self.l2_bounds.index_put((self.unsafe,), self._unsafe_ones.norms(2))
 
@@ -118,11 +121,16 @@ class Ghost:
         """Sums what `norms(order)` measured: where rows cancel, two ways of rounding differ."""
         if order != 2:
             return self._whole.weighted_sum(factors, order)
-        weights, (left, right) = _weighted_rows(factors * ~self.unsafe, self.left, self.right)
+        of_safe = factors * ~self.unsafe if self._any_unsafe else factors
+        weights, (left, right) = _weighted_rows(of_safe, self.left, self.right)
         total = (left * weights[:, None, None]).flatten(0, 1).T @ right.flatten(0, 1)
-        if self.unsafe.any():
+        if self._any_unsafe:
             total += self._unsafe_ones.weighted_sum(factors[self.unsafe], order)
         return total
+
+    @cached_property
+    def _any_unsafe(self) -> bool:
+        return bool(self.unsafe.any())
 
     @cached_property
     def _whole(self) -> Dense:

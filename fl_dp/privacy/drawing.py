@@ -7,7 +7,7 @@ from fl_dp.privacy.noise import Gaussian, Noise
 from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream
 
 # With fewer, starting a thread costs more than it saves.
-_VALUES_A_THREAD = 2**17
+_VALUES_A_THREAD = 2**19
 
 
 def draw_on(noise: Noise, stream: Stream, size: int, device: torch.device) -> Tensor:

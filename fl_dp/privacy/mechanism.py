@@ -85,6 +85,7 @@ class NoisySum:
             return clip_and_sum(self._clipper, tensors, weights, self._total)[1]
         total, clipped = clip_and_sum(self._clipper, tensors, weights)
         self._include(total)
+        self._made_here = True
         return clipped
 
     def release(
@@ -216,9 +217,11 @@ def noisy_gradient_sum(
 
     `gradients` may come in any chunks. The examples must be a secret Poisson sample.
     """
-    step = NoisySum.empty(plan, device)
+    step = None
     for chunk in gradients:
+        step = step or NoisySum(plan)
         diagnostics.observe(step.add_many(chunk))
+    step = step or NoisySum.empty(plan, device)
     diagnostics.add_signal(step.signal)
     diagnostics.steps += 1
     return step.release(plan.client_noise, [stream])

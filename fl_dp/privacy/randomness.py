@@ -27,7 +27,7 @@ Floats = NDArray[np.float64]
 _TAIL = 2.0**-16
 # Choosing a layer takes 11 bits of a word, which leaves a normal its sign and 52 bits.
 _LAYERS = 2**11
-_BLOCK = 2**17
+_BLOCK = 2**16
 # What the cipher encrypts, so that it gives its keystream.
 _ZEROS = memoryview(bytes(8 * _BLOCK))
 

@@ -74,7 +74,7 @@ def private_steps(
                 with strict_float32(network.device):
                     total = noisy_gradient_sum(plan, chunks, stream, network.device, diagnostics)
             # The expected batch size, because the real one is private.
-            yield network.layout.gradients_in((total / (rate * len(examples))).to(network.dtype))
+            yield network.layout.gradients_in(total.div_(rate * len(examples)).to(network.dtype))
 
     # Dropout masks follow an example's place in its batch, so they are as secret as the sample.
     seed = _seed(stream)

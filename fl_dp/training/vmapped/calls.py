@@ -223,6 +223,20 @@ def _transposed_convolution(
     return _convolution(stack, input, weight, bias, *geometry)
 
 
+def _cross_entropy(stack: Stack, input: Tensor, target: Tensor, **options: Any) -> Any:
+    """Take one example's usual loss. vmap's own rule runs in Python, and is as slow as a layer."""
+    is_usual = input.dim() == 2 and target.shape == input.shape[:1] == (1,)
+    if not is_usual or options != _USUAL_LOSS:
+        return _LEFT
+
+    def losses(scores: Tensor, labels: Tensor) -> Tensor:
+        # The mean over no label is NaN, and its gradient is zero.
+        each = functional.cross_entropy(scores[:, 0], labels[:, 0], reduction="none")
+        return each.masked_fill(labels[:, 0] == options["ignore_index"], torch.nan)
+
+    return stack.call(losses, input, target)
+
+
 # Attention
 
 
@@ -288,6 +302,10 @@ def _layer_norm(
     return stack.call(partial(layers.layer_norm, eps=eps), input, weight, bias)
 
 
+_USUAL_LOSS = {
+    name: parameter.default
+    for name, parameter in list(signature(functional.cross_entropy).parameters.items())[2:]
+}
 _EXTREMES: dict[str, Callable[[Tensor], Tensor]] = {
     "max": Tensor.amax,
     "min": Tensor.amin,
@@ -317,6 +335,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     ),
     functional.multi_head_attention_forward: _multi_head_attention,
     functional.scaled_dot_product_attention: _attention,
+    functional.cross_entropy: _cross_entropy,
     functional.group_norm: _group_norm,
     functional.layer_norm: _layer_norm,
     **sequences.RULES,

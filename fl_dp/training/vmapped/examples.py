@@ -24,7 +24,7 @@ from fl_dp.training.vmapped.stack import Shortcuts, generator_states
 
 # A chunk has so many examples at most, and about so many values. More would leave a CPU's cache.
 _MOST_EXAMPLES = 1024
-_MOST_VALUES = {"cpu": 2**24, "cuda": 2**28}
+_MOST_VALUES = {"cpu": 2**25, "cuda": 2**28}
 # How far a stack may be from the loop on trial. A rounding that flips one ReLU can give a tenth.
 _AS_LOOP = 1e-2
 
@@ -129,7 +129,9 @@ def _tried(network: Network, single: Any) -> Stacking | None:
         with mode.entered(network):
             return stacked_gradients(network, stacked([single] * 2), shortcuts)
 
-    for shortcuts in (Shortcuts(True, True), Shortcuts(True, False), Shortcuts(False, False)):
+    reorders = any(weight.dim() == 4 for weight in network.trainable)
+    candidates = Shortcuts(reorders, True), Shortcuts(reorders, False), Shortcuts(False, False)
+    for shortcuts in dict.fromkeys(candidates):
         with suppress(Exception):
             with _Sizes() as sizes:
                 found = stack(shortcuts, _TRAINING)
@@ -173,7 +175,7 @@ def _most(network: Network, found: Pass, other_values: int) -> int:
     formed = [each.values[0].numel() for each in found.gradients if isinstance(each, Dense)]
     values = sum(formed) + found.activations + other_values
     # malloc maps a tensor of over 32 MB anew each time, which takes longer than its product.
-    return most_examples(network, max(values, 3 * max(formed, default=0)))
+    return most_examples(network, max(values, 5 * max(formed, default=0)))
 
 
 class _Sizes(TorchFunctionMode):

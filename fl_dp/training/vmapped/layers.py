@@ -18,6 +18,9 @@ Keep = Callable[[Use], None] | None
 Gradients = tuple[Tensor | None, ...]
 
 _aten = torch.ops.aten
+# How many standard deviations a mean may lie from 0, before it is subtracted first.
+_MOST_OFFSET = 3
+_MOST_WINDOW_VALUES = 2**20
 
 
 def is_shared(weight: Tensor) -> bool:
@@ -84,9 +87,12 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Any, keep: Keep) -> Tensor:
         context.save_for_backward(rows, weight)
         context.keep = keep
+        if bias is None or is_shared(bias):
+            return functional.linear(
+                rows.flatten(0, 1), weight[0], bias if bias is None else bias[0]
+            )
         outputs = rows.flatten(0, 1) @ weight[0].T
-        if bias is not None:
-            outputs.unflatten(0, rows.shape[:2]).add_(bias[:, None])
+        outputs.unflatten(0, rows.shape[:2]).add_(bias[:, None])
         return outputs
 
     @staticmethod
@@ -119,34 +125,43 @@ class _GroupNorm(torch.autograd.Function):
         context: Any, images: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float
     ) -> Tensor:
         sizes = context.sizes = len(images), images.shape[1], images.shape[2:].numel(), groups
-        if not images.is_contiguous():
-            # The channels-last kernel subtracts the squared mean, and loses a faint image's digits.
-            centres = images.mean(dim=(2, 3)).view(len(images), groups, -1)
-            centres = centres.mean(dim=2, keepdim=True).expand_as(centres)
-            images = images - centres.reshape(len(images), -1, 1, 1)
-        outputs, *moments = torch.native_group_norm(images, weight[0], bias[0], *sizes, eps)
-        context.save_for_backward(images, weight, *moments)
+
+        def normalised(values: Tensor) -> tuple[Tensor, ...]:
+            return torch.native_group_norm(values, weight[0], bias[0], *sizes, eps)
+
+        outputs, means, scales = normalised(images)
+        # The kernel subtracts the squared mean, and so loses a faint image's digits.
+        if (faint := (means * scales).abs_() > _MOST_OFFSET).any():
+            centres = means.where(faint, 0).repeat_interleave(sizes[1] // groups, dim=1)
+            images = images - centres.view(*centres.shape, *[1] * (images.dim() - 2))
+            outputs, means, scales = normalised(images)
+        context.save_for_backward(images, weight, means[..., None], scales[..., None])
         return outputs
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Gradients:
-        (images, weight, means, scales), (count, channels, *_) = (
+        """The sums that give the weights' gradients also give that of the images."""
+        (images, weight, means, scales), (count, channels, area, groups) = (
             context.saved_tensors,
             context.sizes,
         )
-        of_outputs, of_images = gradients[0], None
-        if of_outputs.stride() != images.stride():
-            of_outputs = torch.empty_like(images).copy_(of_outputs)
-        if context.needs_input_grad[0]:
-            arguments = of_outputs, images, means, scales, weight[0], *context.sizes
-            of_images = _aten.native_group_norm_backward(*arguments, (True, False, False))[0]
+        of_images = gradients[0] * images
         shifts, products = (
-            _by_position(each, count).sum(dim=1).view(*means.shape, -1)
-            for each in (of_outputs, of_outputs * images)
+            _by_position(each, count).sum(dim=1).view(count, groups, -1)
+            for each in (gradients[0], of_images)
         )
-        of_weight = (products - means[..., None] * shifts) * scales[..., None]
-        sums = (each.view(len(weight), -1, channels).sum(dim=1) for each in (of_weight, shifts))
-        return of_images, *sums, None, None
+        of_weight = products.addcmul_(means, shifts, value=-1).mul_(scales)
+        if context.needs_input_grad[0]:
+            factors, values = weight[0].view(groups, -1) * scales, area * channels // groups
+            slopes, offsets = (
+                (each * factors).sum(2, keepdim=True) / -values for each in (of_weight, shifts)
+            )
+            offsets.addcmul_(slopes.mul_(scales), means, value=-1)
+            terms = torch.stack(torch.broadcast_tensors(factors, slopes, offsets))
+            factors, slopes, offsets = terms.view(3, count, channels, *[1] * (images.dim() - 2))
+            torch.addcmul(offsets, images, slopes, out=of_images).addcmul_(gradients[0], factors)
+        sums = (_summed(each.view(len(weight), -1, channels)) for each in (of_weight, shifts))
+        return of_images if context.needs_input_grad[0] else None, *sums, None, None
 
 
 def layer_norm(inputs: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -302,11 +317,16 @@ def kernel_gradients(
         return keep(Use(left, patches.reshape(*left.shape[:2], -1)))
     # At a stride of 1, each row of the kernel has a product, and all read one copy of the windows.
     by_row = window.stride[0] == 1
-    rows = _windows(_padded(images, window), sizes, places, window, by_row)
-    rows = rows.movedim(1 + len(sizes), -1).contiguous()
     starts = range(0, sizes[0] * window.dilation[0], window.dilation[0]) if by_row else [0]
-    each = [rows[:, n : n + places[0]].reshape(*left.shape[:2], -1).mT @ left for n in starts]
-    products = torch.cat(each, dim=1) if each[1:] else each[0]
+    products = left.new_empty(members, len(starts), kernel[0].numel() // len(starts), len(kernel))
+    # A few members at a time, so that the copy is read from the cache.
+    most = _MOST_WINDOW_VALUES // (left.shape[1] * products.shape[2]) if left.is_cpu else members
+    blocks = images.unflatten(0, (members, -1)), left, products
+    for some, lefts, found in zip(*(each.split(max(2, most)) for each in blocks), strict=True):
+        rows = _windows(_padded(some.flatten(0, 1), window), sizes, places, window, by_row)
+        rows = rows.movedim(1 + len(sizes), -1).contiguous()
+        for row, n in enumerate(starts):
+            found[:, row] = rows[:, n : n + places[0]].reshape(*lefts.shape[:2], -1).mT @ lefts
     return products.view(members, *sizes, -1, len(kernel)).movedim((-1, -2), (1, 2))
 
 
