@@ -95,7 +95,7 @@ def tight_bounds(rows: Tensor, order: int) -> Tensor:
     whole, short = length - length % _MOST_TERMS, []
     if whole:
         short.append(torch.linalg.vector_norm(rows.unfold(1, _MOST_TERMS, _MOST_TERMS), order, 2))
-    if whole < length or not length:
+    if whole < length:
         short.append(torch.linalg.vector_norm(rows[:, whole:], order, 1, keepdim=True))
     joined = short[0] if len(short) == 1 else torch.cat(short, dim=1)
     norms = torch.linalg.vector_norm(joined, order, 1, dtype=torch.float64)

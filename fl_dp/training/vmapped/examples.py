@@ -22,10 +22,10 @@ from fl_dp.training.vmapped.dropout import KeyedDropout
 from fl_dp.training.vmapped.passes import Pass, chain_gradients, stacked_gradients
 from fl_dp.training.vmapped.stack import Shortcuts, generator_states
 
-# A chunk has so many examples at most, and about so many values. More would leave a CPU's cache.
+# A chunk has so many examples at most, and about so many values.
 _MOST_EXAMPLES = 1024
 _MOST_VALUES = {"cpu": 2**25, "cuda": 2**28}
-# How far a stack may be from the loop on trial. A rounding that flips one ReLU can give a tenth.
+# How far a stack may be from the loop on trial. Rounding that flips one ReLU can give 1e-3.
 _AS_LOOP = 1e-2
 
 

@@ -197,7 +197,7 @@ MODULES = {
     ),
     "no_grad": lambda: Joined(teaching, layer=nn.Linear(6, 4)),
     "penalty": lambda: Joined(penalised, layer=nn.Linear(6, 4)),
-    "unused": lambda: Joined(lambda m, x: x, spare=nn.Linear(3, 3), empty=weight(0)),
+    "unused": lambda: Joined(lambda m, x: x, spare=nn.Linear(3, 3)),
     "branching": lambda: Joined(
         lambda m, x: m.a(x) if x.sum() > 0 else m.b(x), a=nn.Linear(6, 4), b=nn.Linear(6, 4)
     ),
