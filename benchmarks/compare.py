@@ -1,7 +1,8 @@
 """fl-dp's engines beside their peers and the floor, and how they scale. Run it on an idle machine.
 
 `compare.py [SECTION ...]` runs only those sections. Each contender gets a process of its own,
-and those that are compared take turns.
+and those that are compared take turns. All use a GPU if there is one, and none does under
+`CUDA_VISIBLE_DEVICES=`.
 """
 
 import json
@@ -57,13 +58,12 @@ class Contender:
         self._process = subprocess.Popen(command, env=environment, text=True, bufsize=1, **pipes)
         ending.enter_context(self._process)
         ending.callback(self._process.terminate)
-        self._wait()
 
     def take_turn(self) -> None:
         print(file=self._process.stdin)
-        self._wait()
+        self.wait()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         for line in self._process.stdout:
             if line == WAITING:
                 return
@@ -84,6 +84,8 @@ def measure(*lines: str) -> list[Figures]:
     """Each of `lines` is a script with its arguments."""
     with quiet_environment() as environment, ExitStack() as ending:
         contenders = [Contender(line, environment, ending) for line in lines]
+        for contender in contenders:
+            contender.wait()
         while unfinished := [contender for contender in contenders if not contender.figures]:
             for contender in unfinished:
                 contender.take_turn()

@@ -18,7 +18,8 @@ def main(name: str, mechanism: str = "") -> None:
     sizes = _BATCHES
     if mechanism == "dp_sgd":
         examples, sizes = workload.sgd_examples(name), (*_BATCHES[:-1], workload.SGD[name][1])
-    model = workload.network(name).to(memory_format=torch.channels_last)
+    examples = workload.on_device(examples)
+    model = workload.network(name).to(workload.DEVICE, memory_format=torch.channels_last)
     weights = list(model.parameters())
     turns = Turns(list(product(workload.thread_counts(), sizes)))
     for threads, size in turns:

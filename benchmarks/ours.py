@@ -29,7 +29,6 @@ WORKLOAD = [
     "clients.sampling=cyclic",
     "eval_every=1000",
     "report=false",
-    "device=cpu",
 ]
 
 

@@ -10,9 +10,9 @@ from turns import Turns
 
 
 def main(name: str, mode: str) -> None:
-    examples, (steps, size) = workload.sgd_examples(name), workload.SGD[name]
+    examples, (steps, size) = workload.on_device(workload.sgd_examples(name)), workload.SGD[name]
     # This gives it Opacus's own LSTM.
-    model = ModuleValidator.fix(workload.network(name))
+    model = ModuleValidator.fix(workload.network(name)).to(workload.DEVICE)
     pairs = torch.utils.data.TensorDataset(examples.inputs, examples.targets)
     criterion = torch.nn.CrossEntropyLoss()
     model, optimizer, *wrapped, _ = PrivacyEngine().make_private(

@@ -41,7 +41,7 @@ class Stopwatch(TrainingProcessCallback):
 
 
 def main(name: str, trust: str) -> None:
-    train = workload.training_set(name)
+    train = workload.on_device(workload.training_set(name))
 
     def dataset(user: int) -> Dataset:
         own = train[user * workload.EXAMPLES : (user + 1) * workload.EXAMPLES]
@@ -52,7 +52,7 @@ def main(name: str, trust: str) -> None:
     mechanism = GaussianMechanism(workload.CLIP, workload.NOISE)
     if trust == "central":
         mechanism = CentrallyAppliedPrivacyMechanism(mechanism)
-    module, turns = Classifier(name), Turns(workload.thread_counts())
+    module, turns = Classifier(name).to(workload.DEVICE), Turns(workload.thread_counts())
     FederatedAveraging().run(
         # It evaluates only in the first round, which is not counted.
         NNAlgorithmParams(

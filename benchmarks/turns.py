@@ -6,6 +6,8 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
+import torch
+
 Variant = TypeVar("Variant", bound=Hashable)
 
 # The first turns are not counted: caches fill and workers start during them.
@@ -31,6 +33,8 @@ class Turns(Generic[Variant]):
             for variant in self._variants:
                 started = time.perf_counter()
                 yield variant
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
                 if turn >= WARMING:
                     self._seconds[variant].append(time.perf_counter() - started)
 

@@ -14,9 +14,11 @@ from torch import nn
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.data.choice import load_data
 from fl_dp.data.examples import Examples
+from fl_dp.training.devices import choose_device
 from fl_dp.training.models import BUILT_IN, build_model, seeded_weights
 
 EXAMPLES, BATCH = 50, 10
+DEVICE = choose_device("auto")
 LEARNING_RATE, CLIP, NOISE = 0.1, 1.0, 0.125
 # A DP-SGD round has one client. By model: its steps, and the expected size of a batch.
 SGD = {"cnn": (10, 500), "residual_mlp": (48, 250), "small_lstm": (3, 250), "resnet": (2, 250)}
@@ -52,6 +54,11 @@ def sgd_examples(name: str) -> Examples:
     return training_set(name)[: math.prod(SGD[name])]
 
 
+def on_device(examples: Examples) -> Examples:
+    """The peers and the floor get their data there beforehand."""
+    return Examples(examples.inputs.to(DEVICE), examples.targets.to(DEVICE))
+
+
 def network(name: str) -> nn.Module:
     if name in BUILT_IN:
         return build_model({"name": name}, (1, 28, 28), 10, seed=0)
@@ -74,7 +81,9 @@ def median_round(seconds: Sequence[float]) -> float:
 
 
 def thread_counts() -> list[int]:
-    """One thread, and doubles up to all of them."""
+    """One thread and, on a CPU, doubles up to all of them."""
+    if DEVICE.type != "cpu":
+        return [1]
     return sorted({min(2**power, torch.get_num_threads()) for power in range(8)})
 
 
