@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -14,7 +15,7 @@ from fl_dp.data.whitening import InputMeans, InputProducts
 from fl_dp.federation.protocol import Reply, Request
 from fl_dp.federation.release import Payer, ReleaseSpec, Update, release
 from fl_dp.privacy.clipping import Diagnostics
-from fl_dp.privacy.contributions import Contributions, Placed, Weighted
+from fl_dp.privacy.contributions import Contributions, Factors, Placed, Weighted
 from fl_dp.privacy.mechanism import NoisySum, noisy_gradient_sum
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.query import MOST_QUERY_VALUES, Answer, Statistic
@@ -108,7 +109,7 @@ def exact_answers(statistics: Sequence[Statistic], examples: Any) -> list[Answer
     totals = [torch.zeros(each.size, dtype=torch.float64) for each in statistics]
     for chunk in _chunks(statistics, examples, 0):
         for total, rows in zip(totals, chunk, strict=True):
-            total += rows.weighted_sum(chunk.shares, 2).flatten()
+            total += rows.weighted_sum(Factors(chunk.shares), 2).flatten()
     return [Answer(total.numpy(), 0.0) for total in totals]
 
 
@@ -126,7 +127,7 @@ def _chunks(statistics: Sequence[Statistic], units: Any, place: int) -> Iterator
         if any(len(rows.norms(2)) != len(some) for rows in chunk):
             raise RunError("A statistic does not give one row for each example.")
         # Otherwise one chunk could pass where two fail, and so show the number of examples.
-        nothing = torch.zeros(len(some), dtype=torch.float64)
+        nothing = Factors(np.zeros(len(some)))
         widths = [rows.weighted_sum(nothing, 2).numel() for rows in chunk if not start]
         if widths and widths != [each.size for each in statistics]:
             raise RunError("A statistic's rows do not have its size.")

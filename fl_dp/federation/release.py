@@ -158,7 +158,7 @@ def _noised(
         )
         values = result.weights
         if plan.dp.adaptive.enabled:
-            metrics[WITHIN_BOUND] = bool(result.clipped.within_bound)
+            metrics[WITHIN_BOUND] = bool(result.clipped.within_bound[0])
         if diagnostics is not None:
             diagnostics.observe(result.clipped)
             diagnostics.add_signal(result.signal)

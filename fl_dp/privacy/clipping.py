@@ -2,6 +2,7 @@
 
 Whatever goes in, what comes out is within the bound: one with NaN or infinity becomes zero.
 Norms are bounded from above and factors are rounded down, so that rounding cannot pass the bound.
+Both are NumPy arrays: they are few, and torch takes longer to begin than NumPy takes to end.
 """
 
 import math
@@ -11,12 +12,16 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from fl_dp.privacy.randomness import Floats
 from fl_dp.privacy.sensitivity import Clipper
 
 # In float64: the least normal number, and the least of all.
 _TINY, _LEAST = sys.float_info.min, math.ulp(0.0)
+_EPSILON = sys.float_info.epsilon
 _MOST_TERMS = 64
 
 
@@ -24,41 +29,41 @@ _MOST_TERMS = 64
 class Clipped:
     """The factors that clip some contributions, with a row for each. All of it is private."""
 
-    # A column for each tensor. A contribution that is not finite has zeros.
-    factors: Tensor
-    norms: Tensor
+    # A column for each part that is clipped by itself. A contribution that is not finite has zeros.
+    factors: Floats
+    norms: Floats
 
     @property
-    def finite(self) -> Tensor:
-        return self.norms.isfinite()
+    def finite(self) -> NDArray[np.bool_]:
+        return np.isfinite(self.norms)
 
     @cached_property
-    def within_bound(self) -> Tensor:
-        return (self.factors == 1).all(dim=-1)
+    def within_bound(self) -> NDArray[np.bool_]:
+        return np.asarray((self.factors == 1).all(axis=1))
 
 
-def scaling(clipper: Clipper, tensor_norms: Tensor) -> Clipped:
-    """Find the factors from float64 upper bounds on the norms, with a column a tensor."""
-    single = tensor_norms.shape[1] == 1
-    totals = tensor_norms if single else _norms(tensor_norms, clipper.order, (1,))[:, None]
-    # In NumPy, since there are few and torch takes longer to begin than this takes to end.
-    wholes = totals.cpu().numpy()
-    bounded = tensor_norms.cpu().numpy() if clipper.scope == "per_layer" else wholes
-    with np.errstate(all="ignore"):
-        factors = np.where(bounded > clipper.bound, 1 / bounded * clipper.bound, 1.0)
+@np.errstate(all="ignore")
+def scaling(clipper: Clipper, tensor_norms: Floats) -> Clipped:
+    """Find the factors from upper bounds on the norms, with a column a tensor."""
+    wholes, tensors = tensor_norms, tensor_norms.shape[1]
+    if tensors > 1:
+        # Unlike a sum of squares, hypot does not overflow on the way.
+        joined = np.hypot if clipper.order == 2 else np.add
+        wholes = joined.reduce(wholes, axis=1, keepdims=True) * (1 + tensors * _EPSILON)
+    bounded = tensor_norms if clipper.scope == "per_layer" else wholes
+    factors = np.where(bounded > clipper.bound, 1 / bounded * clipper.bound, 1.0)
+    if not factors.min(initial=1) >= _TINY or not math.isfinite(wholes.max(initial=0)):
         # A subnormal factor has few digits, and could have been rounded up.
         factors = np.where(factors < _TINY, np.maximum(factors - _LEAST, 0), factors)
-    kept = torch.from_numpy(np.where(np.isfinite(wholes), factors, 0.0)).to(totals.device)
-    return Clipped(kept.expand_as(tensor_norms), totals[:, 0])
+        factors = np.where(np.isfinite(wholes), factors, 0.0)
+    return Clipped(factors, wholes[:, 0])
 
 
 def clip(clipper: Clipper, vector: Tensor, *, spare: bool = False) -> tuple[Tensor, Clipped]:
     """Clip one flat contribution, in float64. A `spare` one may be written over."""
     vector = vector.to(torch.float64, copy=not spare)
     parts = vector.split(clipper.sizes) if clipper.scope == "per_layer" else (vector,)
-    clipped = scaling(
-        clipper, vector.new_tensor([[_norm_bound(part, clipper.order) for part in parts]])
-    )
+    clipped = scaling(clipper, np.array([[_norm_bound(part, clipper.order) for part in parts]]))
     factors = clipped.factors[0].tolist()
     if not any(factors):
         return vector.zero_(), clipped
@@ -70,40 +75,33 @@ def clip(clipper: Clipper, vector: Tensor, *, spare: bool = False) -> tuple[Tens
 
 def _norm_bound(part: Tensor, order: int) -> float:
     # A dot product is the quickest way, where it does not overflow.
-    if order == 2 and math.isfinite(norm := math.sqrt(part @ part)):
+    if order == 2 and math.isfinite(norm := math.sqrt(part.dot(part))):
         return norm * _allowance(len(part), 2, part.dtype)
-    return float(norm_bounds(part[None], order))
+    return float(norm_bounds(part[None], order)[0])
 
 
-def norm_bounds(stacked: Tensor, order: int = 2) -> Tensor:
-    """Bound the norm of each of `stacked` from above, in float64, allowing for rounding."""
-    if stacked.dim() == 1:
-        stacked = stacked[:, None]
-    # Short sums in the tensor's own precision are fast, and their error is small and known.
-    inner = tuple(range(min(2, stacked.dim() - 1), stacked.dim()))
-    norms = _norms(stacked, order, inner)
-    if norms.dim() > 1:
-        norms = _norms(norms, order, (1,))
-    terms = math.prod(stacked.shape[dim] for dim in inner)
-    return norms * _allowance(terms, order, stacked.dtype)
+@np.errstate(all="ignore")
+def norm_bounds(rows: Tensor, order: int) -> Floats:
+    """Bound the norm of each of `rows` from above, to 5e-6 in float32 however long they are."""
+    length, measured = rows.shape[1], rows
+    # A CPU is slow to convert long rows, so it first takes short sums in their own precision.
+    if rows.is_cpu and length > _MOST_TERMS:
+        whole = length - length % _MOST_TERMS
+        measured = vector_norm(rows.unfold(1, _MOST_TERMS, _MOST_TERMS), order, 2)
+        if whole < length:
+            measured = torch.cat([measured, rows[:, whole:]], dim=1)
+    norms = to_host(vector_norm(measured, order, 1, dtype=torch.float64))
+    if (overflowed := np.isinf(norms)).any():
+        # Finite values can overflow when squared, so measure those against their largest.
+        large = rows[torch.from_numpy(overflowed)].double()
+        largest = large.abs().amax(1, keepdim=True)
+        norms[overflowed] = to_host(vector_norm(large / largest, order, 1) * largest[:, 0])
+    short = _allowance(min(length, _MOST_TERMS), order, rows.dtype)
+    return norms * (short * _allowance(length, order, torch.float64))
 
 
-def tight_bounds(rows: Tensor, order: int) -> Tensor:
-    """Do as `norm_bounds` for a matrix, to 5e-6 in float32 however long its rows are."""
-    # The allowance grows with the terms of a sum, so a long one is cut up.
-    length = rows.shape[1]
-    whole, short = length - length % _MOST_TERMS, []
-    if whole:
-        short.append(torch.linalg.vector_norm(rows.unfold(1, _MOST_TERMS, _MOST_TERMS), order, 2))
-    if whole < length:
-        short.append(torch.linalg.vector_norm(rows[:, whole:], order, 1, keepdim=True))
-    joined = short[0] if len(short) == 1 else torch.cat(short, dim=1)
-    norms = torch.linalg.vector_norm(joined, order, 1, dtype=torch.float64)
-    allowance = _allowance(min(length, _MOST_TERMS), order, rows.dtype)
-    bounds = norms.mul_(allowance * _allowance(joined.shape[1], order, norms.dtype))
-    if math.isfinite(bounds.sum()):
-        return bounds
-    return torch.where(bounds.isinf(), norm_bounds(rows, order), bounds)
+def to_host(values: Tensor) -> Floats:
+    return values.detach().cpu().double().numpy()
 
 
 def rounded_inwards(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -118,16 +116,6 @@ def rounded_inwards(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _allowance(terms: int, order: int, dtype: torch.dtype) -> float:
     """The factor that covers the rounding in a norm of so many terms."""
     return 1 + (terms / order + 4) * torch.finfo(dtype).eps
-
-
-def _norms(values: Tensor, order: int, dims: tuple[int, ...]) -> Tensor:
-    norms = torch.linalg.vector_norm(values, order, dims).double()
-    if (overflowed := norms.isinf()).any():
-        # Finite values can overflow when squared, so measure those against their largest.
-        largest = values.abs().amax(dims, keepdim=True).double().clamp(min=1)
-        scaled = torch.linalg.vector_norm(values / largest, order, dims) * largest.view_as(norms)
-        norms = torch.where(overflowed, scaled, norms)
-    return norms
 
 
 @dataclass
@@ -152,7 +140,7 @@ class Diagnostics:
         finite = [norm for norm in norms if math.isfinite(norm)]
         self.norms += finite
         self.non_finite += len(norms) - len(finite)
-        self.clipped += len(finite) - int(clipped.within_bound.sum())
+        self.clipped += len(finite) - int(np.count_nonzero(clipped.within_bound))
 
     def add_signal(self, signal: Tensor) -> None:
         if self.signal is None:

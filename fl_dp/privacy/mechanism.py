@@ -22,7 +22,7 @@ from fl_dp.privacy.copying.generators import TWISTER_WORDS, fill_twister
 from fl_dp.privacy.drawing import draw_on
 from fl_dp.privacy.noise import Gaussian, Noise, grid_step
 from fl_dp.privacy.plan import PrivacyPlan
-from fl_dp.privacy.randomness import SeededStream, Stream
+from fl_dp.privacy.randomness import Floats, SeededStream, Stream
 from fl_dp.privacy.secure_sum.primitives import Words
 from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.privacy.shares import STEPS_PER_STD, Skellam
@@ -80,7 +80,7 @@ class NoisySum:
         """Add the `signal` of another sum under the same bound."""
         self._include(total)
 
-    def add_many(self, tensors: Sequence[Contributions], weights: Tensor | None = None) -> Clipped:
+    def add_many(self, tensors: Sequence[Contributions], weights: Floats | None = None) -> Clipped:
         """Clip and add a stack, tensor by tensor. Only `dp=none` has `weights` over 1."""
         if self._made_here and len(tensors) == len(self._clipper.sizes):
             return clip_and_sum(self._clipper, tensors, weights, self._total)[1]
@@ -167,7 +167,7 @@ def privatise(
     The sum is formed in float64, so rounding to the model's precision comes after the noise.
     """
     contribution, clipped = _clipped_contribution(plan, start, trained, bound)
-    if not plan.client_noise and clipped.within_bound:
+    if not plan.client_noise and clipped.within_bound[0]:
         return Release(trained, contribution.signal, clipped)
     origin = None if plan.mechanism.clips_weights else start
     weights = contribution.release(plan.client_noise, [stream], plus=origin)
@@ -191,7 +191,7 @@ def _clipped_contribution(
     """Start a sum with this one client, whose update or weights are clipped."""
     whole, contribution = plan.mechanism.clips_weights, NoisySum(plan, bound)
     clipped = contribution.add(trained, None if whole else start)
-    if whole and not clipped.finite:
+    if whole and not clipped.finite[0]:
         # A zero update, which here means the starting weights.
         contribution = NoisySum(plan, bound)
         contribution.add(start)
@@ -313,7 +313,7 @@ def clip_stack(
     diagnostics, total = Diagnostics(), NoisySum(plan, bound)
     if plan.mechanism.clips_weights:
         updates = _as_weights(start, updates, diagnostics)
-    weights = None if plan.private else torch.tensor(examples).to(start[0].device, torch.float64)
+    weights = None if plan.private else examples.astype(np.float64)
     clipped = total.add_many(updates, weights)
     diagnostics.observe(clipped)
     weight = len(examples) if plan.private else int(examples.sum())
@@ -343,7 +343,7 @@ def _within_bound(plan: PrivacyPlan, clipped: Clipped) -> float:
     if not plan.zero_updates_abstain:
         return int(clipped.within_bound.sum())
     is_zero = (clipped.norms == 0) | ~clipped.finite
-    return float(torch.where(is_zero, 0.5, clipped.within_bound.double()).sum())
+    return float(np.where(is_zero, 0.5, clipped.within_bound).sum())
 
 
 # The trusted server

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -20,7 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fl_dp.base.errors import is_out_of_memory
 from fl_dp.base.hugging_face import is_conv1d, is_library_layer, transformer_in
-from fl_dp.privacy.contributions import Contributions, Use
+from fl_dp.privacy.contributions import Contributions, Factors, Use
+from fl_dp.privacy.randomness import Floats
 from fl_dp.training.chain import is_plain_convolution
 from fl_dp.training.class_weights import class_weights
 from fl_dp.training.copies import has_hooks, has_stock_layers
@@ -102,10 +104,10 @@ class Buckets:
         except Exception:
             # A private example has led here, so this must not end the run.
             return False
-        return torch.allclose(before, after.roll(1), rtol=_AS_ITSELF / 10, atol=0)
+        return np.allclose(before, np.roll(after, 1), rtol=_AS_ITSELF / 10, atol=0)
 
-    def _norms(self, group: Sequence[Encoded]) -> Tensor:
-        return torch.stack([tensor.norms(2) for tensor in self.gradients(group)]).norm(dim=0)
+    def _norms(self, group: Sequence[Encoded]) -> Floats:
+        return np.hypot.reduce([tensor.norms(2) for tensor in self.gradients(group)])
 
 
 def bucket_task(network: Network) -> FedTask | None:
@@ -165,7 +167,7 @@ def _agrees_with_loop(network: Network, task: FedTask) -> bool:
 
     def gradient(batch: Any, row: int) -> list[Tensor]:
         rows = len(batch[1])
-        chosen = torch.eye(rows, dtype=torch.float64, device=network.device)[row]
+        chosen = Factors(np.eye(rows)[row])
         # Batches of one shape then have the same dropout.
         with network.seeded(0):
             found = _row_gradients(network, task, batch, rows)

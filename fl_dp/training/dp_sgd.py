@@ -32,7 +32,7 @@ from fl_dp.data.examples import AnyExamples, Examples, Records, opened
 from fl_dp.data.partition import without_blanks
 from fl_dp.data.people import People, check_unit
 from fl_dp.privacy.clipping import Diagnostics
-from fl_dp.privacy.contributions import Contributions, Dense, Weighted
+from fl_dp.privacy.contributions import Contributions, Dense, Factors, Weighted
 from fl_dp.privacy.copying.generators import Generators, drawn_keys, seeded
 from fl_dp.privacy.mechanism import key_torch, noisy_gradient_sum
 from fl_dp.privacy.plan import PrivacyPlan
@@ -196,12 +196,12 @@ def _mean_of(
     sums = [w.new_zeros(w.numel(), dtype=torch.float64) for w in network.trainable]
     total = 0.0
     for chunk in example_gradients(network, own, torch.arange(len(rows)), seed, on_error, 1):
-        is_finite = torch.stack([part.norms(2) for part in chunk]).isfinite().all(dim=0)
-        shares = is_finite.double() * (chunk.shares if isinstance(chunk, Weighted) else 1)
+        is_finite = np.isfinite([part.norms(2) for part in chunk]).all(axis=0)
+        shares = is_finite * (chunk.shares if isinstance(chunk, Weighted) else 1.0)
         total += float(shares.sum())
         for earlier, part in zip(sums, chunk, strict=True):
-            earlier += part.weighted_sum(shares.to(part.dtype), 2).reshape(-1)
-    share = torch.tensor([total / len(rows)], device=network.device)
+            earlier += part.weighted_sum(Factors(shares), 2).reshape(-1)
+    share = torch.tensor([total / len(rows)])
     return Weighted([Dense(each[None] / (total or 1)) for each in sums], share)
 
 
@@ -376,4 +376,4 @@ def _looped(network: Network, singles: list[Any], on_error: OnError) -> list[Con
         except Exception as error:
             on_error(error)
     gradients: list[Contributions] = [Dense(stack) for stack in stacks]
-    return Weighted(gradients, shares.to(network.device)) if weights else gradients
+    return Weighted(gradients, shares) if weights else gradients

@@ -33,7 +33,7 @@ def formed(all_uses):
 def test_the_norms_are_tight_upper_bounds(dtype, slack):
     for seed in range(20):
         ghost, true = SequenceGhost(uses(dtype, seed), ROWS), formed(uses(dtype, seed))
-        ratios = ghost.norms(2) / true.flatten(1).norm(dim=1)
+        ratios = ghost.norms(2) / true.flatten(1).norm(dim=1).numpy()
         assert ((ratios >= 1) & (ratios <= 1 + slack)).all()
         assert torch.allclose(ghost.dense().double(), true, atol=1e-5)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import debug_unwrap
@@ -14,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map
 
 from fl_dp.data.examples import Examples
-from fl_dp.privacy.contributions import Contributions, Dense
+from fl_dp.privacy.contributions import Contributions, Dense, Factors
 from fl_dp.training.chain import chain_of
 from fl_dp.training.network import Network
 from fl_dp.training.trials import are_close, on_trial
@@ -139,7 +140,7 @@ def _tried(network: Network, single: Any) -> Stacking | None:
                 found = stack(shortcuts, _TRAINING)
             if wanted is not None:
                 compared = found if mode == _TRAINING else stack(shortcuts, mode)
-                first = torch.eye(2, dtype=torch.float64, device=network.device)[0]
+                first = Factors(np.eye(2)[0])
                 given = [each.weighted_sum(first, 2) for each in compared.gradients]
                 if not are_close(given, wanted, _AS_LOOP):
                     continue

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-import torch
 from experiments.audit.auditing import SHARED_STEPS, SKELLAM, WIDE_TENSORS, audited
 
 from fl_dp.base.errors import RunError
@@ -76,7 +75,7 @@ def no_clipping(monkeypatch):
 
     def unscaled(clipper, norms):
         clipped = real(clipper, norms)
-        return replace(clipped, factors=torch.ones_like(clipped.factors))
+        return replace(clipped, factors=clipped.factors**0)
 
     for module in (clipping, contributions):
         monkeypatch.setattr(module, "scaling", unscaled)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -53,7 +54,7 @@ def clipped_one_by_one(setup, examples):
     buckets = Buckets(network, task, len(examples))
     for group in buckets.groups(encoded):
         tensors = buckets.gradients(group)
-        for one, alone in zip(group, torch.eye(len(group)), strict=True):
+        for one, alone in zip(group, np.eye(len(group)), strict=True):
             yield examples[places[id(one)]], clip_and_sum(clipper, tensors, alone)[0]
 
 

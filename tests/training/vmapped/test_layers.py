@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from federation.parts import built
@@ -65,7 +66,7 @@ def clipped(network, *arguments, **options):
         [
             clip_and_sum(clipper, chunk, alone)[0]
             for chunk in chunks(network, *arguments, **options)
-            for alone in torch.eye(len(chunk[0].norms(2)))
+            for alone in np.eye(len(chunk[0].norms(2)))
         ]
     )
 
