@@ -132,7 +132,7 @@ class Examples:
 
     def __getitem__(self, rows: Tensor | slice | NDArray[np.int64]) -> "Examples":
         if isinstance(rows, np.ndarray):
-            rows = torch.tensor(rows)
+            rows = torch.from_numpy(rows.copy())
         if isinstance(rows, slice) or rows.dim() != 1 or rows.dtype != torch.int64:
             return Examples(self.inputs[rows], self.targets[rows])
         # Several times faster than indexing.

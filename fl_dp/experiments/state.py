@@ -69,6 +69,7 @@ class RunState:
         self.exposed = 0
         self.initial_loss: float | None = None
         self._fingerprint, self._meaning = setup.fingerprint(), meaning_of(setup.data)
+        self._stored_config = asdict(replace(self.config, resume=None))
         self._environment = environment(network.device)
         # Any round that was cut short in another environment, where it may have rounded otherwise.
         self._foreign_round = 0
@@ -178,7 +179,7 @@ class RunState:
         completed = len(self.rows)
         goes_on = going_on and completed < self.config.rounds
         checkpoint = Checkpoint(
-            config=asdict(replace(self.config, resume=None)),
+            config=self._stored_config,
             fingerprint=self._fingerprint,
             meaning=self._meaning,
             noise=(self.plan.projected or self.plan).noise,

@@ -3,7 +3,7 @@
 Such a model treats each row of a batch apart by construction, so no trial has to show that.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -80,9 +80,14 @@ def is_plain_convolution(layer: nn.Module) -> bool:
     return layer.groups == 1 and layer.dilation == (1, 1) and layer.padding_mode == "zeros"
 
 
+class _Tensor(NamedTuple):
+    values: Tensor
+    gradient: Tensor
+
+
 class _Stage(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
+    weight: _Tensor
+    bias: _Tensor | None
     is_rectified: bool
 
 
@@ -92,45 +97,44 @@ class DenseChain:
     On a small batch, recording and replaying the graph takes longer than the products do.
     """
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self._layers = layers
-        self._stages: list[_Stage] = []
-
-    def use(self, weights: Iterable[Tensor]) -> None:
-        """Take gradients at these `weights`, and not at the layers' own."""
-        left = iter(weights)
+    def __init__(self, network: Network, layers: Sequence[nn.Module]) -> None:
+        # Both are flat. Each client writes over all that the last one left in them.
+        self.weights, self._gradient = (network.vector() for _ in range(2))
+        split = network.layout.split
+        pairs = map(_Tensor, split(self.weights), split(self._gradient))
         self._stages = [
-            _Stage(next(left), None if layer.bias is None else next(left), type(after) is nn.ReLU)
-            for layer, after in zip(self._layers, [*self._layers[1:], None], strict=True)
+            _Stage(next(pairs), None if layer.bias is None else next(pairs), type(after) is nn.ReLU)
+            for layer, after in zip(layers, [*layers[1:], None], strict=True)
             if type(layer) is nn.Linear
         ]
 
     @classmethod
     def of(cls, network: Network, examples: Examples) -> "DenseChain | None":
         layers = chain_of(network, examples)
-        if not (layers and examples.targets.dtype == torch.int64 and _is_dense(layers)):
-            return None
         # A layer whose forward has been patched since must go on using the patch.
-        return None if any("forward" in vars(layer) for layer in layers) else cls(layers)
+        if not layers or any("forward" in vars(layer) for layer in layers):
+            return None
+        if not network.current.dense and _is_dense(layers):
+            network.current.dense = cls(network, layers)
+        return network.current.dense if examples.targets.dtype == torch.int64 else None
 
-    def gradients(self, inputs: Tensor, targets: Tensor) -> list[Tensor]:
-        if not self._stages:
-            self.use(weight.detach() for layer in self._layers for weight in layer.parameters())
+    def gradient(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the flat gradient at `weights`. It lasts until the next call."""
         seen = [inputs.flatten(1)]
-        for stage in self._stages:
-            outputs = linear(seen[-1], stage.weight, stage.bias)
-            seen.append(outputs.relu_() if stage.is_rectified else outputs)
-        of_outputs, gradients = _cross_entropy_gradient(seen[-1], targets), []
-        for stage in reversed(self._stages):
+        for weight, bias, is_rectified in self._stages:
+            outputs = linear(seen[-1], weight.values, bias and bias.values)
+            seen.append(outputs.relu_() if is_rectified else outputs)
+        of_outputs = _cross_entropy_gradient(seen[-1], targets)
+        for weight, bias, is_rectified in reversed(self._stages):
             outputs = seen.pop()
-            if stage.is_rectified:
+            if is_rectified:
                 of_outputs = _aten.threshold_backward.default(of_outputs, outputs, 0)
-            if stage.bias is not None:
-                gradients.append(of_outputs.sum(0))
-            gradients.append(of_outputs.t().mm(seen[-1]))
+            if bias:
+                torch.sum(of_outputs, 0, out=bias.gradient)
+            torch.mm(of_outputs.t(), seen[-1], out=weight.gradient)
             if len(seen) > 1:
-                of_outputs = of_outputs.mm(stage.weight)
-        return gradients[::-1]
+                of_outputs = of_outputs.mm(weight.values)
+        return self._gradient
 
 
 def _is_dense(layers: Sequence[nn.Module]) -> bool:

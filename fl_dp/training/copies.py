@@ -102,6 +102,8 @@ class WorkingCopy:
         self._tensors = state if is_stock and not list(self.module.buffers()) else None
         self._stock_layers = list(self.module.modules()) if is_stock else []
         self._training_norms: list[nn.Module] = []
+        # Its `DenseChain`, once one has been made.
+        self.dense: Any = None
         self._for_forks: Template[Any] | None = None
         self._for_collate: Template[Task] | None = None
 

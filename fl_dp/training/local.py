@@ -85,10 +85,6 @@ def ordinary_steps(
     """
     orders, count = _orders_and_steps(examples, settings, generator)
     is_plain = network.is_stock and isinstance(examples, Examples) and not own_algorithm
-    if is_plain and (dense := DenseChain.of(network, cast(Examples, examples))):
-        batches = islice(_batches(network, examples, orders, settings.batch_size), count)
-        yield Steps(count, (dense.gradients(*batch) for batch, _ in batches))
-        return
     # Stock layers draw from torch's generator alone, and seeding the others takes time.
     seeding = torch_seeded if is_plain else network.seeded
     with network.keyed(SecureStream()) if secret else seeding(int(generator.integers(2**32))):
@@ -103,21 +99,19 @@ def train_dense(
     settings: TrainConfig,
     generator: np.random.Generator,
 ) -> Tensor | None:
-    """Train a `DenseChain` in a copy of the flat `start`, or return None for any other model.
+    """Train a `DenseChain` from the flat `start`, or return None for any other model.
 
     Loading a small model and reading it out would take as long as a step does.
     """
     is_plain = network.is_stock and isinstance(examples, Examples)
     if not (is_plain and (dense := DenseChain.of(network, cast(Examples, examples)))):
         return None
-    trained = start.clone()
-    weights = network.layout.split(trained)
-    dense.use(weights)
+    dense.weights.copy_(start)
     orders, count = _orders_and_steps(examples, settings, generator)
-    optimizer = LocalOptimizer(weights, settings, count)
+    optimizer = LocalOptimizer([dense.weights], settings, count)
     for batch, _ in islice(_batches(network, examples, orders, settings.batch_size), count):
-        optimizer.step(dense.gradients(*batch))
-    return trained
+        optimizer.step([dense.gradient(*batch)])
+    return dense.weights.clone()
 
 
 def descend(network: Network, steps: Steps, settings: TrainConfig) -> Tensor:

@@ -39,7 +39,8 @@ def test_a_dense_chain_gives_autograds_gradients(precision, count):
     targets[3:4] = -100
     dense = DenseChain.of(network, Examples(inputs, targets))
     loss = cross_entropy(network.module(inputs), targets)
-    same_bits(dense.gradients(inputs, targets), torch.autograd.grad(loss, network.trainable))
+    ours = network.layout.split(dense.gradient(inputs, targets))
+    same_bits(ours, torch.autograd.grad(loss, network.trainable))
 
 
 def test_any_other_model_is_left_to_autograd():
