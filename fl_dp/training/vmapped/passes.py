@@ -161,7 +161,10 @@ def _loss(
 
 def _gradients(own: Network, losses: Tensor, weights: list[Tensor]) -> Sequence[Tensor | None]:
     wanted = [*weights, *own.trainable]
-    found = torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)
+    with torch.enable_grad():
+        total = losses.sum()
+    # Given a gradient to begin with, torch would take half a second to import SymPy.
+    found = torch.autograd.grad(total, wanted, allow_unused=True)
     if any(gradient is not None for gradient in found[len(weights) :]):
         raise ValueError("The model reaches a weight other than through its layer.")
     return found[: len(weights)]
