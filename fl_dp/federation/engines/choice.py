@@ -1,7 +1,7 @@
 """From the `engine` key to an engine."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 
 import torch
@@ -40,7 +40,7 @@ def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
         return parallel_engine(clients)
     clients = _with_data_on_the_device(clients)
     if name == "inprocess" or _needs_single_clients(recipe.plan):
-        return nullcontext(InProcessEngine(clients))
+        return closing(InProcessEngine(clients))
     return nullcontext(batched_engine(clients, _trainer(clients)))
 
 

@@ -1,8 +1,8 @@
 """`engine=inprocess`: the clients take turns in this process."""
 
 from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, pairwise, repeat
 
@@ -19,13 +19,18 @@ from fl_dp.training.kernels import quick_pooling
 from fl_dp.training.local import TINY_STEP, weights_used
 
 # Several clients' secret noise is drawn at once, since each draw holds up training for a moment.
-_VALUES_AHEAD, _LEAST_BATCHES = 2**20, 8
+_VALUES_AHEAD, _MOST_DRAWS_AHEAD = 2**21, 32
 
 
 @dataclass
 class InProcessEngine:
     clients: SimulatedClients
     masks_shares: bool = False
+    # It starts its thread when it is first used.
+    _helper: ThreadPoolExecutor = field(init=False, default_factory=lambda: ThreadPoolExecutor(1))
+
+    def close(self) -> None:
+        self._helper.shutdown(cancel_futures=True)
 
     def results(
         self,
@@ -41,13 +46,9 @@ class InProcessEngine:
                     reply = self.clients.fit(client, arrays, request, client_states, diagnostics)
                     yield ClientResult(client, reply)
             return
-        with (
-            threads(1),
-            ThreadPoolExecutor(1) as helper,
-            quick_pooling(self.clients.recipe.network),
-        ):
+        with threads(1), quick_pooling(self.clients.recipe.network):
             shared = RoundCache.of(self.clients.recipe, current)
-            noises = self._noises(present, request.round, helper) if available > 1 else repeat(None)
+            noises = self._noises(present, request.round) if available > 1 else repeat(None)
             # In pairs, so that the next client's draw is always under way.
             for client, (noise, _) in zip(present, pairwise(chain(noises, [None])), strict=False):
                 count = 1 if self._steps_are_tiny(client) else available
@@ -57,9 +58,9 @@ class InProcessEngine:
                 reply = self.clients.fit(client, arrays, request, client_states, diagnostics, cache)
                 yield ClientResult(client, reply)
 
-    def _noises(self, present: list[int], number: int, helper: Executor) -> Iterator[Stream | None]:
+    def _noises(self, present: list[int], number: int) -> Iterator[Stream | None]:
         """Begin to draw each client's noise on an idle core, if its training leaves one."""
-        recipe, ahead = self.clients.recipe, None
+        recipe = self.clients.recipe
         size, by_example = sum(recipe.plan.clipper.sizes), recipe.plan.mechanism.clips_examples
         is_normal = recipe.plan.own_noise is None and recipe.plan.distribution.standard_normal
         suits = is_normal and not recipe.plan.skellam and recipe.network.device.type == "cpu"
@@ -68,11 +69,17 @@ class InProcessEngine:
             if not (suits and plan.client_noise and self._steps_are_tiny(client)):
                 yield None
             elif isinstance(stream := plan.stream("noise", client, number), SecureStream):
-                draws = max(1, min(_VALUES_AHEAD // size, len(present) // _LEAST_BATCHES))
-                yield (ahead := ahead or SecureStreamAhead(helper, draws * size))
+                yield self._secret_noise
             else:
                 # DP-SGD's seeded noise follows its batches in one stream.
-                yield None if by_example else NormalsAhead(stream, size, helper)
+                yield None if by_example else NormalsAhead(stream, size, self._helper)
+
+    @cached_property
+    def _secret_noise(self) -> SecureStreamAhead:
+        """It serves all rounds, so that none waits for its first draw."""
+        size = sum(self.clients.recipe.plan.clipper.sizes)
+        draws = max(1, min(_VALUES_AHEAD // size, _MOST_DRAWS_AHEAD))
+        return SecureStreamAhead(self._helper, draws * size)
 
     def _steps_are_tiny(self, client: int) -> bool:
         """Whether threads would cost a client more than they save.
