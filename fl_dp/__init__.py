@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from fl_dp.flower.app.mod import PrivacyMod as PrivacyMod
     from fl_dp.flower.app.strategy import PrivateStrategy as PrivateStrategy
     from fl_dp.privacy.accounting import PrivacyLoss as PrivacyLoss
+    from fl_dp.privacy.cohorts import Sampler as Sampler
     from fl_dp.privacy.ledger.values import BudgetExhausted as BudgetExhausted
     from fl_dp.privacy.ledger.values import ClientLedger as ClientLedger
     from fl_dp.privacy.ledger.values import RandomisedResponse as RandomisedResponse
@@ -41,6 +42,7 @@ _HOMES = {
     "PrivateStrategy": "fl_dp.flower.app.strategy",
     "PrivateFedAvg": "fl_dp.federation.strategy",
     "RandomisedResponse": "fl_dp.privacy.ledger.values",
+    "Sampler": "fl_dp.privacy.cohorts",
     "Stop": "fl_dp.experiments.loop",
     "Task": "fl_dp.training.tasks.base",
     "describe": "fl_dp.experiments.describing",

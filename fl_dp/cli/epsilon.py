@@ -196,10 +196,11 @@ def _figures(plan: PrivacyPlan, names: tuple[str, ...] = ()) -> dict[str, Any]:
 
 def _text(plan: PrivacyPlan, figures: dict[str, Any]) -> str:
     schedule = plan.sampler
+    kind = "Poisson" if schedule.poisson else "uniform" if schedule.drawn else "cyclic"
     lines = [
         f"dp={plan.dp.mechanism} under {plan.dp.trust} trust, for {plan.rounds:,} rounds of "
         f"{schedule.per_round:,} of {schedule.population:,} clients "
-        f"({'Poisson' if schedule.poisson else 'cyclic'}).",
+        f"({kind}).",
         describe(figures["privacy"], figures["risk"]),
         *collusion_lines(figures),
     ]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -42,7 +43,9 @@ from fl_dp.federation.engines.choice import fastest_engine
 from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.unused_keys import Facts, unused_in_data, without_unused_keys
 from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.cohorts import Sampler
 from fl_dp.privacy.combinations import check_combination
+from fl_dp.privacy.copying.generators import seeded
 from fl_dp.privacy.copying.surroundings import Watch
 from fl_dp.privacy.noise import Noise
 from fl_dp.privacy.plan import PrivacyPlan
@@ -50,7 +53,7 @@ from fl_dp.privacy.planning import check_can_run, make_plan
 from fl_dp.results.checkpoint import Checkpoint, restore_frozen
 from fl_dp.results.folder import COLUMNS
 from fl_dp.results.identity import described, fingerprint, of_data, of_model, of_object
-from fl_dp.results.resume import check_same_noise, kept_noise, kept_strategy
+from fl_dp.results.resume import check_same_cohorts, check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import TWO_CLASS_SCORES, check_objective
 from fl_dp.results.setup_advice import precision_warnings, unit_advice
 from fl_dp.training.algorithms import Algorithm, clipped_sizes, requested_algorithm, sums
@@ -92,6 +95,7 @@ class Given:
     task: Task | None = None
     algorithm: Algorithm | None = None
     noise: Noise | None = None
+    sampler: Sampler | None = None
 
     def __post_init__(self) -> None:
         for role in ("train_data", "test_data"):
@@ -106,12 +110,11 @@ class Given:
         return frozenset(roles + ["clients"] * has_clients)
 
     def names(self) -> dict[str, str]:
-        """Name each object by its role, an algorithm or a noise with its settings."""
+        """Name each object by its role, and an algorithm, noise or sampler with its settings."""
         given = {role: value for role, value in vars(self).items() if value is not None}
         names = {role: getattr(v, "__name__", type(v).__name__) for role, v in given.items()}
-        return names | {
-            role: described(given[role]) for role in given.keys() & {"algorithm", "noise"}
-        }
+        with_settings = given.keys() & {"algorithm", "noise", "sampler"}
+        return names | {role: described(given[role]) for role in with_settings}
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,7 @@ def prepare(
     """
     # The settings, and the objects that they choose.
     config, given = _with_persons(config, given or Given())
+    config = _with_sampler(config, given)
     asked = replace(asked or Asked(), given=given.roles())
     config, unused = without_unused_keys(config, asked)
     config = _for_glm(config, given, asked)
@@ -223,20 +227,24 @@ def prepare(
     kind = public_kind(task, data, given.loss)
     regression, raw_odds = issubclass(kind, Regression), leaves_odds_raw(kind, network, queries)
     config = with_rates(config, federation, size, regression=regression, raw_odds=raw_odds)
-    plan = make_plan(
-        config,
-        clipped_sizes(algorithm, network.layout, config),
-        division.sizes(),
-        kept_noise(config, resumed),
-        names=data.client_names,
-        noise=given.noise,
-        summed=sums(algorithm),
-        kept_strategy=kept_strategy(resumed),
-        may_project=True,
-        queries=queries,
-    )
+    # A sampler may draw from the global generators, and must give the same cohorts on resume.
+    with nullcontext() if given.sampler is None else seeded(config.seed % 2**32, network.device):
+        plan = make_plan(
+            config,
+            clipped_sizes(algorithm, network.layout, config),
+            division.sizes(),
+            kept_noise(config, resumed),
+            names=data.client_names,
+            noise=given.noise,
+            sampler=given.sampler,
+            summed=sums(algorithm),
+            kept_strategy=kept_strategy(resumed),
+            may_project=True,
+            queries=queries,
+        )
     if resumed is not None:
         check_same_noise(config, resumed, plan)
+        check_same_cohorts(config, resumed, plan)
 
     # What to warn of.
     has_tokens = given.train_data is None or network.fed_task is not None
@@ -310,14 +318,34 @@ def _with_persons(config: Config, given: Given) -> tuple[Config, Given]:
     return config, replace(given, train_data=ByPerson(train, "train_data"), test_data=test)
 
 
+def _with_sampler(config: Config, given: Given) -> Config:
+    """Say in the config that the cohorts are a sampler's, so that nothing takes them for others."""
+    if given.sampler is None:
+        return config
+    if not isinstance(given.sampler, Sampler):
+        raise InputError(
+            f"sampler={given.sampler!r} is not valid. Give an instance of a subclass of "
+            "fl_dp.Sampler, or put clients.sampling=NAME among the overrides."
+        )
+    if config.resume and config.clients.sampling != "custom":
+        raise InputError(f"resume: {config.resume} was trained without a sampler. Leave it out.")
+    if config.clients.sampling not in ("auto", "custom"):
+        raise InputError(
+            f"clients.sampling={config.clients.sampling} and sampler= both choose the cohorts. "
+            "Leave one out."
+        )
+    return replace(config, clients=replace(config.clients, sampling="custom"))
+
+
 def _for_glm(config: Config, given: Given, asked: Asked) -> Config:
     """Coefficients come from all rows, unless scores are asked for."""
     if not config.is_glm:
         return config
-    if given.roles() & {"model", "noise", "algorithm"} or config.features.get("name") != "none":
+    own = given.roles() & {"model", "noise", "algorithm", "sampler"}
+    if own or config.features.get("name") != "none":
         raise InputError(
             "model=glm is fitted in its own way, on the columns as they are. Leave out features=, "
-            "and any model, noise or algorithm of your own."
+            "and any model, noise, algorithm or sampler of your own."
         )
     keeps = config.resume or config.evaluate.epsilon or config.data.validation
     if (
@@ -403,7 +431,8 @@ def _data(
 def _identity(config: Config, given: Given, data: Data, algorithm: Algorithm) -> dict[str, str]:
     """Digest the user's data and objects, but for the model and the task, which come later."""
     is_own = given.algorithm is not None or "_target_" in config.algorithm
-    objects = {"loss": given.loss, "noise": given.noise, "algorithm": algorithm if is_own else None}
+    objects = {role: getattr(given, role) for role in ("loss", "noise", "sampler")}
+    objects["algorithm"] = algorithm if is_own else None
     identity = {role: of_object(each) for role, each in objects.items() if each is not None}
     if given.train_data is not None or config.data.is_users:
         identity["data"] = of_data(data)

@@ -23,6 +23,7 @@ from fl_dp.experiments.preparation import Given, prepare
 from fl_dp.federation.engines.base import Engine, SimulatedClients
 from fl_dp.federation.engines.choice import advice_on_speed, open_engine
 from fl_dp.federation.engines.workers import check_not_in_worker
+from fl_dp.privacy.cohorts import Sampler
 from fl_dp.privacy.noise import Noise
 from fl_dp.results.folder import Row, claimed
 from fl_dp.results.outcome import Result
@@ -41,6 +42,7 @@ def run(
     task: Task | None = None,
     algorithm: Algorithm | None = None,
     noise: Noise | None = None,
+    sampler: Sampler | None = None,
     on_round: OnRound | None = None,
 ) -> Result:
     """Train one model, write its run folder, and return its result.
@@ -62,6 +64,7 @@ def run(
         algorithm: An instance of your subclass of `Algorithm`, for local training and the server's
             step.
         noise: An instance of your subclass of `Noise`. The ε then rests on the loss that it states.
+        sampler: An instance of your subclass of `Sampler`, which chooses each round's clients.
         on_round: Called after each round with its row of `metrics.csv`, as a dict.
 
     Returns:
@@ -79,7 +82,7 @@ def run(
         check_working_directory()
         overrides = override_list(overrides)
         config, folder = config_and_folder(overrides)
-        given = Given(model, train_data, test_data, loss, task, algorithm, noise)
+        given = Given(model, train_data, test_data, loss, task, algorithm, noise, sampler)
         with dying_of_sigterm(), stoppable():
             return execute(config, overrides, folder, given, on_round)
 

@@ -96,6 +96,8 @@ class PrivateFedAvg(FedAvg):
         self._curator = Curator(plan)
         self._averaging = settings.averaging
         self._retired: set[int] = set()
+        # A digest of each cohort that was drawn beforehand.
+        self._cohorts = plan.sampler.drawn.digests if plan.sampler.drawn else ()
         self._last_round = 0
         self._stopped = False
         self.set_model(initial)
@@ -309,6 +311,7 @@ class PrivateFedAvg(FedAvg):
             "recalibrated": self.recalibrated and self.layout.state_dict(self.recalibrated),
             "retired": sorted(self._retired),
             **({"conclusions": self.conclusions} if self.conclusions else {}),
+            **({"cohorts": torch.tensor(self._cohorts)} if len(self._cohorts) else {}),
             **({"fitted_strategy": list(fitted)} if fitted else {}),
             **({"client_noises": torch.tensor(own.noises)} if (own := self.plan.by_client) else {}),
         }
@@ -325,6 +328,9 @@ class PrivateFedAvg(FedAvg):
         final = state["recalibrated"]
         self.recalibrated = final and [final[name].numpy() for name in self.layout.names]
         self.conclusions = state.get("conclusions", {})
+        # A resume for fewer rounds must not forget the cohort of a round that was cut short.
+        if len(state.get("cohorts", ())) > len(self._cohorts):
+            self._cohorts = state["cohorts"].numpy()
         self._retired, self._stopped = set(state["retired"]), False
 
     # Under Flower's own servers

@@ -25,6 +25,10 @@ SHARED_STEPS_ARE_PLAIN = (
     "Under distributed or central trust the server takes the steps of dp=dp_sgd, so no client "
     "trains by an algorithm of its own. Use algorithm=fedavg, or dp.trust=local."
 )
+NO_DRAWN_COHORTS = (
+    "Uniform cohorts and samplers are for simulations. Real clients take turns, which gives each "
+    "the fewest. Use clients.sampling=cyclic."
+)
 NO_PROJECTION = (
     "projection.* adds less noise than its ε needs, so it is for fl-dp's own simulations alone. "
     "Leave it out."
@@ -270,6 +274,11 @@ PROJECTION_REFUSALS = {
         "A projection cannot stand in for noise=skellam, whose rounding follows the real cohort. "
         "Use noise=auto.",
     ),
+    "projection_draws_no_cohorts": Refusal(
+        lambda c: draws_cohorts(c),
+        "A projection cannot tell a deployment's turns under clients.sampling="
+        "{c.clients.sampling}. Use cyclic or Poisson cohorts.",
+    ),
     "projection_has_no_budget": Refusal(
         lambda c: c.budget != BudgetConfig(),
         "budget.* would cap the simulation's own ε, and not the projected one. Leave it out, and "
@@ -373,6 +382,11 @@ def samples_by_poisson(config: Config) -> bool:
             config.dp.correlated or shares_steps(config.dp)
         )
     return config.clients.sampling == "poisson"
+
+
+def draws_cohorts(config: Config) -> bool:
+    """Whether all cohorts are drawn before training, so that the turns follow from that draw."""
+    return config.clients.sampling in ("uniform", "custom")
 
 
 def deployed_config(config: Config) -> Config:

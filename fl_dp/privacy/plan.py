@@ -17,10 +17,11 @@ from fl_dp.base.config.schema import AdaptiveConfig, Adversary, BudgetConfig, Dp
 from fl_dp.base.errors import InputError
 from fl_dp.privacy.accounting import PrivacyLoss
 from fl_dp.privacy.choices import MECHANISMS, Mechanism, query_mechanism, shares_steps
+from fl_dp.privacy.cohorts import Cohorts
 from fl_dp.privacy.guarantee import Guarantee, Guarantees, Relation, Unit
 from fl_dp.privacy.noise import Gaussian, Laplace, Noise, Participation, Sensitivity
 from fl_dp.privacy.query import MOST_HELD_OUT, Query
-from fl_dp.privacy.randomness import Sampler, SecureStream, SeededStream, Stream, seeded_generator
+from fl_dp.privacy.randomness import SecureStream, SeededStream, Stream, seeded_generator
 from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.privacy.shares import Encoding, Skellam
 from fl_dp.privacy.spending import Accountant, SpendingLog
@@ -56,7 +57,7 @@ class PrivacyPlan:
     # greatest of theirs, and a client takes its own from `for_client`.
     noise: float
     clipper: Clipper
-    sampler: Sampler
+    sampler: Cohorts
     rounds: int
     # A round with fewer replies is aborted.
     min_replies: int
@@ -535,7 +536,7 @@ class PrivacyPlan:
             min_replies=0 if self.server_adds_noise else query.min_replies,
             planned_replies=query.min_replies,
             own_releases=None,
-            sampler=replace(sampler, per_round=sampler.population, poisson=False),
+            sampler=replace(sampler, per_round=sampler.population, poisson=False, drawn=None),
             rounds=1,
             # One step, which takes every example.
             batch_size=2**62,

@@ -26,11 +26,13 @@ from fl_dp.base.errors import InputError
 from fl_dp.base.notes import Note
 from fl_dp.privacy.accounting import least_noise
 from fl_dp.privacy.choices import mechanism_of, shares_steps, trust_of
+from fl_dp.privacy.cohorts import Cohorts, Sampler, drawn_by, drawn_uniformly
 from fl_dp.privacy.combinations import (
     GREATEST_SCALE,
     NO_PROJECTION,
     check_combination,
     deployed_config,
+    draws_cohorts,
     noise_key,
     samples_by_poisson,
     stated_noise,
@@ -41,7 +43,6 @@ from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.privacy.noise import BUILT_IN, Noise
 from fl_dp.privacy.plan import ClientNoise, PrivacyPlan, count_units
 from fl_dp.privacy.query import Query
-from fl_dp.privacy.randomness import Sampler
 from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.privacy.shares import STEPS_PER_STD
 
@@ -70,6 +71,7 @@ def make_plan(
     *,
     names: Sequence[str] = (),
     noise: Noise | None = None,
+    sampler: Sampler | None = None,
     summed: bool = True,
     kept_strategy: Sequence[float] = (),
     may_project: bool = False,
@@ -86,6 +88,7 @@ def make_plan(
         kept_noise: The noise that was calibrated when a resumed run began.
         names: The clients' ids, if those are not their numbers.
         noise: A user's own, in place of what the config names.
+        sampler: A user's own, under `clients.sampling=custom`.
         summed: False if the server combines replies by a rule other than their sum.
         kept_strategy: What was fitted of correlated noise when a resumed run began.
         may_project: Whether the caller is a simulation, which may use `projection.*`.
@@ -124,18 +127,17 @@ def make_plan(
         return _with_projected_noise(deployment, like)
     own = _own_noise(config, noise)
     check_combination(config, own, summed=summed)
-    dp, per_round = config.dp, config.clients.cohort or 1
+    dp = config.dp
     mechanism = mechanism_of(dp)
     dp = replace(dp, delta=dp.delta or _default_delta(count_units(mechanism, sizes, population)))
     # With nothing to protect there is no secret to keep, and a baseline should repeat.
     dp = replace(dp, secure_rng=dp.secure_rng and mechanism.private)
-    sampler = Sampler(population, per_round, samples_by_poisson(config), config.seed)
-    distribution = own or _built_in_noise(config, sampler, tuple(kept_strategy))
+    cohorts = _cohorts(config, sampler, names)
+    distribution = own or _built_in_noise(config, cohorts, tuple(kept_strategy))
     adds_up = summed and distribution.standard_normal
-    min_replies, planned_replies, notes = _replies(config, per_round, adds_up)
+    min_replies, planned_replies, notes = _replies(config, cohorts.smallest, adds_up)
     if own:
         own.check_follows_stream(sum(tensor_sizes))
-        notes += (own.claim,)
     plan = PrivacyPlan(
         dp=dp,
         budget=config.budget,
@@ -150,7 +152,7 @@ def make_plan(
             dp.clip_scope,
             tuple(tensor_sizes),
         ),
-        sampler=sampler,
+        sampler=cohorts,
         rounds=config.rounds,
         min_replies=min_replies,
         planned_replies=planned_replies,
@@ -177,6 +179,10 @@ def make_plan(
         adversary = target_adversary(dp) if real_server else dp.target_adversary or "public"
         plan = _with_default_noise(plan, config, adversary, names, kept_noise)
     plan = replace(plan, queries=tuple(queries))
+    if cohorts.drawn and plan.noise:
+        plan = _noted(plan, _turns_note(cohorts, config.rounds, is_own=sampler is not None))
+    if own:
+        plan = _noted(plan, own.claim)
     _check_noise(plan)
     try:
         check_encoding(plan)
@@ -205,7 +211,41 @@ def _own_noise(config: Config, given: Noise | None) -> "OwnNoise | None":
     return own_noise(config, given)
 
 
-def _built_in_noise(config: Config, sampler: Sampler, kept: tuple[float, ...]) -> Noise:
+def _cohorts(config: Config, sampler: Sampler | None, names: Sequence[str]) -> Cohorts:
+    clients, dp = config.clients, config.dp
+    sizes = clients.count or 0, clients.cohort or 1
+    cohorts = Cohorts(*sizes, samples_by_poisson(config), config.seed)
+    if not draws_cohorts(config):
+        return cohorts
+    if clients.sampling == "uniform":
+        drawn = drawn_uniformly(cohorts, config.rounds)
+    elif sampler is None:
+        raise InputError(
+            "clients.sampling=custom stands for a Sampler of your own, which only "
+            "fl_dp.run(sampler=...) can give."
+        )
+    else:
+        drawn = drawn_by(sampler, cohorts, config.rounds, names)
+    cohorts = replace(cohorts, drawn=drawn)
+    if not dp.buffered and dp.bands > cohorts.gap and cohorts.most_turns(config.rounds) > 1:
+        raise InputError(
+            f"dp.bands={dp.bands} is more than the least gap between one client's rounds, which "
+            f"is {cohorts.gap} in these cohorts. Lower dp.bands, or use clients.sampling=cyclic or "
+            "a sampler that lets each client rest."
+        )
+    return cohorts
+
+
+def _turns_note(cohorts: Cohorts, rounds: int, *, is_own: bool) -> Note:
+    text = (
+        f"The ε allows for the most frequent client, with {cohorts.most_turns(rounds):,} turns. "
+        f"Cyclic cohorts would give it {replace(cohorts, drawn=None).most_turns(rounds):,}."
+    )
+    condition = " It holds only if your sampler's choice follows from no client's data."
+    return Note("planning", text=text + condition * is_own)
+
+
+def _built_in_noise(config: Config, sampler: Cohorts, kept: tuple[float, ...]) -> Noise:
     dp, server = config.dp, config.server
     if not dp.correlated:
         return BUILT_IN[mechanism_of(dp).noise]
@@ -221,7 +261,10 @@ def _built_in_noise(config: Config, sampler: Sampler, kept: tuple[float, ...]) -
 def _replies(
     config: Config, per_round: int, noise_adds_up: bool
 ) -> tuple[int, int, tuple[str, ...]]:
-    """Return the replies below which a round aborts, those that the plan counts on, and notes."""
+    """Return the replies below which a round aborts, those that the plan counts on, and notes.
+
+    `per_round` is the size of the smallest cohort.
+    """
     dp, dropout = config.dp, config.clients.dropout
     mechanism, trust = mechanism_of(dp), trust_of(dp)
     if trust.trusts_server and mechanism.private:
@@ -245,7 +288,7 @@ def _replies(
             "ones. Set dp.min_replies for a tighter plan."
         )
     planned = least if may_shrink or (relies_on_others and dp.target_epsilon) else per_round
-    return least, planned, tuple(Note("planning", text=note) for note in notes)
+    return least, max(least, planned), tuple(Note("planning", text=note) for note in notes)
 
 
 def _replies_to_count_on(per_round: int, dropout: float) -> int:
@@ -325,7 +368,7 @@ def _with_default_noise(
     adversary = "public" if plan.trust.trusts_server else adversary
     dp = replace(plan.dp, target_epsilon=DEFAULT_EPSILON, target_adversary=adversary)
     least, planned, notes = _replies(
-        replace(config, dp=dp), plan.sampler.per_round, plan.noise_adds_up
+        replace(config, dp=dp), plan.sampler.smallest, plan.noise_adds_up
     )
     aimed = replace(plan, dp=dp, min_replies=least, planned_replies=planned)
     if config.clients.dropout:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from fl_dp.base.config.schema import AdaptiveConfig, Adversary, BudgetConfig, Config, DataConfig
 from fl_dp.privacy.accounting import PrivacyLoss, least_noise
 from fl_dp.privacy.choices import mechanism_of, trust_of
-from fl_dp.privacy.combinations import takes_default_noise
+from fl_dp.privacy.combinations import draws_cohorts, takes_default_noise
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import DEFAULT_EPSILON, make_plan, target_adversary
 from fl_dp.privacy.query import Purpose, Query
@@ -44,6 +44,9 @@ class Prices:
         summed: bool = True,
     ) -> "Prices":
         dp, trust = config.dp, trust_of(config.dp)
+        if draws_cohorts(config):
+            # A query asks all clients, whoever trains.
+            config = replace(config, clients=replace(config.clients, sampling="cyclic"))
         plain = replace(dp, target_epsilon=None, client_epsilon=None, calibrate="shared")
         plain = replace(plain, noise_multiplier=1.0, adaptive=AdaptiveConfig())
         plain = replace(plain, bands=1, correlation="sqrt", bits=max(dp.bits, 32))

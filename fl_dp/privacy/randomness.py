@@ -1,4 +1,4 @@
-"""Random draws: noise, Poisson samples, and the cohort of each round.
+"""Random draws: noise and Poisson samples.
 
 A `SecureStream` is secret, and the guarantee needs one. A `SeededStream` repeats, for experiments.
 Tails are drawn here, because NumPy's samplers end where their bits run out, and a release from
@@ -13,8 +13,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -239,51 +238,6 @@ class SecureStreamAhead(SecureStream):
 
 def _this_thread() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
-
-
-@dataclass(frozen=True)
-class Sampler:
-    """Chooses each round's clients.
-
-    With `poisson`, each is included independently and in secret, which amplifies privacy.
-    Otherwise one public permutation is walked `per_round` at a time, which bounds each one's turns.
-    """
-
-    population: int
-    per_round: int
-    poisson: bool
-    seed: int
-
-    @property
-    def rate(self) -> float:
-        return self.per_round / self.population
-
-    @property
-    def gap(self) -> int:
-        """The least number of rounds from one of a client's turns to its next."""
-        return 1 if self.poisson else max(1, self.population // self.per_round)
-
-    def cohort(self, round_number: int, stream: Stream) -> list[int]:
-        """Return a round's clients in rising order. Rounds count from 1."""
-        if self.poisson:
-            return stream.poisson_sample(self.population, self.rate).tolist()
-        first = (round_number - 1) * self.per_round
-        places = np.arange(first, first + self.per_round) % self.population
-        return np.sort(self._order[places]).tolist()
-
-    def turns(self, rounds: int) -> NDArray[np.int64]:
-        """Count how often the cyclic walk asks each client."""
-        laps, remainder = divmod(rounds * self.per_round, self.population)
-        turns = np.full(self.population, laps)
-        turns[self._order[:remainder]] += 1
-        return turns
-
-    def most_turns(self, rounds: int) -> int:
-        return -(-rounds * self.per_round // self.population)
-
-    @cached_property
-    def _order(self) -> NDArray[np.int64]:
-        return seeded_generator(self.seed, "schedule").permutation(self.population)
 
 
 def seeded_generator(

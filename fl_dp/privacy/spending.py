@@ -205,7 +205,7 @@ class Accountant:
         return max(runs, key=lambda run: epsilon(*run))
 
     def _within_own_cap(self, client: int) -> int:
-        turns = math.ceil(self.plan.rounds * self.plan.sampler.rate)
+        turns = self.plan.sampler.most_turns(self.plan.rounds)
         return self._affordable(lambda n: self._epsilon(self.plan.loss_of(client, n)), turns)
 
     def _affordable(self, epsilon_after: Callable[[int], float], most: int) -> int:

@@ -120,6 +120,19 @@ def check_same_noise(config: Config, checkpoint: Checkpoint, plan: PrivacyPlan) 
         )
 
 
+def check_same_cohorts(config: Config, checkpoint: Checkpoint, plan: PrivacyPlan) -> None:
+    """Refuse other cohorts than the run began with: its noise was planned for their turns."""
+    if not (drawn := plan.sampler.drawn):
+        return
+    pairs = zip(checkpoint.strategy["cohorts"].tolist(), drawn.digests.tolist(), strict=False)
+    if changed := [number for number, (old, new) in enumerate(pairs, 1) if old != new]:
+        raise InputError(
+            f"resume: the cohort of round {changed[0]} is not the one that {config.resume} was "
+            "planned with. Give it the same sampler, which must draw from draw.generator, or start "
+            "a new run."
+        )
+
+
 def environment(device: torch.device) -> dict[str, Any]:
     """Return what decides how training rounds its numbers. A replay needs all of it unchanged."""
     return {

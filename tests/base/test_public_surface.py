@@ -17,7 +17,8 @@ from fl_dp.base.config.schema import flattened
 
 # Positional parameters in order, then after a star those that are given by keyword.
 SIGNATURES = {
-    "run": "overrides * model train_data test_data loss on_round task algorithm noise",
+    "run": "overrides * model train_data test_data loss on_round task algorithm noise sampler",
+    "Sampler.cohort": "self draw",
     "Task.loss": "self model batch",
     "Task.collate": "self examples",
     "Task.scores": "self model batches",

@@ -279,9 +279,10 @@ class ClientsConfig(Section):
     `clients.per_round=all`. Data that names its clients sets it."""
     per_round: CountOrAll | None = None
     """A number, or `all`. Under Poisson sampling it is the expected number."""
-    sampling: Literal["auto", "cyclic", "poisson"] = "auto"
-    """Clients take turns, or are sampled independently in secret. `auto` is Poisson under central
-    trust without correlated noise or `dp_sgd`, and otherwise cyclic."""
+    sampling: Literal["auto", "cyclic", "poisson", "uniform", "custom"] = "auto"
+    """Clients take turns, are sampled independently in secret, or are drawn afresh in cohorts of
+    one size. `auto` is Poisson under central trust without correlated noise or `dp_sgd`, and
+    otherwise cyclic. `fl_dp.run(sampler=...)` sets `custom`."""
     dropout: Fraction = 0.0
     """The chance that a chosen client does not answer."""
 

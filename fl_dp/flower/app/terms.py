@@ -18,9 +18,11 @@ from fl_dp.federation.secure_sum import check_secure_sum
 from fl_dp.federation.unused_keys import warned_of_unused_keys
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.combinations import (
+    NO_DRAWN_COHORTS,
     NO_PROJECTION,
     Refusal,
     check_combination,
+    draws_cohorts,
     has_no_noise,
     noise_key,
     takes_default_noise,
@@ -60,6 +62,7 @@ _REFUSALS = (
         "the number of nodes.",
     ),
     Refusal(lambda c: c.projects, NO_PROJECTION),
+    Refusal(draws_cohorts, NO_DRAWN_COHORTS),
     Refusal(
         lambda c: c.resume is not None,
         "resume does not apply to your own Flower app, which has no checkpoint. Leave it out.",

@@ -15,7 +15,13 @@ from fl_dp.flower.nodes.messages import cap_in, size_in
 from fl_dp.flower.nodes.roster import Places, Roster, Submission, how_to_name_nodes, read_places
 from fl_dp.flower.nodes.terms import NO_LEDGER, NO_MIXED_PRECISION
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.combinations import NO_PROJECTION, Refusal, check_combination
+from fl_dp.privacy.combinations import (
+    NO_DRAWN_COHORTS,
+    NO_PROJECTION,
+    Refusal,
+    check_combination,
+    draws_cohorts,
+)
 from fl_dp.results.folder import PLACES
 from fl_dp.training.devices import is_mixed
 
@@ -45,6 +51,7 @@ _REFUSALS = (
         "A node's budget would make its replies depend on earlier Poisson samples, which the "
         "accounting does not cover. Use clients.sampling=cyclic.",
     ),
+    Refusal(draws_cohorts, NO_DRAWN_COHORTS),
     Refusal(
         lambda c: c.clients.dropout > 0,
         "clients.dropout is for simulation. Allow for lost nodes with dp.min_replies.",

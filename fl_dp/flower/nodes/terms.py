@@ -25,7 +25,7 @@ from fl_dp.flower.nodes.installed import built_work, with_listed_work
 from fl_dp.flower.nodes.policy import Policy
 from fl_dp.flower.nodes.raw import Fitted, Reading
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
-from fl_dp.privacy.combinations import is_calibrated, noise_key
+from fl_dp.privacy.combinations import NO_DRAWN_COHORTS, draws_cohorts, is_calibrated, noise_key
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.planning import check_encoding, make_plan, standalone_population
 from fl_dp.privacy.query import Purpose, Query
@@ -187,6 +187,8 @@ def node_recipe(
     """Build a node's recipe, for a `config` that names only the policy's own entries."""
     config = replace(config, dp=replace(config.dp, secure_rng=True, delta=policy.delta))
     config = replace(config, device=policy.device)
+    if draws_cohorts(config):
+        raise InputError(NO_DRAWN_COHORTS)
     form, network, algorithm = built_work(config, policy, reading, fitted, variables)
     sizes = clipped_sizes(algorithm, network.layout, config)
     # The rounds and the model that a server states have no say in a charge.

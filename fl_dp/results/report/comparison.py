@@ -32,6 +32,7 @@ _DESCRIBED_BY = {
     "data": ("data.", "given.train_data", "given.test_data", "task.name"),
     "model": ("model.", "given.model", "finetune.lora."),
     **{role: (f"{role}.", f"given.{role}") for role in ("loss", "task", "algorithm", "noise")},
+    "sampler": ("given.sampler",),
 }
 _BASELINES = {NO_DP: "no DP", CLIPPING_ONLY: "clipping alone"}
 # The answer is about the run whose ε is nearest to this.

@@ -42,7 +42,7 @@ _ENDINGS = {
 _MAIN_KEYS = (
     "name",
     *("given.train_data", "data.name", "data.path", "given.model", "model.name", "model._target_"),
-    *("given.task", "given.algorithm", "given.noise"),
+    *("given.task", "given.algorithm", "given.noise", "given.sampler"),
     *("clients.count", "clients.per_round", "rounds", "dp.mechanism", "dp.trust", "seed"),
 )
 

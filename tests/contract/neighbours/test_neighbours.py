@@ -27,6 +27,7 @@ from contract.neighbours.worlds import (
 )
 from federation.parts import Steered, built, play, pull
 from federation.ray.memory_grid import MemoryGrid
+from privacy.samplers import Favouring
 from torch import nn
 from training.vmapped.modules import MODULES
 
@@ -40,9 +41,9 @@ from fl_dp.federation.recipe import Recipe
 from fl_dp.federation.steps import for_rounds
 from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.choices import shares_steps
+from fl_dp.privacy.cohorts import Cohorts
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.planning import make_plan
-from fl_dp.privacy.randomness import Sampler
 from fl_dp.training.algorithms import clipped_sizes, requested_algorithm
 from fl_dp.training.class_weights import class_weights, keep_weights
 from fl_dp.training.network import Network
@@ -56,7 +57,7 @@ SMALL_COHORTS = {"inprocess": 3, "flower": 3, "parallel": 3}
 SITES = 4
 # Float32 rounds a sum of the crowd, and the model.
 ROUNDING = 1.001
-FIRST_ASKED = Sampler(2, 1, False, 0).cohort(1, None)[0]
+FIRST_ASKED = Cohorts(2, 1, False, 0).cohort(1, None)[0]
 
 
 def choices(section, key):
@@ -68,7 +69,7 @@ def table():
     keys = ("mechanism", "trust", "clip_scope", "calibrate")
     for *named, sampling, adaptive, (bands, correlation) in itertools.product(
         *(choices(DpConfig, key) for key in keys),
-        sorted(set(choices(ClientsConfig, "sampling")) - {"auto"}),
+        sorted(set(choices(ClientsConfig, "sampling")) - {"auto", "uniform", "custom"}),
         (False, True),
         [(1, "sqrt"), *((2, kind) for kind in choices(DpConfig, "correlation"))],
     ):
@@ -149,9 +150,9 @@ class View:
 class Experiment:
     """One round of one federation, for each thing that its first unit might hold."""
 
-    def __init__(self, config, engine, world, lazy=False, cohort=None):
+    def __init__(self, config, engine, world, lazy=False, cohort=None, sampler=None):
         self.lazy = lazy
-        kind = make_plan(config, [1], [1] * 8)
+        kind = make_plan(config, [1], [1] * 8, sampler=sampler)
         by_example, sites = kind.unit == "example", SITES if kind.shares_steps else 1
         cohort = sites if by_example else cohort or SMALL_COHORTS.get(engine, CROWD)
         # One step on all examples, at a rate that makes the update their noised sum.
@@ -182,7 +183,7 @@ class Experiment:
             # It is public, and comes after the noise.
             self.gain = class_weights(network.task).gain()
         sizes = clipped_sizes(algorithm, network.layout, config)
-        self.plan = make_plan(config, sizes, [len(y) for _, y in self.held])
+        self.plan = make_plan(config, sizes, [len(y) for _, y in self.held], sampler=sampler)
         self.recipe = Recipe(config, self.plan, network, algorithm)
         self.start = network.layout.flatten(network.initial).double()
         self.unit = self.plan.sampler.cohort(1, self.plan.stream("cohort", 0, 1))[0]
@@ -273,6 +274,18 @@ def test_so_it_does_where_parallel_takes_one_client_at_a_time(config):
 def test_so_it_does_where_parallel_stacks_clients(mechanism, world):
     config = Config(dp=DpConfig(mechanism=mechanism, noise_multiplier=0.5, laplace_scale=0.01))
     check_neighbours(Experiment(config, "parallel", WORLDS[world], cohort=CROWD))
+
+
+@pytest.mark.slow_except("inprocess-local-update_gaussian-True", "batched-central-up*-False")
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("mechanism", ["update_gaussian", "dp_sgd"])
+@pytest.mark.parametrize("trust", choices(DpConfig, "trust"))
+@pytest.mark.parametrize("engine", ["inprocess", "batched"])
+def test_so_it_does_in_cohorts_that_were_drawn_beforehand(engine, trust, mechanism, own):
+    dp = DpConfig(mechanism=mechanism, trust=trust, noise_multiplier=0.5)
+    config = Config(dp=dp, clients=ClientsConfig(sampling="custom" if own else "uniform"))
+    sampler = Favouring() if own else None
+    check_neighbours(Experiment(config, engine, WORLDS["chain"], sampler=sampler))
 
 
 @pytest.mark.slow_except("batched")

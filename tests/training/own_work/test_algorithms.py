@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 from training.own_work.algorithms import Greedy, Returning
 
 import fl_dp
-from fl_dp.privacy.randomness import Sampler
+from fl_dp.privacy.cohorts import Cohorts
 from fl_dp.training.algorithms import Median, TrimmedMean
 
 PLAIN = "server.lr=1 server.momentum=0 precision=float64"
@@ -79,7 +79,7 @@ def test_scaffold_is_the_papers_rule(run, per_round, dp):
     result = run(
         f"{settings} algorithm=scaffold", model=linear(), train_data=clients, test_data=clients
     )
-    cohorts = [Sampler(5, per_round, False, 0).cohort(number, None) for number in range(1, 8)]
+    cohorts = [Cohorts(5, per_round, False, 0).cohort(number, None) for number in range(1, 8)]
     expected = papers_scaffold(clients, cohorts, steps=6, rate=0.1)
     torch.testing.assert_close(change(result), expected, rtol=0, atol=1e-9)
 
