@@ -23,10 +23,12 @@ from fl_dp.federation.protocol import (
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.clipping import clip
 from fl_dp.privacy.mechanism import Curator
+from fl_dp.privacy.randomness import seeded_generator
 from fl_dp.privacy.secure_sum.primitives import Words, packed_bytes
 from fl_dp.privacy.spending import SpendingLog
-from fl_dp.training.algorithms import Algorithm, sums
+from fl_dp.training.algorithms import Algorithm, combines, encodes
 from fl_dp.training.layout import is_finite
+from fl_dp.training.server_step import as_received
 
 _log = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ class Round:
         self._shares: Words | None = None
         # How often the clients were asked, and what secure aggregation sent beside the vectors.
         self.sums, self.key_bytes = 1, np.zeros(2)
+        self._encoded_bytes: list[int] = []
         self.began = time.perf_counter()
         self.log, self._algorithm = log, algorithm
         self._clipper = replace(self.plan.clipper, bound=spec.bound or self.plan.clipper.bound)
@@ -109,6 +112,7 @@ class Round:
         sent = sum(array.nbytes for array in spec.layout.released_of(spec.unchanged))
         up = size * self.total.itemsize if plan.shares_steps else sent
         up = packed_bytes(size, plan.encoding.bits) if plan.encoding else up
+        up = round(np.mean(self._encoded_bytes)) if self._encoded_bytes else up
         extras = sum(array.nbytes for array in spec.unchanged[len(spec.model) :])
         down = sent - extras + len(self.request.state)
         keys_up, keys_down = (self.key_bytes / max(len(self.cohort), 1)).tolist()
@@ -147,7 +151,11 @@ class Round:
             return
         if plan.server_noises_rounds:
             update, _ = clip(self._clipper, update, spare=True)
-        if not sums(self._algorithm):
+        if encodes(self._algorithm):
+            generator = seeded_generator(plan.sampler.seed, "encoding", client, self.request.round)
+            update, count = as_received(self._algorithm, update, int(generator.integers(2**32)))
+            self._encoded_bytes.append(count)
+        if combines(self._algorithm):
             self.updates.append(update)
         # A private reply's weight is the plan's, whatever a client claims.
         planned = plan.reply_weight(client) if self._algorithm.weights_by_size else 1

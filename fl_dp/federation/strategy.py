@@ -44,13 +44,13 @@ from fl_dp.privacy.planning import make_plan, standalone_config, standalone_popu
 from fl_dp.privacy.spending import SpendingLog
 from fl_dp.training.algorithms import (
     Algorithm,
-    ServerSide,
     reply_layout,
     server_side_algorithm,
     sums,
 )
 from fl_dp.training.layout import Arrays, Layout, is_finite
 from fl_dp.training.preparation import network_without_data
+from fl_dp.training.server_step import ServerSide
 
 _SMALL_MODEL = 2**20
 

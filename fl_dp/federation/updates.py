@@ -1,7 +1,7 @@
 """What a client computes for a request, before `release` clips and noises it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -61,7 +61,7 @@ class LocalRound:
 
     def dp_sgd_on_noise(self, examples: int, stream: Stream) -> Update:
         """Take the same steps with every gradient zero. It never runs the model."""
-        recipe, start, request = self._recipe, self._start, self._spec.request
+        recipe, start = self._recipe, self._start
         network, settings = recipe.network, self._settings
         size = len(start) - recipe.extra_size
         if not trains_plainly(recipe.algorithm):
@@ -69,9 +69,9 @@ class LocalRound:
                 "The algorithm fails on noise alone, so a failed round takes plain steps."
             ):
                 # It needs only the weights of a network.
-                bare: Any = SimpleNamespace(trainable=network.layout.split(start[:size].clone()))
-                steps, states = self._noise_steps(examples, stream), self._states()
-                view = ClientRound(request.round, bare, steps, settings, states, lambda *both: both)
+                bare = SimpleNamespace(trained_names=network.trained_names, by_example=True)
+                bare.trainable = network.layout.split(start[:size].clone())
+                view = self._view(bare, self._noise_steps(examples, stream), lambda *both: both)
                 with network.seeded(int(stream.uniform(1)[0] * 2**32)):
                     returned = fresh_copy(recipe.algorithm).train(view)
                 parts = returned if isinstance(returned, tuple) else (returned,)
@@ -97,23 +97,26 @@ class LocalRound:
 
     def _take(self, opened: AbstractContextManager[Steps]) -> Tensor:
         """The flat weights after all steps, followed by any extra values of the algorithm."""
-        recipe, network, number = self._recipe, self._recipe.network, self._spec.request.round
+        recipe, network = self._recipe, self._recipe.network
         settings, self.next_state = self._settings, self._state
-        network.in_round(number)
+        network.in_round(self._spec.request.round)
         network.load(self._spec.model, training=True)
-        with opened as steps:
-            if trains_plainly(recipe.algorithm):
+        is_plain = trains_plainly(recipe.algorithm)
+        with nullcontext() if is_plain else network.lent(), opened as steps:
+            if is_plain:
                 trained = descend(network, steps, settings)
             else:
-                view = ClientRound(number, network, steps, settings, self._states(), self._clipped)
+                view = self._view(network, steps, self._clipped)
                 trained = self._with(recipe.fresh_algorithm().train(view))
                 self._keep_state(view, trained)
         # A layer may have replaced a buffer with one of another precision or size.
         return trained.to(self._start).view_as(self._start)
 
-    def _states(self) -> tuple[Any, Any]:
-        device = self._start.device
-        return unpacked(self._state, device), unpacked(self._spec.request.state, device)
+    def _view(self, network: Any, steps: Steps, clip: Callable[..., Any]) -> ClientRound:
+        request, device = self._spec.request, self._start.device
+        states = unpacked(self._state, device), unpacked(request.state, device)
+        settings = self._settings
+        return ClientRound(request.round, self._client, network, steps, settings, states, clip)
 
     def _keep_state(self, view: ClientRound, trained: Tensor) -> None:
         # State from a round that diverged would spoil all later ones.

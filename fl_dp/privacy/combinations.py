@@ -257,7 +257,7 @@ REFUSALS = {
 UNSUMMED_REFUSAL = Refusal(
     lambda c: mechanism_of(c.dp).private and not trust_of(c.dp).releases_stand_alone,
     "dp.trust={c.dp.trust} holds only for the sum of the replies, and this algorithm combines "
-    "them by another rule. Use dp.trust=local, or an algorithm that averages.",
+    "them by another rule, or encodes them. Use dp.trust=local, or an algorithm that averages.",
 )
 PROJECTION_REFUSALS = {
     "projection_needs_population": Refusal(

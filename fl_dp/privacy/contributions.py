@@ -43,7 +43,8 @@ def clip_and_sum(
     It is added `onto` an earlier sum in place, which spares a large model two copies.
     """
     clipped = scaling(clipper, np.array([t.norms(clipper.order) for t in tensors]).T)
-    columns = clipped.factors.T if weights is None else clipped.factors.T * weights
+    with np.errstate(under="ignore"):
+        columns = clipped.factors.T if weights is None else clipped.factors.T * weights
     sums = (
         t.weighted_sum(factors, clipper.order).reshape(-1)
         for t, factors in zip(tensors, cycle(map(Factors, columns)))

@@ -1,4 +1,4 @@
-"""`Algorithm`, its two views of a round, the built-in algorithms, and the server's step.
+"""`Algorithm`, its two views of a round, and the built-in algorithms.
 
 Weights, gradients and updates are flat vectors of the trainable parameters. Buffers, such as
 BatchNorm's statistics, are not in them: they are released and combined alongside.
@@ -10,29 +10,28 @@ import copy
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from fl_dp.base.config.schema import Config, ServerConfig, TrainConfig, rate_left
+from fl_dp.base.config.schema import Config, TrainConfig
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.base.factories import custom_object
 from fl_dp.privacy.choices import mechanism_of
-from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.training.algorithm_names import builtin_algorithm, checked_trim
-from fl_dp.training.buffers import RunningStatistics
 from fl_dp.training.layout import Layout
 from fl_dp.training.local import LocalOptimizer, Steps
 from fl_dp.training.network import Network
 
 # What an algorithm keeps between rounds: tensors, numbers and text, perhaps in lists and dicts.
 State = dict[str, Any]
+Encoded = Tensor | tuple[Tensor, ...]
 _PLAIN = (bool, int, float, str, type(None))
-_SECOND_MOMENT_DECAY = 0.99
-_ADAM_EPSILON = 1e-8
+_CODING = "encode_release", "decode_release"
 
 
 class Algorithm:
@@ -72,6 +71,31 @@ class Algorithm:
         """
         return client.train()
 
+    def encode_release(self, update: Tensor) -> Encoded:
+        """Compress one client's reply. It has its noise already, and no client's state is at hand.
+
+        Overriding it needs `dp.trust=local`, and makes the public ε that against the server.
+
+        Args:
+            update: the noised update in float64, with any buffers and extra values.
+
+        Returns:
+            A tensor or a tuple of tensors. Their bytes count as `bytes_up`.
+        """
+        return update
+
+    def decode_release(self, encoded: Encoded, size: int) -> Tensor:
+        """Turn what `encode_release` returned into an update again.
+
+        Args:
+            encoded: what the client sent.
+            size: the number of values that it encoded.
+
+        Returns:
+            A flat vector of that size.
+        """
+        return _flat(encoded if isinstance(encoded, tuple) else [encoded])
+
     def combine(self, replies: Tensor) -> Tensor:
         """Combine the clients' replies into one.
 
@@ -100,9 +124,10 @@ class Algorithm:
 class ClientRound:
     """One client's round, as `Algorithm.train` gets it.
 
-    It reaches the data through gradients alone, and never sees the noise of the client's reply.
+    It never sees the noise of the client's reply.
 
     Attributes:
+        id: the client's number, from 0.
         round: the round's number, from 1.
         start: the global weights.
         steps: how many gradients the round has: `train.steps`, or those of `train.epochs`.
@@ -115,20 +140,52 @@ class ClientRound:
     def __init__(
         self,
         number: int,
+        client: int,
         network: Network,
         steps: Steps,
         settings: TrainConfig,
         states: tuple[State, State],
         clip: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
     ) -> None:
-        self._weights, self._gradients = network.trainable, steps.gradients
+        self._network, self._weights, self._taken = network, network.trainable, 0
+        self._gradients = chain(steps.gradients, steps.further)
         self._settings, self._clip = settings, clip
-        self.round, self.steps, self.lr = number, steps.total, settings.lr
+        self.id, self.round, self.steps, self.lr = client, number, steps.total, settings.lr
         self.start = _flat(self._weights)
         self.state, self.server_state = states
 
+    @property
+    def model(self) -> nn.Module:
+        """This client's copy of the model, which `gradient` and `train` run.
+
+        Raises:
+            RunError: under `dp_sgd`, where a hook would show an example without noise.
+        """
+        if self._network.by_example:
+            raise RunError(
+                "client.model would show examples without noise under dp=dp_sgd. Use "
+                "client.gradient and client.named, or dp=update_gaussian."
+            )
+        self._network.is_shown = True
+        return self._network.module
+
+    def named(self, vector: Tensor) -> dict[str, Tensor]:
+        """Split a vector into its tensors.
+
+        Args:
+            vector: one in the shape of `start`.
+
+        Returns:
+            Views of it, by their names in the model. Writing to one changes `vector`.
+        """
+        if not isinstance(vector, Tensor) or vector.shape != self.start.shape:
+            raise RunError(f"client.named takes a vector of {len(self.start)} values, as start is.")
+        return dict(zip(self._network.trained_names, self._views(vector), strict=True))
+
     def gradient(self, weights: Tensor) -> Tensor:
         """Take the gradient of the next batch, which uses up one of the round's `steps`.
+
+        Beyond those come further epochs, except under `dp_sgd`. Without examples it is zero.
 
         Args:
             weights: where to take it, in the shape of `start`.
@@ -137,14 +194,15 @@ class ClientRound:
             The gradient of the batch's mean loss. Under `dp_sgd` it is clipped and noised.
 
         Raises:
-            RunError: if no step is left.
+            RunError: under `dp_sgd`, if no step is left.
         """
         self._set(weights)
-        gradients = next(self._gradients, None)
+        gradients, self._taken = next(self._gradients, None), self._taken + 1
         if gradients is None:
             raise RunError(
-                f"The algorithm asked for more than this round's {self.steps} gradients. Take "
-                "client.steps of them, or raise train.epochs or train.steps."
+                f"The algorithm asked for more than this round's {self.steps} gradients, each of "
+                "which costs ε under dp=dp_sgd. Take client.steps of them, or raise train.epochs "
+                "or train.steps."
             )
         return _flat(gradients)
 
@@ -159,7 +217,8 @@ class ClientRound:
         """
         self._set(self.start)
         optimizer = LocalOptimizer(self._weights, self._settings, self.steps)
-        for gradients in self._gradients:
+        while self._taken < self.steps:
+            gradients, self._taken = next(self._gradients), self._taken + 1
             optimizer.step(gradients if adjust is None else self._split(adjust(_flat(gradients))))
         return _flat(self._weights) - self.start
 
@@ -181,7 +240,10 @@ class ClientRound:
                 weight.copy_(values)
 
     def _split(self, vector: Tensor) -> list[Tensor]:
-        parts = vector.to(self._weights[0]).split([weight.numel() for weight in self._weights])
+        return self._views(vector.to(self._weights[0]))
+
+    def _views(self, vector: Tensor) -> list[Tensor]:
+        parts = vector.split([weight.numel() for weight in self._weights])
         return [part.view(w.shape) for part, w in zip(parts, self._weights, strict=True)]
 
 
@@ -298,6 +360,7 @@ def requested_algorithm(config: Config, given: Any = None) -> Algorithm:
 def server_side_algorithm(config: Config, door: str) -> Algorithm:
     """Return the algorithm for a `door` whose clients keep no state and send only weights."""
     algorithm = requested_algorithm(config)
+    check_sends_whole(algorithm, door)
     if not trains_plainly(algorithm):
         raise InputError(
             f"{door} cannot run an algorithm with its own training, such as "
@@ -306,13 +369,31 @@ def server_side_algorithm(config: Config, door: str) -> Algorithm:
     return algorithm
 
 
+def check_sends_whole(algorithm: Algorithm, door: str) -> None:
+    """Refuse an encoding where real clients send their replies, which they do whole."""
+    if encodes(algorithm):
+        raise InputError(
+            f"{door} cannot send replies as {type(algorithm).__name__} encodes them. Leave "
+            "encode_release out, or simulate it with fl_dp.run."
+        )
+
+
 def trains_plainly(algorithm: Algorithm) -> bool:
     return type(algorithm).train is Algorithm.train
 
 
 def sums(algorithm: Algorithm) -> bool:
-    """Return whether the server needs only the sum of the replies."""
-    return type(algorithm).combine is Algorithm.combine
+    """Return whether the server needs only the sum of the replies, in which their noise adds up."""
+    return not (combines(algorithm) or encodes(algorithm))
+
+
+def combines(algorithm: Algorithm) -> bool:
+    return type(algorithm).combine is not Algorithm.combine
+
+
+def encodes(algorithm: Algorithm) -> bool:
+    kind = type(algorithm)
+    return any(getattr(kind, name) is not getattr(Algorithm, name) for name in _CODING)
 
 
 def clipped_sizes(algorithm: Algorithm, layout: Layout, config: Config) -> tuple[int, ...]:
@@ -344,118 +425,6 @@ def fresh_copy(algorithm: Algorithm) -> Algorithm:
     made = copy.deepcopy(algorithm)
     vars(made).update(copy.deepcopy(shared) | vars(made))
     return made
-
-
-class ServerSide:
-    """Takes the combined replies to the next model, and keeps the server's state.
-
-    Each call gets its own copy of the algorithm, so all that lasts is in the checkpoint.
-    """
-
-    def __init__(
-        self, algorithm: Algorithm, settings: ServerConfig, layout: Layout, plan: PrivacyPlan
-    ) -> None:
-        self._algorithm, self._layout = algorithm, layout
-        self._optimizer = ServerOptimizer(settings, plan.rounds)
-        self._statistics = RunningStatistics(plan, layout)
-        # The algorithm's state, packed as it is sent to clients.
-        self.told = b""
-
-    def combined(self, updates: list[Tensor]) -> Tensor:
-        row = fresh_copy(self._algorithm).combine(torch.stack(updates))
-        return _checked(row, updates[0], "combine")
-
-    def step(
-        self,
-        weights: Tensor,
-        combined: Tensor,
-        number: int,
-        participation: float,
-        bound: float,
-        noise: float,
-    ) -> Tensor:
-        """Return the next flat weights, in the precision of `weights`. Buffers skip the algorithm.
-
-        `bound` is the round's clipping bound, and `noise` the std of the noise in `combined`.
-        """
-        places = self._layout.parameter_places
-        update, extra = combined.tensor_split([len(weights)])
-        # Buffers take the plain step, which `stepped` holds from the start.
-        stepped, start = weights + update, weights[places].to(torch.float64, copy=True)
-
-        def optimize(change: Tensor) -> Tensor:
-            change = _checked(change, start, "argument of optimize")
-            return self._optimizer.step(weights[places], change, number)
-
-        state = unpacked(self.told)
-        view = ServerRound(number, start, update[places], extra, participation, state, optimize)
-        stepped[places] = _checked(fresh_copy(self._algorithm).step(view), start, "step")
-        self.told = packed(state)
-        self._statistics.settle(stepped, update, bound, noise)
-        return stepped.to(weights.dtype)
-
-    def state(self) -> dict[str, Any]:
-        own = {"optimizer": self._optimizer.state(), "algorithm": self.told or None}
-        return own | self._statistics.state()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        # Older checkpoints also hold the optimiser's state for buffers, which it never used.
-        whole, places = (sum(self._layout.sizes),), self._layout.parameter_places
-        self._optimizer.restore(
-            {
-                name: value[places] if getattr(value, "shape", None) == whole else value
-                for name, value in state["optimizer"].items()
-            }
-        )
-        self._statistics.restore(state)
-        self.told = state.get("algorithm") or b""
-
-
-class ServerOptimizer:
-    """SGD with momentum, or Adam with `momentum` as β₁."""
-
-    def __init__(self, settings: ServerConfig, rounds: int) -> None:
-        self._settings, self._rounds, self._steps = settings, rounds, 0
-        # A single zero, until the first step gives them the size of an update.
-        self._velocity = torch.zeros((), dtype=torch.float64)
-        self._squares = torch.zeros_like(self._velocity) if settings.optimizer == "adam" else None
-
-    def step(self, weights: Tensor, update: Tensor, round_number: int) -> Tensor:
-        """Return the next flat weights, in float64."""
-        self._steps += 1
-        rate = self._settings.lr * rate_left(
-            self._settings.schedule, round_number - 1, self._rounds
-        )
-        return (self._direction(update) * rate).add_(weights)
-
-    def state(self) -> dict[str, Any]:
-        return {"steps": self._steps, "velocity": self._velocity, "squares": self._squares}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._steps, self._velocity, self._squares = (
-            state[key] for key in ("steps", "velocity", "squares")
-        )
-
-    def _direction(self, update: Tensor) -> Tensor:
-        momentum = self._settings.momentum
-        self._velocity = torch.add(update, self._velocity.to(update.device), alpha=momentum)
-        if self._squares is None:
-            return self._velocity
-        squares = self._squares.to(update.device)
-        self._squares = squares.lerp(update.square(), 1 - _SECOND_MOMENT_DECAY)
-        mean = self._velocity * ((1 - momentum) / (1 - momentum**self._steps))
-        spread = (self._squares / (1 - _SECOND_MOMENT_DECAY**self._steps)).sqrt()
-        return mean / (spread + _ADAM_EPSILON)
-
-
-def _checked(vector: Any, like: Tensor, role: str) -> Tensor:
-    if not isinstance(vector, Tensor) or vector.shape != like.shape:
-        found = tuple(vector.shape) if isinstance(vector, Tensor) else type(vector).__name__
-        raise RunError(
-            f"The algorithm's {role} gave {found}, and must give a tensor of the shape "
-            f"{tuple(like.shape)}."
-        )
-    return vector.detach().to(like)
 
 
 def packed(state: State, *, even_if_empty: bool = False) -> bytes:

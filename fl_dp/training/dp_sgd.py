@@ -197,7 +197,7 @@ def _mean_of(
     total = 0.0
     for chunk in example_gradients(network, own, torch.arange(len(rows)), seed, on_error, 1):
         is_finite = np.isfinite([part.norms(2) for part in chunk]).all(axis=0)
-        shares = is_finite * (chunk.shares if isinstance(chunk, Weighted) else 1.0)
+        shares = np.where(is_finite, chunk.shares if isinstance(chunk, Weighted) else 1.0, 0.0)
         total += float(shares.sum())
         for earlier, part in zip(sums, chunk, strict=True):
             earlier += part.weighted_sum(Factors(shares), 2).reshape(-1)

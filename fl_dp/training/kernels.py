@@ -5,7 +5,7 @@ engine's convolutions and dropout, and also change which values dropout takes. `
 serves the default engine.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -203,8 +203,19 @@ def _quick_forward(layer: Any, reorders: bool) -> Forward | None:
 
 def _channels_last(layer: nn.Conv2d, images: Tensor) -> Tensor:
     """Convolve in channels-last order, which oneDNN needs and which makes pooling faster."""
-    order = torch.channels_last if images.dim() == 4 else torch.preserve_format
-    return nn.Conv2d.forward(layer, images.to(memory_format=order))
+    padding = (0, 0) if isinstance(layer.padding, str) else layer.padding
+    window = layer.kernel_size, padding, layer.dilation
+    if images.dim() == 4 and bears_channels_last(images, *window):
+        return nn.Conv2d.forward(layer, images.to(memory_format=torch.channels_last))
+    return nn.Conv2d.forward(layer, images.contiguous())
+
+
+def bears_channels_last(
+    images: Tensor, sizes: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> bool:
+    """oneDNN's kernels for that order can crash on a narrow image, or on a window of padding."""
+    axes = zip(images.shape[2:], sizes, padding, dilation, strict=True)
+    return not any(side == 1 or pad > gap * (size - 1) for side, size, pad, gap in axes)
 
 
 def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:

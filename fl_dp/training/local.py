@@ -1,10 +1,10 @@
 """One client's ordinary training: its batches, their gradients, and the optimiser."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -52,6 +52,8 @@ class Steps(NamedTuple):
 
     total: int
     gradients: Iterator[Sequence[Tensor]]
+    # As many more as an algorithm may ask for.
+    further: Iterable[Sequence[Tensor]] = ()
 
 
 def train(
@@ -88,8 +90,17 @@ def ordinary_steps(
     # Stock layers draw from torch's generator alone, and seeding the others takes time.
     seeding = torch_seeded if is_plain else network.seeded
     with network.keyed(SecureStream()) if secret else seeding(int(generator.integers(2**32))):
-        gradients = _gradients(network, opened(examples), orders, settings.batch_size)
-        yield Steps(count, islice(gradients, count))
+        readable = opened(examples)
+
+        def endless() -> Iterator[Sequence[Tensor]]:
+            epochs = orders
+            while len(examples):
+                yield from _gradients(network, readable, epochs, settings.batch_size)
+                epochs = torch.from_numpy(generator.permutation(orders[0].numpy()))[None]
+            yield from repeat([torch.zeros_like(weight) for weight in network.trainable])
+
+        gradients = endless()
+        yield Steps(count, islice(gradients, count), gradients)
 
 
 def train_dense(

@@ -73,6 +73,8 @@ class Network:
         originals, current: what copies are made from, and the copy that runs now.
     """
 
+    current: WorkingCopy
+
     def __init__(
         self,
         model: nn.Module,
@@ -127,6 +129,8 @@ class Network:
         self.loss_needs_training = False
         # The task's attributes that its copies change, and that are therefore not settings.
         self.task_counters: set[str] = set()
+        # Whether an algorithm has asked for the model itself.
+        self.is_shown = False
         # The globals that the checks saw change without effect.
         self.harmless_writes: set[str] = set()
         # The context of each example's passes. A node also turns a panic there into an `Exception`.
@@ -204,6 +208,18 @@ class Network:
         made = object.__new__(Network)
         vars(made).update(vars(self), current=self.current.fork())
         return made
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Inside this, `module` is a copy even if it is stock, as an algorithm may alter it."""
+        kept = self.current
+        if not (self.originals.copies_model or self.by_example):
+            self.current = kept.fork()
+            self.set_mode(training=True)
+        try:
+            yield
+        finally:
+            self.current = kept
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets the originals, and makes its own copies."""

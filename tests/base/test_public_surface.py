@@ -24,6 +24,8 @@ SIGNATURES = {
     "Task.scores": "self model batches",
     "Algorithm.extra_size": "self size",
     "Algorithm.train": "self client",
+    "Algorithm.encode_release": "self update",
+    "Algorithm.decode_release": "self encoded size",
     "Algorithm.combine": "self replies",
     "Algorithm.step": "self server",
     "Noise.draw": "self stream size",
@@ -60,7 +62,7 @@ SIGNATURES = {
 ATTRIBUTES = "Algorithm.weights_by_size Noise.standard_normal Noise.std Noise.strategy_column"
 # What an algorithm's `train` and `step` are given.
 VIEWS = {
-    "client": "round lr start steps gradient train clipped state server_state",
+    "client": "round lr start steps gradient train clipped state server_state id named model",
     "server": "round weights update extra participation state optimize",
 }
 COMMANDS = {

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import prune
+from torch.utils.data import TensorDataset
 from training.stacked.test_batched import UNEQUAL, change, prepared
 
 from fl_dp.base.config.compose import load_config
@@ -119,3 +120,15 @@ def test_convolutions_count_as_more_than_their_weights_when_threads_are_chosen()
         "clients.count=2 clients.per_round=2 train.batch_size=20", model=model
     ).clients
     assert not InProcessEngine(clients)._steps_are_tiny(0)
+
+
+def test_parallel_trains_on_an_image_on_which_the_channels_last_kernel_crashes(run):
+    narrow = nn.Conv2d(3, 8, (3, 1), stride=2, padding=1, dilation=2)
+    rows = TensorDataset(torch.randn(16, 3, 16, 1), torch.arange(16) % 2)
+    given = {"model": nn.Sequential(narrow, nn.Flatten(), nn.Linear(112, 2)), "train_data": rows}
+    settings = "dp=none rounds=1 clients.count=2 clients.per_round=2"
+    quick, plain = (
+        run(f"{settings} engine={engine}", test_data=rows, **given).state_dict
+        for engine in ("parallel", "inprocess")
+    )
+    torch.testing.assert_close(quick, plain)

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -58,3 +59,10 @@ def test_the_change_before_noise_is_that_of_the_release(mechanism, value):
     start, trained = torch.full((4,), 0.2).double(), torch.full((4,), value).double()
     released = privatise(plan, start, trained, plan.stream("noise", 0, 1)).weights
     torch.testing.assert_close(clipped_change(plan, start, trained), released - start)
+
+
+def test_no_row_raises_however_strict_numpy_is_set():
+    rows = Dense(torch.tensor([[1e307, 1e307], [math.nan, 0], [3, 4]], dtype=torch.float64))
+    with np.errstate(all="raise"):
+        total, _ = clip_and_sum(Clipper(1.0, 2, "global", (2,)), [rows], np.array([0.1, 1, 1]))
+    assert total.tolist() == pytest.approx([0.6 + 0.1 * 0.5**0.5, 0.8 + 0.1 * 0.5**0.5])

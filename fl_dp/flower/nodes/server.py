@@ -67,7 +67,13 @@ from fl_dp.results.checkpoint import Checkpoint
 from fl_dp.results.folder import Row, claimed
 from fl_dp.results.outcome import Result
 from fl_dp.results.resume import kept_noise, kept_strategy, resumed_config
-from fl_dp.training.algorithms import Algorithm, clipped_sizes, requested_algorithm, sums
+from fl_dp.training.algorithms import (
+    Algorithm,
+    check_sends_whole,
+    clipped_sizes,
+    requested_algorithm,
+    sums,
+)
 from fl_dp.training.evaluation import evaluate
 from fl_dp.training.modelling import requested_task
 from fl_dp.training.models import build_model
@@ -234,6 +240,7 @@ def run_deployed(
     check_can_run(config)
     resumed = Checkpoint.load(folder) if config.resume else None
     task, algorithm = requested_task(config, None, None), requested_algorithm(config)
+    check_sends_whole(algorithm, "Real nodes")
     if config.data.labels or config.data.time:
         check_survival(config.data, labels_as(task))
     work = None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fl_dp.privacy.contributions import Contributions, Dense, SequenceGhost, Use, product
+from fl_dp.training.kernels import bears_channels_last
 
 Keep = Callable[[Use], None] | None
 Gradients = tuple[Tensor | None, ...]
@@ -252,9 +253,7 @@ def convolution(
 ) -> Tensor:
     """Apply shared `kernels`. If it `reorders`, the outputs are in channels-last order."""
     flat = images.flatten(0, 1)
-    # oneDNN's channels-last kernels can crash on a narrow image, or on windows of padding alone.
-    axes = zip(flat.shape[2:], kernels.shape[3:], window.padding, window.dilation, strict=True)
-    if any(side == 1 or padding > gap * (size - 1) for side, size, padding, gap in axes):
+    if not bears_channels_last(flat, kernels.shape[3:], window.padding, window.dilation):
         flat = flat.contiguous()
     elif reorders and flat.dim() == 4:
         flat = flat.to(memory_format=torch.channels_last)

@@ -114,6 +114,7 @@ def own_algorithms():
         ({"name": "scaffold"}, replace(local, clip_scope="per_layer", trust="distributed")),
         ({"name": "scaffold"}, replace(local, mechanism="dp_sgd")),
         ({"_target_": "training.own_work.algorithms.Hoarding"}, replace(local, trust="central")),
+        ({"_target_": "training.own_work.algorithms.Meddling"}, replace(local, trust="central")),
     ):
         name = f"{next(iter(algorithm.values()))}-{dp.mechanism}-{dp.trust}"
         yield pytest.param(Config(dp=dp, algorithm=algorithm), id=name)
@@ -323,7 +324,7 @@ def test_so_it_does_with_dropout_in_a_stack():
     check_neighbours(Experiment(config, "batched", DROPPING, cohort=20))
 
 
-@pytest.mark.slow_except("scaffold-*-local-inprocess", "*Hoarding*-parallel")
+@pytest.mark.slow_except("scaffold-*-local-inprocess", "*Hoarding*-parallel", "*Meddling*-inp*")
 @pytest.mark.parametrize("engine", SMALL_COHORTS)
 @pytest.mark.parametrize("config", list(own_algorithms()))
 def test_so_it_does_under_any_algorithm(config, engine):

@@ -7,9 +7,10 @@ from torch import nn
 
 from fl_dp.base.config.compose import load_config
 from fl_dp.privacy.planning import make_plan
-from fl_dp.training.algorithms import Algorithm, ServerSide
+from fl_dp.training.algorithms import Algorithm
 from fl_dp.training.buffers import with_positive_variances
 from fl_dp.training.layout import Layout, arrays_of
+from fl_dp.training.server_step import ServerSide
 
 MODEL = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
 LAYOUT = Layout.of(MODEL)

@@ -1,0 +1,171 @@
+"""What an algorithm may do beyond its steps: know its client, use the model, and encode replies."""
+
+import runpy
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import parameters_to_vector
+from training.own_work.algorithms import Meddling, Signs
+from training.own_work.test_algorithms import EXAMPLES, PLAIN, change, linear, two_classes_each
+
+import fl_dp
+
+ONE_ROUND = f"{PLAIN} rounds=1 clients.per_round=all train.batch_size=4 train.lr=0.1"
+
+
+def given(sizes=(8, 8, 8), model=None):
+    held = two_classes_each([4])[0]
+    return {"model": model or linear(), "train_data": two_classes_each(sizes), "test_data": held}
+
+
+def test_a_client_knows_its_number_and_its_tensors_by_name(run):
+    class BiasByNumber(fl_dp.Algorithm):
+        def train(self, client):
+            update = torch.zeros_like(client.start)
+            assert client.named(client.start)["weight"].equal(client.model.weight)
+            client.named(update)["bias"][client.id] = 3 * (client.id + 1)
+            return update
+
+    moved = change(run(f"{ONE_ROUND} dp=none", algorithm=BiasByNumber(), **given()))
+    assert moved.tolist() == pytest.approx([0] * 50 + [1, 2, 3] + [0] * 7)
+
+
+def test_further_gradients_go_on_through_whole_epochs(run):
+    class Thrice(fl_dp.Algorithm):
+        def train(self, client):
+            client.train()
+            further = [client.gradient(client.start) for _ in range(3 * client.steps)]
+            assert not client.train().any()
+            return sum(further) / len(further)
+
+    objects = given([8])
+    moved = change(run(f"{ONE_ROUND} dp=none", algorithm=Thrice(), **objects))
+    model, (inputs, labels) = linear(), objects["train_data"][0].tensors
+    whole = torch.autograd.grad(cross_entropy(model(inputs), labels), [*model.parameters()])
+    torch.testing.assert_close(moved, parameters_to_vector(whole))
+
+
+def test_a_client_without_examples_has_gradients_of_zero(run):
+    class Five(fl_dp.Algorithm):
+        def train(self, client):
+            return -sum(client.gradient(client.start) for _ in range(5))
+
+    settings = f"{ONE_ROUND} dp.noise_multiplier=0"
+    both, one = (run(settings, algorithm=Five(), **given(sizes)) for sizes in ([4, 0], [4]))
+    torch.testing.assert_close(2 * change(both), change(one))
+
+
+@pytest.mark.parametrize("engine", ["inprocess", "parallel"])
+def test_what_a_client_does_to_its_model_reaches_no_other(run, engine):
+    settings = f"{ONE_ROUND} rounds=2 engine={engine}"
+    meddled, plain = (run(settings, algorithm=a, **given()) for a in (Meddling(), None))
+    if engine == "inprocess":
+        torch.testing.assert_close(meddled.state_dict, plain.state_dict)
+    quiet = f"{settings} dp.noise_multiplier=0"
+    meddled, plain = (run(quiet, algorithm=a, **given()) for a in (Meddling(), None))
+    torch.testing.assert_close(meddled.state_dict, plain.state_dict)
+    assert meddled.scores == pytest.approx(plain.scores)
+
+
+def test_a_hook_on_the_model_acts_on_its_gradients(run):
+    class Silencing(fl_dp.Algorithm):
+        def train(self, client):
+            client.model[1].register_forward_hook(lambda layer, inputs, outputs: 0 * outputs)
+            return client.train()
+
+    model = nn.Sequential(nn.Linear(5, 5), nn.ReLU(), linear()).double()
+    trained = run(f"{ONE_ROUND} dp=none", algorithm=Silencing(), **given(model=model)).state_dict
+    assert trained["0.weight"].equal(model[0].weight) and not trained["2.bias"].equal(model[2].bias)
+
+
+def test_what_a_hook_or_an_id_keeps_for_other_clients_is_refused(run):
+    seen, by_id = [torch.zeros(())], {}
+
+    class Peeking(fl_dp.Algorithm):
+        def train(self, client):
+            earlier = seen[-1]
+            client.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].sum()))
+            return client.train() + earlier
+
+    class Gossiping(fl_dp.Algorithm):
+        def train(self, client):
+            by_id[client.id] = client.train()
+            return sum(by_id.values())
+
+    for algorithm in (Peeking(), Gossiping()):
+        with pytest.raises(ValueError, match="The same gradients gave two updates"):
+            run(ONE_ROUND, algorithm=algorithm, **given())
+
+
+def test_under_dp_sgd_the_model_is_refused(run):
+    with pytest.raises(RuntimeError, match="would show examples without noise"):
+        run(f"{ONE_ROUND} dp=dp_sgd", algorithm=Meddling(), **given())
+
+
+@pytest.mark.parametrize("way", ["", "engine=parallel", "dp=dp_sgd"])
+def test_an_encoding_takes_the_noised_update_and_its_bytes_count(run, way):
+    settings = f"{ONE_ROUND} {way}"
+    # Its own combine keeps the fast engine from drawing the noise of the sum at once.
+    whole = run(f"{settings} algorithm=median", **given([8]))
+    encoded = run(settings, algorithm=Signs(), **given([8]))
+    noised = change(whole)
+    torch.testing.assert_close(change(encoded), noised.sign() * noised.abs().mean().float())
+    assert (whole.metrics[0]["bytes_up"], encoded.metrics[0]["bytes_up"]) == (480, 64)
+
+
+def test_with_an_encoding_the_public_gets_the_servers_epsilon(run):
+    whole, encoded = (run(ONE_ROUND, algorithm=a, **given()).privacy for a in (None, Signs()))
+    assert encoded["public"] == encoded["server"] == whole["server"] != whole["public"]
+
+
+@pytest.mark.parametrize("trust", ["central", "distributed"])
+def test_an_encoding_needs_local_trust(run, trust):
+    with pytest.raises(ValueError, match="or encodes them"):
+        run(f"{ONE_ROUND} dp.trust={trust}", algorithm=Signs(), **given())
+
+
+def test_real_clients_refuse_an_encoding():
+    settings = "algorithm=custom algorithm._target_=training.own_work.algorithms.Signs"
+    with pytest.raises(ValueError, match="cannot send replies as Signs encodes them"):
+        fl_dp.PrivateFedAvg.from_overrides(f"{settings} clients.count=2", model=linear())
+
+
+@pytest.mark.parametrize(
+    ("encode", "cause"),
+    [
+        (lambda self, update: (update, 1.0), "a dense tensor or a tuple"),
+        (lambda self, update: update.to_sparse(), "a dense tensor or a tuple"),
+        (lambda self, update: update[:3], r"decode_release gave \(3,\)"),
+        (lambda self, update: update / 0, "NaN or infinity"),
+    ],
+)
+def test_a_broken_encoding_is_named(run, encode, cause):
+    algorithm = type("Broken", (fl_dp.Algorithm,), {"encode_release": encode})()
+    with pytest.raises(RuntimeError, match=cause):
+        run(ONE_ROUND, algorithm=algorithm, **given())
+
+
+def test_a_random_encoding_resumes_exactly(run):
+    class Dropping(fl_dp.Algorithm):
+        def encode_release(self, update):
+            return update * (torch.rand(len(update)) < 0.5)
+
+    objects = {"algorithm": Dropping(), **given()}
+    whole, begun = (run(f"{ONE_ROUND} rounds={n}", **objects) for n in (3, 1))
+    assert change(run(f"resume={begun.folder} rounds=3", **objects)).equal(change(whole))
+    assert change(begun).count_nonzero() > 40
+
+
+@pytest.mark.slow
+@pytest.mark.by_rules
+@pytest.mark.parametrize(("name", "rounds"), [("daytime", 16), ("stale_updates", 8)])
+def test_the_examples_learn(name, rounds, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, f"rounds={rounds}", "dp.secure_rng=false"])
+    results = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")["results"]
+    first, second = results.values()
+    assert min(first.scores["accuracy"], second.scores["accuracy"]) > 0.5
+    assert first.scores != second.scores
