@@ -77,7 +77,7 @@ SECTIONS = [
     (
         "Training",
         "See [Extending](extending.md) and [Pretrained models](pretrained.md).",
-        ["model", "finetune", "train", "server"],
+        ["model", "finetune", "personal", "train", "server"],
     ),
     (
         "Privacy",

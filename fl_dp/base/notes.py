@@ -39,6 +39,14 @@ _SCALING = (
     "The figures that scale the data were computed from it without noise. They can give away a "
     "record's exact value."
 )
+NO_WHOLE_MODEL = (
+    "Its personal layers stayed with the clients, so the global model cannot predict. Its "
+    "model.pt has the shared layers, and can start another run as finetune.weights."
+)
+_OWN_SAMPLER = (
+    "A rule of the trainers' own chose each round's clients. The guarantee holds only if that "
+    "choice followed from no client's data."
+)
 _OLD_MASKS = (
     "Rounds before fl-dp 0.3 were masked by Flower's SecAgg+, whose keys a server can search. "
     "The ε against the server holds only if it did not."
@@ -235,6 +243,15 @@ _ABOUT_THE_RUN = {
     "site_scores": Kind(
         "The scores for each client or group, and any models trained alone or on pooled data, come "
         "from the data without noise, and lie outside the guarantee."
+    ),
+    "own_sampler": Kind(_OWN_SAMPLER, caution=_OWN_SAMPLER),
+    "personal_scores": Kind(
+        "The personal models and their scores lie outside the guarantee, which is for what the "
+        "clients release."
+    ),
+    "personal_layers": Kind(
+        "The global model has the personal layers as they began, so its own scores say little.",
+        bar=NO_WHOLE_MODEL,
     ),
     "starting_weights": Kind(
         "The starting weights count as public. If this data made them, the ε of that run comes on "

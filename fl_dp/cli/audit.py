@@ -16,7 +16,7 @@ from fl_dp.base.imports import quick_imports
 from fl_dp.base.signals import uninterrupted
 from fl_dp.cli.options import config_parser
 from fl_dp.federation.unused_keys import warned_of_unused_keys
-from fl_dp.privacy.combinations import check_combination
+from fl_dp.privacy.combinations import check_combination, draws_cohorts
 from fl_dp.results import written
 from fl_dp.results.folder import claimed
 
@@ -92,6 +92,15 @@ def _audit(config: Config, options: Namespace, folder: Path) -> dict[str, Any]:
         raise InputError(
             "An audit plays training with canaries of one row each. Leave out data.person, whose "
             "noise is the same, and model=glm, which has no training."
+        )
+    if draws_cohorts(config):
+        raise InputError(
+            "An audit plays many runs in a row, and these cohorts are drawn for one. Use "
+            "clients.sampling=cyclic, whose releases are the same."
+        )
+    if config.personal.layers:
+        raise InputError(
+            "An audit's canaries have a model of their own. Leave personal.layers out."
         )
     recipe = prepare(config, sample_features=True).recipe
     # With what the rules chose. Canaries have their own model, and so their own choice of engine.

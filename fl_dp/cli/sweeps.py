@@ -51,7 +51,7 @@ from fl_dp.results.folder import (
     write_stub,
 )
 from fl_dp.results.report.reading import StoredRun, find_runs, read_run
-from fl_dp.results.scores import DIRECTIONS, headline_text, score_text, value_of
+from fl_dp.results.scores import DIRECTIONS, headline_text, judged_by, score_text, value_of
 
 if TYPE_CHECKING:
     from fl_dp.results.outcome import Result
@@ -153,7 +153,7 @@ def run_job(train: Callable[[], "Result"], objective: Any, *, quiet: bool = Fals
         result = _run_and_note(train)
         if direction and result is not None and result.evaluated_on == "test":
             warn("The sweeper chooses by the test set, which flatters it. Set data.validation.")
-    scores = {} if result is None else result.scores
+    scores = {} if result is None else judged_by(result.record)
     return value_of(scores, None if objective is None else str(objective), direction or 1)
 
 
@@ -200,7 +200,8 @@ def _brief(result: "Result") -> str:
     from fl_dp.results.progress import epsilons_text
 
     epsilons = (result.privacy[adversary]["epsilon"] for adversary in ("server", "public"))
-    return f"{result.status}, {headline_text(result.scores)}, {epsilons_text(*epsilons)}"
+    headline = headline_text(judged_by(result.record))
+    return f"{result.status}, {headline}, {epsilons_text(*epsilons)}"
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from fl_dp.base.atomic import replacing, set_aside
 from fl_dp.base.errors import cause_of, warn
 from fl_dp.base.hugging_face import is_adapted
 from fl_dp.base.machine import device_name
+from fl_dp.base.notes import Note
 from fl_dp.base.signals import uninterrupted
 from fl_dp.experiments.state import RunState
 from fl_dp.results.advice import caveats_for, caveats_on_start
@@ -91,6 +92,12 @@ def _record(
     ]
     if plan.noise and (evaluation.per_client or evaluation.per_group or evaluation.site_comparison):
         caveats.append(OUTSIDE)
+    if plan.noise and "sampler" in setup.given:
+        caveats.append(Note("own_sampler"))
+    if plan.noise and evaluation.personal_scores:
+        caveats.append(Note("personal_scores"))
+    if state.config.personal.layers:
+        caveats.append(Note("personal_layers"))
     optional: dict[str, Any] = {}
     if state.attendance:
         caveats.append(ATTENDANCE_CAVEAT)

@@ -30,6 +30,7 @@ from fl_dp.data.partition import most_clients, partition, partition_caveats, wit
 from fl_dp.data.people import ByPerson, names_persons
 from fl_dp.data.tables.loading import dropped_caveat
 from fl_dp.experiments.closing import closing_queries, leaves_odds_raw
+from fl_dp.experiments.personal import held_out_by_client
 from fl_dp.experiments.queries import (
     Preparing,
     by_unit,
@@ -56,9 +57,16 @@ from fl_dp.results.identity import described, fingerprint, of_data, of_model, of
 from fl_dp.results.resume import check_same_cohorts, check_same_noise, kept_noise, kept_strategy
 from fl_dp.results.scores import TWO_CLASS_SCORES, check_objective
 from fl_dp.results.setup_advice import precision_warnings, unit_advice
-from fl_dp.training.algorithms import Algorithm, clipped_sizes, requested_algorithm, sums
+from fl_dp.training.algorithms import (
+    Algorithm,
+    clipped_sizes,
+    requested_algorithm,
+    sums,
+    trains_plainly,
+)
 from fl_dp.training.checks.state import check_source, rows_with_code, watch_of
 from fl_dp.training.devices import choose_device
+from fl_dp.training.layout import Layout
 from fl_dp.training.modelling import (
     Modelled,
     modelled,
@@ -70,6 +78,7 @@ from fl_dp.training.modelling import (
     task_for,
 )
 from fl_dp.training.network import Network
+from fl_dp.training.personal import personal_layers
 from fl_dp.training.preparation import network_for_run
 from fl_dp.training.pretrained import Base, Pretrained
 from fl_dp.training.tasks.base import Loss, Task
@@ -223,7 +232,8 @@ def prepare(
         own_data=given.train_data is not None or config.data.is_users,
         summed=sums(algorithm),
     )
-    federation, size = _federation(config, given, division), sum(network.layout.sizes)
+    clipped = _clipped_layout(config, network, algorithm)
+    federation, size = _federation(config, given, division), sum(clipped.sizes)
     kind = public_kind(task, data, given.loss)
     regression, raw_odds = issubclass(kind, Regression), leaves_odds_raw(kind, network, queries)
     config = with_rates(config, federation, size, regression=regression, raw_odds=raw_odds)
@@ -231,7 +241,7 @@ def prepare(
     with nullcontext() if given.sampler is None else seeded(config.seed % 2**32, network.device):
         plan = make_plan(
             config,
-            clipped_sizes(algorithm, network.layout, config),
+            clipped_sizes(algorithm, clipped, config),
             division.sizes(),
             kept_noise(config, resumed),
             names=data.client_names,
@@ -270,6 +280,9 @@ def prepare(
         identity=identity,
         preparing=preparing,
     )
+    if config.personal.is_on and not sample_features:
+        # Refuses now what could not be scored afterwards.
+        held_out_by_client(config, data, setup.rows)
     return _with_fastest_engine(setup) if config.engine == "auto" else setup
 
 
@@ -483,7 +496,20 @@ def _prepared(
     return *found, [str(each.message) for each in caught if each.category is UserWarning]
 
 
+def _clipped_layout(config: Config, network: Network, algorithm: Algorithm) -> Layout:
+    """Personal layers are no part of an update, but they are of an example's gradient."""
+    personal = personal_layers(config, network)
+    if personal and not trains_plainly(algorithm):
+        raise InputError(
+            f"personal.layers cannot go with {type(algorithm).__name__}, which has its own "
+            "training. An algorithm can keep layers itself, with client.named and client.state."
+        )
+    return personal.shared if personal and not network.by_example else network.layout
+
+
 def _obstacle_to_recalibration(config: Config, given: Given, data: Data) -> str | None:
+    if config.personal.layers:
+        return "with personal.layers there is no one model to correct"
     if not sizes_model(config, given.model):
         return "a model of your own is never altered after training"
     if given.noise is not None:

@@ -12,6 +12,7 @@ from fl_dp.base.notes import Note, as_note
 from fl_dp.base.signals import uninterrupted
 from fl_dp.data.examples import AnyExamples
 from fl_dp.experiments.breakdown import broken_down
+from fl_dp.experiments.personal import personal_scores
 from fl_dp.experiments.preparation import Setup
 from fl_dp.federation.engines.base import ClientStates
 from fl_dp.federation.protocol import ClientResult
@@ -29,6 +30,7 @@ from fl_dp.results.upgrades import without_cleared
 from fl_dp.training.calibration import aims_at_the_mean
 from fl_dp.training.evaluation import (
     Evaluation,
+    Scores,
     client_scores,
     evaluate,
     loss_by_batch_statistics,
@@ -52,7 +54,7 @@ class RunState:
         self.strategy = PrivateFedAvg(
             self.plan,
             self.config.server,
-            network.layout,
+            setup.recipe.layout,
             network.initial,
             setup.recipe.algorithm,
             device=network.device,
@@ -138,19 +140,35 @@ class RunState:
         """Score the final model in every way, and warn of harm. `overall` saves scoring again."""
         network, size = self.setup.recipe.network, self.config.train.batch_size
         final = with_calibration(overall or self.evaluate(), self.setup.data)
-        self._check_predictions(final)
+        # Without a client's own layers, the global model is not meant to predict.
+        is_whole = not self.config.personal.layers
+        if is_whole:
+            self._check_predictions(final)
         per_client = client_scores(network, self.strategy.final_model(), self.setup.data, size)
         final = replace(final, per_client=per_client)
-        began = self.initial_loss if self.rows else None
+        began = self.initial_loss if self.rows and is_whole else None
         if began is not None and ((ended := self.watched_loss(final)) is None or ended > began):
             self.warn(
                 f"The {'error rate' if self._watches_errors else 'loss'} ended at "
                 f"{ended or math.inf:.4g}, above the {began:.4g} at which it "
                 f"began. Lower train.lr{', the noise' * bool(self.plan.noise)} or server.lr."
             )
-        if self.rows and network.updating_norms and self.plan.private:
+        if self.rows and is_whole and network.updating_norms and self.plan.private:
             self._check_statistics(final.scores.get("loss"))
+        if self.config.personal.is_on:
+            final = replace(final, personal_scores=self._personal_scores(final))
         return broken_down(self.setup, self.strategy.final_model(), final, self.warn)
+
+    def _personal_scores(self, final: Evaluation) -> Scores:
+        setup, model, states = self.setup, self.strategy.final_model(), self.client_states.algorithm
+        try:
+            found = personal_scores(setup.recipe, setup.data, setup.rows, model, states)
+        finally:
+            # Nothing that was learnt without noise may stay in the network that is saved.
+            setup.recipe.network.load(model, training=False)
+        if found.get("loss", 0) is None:
+            self.warn("Some personal model's loss is not finite. Lower personal.lr or train.lr.")
+        return {name: found[name] for name in final.scores if name in found}
 
     def _check_predictions(self, final: Evaluation) -> None:
         if final.predictions and final.calibration:

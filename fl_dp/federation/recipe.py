@@ -1,17 +1,18 @@
 """What the server and all clients of a run have in common."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fl_dp.base.config.schema import Config, TrainConfig, rate_left
-from fl_dp.base.errors import InputError
-from fl_dp.data.examples import AnyExamples, Examples
+from fl_dp.base.errors import InputError, RunError
 from fl_dp.federation.protocol import Request
 from fl_dp.federation.queries import query_spec
 from fl_dp.federation.release import ReleaseSpec
@@ -30,9 +31,9 @@ from fl_dp.training.checks.state import are_close, refuse
 from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps, at_share
 from fl_dp.training.network import Network
-from fl_dp.training.trials import made_up_like
+from fl_dp.training.personal import PersonalLayers, personal_layers
 
-_STEPS, _TRIAL_ROWS, _TOLERANCE = 2, 4, 1e-6
+_STEPS, _TOLERANCE = 2, 1e-6
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,30 @@ class Recipe:
         return Template(fresh_copy(self.algorithm), "The algorithm").seeded_copy()
 
     @cached_property
+    def algorithm_watch(self) -> "AlgorithmWatch":
+        matters = self.plan.private and not self.plan.mechanism.clips_examples
+        return AlgorithmWatch(Template(self.algorithm, "The algorithm").code if matters else [])
+
+    @cached_property
+    def personal(self) -> PersonalLayers | None:
+        return personal_layers(self.config, self.network)
+
+    @property
+    def layout(self) -> Layout:
+        """The tensors that are released: all that train, but for personal ones."""
+        return self.personal.shared if self.personal else self.network.layout
+
+    @cached_property
     def extra_size(self) -> int:
-        return sum(self.reply_layout.sizes) - sum(self.network.layout.sizes)
+        return sum(self.reply_layout.sizes) - sum(self.layout.sizes)
 
     @cached_property
     def reply_layout(self) -> Layout:
-        return reply_layout(self.algorithm, self.network.layout)
+        return reply_layout(self.algorithm, self.layout)
 
     def spec(self, request: Request, model: Arrays) -> ReleaseSpec:
         """What `request` asks of a client that follows this recipe."""
-        return release_spec(self.plan, request, model, self.network.layout, self.reply_layout)
+        return release_spec(self.plan, request, model, self.layout, self.reply_layout)
 
 
 def release_spec(
@@ -90,11 +105,35 @@ def release_spec(
     return ReleaseSpec(plan, request, model, reply_layout, [*model, *extras])
 
 
-def check_algorithm(recipe: Recipe, examples: AnyExamples | None = None) -> None:
+@dataclass
+class AlgorithmWatch:
+    """Stops an algorithm that uses `client.id` or `client.model`, and writes to shared variables.
+
+    What it does then depends on who trains and on real batches, so no trial shows it to be harmless.
+    """
+
+    code: list[Any]
+    written: set[str] = field(default_factory=set)
+    has_reached: bool = False
+
+    @contextmanager
+    def around(self, view: ClientRound) -> Iterator[None]:
+        before = Surroundings(self.code)
+        yield
+        self.written.update(before.changed())
+        self.has_reached |= view._has_reached
+        if self.written and self.has_reached:
+            raise RunError(
+                f"The algorithm uses client.id or client.model, and writes to {min(self.written)}, "
+                "which all clients share. That could carry one client's data to the next, and the "
+                "ε would not hold. Keep it in client.state, and log with print or logging."
+            )
+
+
+def check_algorithm(recipe: Recipe) -> None:
     """Refuse an algorithm that keeps one client's update where the next client finds it.
 
     It is tried on made-up gradients. Under `dp_sgd` it sees only noised ones, and may keep them.
-    Of `examples`, only the form counts.
     """
     plan = recipe.plan
     if plan.shares_steps and not trains_plainly(recipe.algorithm):
@@ -102,45 +141,29 @@ def check_algorithm(recipe: Recipe, examples: AnyExamples | None = None) -> None
     if trains_plainly(recipe.algorithm) or not plan.private or plan.mechanism.clips_examples:
         return
     before = Surroundings(Template(recipe.algorithm, "The algorithm").code)
-    reply = partial(_reply, recipe, examples)
-    first = reply(0, 1)
+    first = _reply(recipe, 1)
     before.rewind()
-    # What it keeps may go by the client's id, and be read for that id or for another.
-    for client, scale in ((0, 4), (1, -4)):
-        reply(client, scale)
-    if first is not None and not are_close(first, reply(0, 1), _TOLERANCE):
+    for scale in (4, -4):
+        _reply(recipe, scale)
+    if first is not None and not are_close(first, _reply(recipe, 1), _TOLERANCE):
         finding = "The same gradients gave two updates, so the algorithm"
-        refuse(finding, "the algorithm, or in client.state", before, partial(reply, 0, 1))
+        refuse(finding, "the algorithm, or in client.state", before, partial(_reply, recipe, 1))
     before.rewind()
 
 
-def _reply(
-    recipe: Recipe, examples: AnyExamples | None, client: int, scale: float
-) -> list[Tensor] | None:
+def _reply(recipe: Recipe, scale: float) -> list[Tensor] | None:
     network, generator = recipe.network, torch.Generator().manual_seed(0)
-
-    def gradients() -> Iterator[list[Tensor]]:
-        while True:
-            if network.is_shown and isinstance(examples, Examples):
-                _run_hooks(network, examples, scale)
-            weights = network.trainable
-            yield [scale * torch.randn(w.shape, generator=generator).to(w) for w in weights]
-
     network.load(network.initial, training=True)
-    steps, settings = Steps(_STEPS, gradients()), recipe.config.train
+    gradients = (
+        [scale * torch.randn(w.shape, generator=generator).to(w) for w in network.trainable]
+        for _ in count()
+    )
+    steps, settings = Steps(_STEPS, gradients), recipe.config.train
     try:
         with network.lent(), network.seeded(0), network.containing_faults():
-            view = ClientRound(1, client, network, steps, settings, ({}, {}), lambda *parts: parts)
+            view = ClientRound(1, 0, network, steps, settings, ({}, {}), lambda *parts: parts)
             found = recipe.fresh_algorithm().train(view)
         return [part.detach().clone() for part in (found if isinstance(found, tuple) else [found])]
     except Exception:
         # A fault that matters shows in training, with its cause.
         return None
-
-
-def _run_hooks(network: Network, examples: Examples, scale: float) -> None:
-    """Pass made-up examples through the model, for any hooks that the algorithm has put on it."""
-    inputs, targets = network.batch(made_up_like(examples, _TRIAL_ROWS))
-    with suppress(Exception), torch.enable_grad():
-        inputs = inputs * scale if inputs.is_floating_point() else inputs
-        network.gradients(network.loss([inputs, targets]))

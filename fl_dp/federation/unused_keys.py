@@ -250,7 +250,8 @@ CAUSES: tuple[Cause[Asked], ...] = (
         "from_overrides makes one client or strategy, of the model and the data as they are.",
     ),
     Cause(
-        "rounds train.* server.* algorithm.* finetune.* features.* model.* engine flower.* "
+        "rounds train.* server.* algorithm.* finetune.* personal.* features.* model.* "
+        "engine flower.* "
         "compare_sites eval_every objective evaluate.* partition.* clients.per_round "
         "clients.dropout clients.sampling dp.clip* dp.calibrate dp.bands dp.correlation "
         "dp.adaptive.* data.test_* data.validation data.split data.stratify data.groups "
@@ -259,6 +260,7 @@ CAUSES: tuple[Cause[Asked], ...] = (
         "a description trains nothing, and is of all rows in data.path.",
         "clear",
     ),
+    Cause("personal.lr", lambda c, a: not c.personal.epochs, "it is for personal.epochs."),
     Cause(_OF_A_SIMULATION, lambda c, a: a.door == "nodes", "each node trains on its own data."),
     Cause(
         "evaluate.*",
@@ -267,7 +269,7 @@ CAUSES: tuple[Cause[Asked], ...] = (
         "clear",
     ),
     Cause(
-        "rounds train.* server.* algorithm.* finetune.* eval_every clients.dropout "
+        "rounds train.* server.* algorithm.* finetune.* personal.* eval_every clients.dropout "
         "clients.sampling dp.clip* dp.calibrate dp.bands dp.correlation dp.adaptive.*",
         lambda c, a: c.is_glm and "model" not in a.given and a.door not in ("app", "objects"),
         "model=glm is fitted by a few Newton's steps, on all clients.",

@@ -44,7 +44,9 @@ class LocalRound:
         recipe, network, settings = self._recipe, self._recipe.network, self._settings
         order = training_generator(recipe.config.seed, self._client, self._spec.request.round)
         own, secret = not trains_plainly(recipe.algorithm), recipe.draws_in_secret
-        trained = None if own else train_dense(network, self._start, examples, settings, order)
+        trained = None
+        if not (own or recipe.personal):
+            trained = train_dense(network, self._start, examples, settings, order)
         if trained is None:
             trained = self._take(
                 ordinary_steps(network, examples, settings, order, own_algorithm=own, secret=secret)
@@ -100,15 +102,19 @@ class LocalRound:
         recipe, network = self._recipe, self._recipe.network
         settings, self.next_state = self._settings, self._state
         network.in_round(self._spec.request.round)
-        network.load(self._spec.model, training=True)
+        model, personal = self._spec.model, recipe.personal
+        network.load(personal.model(model, self._state) if personal else model, training=True)
         is_plain = trains_plainly(recipe.algorithm)
         with nullcontext() if is_plain else network.lent(), opened as steps:
             if is_plain:
                 trained = descend(network, steps, settings)
             else:
                 view = self._view(network, steps, self._clipped)
-                trained = self._with(recipe.fresh_algorithm().train(view))
+                with recipe.algorithm_watch.around(view):
+                    trained = self._with(recipe.fresh_algorithm().train(view))
                 self._keep_state(view, trained)
+        if personal:
+            trained, self.next_state = personal.divided(trained.to(self._start), self._state)
         # A layer may have replaced a buffer with one of another precision or size.
         return trained.to(self._start).view_as(self._start)
 

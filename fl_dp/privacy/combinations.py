@@ -29,6 +29,9 @@ NO_DRAWN_COHORTS = (
     "Uniform cohorts and samplers are for simulations. Real clients take turns, which gives each "
     "the fewest. Use clients.sampling=cyclic."
 )
+NO_PERSONAL_MODELS = (
+    "personal.* is for simulations. Here every layer that trains is released, so leave it out."
+)
 NO_PROJECTION = (
     "projection.* adds less noise than its ε needs, so it is for fl-dp's own simulations alone. "
     "Leave it out."
@@ -103,6 +106,16 @@ REFUSALS = {
         lambda c: shares_steps(c.dp) and c.algorithm not in ({}, {"name": "fedavg"}),
         SHARED_STEPS_ARE_PLAIN,
     ),
+    "shared_steps_have_one_model": Refusal(
+        lambda c: shares_steps(c.dp) and bool(c.personal.layers),
+        "Under dp.trust={c.dp.trust} each step of dp=dp_sgd is the server's, so no client can "
+        "train personal.layers. Use dp.trust=local, or personal.epochs.",
+    ),
+    "personal_layers_have_no_one_score": Refusal(
+        lambda c: bool(c.personal.layers) and bool(c.evaluate.epsilon or c.compare_sites),
+        "evaluate.epsilon and compare_sites score the global model, which lacks the "
+        "personal.layers. Set evaluate.epsilon=null and compare_sites=false.",
+    ),
     "laplace_needs_its_scale": Refusal(
         lambda c: (
             noise_key(c.dp) == "laplace_scale"
@@ -143,7 +156,7 @@ REFUSALS = {
         lambda c: (
             c.clients.count is not None
             and c.clients.cohort is not None
-            and not c.dp.buffered
+            and not (c.dp.buffered or draws_cohorts(c))
             and c.dp.bands > max(1, c.clients.count // c.clients.cohort)
         ),
         "dp.bands={c.dp.bands} is more than the least gap between one client's rounds, which is "

@@ -29,6 +29,7 @@ from fl_dp.privacy.choices import mechanism_of, shares_steps, trust_of
 from fl_dp.privacy.cohorts import Cohorts, Sampler, drawn_by, drawn_uniformly
 from fl_dp.privacy.combinations import (
     GREATEST_SCALE,
+    NO_PERSONAL_MODELS,
     NO_PROJECTION,
     check_combination,
     deployed_config,
@@ -135,7 +136,7 @@ def make_plan(
     cohorts = _cohorts(config, sampler, names)
     distribution = own or _built_in_noise(config, cohorts, tuple(kept_strategy))
     adds_up = summed and distribution.standard_normal
-    min_replies, planned_replies, notes = _replies(config, cohorts.smallest, adds_up)
+    min_replies, planned_replies, notes = _replies(config, cohorts, adds_up)
     if own:
         own.check_follows_stream(sum(tensor_sizes))
     plan = PrivacyPlan(
@@ -180,7 +181,7 @@ def make_plan(
         plan = _with_default_noise(plan, config, adversary, names, kept_noise)
     plan = replace(plan, queries=tuple(queries))
     if cohorts.drawn and plan.noise:
-        plan = _noted(plan, _turns_note(cohorts, config.rounds, is_own=sampler is not None))
+        plan = _noted(plan, _turns_note(cohorts, config.rounds))
     if own:
         plan = _noted(plan, own.claim)
     _check_noise(plan)
@@ -226,7 +227,12 @@ def _cohorts(config: Config, sampler: Sampler | None, names: Sequence[str]) -> C
         )
     else:
         drawn = drawn_by(sampler, cohorts, config.rounds, names)
-    cohorts = replace(cohorts, drawn=drawn)
+    cohorts, largest = replace(cohorts, drawn=drawn), max(map(len, drawn.cohorts))
+    if config.rounds and (dp.min_replies or 0) > largest:
+        raise InputError(
+            f"dp.min_replies={dp.min_replies} is more than the largest cohort, of {largest}, so "
+            "every round would abort. Lower it."
+        )
     if not dp.buffered and dp.bands > cohorts.gap and cohorts.most_turns(config.rounds) > 1:
         raise InputError(
             f"dp.bands={dp.bands} is more than the least gap between one client's rounds, which "
@@ -236,13 +242,12 @@ def _cohorts(config: Config, sampler: Sampler | None, names: Sequence[str]) -> C
     return cohorts
 
 
-def _turns_note(cohorts: Cohorts, rounds: int, *, is_own: bool) -> Note:
+def _turns_note(cohorts: Cohorts, rounds: int) -> Note:
     text = (
         f"The ε allows for the most frequent client, with {cohorts.most_turns(rounds):,} turns. "
         f"Cyclic cohorts would give it {replace(cohorts, drawn=None).most_turns(rounds):,}."
     )
-    condition = " It holds only if your sampler's choice follows from no client's data."
-    return Note("planning", text=text + condition * is_own)
+    return Note("planning", text=text)
 
 
 def _built_in_noise(config: Config, sampler: Cohorts, kept: tuple[float, ...]) -> Noise:
@@ -259,13 +264,10 @@ def _built_in_noise(config: Config, sampler: Cohorts, kept: tuple[float, ...]) -
 
 
 def _replies(
-    config: Config, per_round: int, noise_adds_up: bool
+    config: Config, cohorts: Cohorts, noise_adds_up: bool
 ) -> tuple[int, int, tuple[str, ...]]:
-    """Return the replies below which a round aborts, those that the plan counts on, and notes.
-
-    `per_round` is the size of the smallest cohort.
-    """
-    dp, dropout = config.dp, config.clients.dropout
+    """Return the replies below which a round aborts, those that the plan counts on, and notes."""
+    dp, dropout, per_round = config.dp, config.clients.dropout, cohorts.smallest
     mechanism, trust = mechanism_of(dp), trust_of(dp)
     if trust.trusts_server and mechanism.private:
         return 0, per_round, ()
@@ -274,6 +276,8 @@ def _replies(
     public_target = dp.target_epsilon is not None and target_adversary(dp) == "public"
     relies_on_others = hides_in_sum and (trust.needs_secure_sum or public_target)
     least, notes = dp.min_replies or 1, []
+    if relies_on_others and trust.needs_secure_sum and not dp.min_replies:
+        _check_full_cohorts(cohorts)
     if relies_on_others and dp.min_replies is None:
         least = max(1, _replies_to_count_on(per_round, dropout))
         if dropout:
@@ -289,6 +293,16 @@ def _replies(
         )
     planned = least if may_shrink or (relies_on_others and dp.target_epsilon) else per_round
     return least, max(least, planned), tuple(Note("planning", text=note) for note in notes)
+
+
+def _check_full_cohorts(cohorts: Cohorts) -> None:
+    """A share's noise must not follow from the draw, which a resume for more rounds extends."""
+    if cohorts.smallest < cohorts.per_round:
+        raise InputError(
+            f"A cohort has only {cohorts.smallest} of clients.per_round={cohorts.per_round}, and "
+            "each share of the noise depends on the fewest replies. Start a run with "
+            f"dp.min_replies={cohorts.smallest}, or with more to abort the smaller rounds."
+        )
 
 
 def _replies_to_count_on(per_round: int, dropout: float) -> int:
@@ -367,9 +381,7 @@ def _with_default_noise(
     """Choose the noise that a target of ε=8 would get. Unlike a target, it limits nothing."""
     adversary = "public" if plan.trust.trusts_server else adversary
     dp = replace(plan.dp, target_epsilon=DEFAULT_EPSILON, target_adversary=adversary)
-    least, planned, notes = _replies(
-        replace(config, dp=dp), plan.sampler.smallest, plan.noise_adds_up
-    )
+    least, planned, notes = _replies(replace(config, dp=dp), plan.sampler, plan.noise_adds_up)
     aimed = replace(plan, dp=dp, min_replies=least, planned_replies=planned)
     if config.clients.dropout:
         # The rare round with fewer replies would otherwise pass the ε.
@@ -593,6 +605,8 @@ def standalone_config(config: Config) -> Config:
 
 
 def check_suits_lone_party(config: Config) -> None:
+    if config.personal.is_on:
+        raise InputError(NO_PERSONAL_MODELS)
     if config.data.person:
         raise InputError(
             "data.person needs fl_dp.run or fl-dp's own nodes, which know whose each row is. Here, "

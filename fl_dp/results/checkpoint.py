@@ -1,7 +1,7 @@
 """`checkpoint.pt`: all that a run needs to go on after its last whole round.
 
-Two files keep it small while a run is under way: `checkpoint.rows` takes the older rows, and
-`frozen.pt` a model's large frozen tensors.
+Other files keep it small while a run is under way: `checkpoint.rows` takes the older rows,
+`frozen.pt` a model's large frozen tensors, and a `StateLog` the clients' states.
 """
 
 import hashlib
@@ -22,6 +22,7 @@ from fl_dp.base.atomic import GrowingFile, replacing
 from fl_dp.base.errors import InputError, is_out_of_memory
 from fl_dp.base.notes import Note
 from fl_dp.results.folder import CHECKPOINT, FROZEN, JOURNAL, MODEL, Attendance, Row
+from fl_dp.results.state_log import StateLog, logged_states, remove_unused_logs
 from fl_dp.results.upgrades import upgraded_checkpoint
 from fl_dp.training.copies import Resident
 from fl_dp.training.layout import digest_of
@@ -64,18 +65,22 @@ class Checkpoint:
     default_task: str | None = None
 
     def save(self, folder: Path, journal: "Journal | None" = None) -> None:
-        """Replace the folder's checkpoint. Without a journal, it holds every row itself."""
+        """Replace the folder's checkpoint. Without a journal, it holds everything itself."""
         seal = None if journal is None else journal.take(self.rows)
+        index = None if journal is None else journal.states.take(self.client_states)
+        inline = {} if index else self.client_states
         contents = vars(self) | {
             "rows": self.rows[seal["rows"] if seal else 0 :],
             "warnings": [note.as_json() for note in self.warnings],
             # Pickle would copy bytes, and store them as text that is half as large again.
-            "client_states": {c: _as_tensor(state) for c, state in self.client_states.items()},
+            "client_states": {c: _as_tensor(state) for c, state in inline.items()},
         }
         stored = {"format": CHECKPOINT_FORMAT, "journal": seal, "contents": contents}
+        stored |= {"states": index} if index else {}
         with replacing(folder / CHECKPOINT) as file:
             # torch.load does not notice a changed byte, and one could lower the ε.
             save_tensors(stored, file, sealed=True)
+        remove_unused_logs(folder, index)
         if journal is None:
             (folder / JOURNAL).unlink(missing_ok=True)
 
@@ -98,6 +103,8 @@ class Checkpoint:
         contents = stored["contents"] if version > 1 else _format_1_contents(stored, path)
         states = contents.get("client_states", {})
         contents["client_states"] = {c: state.numpy().tobytes() for c, state in states.items()}
+        if index := stored.get("states"):
+            contents["client_states"] = logged_states(folder, index)
         contents["rows"] = _journal_rows(folder, stored.get("journal")) + contents["rows"]
         contents = upgraded_checkpoint(contents, version)
         contents["warnings"] = list(map(Note.from_json, contents["warnings"]))
@@ -111,6 +118,7 @@ class Journal:
     """
 
     def __init__(self, folder: Path) -> None:
+        self.states = StateLog(folder)
         self._file = GrowingFile(folder / JOURNAL)
         self._digest = hashlib.sha256()
         self._rows = 0

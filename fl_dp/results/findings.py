@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fl_dp.results.scores import score_label, score_text
+from fl_dp.results.scores import score_label, score_text, scores_text
 
 DROWNED = "left out"
 
@@ -67,6 +67,8 @@ def finding_lines(record: Entry) -> list[str]:
         width = max((len(name) for name, _ in rows), default=0)
         lines += [f"{coefficient_kind(record)}s, with 95% intervals that include the noise:"]
         lines += [f"  {name:{width}}  {in_line(*cell)}" for name, cell in rows]
+    if personal := record.get("personal_scores"):
+        lines += [f"The personal models, each on its client's own rows: {scores_text(personal)}"]
     if scores := record.get("private_scores"):
         lines += [f"On the sites' held-out rows, with noise: {scores_line(scores)}"]
         lines += [f"  {site}: {scores_line(own)}" for site, own in scores["sites"].items()]

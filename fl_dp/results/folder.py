@@ -20,6 +20,7 @@ RESULT_FORMAT = 1
 RESULT, METRICS, MODEL, CHECKPOINT = "result.json", "metrics.csv", "model.pt", "checkpoint.pt"
 REPORT, JOURNAL, NOT_STARTED = "report.html", "checkpoint.rows", "not_started.json"
 FROZEN, ADAPTER, PREPARATION, PLACES = "frozen.pt", "adapter", "preparation.json", "nodes.json"
+STATE_LOGS = ("checkpoint.states0", "checkpoint.states1")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 STATEMENTS = ("statement.html", "statement.yaml")
 DESCRIPTION = "description.json"
@@ -28,7 +29,7 @@ STUDY_STATEMENTS = ("study_statement.html", "study_statement.yaml")
 TABLES, COMPARISON_PLOT, PLOT_FORMATS = ("summary.csv", "summary.tex"), "tradeoff", ("png", "pdf")
 # A run takes these names for its own, and replaces or removes their files as it goes.
 _TAKEN = (
-    *(CHECKPOINT, JOURNAL, MODEL, METRICS, RESULT, PREPARATION, PLACES),
+    *(CHECKPOINT, JOURNAL, *STATE_LOGS, MODEL, METRICS, RESULT, PREPARATION, PLACES),
     *(f"{ADAPTER}/{name}" for name in ADAPTER_FILES),
 )
 _LOCK = ".fl-dp-lock"

@@ -38,6 +38,7 @@ class ResultRecord(Stored):
     auc: float | None
     loss: float | None
     scores: dict[str, float | None]
+    personal_scores: dict[str, float | None] = {}
     trivial_scores: dict[str, float] = {}
     calibration: "_Calibration | None" = None
     per_class: "list[_ClassScore]"

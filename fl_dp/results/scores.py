@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from fl_dp.base.errors import InputError
 
@@ -47,6 +47,11 @@ def headline_first(
     wanted = (objective, *(_FOR_RARE_OUTCOMES if is_rare and names[:1] == ["accuracy"] else ()))
     first = next((name for name in wanted if name in names), None)
     return sorted(names, key=lambda name: name != first)
+
+
+def judged_by(record: Mapping[str, Any]) -> Scores:
+    """Return the scores that comparisons and sweeps go by: the personal models', if it has any."""
+    return cast(Scores, record.get("personal_scores") or record["scores"])
 
 
 def score_names(all_scores: Iterable[Iterable[str]]) -> list[str]:

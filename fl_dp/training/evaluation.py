@@ -79,6 +79,7 @@ class Evaluation:
     per_client: dict[str, dict[str, Any]] = field(default_factory=dict)
     per_group: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
     site_comparison: dict[str, Any] | None = None
+    personal_scores: Scores = field(default_factory=dict)
 
 
 def evaluate(

@@ -65,7 +65,7 @@ class Layout:
             if not isinstance(tensor, Tensor) or tensor.is_complex() or tensor.is_sparse:
                 raise InputError(f"model: {name} is not a real, dense tensor. Remove it.")
             tied.setdefault(id(tensor), []).append(entry)
-        frozen = {id(state[name]) for pattern in freeze for name in _matches(pattern, names)}
+        frozen = {id(state[name]) for pattern in freeze for name in matches(pattern, names)}
         frozen |= {id(p) for p in model.parameters() if not p.requires_grad}
         for layer in model.modules():
             own = [id(parameter) for parameter in layer.parameters(recurse=False)]
@@ -99,7 +99,7 @@ class Layout:
         cls, names: Sequence[str], arrays: Arrays, freeze: Sequence[str] = ()
     ) -> "Layout":
         """Lay out weights without their module, where only names or shapes can show a buffer."""
-        frozen = {name for pattern in freeze for name in _matches(pattern, names)}
+        frozen = {name for pattern in freeze for name in matches(pattern, names)}
         slots = []
         for entry, (name, array) in enumerate(zip(names, arrays, strict=True)):
             if name in frozen or array.dtype.kind not in "fc" or not array.size:
@@ -262,12 +262,12 @@ def _padding_rows(model: nn.Module) -> dict[int, int | None]:
     return rows
 
 
-def _matches(pattern: str, names: Sequence[str]) -> list[str]:
+def matches(pattern: str, names: Sequence[str], key: str = "finetune.freeze") -> list[str]:
     """Return the tensors that `pattern` names, by themselves or by the layer that holds them."""
     found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
     if not found:
         raise InputError(
-            f"finetune.freeze: {pattern!r} matches none of the model's tensors, which include "
+            f"{key}: {pattern!r} matches none of the model's tensors, which include "
             f"{', '.join(names[:6])}."
         )
     return found

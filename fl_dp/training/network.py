@@ -129,8 +129,6 @@ class Network:
         self.loss_needs_training = False
         # The task's attributes that its copies change, and that are therefore not settings.
         self.task_counters: set[str] = set()
-        # Whether an algorithm has asked for the model itself.
-        self.is_shown = False
         # The globals that the checks saw change without effect.
         self.harmless_writes: set[str] = set()
         # The context of each example's passes. A node also turns a panic there into an `Exception`.
@@ -385,6 +383,11 @@ class Network:
 def gradients_of(loss: Tensor, weights: Sequence[Tensor], *, is_stock: bool = False) -> list[Any]:
     """Return the dense gradient of each of `weights`, or None for one that gets none."""
     found: Sequence[Tensor | None]
+    if not all(weight.requires_grad for weight in weights):
+        # An algorithm has frozen some for this client.
+        moving = [weight for weight in weights if weight.requires_grad]
+        theirs = iter(gradients_of(loss, moving, is_stock=is_stock) if moving else ())
+        return [next(theirs) if weight.requires_grad else None for weight in weights]
     if is_stock or not any(map(_may_reenter, steps_of(loss))):
         found = torch.autograd.grad(loss, weights, allow_unused=True)
     else:

@@ -72,6 +72,7 @@ CHANGES_A_RUN = {
     "train.lr=0.1": [NONE],
     "train.optimizer=adam": [NONE],
     "train.momentum=0.5": [STEPS, f"{STEPS} train.optimizer=adam", NONE, SGD],
+    "personal.layers=[1.bias]": [NONE],
     "train.proximal_mu=0.5": [STEPS, NONE],
     "train.schedule=linear": [f"{NONE} train.steps=2", NONE, f"{STEPS} train.steps=1"],
     "train.max_examples=14": [f"{NONE} clients.count=4", NONE],
@@ -110,6 +111,8 @@ CHANGES_A_RUN = {
 }
 # Likewise, but their effect takes more than these small runs, or lies outside the result.
 HEEDED = {
+    "personal.epochs=1": [""],
+    "personal.lr=0.1": ["personal.epochs=1", ""],
     **{each: [""] for each in ("name=a", "report=false", "compare_sites=true", "resume=a")},
     **{each: [""] for each in ("engine=batched", "device=cpu", "data=mnist", "noise=custom")},
     **{each: [""] for each in ("features=scattering", "finetune.weights=a", "finetune.freeze=a")},

@@ -99,6 +99,7 @@ KEYS = {
     "decimal image_size lazy header columns missing schema groups text max_length split "
     "test_fraction subset stratify classes channels prepare person person_sites time",
     "evaluate.": "epsilon",
+    "personal.": "layers epochs lr",
     "partition.": "name alpha shards_per_client",
     "features.": "name",
     "model.": "name batch_norm",

@@ -164,7 +164,7 @@ def test_four_real_nodes_describe_fit_and_score_within_their_cap(tmp_path, page)
 @following("extending.md")
 def test_a_users_own_objects_train(reader, page):
     reader.follow(page, BRIEFLY + FEW_CLIENTS)
-    assert statuses() == ["finished"] * 8
+    assert statuses() == ["finished"] * 9
 
 
 @following("preparation.md")

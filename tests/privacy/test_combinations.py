@@ -15,6 +15,7 @@ LAPLACES = ("update_laplace", "post_training_laplace")
 LOCAL_ONLY = (*LAPLACES, "post_training_gaussian")
 SHARED_STEPS = [{"mechanism": "dp_sgd", "trust": trust} for trust in ("central", "distributed")]
 SKELLAM = {"groups": {"noise": {"name": "skellam"}}}
+PERSONAL = {"personal": {"layers": ["head"]}}
 BLT = {"correlation": "blt"}
 NO_NOISE = [
     {"mechanism": "none"},
@@ -81,6 +82,14 @@ REFUSED = {
     "examples_must_not_displace": (
         "train.max_examples",
         [{"mechanism": "dp_sgd", "train": {"max_examples": 2}}],
+    ),
+    "shared_steps_have_one_model": (
+        "personal.layers",
+        [{"mechanism": "dp_sgd", **CENTRAL, "groups": PERSONAL}],
+    ),
+    "personal_layers_have_no_one_score": (
+        "compare_sites=false",
+        [{"groups": PERSONAL | {"compare_sites": True}}],
     ),
     "bands_exceed_gap": ("least gap", [{"bands": 4, **CENTRAL}]),
     "poisson_needs_central_trust": (

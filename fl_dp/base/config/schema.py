@@ -273,6 +273,20 @@ class FinetuneConfig(Section):
 
 
 @dataclass(frozen=True)
+class PersonalConfig(Section):
+    layers: Texts = field(default_factory=list)
+    """Shell-style patterns of tensors or layers that each client keeps, and never releases."""
+    epochs: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """Each client fine-tunes the final model for so many passes before it is scored."""
+    lr: Positive | None = None
+    """The rate of that fine-tuning. By default `train.lr`, or 0.05 for SGD under `dp_sgd`."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.layers or self.epochs)
+
+
+@dataclass(frozen=True)
 class ClientsConfig(Section):
     count: Population | None = None
     """By default one client for every 4 examples, up to 1,000, or five with
@@ -493,6 +507,7 @@ class Config(Section):
     noise: dict[str, Any] = field(default_factory=dict)
     """`auto` is the noise that `dp=` implies. `skellam` is integer noise, for distributed trust."""
     finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
+    personal: PersonalConfig = field(default_factory=PersonalConfig)
     clients: ClientsConfig = field(default_factory=ClientsConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     server: ServerConfig = field(default_factory=ServerConfig)

@@ -28,7 +28,7 @@ _LONG_SECONDS = 5
 def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
     """Make the configured engine, or refuse what it cannot run. It starts when it is entered."""
     recipe = clients.recipe
-    check_algorithm(recipe, clients.examples)
+    check_algorithm(recipe)
     name = fastest_engine(clients) if recipe.config.engine == "auto" else recipe.config.engine
     if name == "flower":
         from fl_dp.federation.engines.ray.engine import flower_engine
@@ -105,6 +105,8 @@ def _can_batch(clients: SimulatedClients) -> bool:
 
 def _trainer(clients: SimulatedClients, **options: bool) -> Trainer:
     recipe = clients.recipe
+    if recipe.personal:
+        raise cannot_batch("each client has personal layers")
     if not trains_plainly(recipe.algorithm) or not sums(recipe.algorithm):
         raise cannot_batch("its algorithm has its own training, or needs each client's reply")
     return choose_trainer(recipe.network, clients.examples, recipe.config.train, **options)

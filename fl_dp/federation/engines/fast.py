@@ -368,7 +368,7 @@ def fastest_job(clients: SimulatedClients) -> Chunks | Updates | Replies:
     """Choose by the model and the settings alone, and never by any client's data."""
     recipe, plan = clients.recipe, clients.recipe.plan
     is_plain = trains_plainly(recipe.algorithm) and sums(recipe.algorithm)
-    if plan.mechanism.clips_examples or plan.adds_skellam or not is_plain:
+    if plan.mechanism.clips_examples or plan.adds_skellam or recipe.personal or not is_plain:
         return Replies(clients, QuickLayers(recipe.network))
     if trainer := stacking_trainer(clients):
         return Chunks(clients, trainer, _CHUNK_VALUES_FOR_A_CORE)

@@ -19,6 +19,7 @@ from fl_dp.federation.unused_keys import warned_of_unused_keys
 from fl_dp.privacy.choices import mechanism_of, trust_of
 from fl_dp.privacy.combinations import (
     NO_DRAWN_COHORTS,
+    NO_PERSONAL_MODELS,
     NO_PROJECTION,
     Refusal,
     check_combination,
@@ -62,6 +63,7 @@ _REFUSALS = (
         "the number of nodes.",
     ),
     Refusal(lambda c: c.projects, NO_PROJECTION),
+    Refusal(lambda c: c.personal.is_on, NO_PERSONAL_MODELS),
     Refusal(draws_cohorts, NO_DRAWN_COHORTS),
     Refusal(
         lambda c: c.resume is not None,

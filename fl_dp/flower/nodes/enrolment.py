@@ -17,6 +17,7 @@ from fl_dp.flower.nodes.terms import NO_LEDGER, NO_MIXED_PRECISION
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.combinations import (
     NO_DRAWN_COHORTS,
+    NO_PERSONAL_MODELS,
     NO_PROJECTION,
     Refusal,
     check_combination,
@@ -51,6 +52,7 @@ _REFUSALS = (
         "A node's budget would make its replies depend on earlier Poisson samples, which the "
         "accounting does not cover. Use clients.sampling=cyclic.",
     ),
+    Refusal(lambda c: c.personal.is_on, NO_PERSONAL_MODELS),
     Refusal(draws_cohorts, NO_DRAWN_COHORTS),
     Refusal(
         lambda c: c.clients.dropout > 0,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fl_dp.base.atomic import expanded
 from fl_dp.base.errors import InputError, cause_of, is_out_of_memory
+from fl_dp.base.notes import NO_WHOLE_MODEL
 from fl_dp.data.array_files import is_array_file, saved_inputs
 from fl_dp.data.arrays import ArrayEncoding
 from fl_dp.data.encoding import encoding_from
@@ -135,6 +136,8 @@ def _preparation_in(folder: Path) -> Preparation:
                 f"The run in {folder} was resumed and has not ended, so its {MODEL} is of an "
                 f"earlier round. Wait for it or, if it was killed, finish it with resume={folder}."
             )
+        if preparation.personal_layers:
+            raise InputError(f"The run in {folder} has no whole model. {NO_WHOLE_MODEL}")
         return preparation
     if (folder / CHECKPOINT).exists():
         raise InputError(

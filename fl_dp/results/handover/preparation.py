@@ -25,7 +25,10 @@ _STATED_KEYS = (
 )
 _LATER_KEYS = ("notes", "deployment", "date", "losses", "private_scores", "coefficients")
 # Stored only where they are set.
-_OPTIONAL_KEYS = ("base", "max_length", "pair", "adapter_sha256", "onnx_sha256", "group_norm")
+_OPTIONAL_KEYS = (
+    *("base", "max_length", "pair", "adapter_sha256", "onnx_sha256"),
+    *("group_norm", "personal_layers"),
+)
 
 TaskName = Literal["classification", "multilabel", "regression", "survival", "language_model"]
 Size = Annotated[int, Field(ge=1, lt=2**31)]
@@ -116,6 +119,8 @@ class Preparation(_Part):
     model: StoredModule = StoredModule()
     # Whether GroupNorm took the place of its BatchNorm.
     group_norm: bool = False
+    # Whether some of its layers stayed with the clients, and are here as they began.
+    personal_layers: bool = False
     # How many a built-in model gives.
     outputs: Size | None = None
     precision: Precision = "float32"

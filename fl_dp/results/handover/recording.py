@@ -53,6 +53,7 @@ def write_preparation(
     record = json.loads((folder / RESULT).read_bytes())
     model_sha256 = _sha256(folder / MODEL)
     known = {} if recipe is None or data is None else _parts(recipe, data, record["given"])
+    known["personal_layers"] = bool(recipe and recipe.config.personal.layers)
     if baseline is not None:
         known["task"] = known["task"].model_copy(update={"baseline": StoredBaseline(**baseline)})
     if recipe is not None and pretrained is not None:

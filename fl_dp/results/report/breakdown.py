@@ -58,6 +58,7 @@ class Section:
 def sections(record: Mapping[str, Any]) -> list[Section]:
     found = [_coefficients(record)] if record["coefficients"] else []
     found += [_private_scores(record["private_scores"])] if record["private_scores"] else []
+    found += [_personal(record)] if record["personal_scores"] else []
     found += [_trivial(record)] if record["trivial_scores"] else []
     found += [_calibration(record["calibration"])] if record["calibration"] else []
     found += [_sites(record)] if record["site_comparison"] else []
@@ -98,6 +99,21 @@ def _private_scores(scores: Entry) -> Section:
     if largest := scores.get("largest_error"):
         notes.append(f"An error above {score_text(largest)} counts as that much.")
     return Section("On the sites' own held-out rows", "", notes, tables)
+
+
+def _personal(record: Entry) -> Section:
+    personal = record["personal_scores"]
+    rows = [
+        [(model, ""), *((score_text(own.get(name)), "") for name in personal)]
+        for model, own in (("Personal models", personal), ("Global model", record["scores"]))
+    ]
+    notes = [
+        "Each client's model is scored on its own held-out rows, and counts by their number. The "
+        "global model is scored on all rows at once."
+    ]
+    return Section(
+        "Personal models", "", notes, [Table("", ["", *map(score_title, personal)], rows)]
+    )
 
 
 def _trivial(record: Mapping[str, Any]) -> Section:

@@ -13,7 +13,7 @@ from fl_dp.base.config.schema import DEFAULTS, RULED_KEYS, flattened
 from fl_dp.base.notes import Note
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.report.reading import ADVERSARIES, COMPLETE, StoredRun
-from fl_dp.results.scores import headline_first, score_label, score_names, score_text
+from fl_dp.results.scores import headline_first, judged_by, score_label, score_names, score_text
 
 NO_DP, CLIPPING_ONLY, DEFAULT_NOISE = "No DP", "Clipping only", "default noise"
 _TARGETS = ("dp.target_epsilon", "dp.client_epsilon")
@@ -143,7 +143,7 @@ class Group:
 
     def score(self, name: str) -> Score | None:
         """Average over seeds. None if any lacks it: leaving out those that diverged flatters."""
-        values = [run.record["scores"].get(name) for run in self.runs]
+        values = [judged_by(run.record).get(name) for run in self.runs]
         if None in values:
             return None
         return Score(statistics.mean(values), statistics.stdev(values) if values[1:] else None)
@@ -380,7 +380,7 @@ def _place(group: Group, focus: Group) -> str:
 
 
 def _by_seed(group: Group, name: str) -> dict[int, float]:
-    return {run.record["config"]["seed"]: run.record["scores"][name] for run in group.runs}
+    return {run.record["config"]["seed"]: judged_by(run.record)[name] for run in group.runs}
 
 
 def _standard_error(values: list[float]) -> float | None:

@@ -199,7 +199,10 @@ def _about_scores(comparison: Comparison) -> list[str]:
     sets = sorted({str(g.record["evaluated_on"]) for g in comparison.groups if g.record["scores"]})
     spread = any(group.runs[1:] for group in comparison.groups)
     deviation = ", and the table's ± is their standard deviation over seeds" * spread
-    return [f"Scores are on the {' or the '.join(sets)} set{deviation}."] if sets else []
+    notes = [f"Scores are on the {' or the '.join(sets)} set{deviation}."] if sets else []
+    if any(group.record["personal_scores"] for group in comparison.groups):
+        notes.append("With personal.*, they are the personal models', each on its client's rows.")
+    return notes
 
 
 def _runs_with(warning: str, comparison: Comparison) -> str:

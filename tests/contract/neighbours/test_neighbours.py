@@ -31,7 +31,14 @@ from privacy.samplers import Favouring
 from torch import nn
 from training.vmapped.modules import MODULES
 
-from fl_dp.base.config.schema import AdaptiveConfig, ClientsConfig, Config, DpConfig, TrainConfig
+from fl_dp.base.config.schema import (
+    AdaptiveConfig,
+    ClientsConfig,
+    Config,
+    DpConfig,
+    PersonalConfig,
+    TrainConfig,
+)
 from fl_dp.base.errors import InputError
 from fl_dp.data.examples import Examples, Partition, Records
 from fl_dp.federation.engines.base import SimulatedClients
@@ -44,9 +51,10 @@ from fl_dp.privacy.choices import shares_steps
 from fl_dp.privacy.cohorts import Cohorts
 from fl_dp.privacy.combinations import check_combination
 from fl_dp.privacy.planning import make_plan
-from fl_dp.training.algorithms import clipped_sizes, requested_algorithm
+from fl_dp.training.algorithms import clipped_sizes, requested_algorithm, sums
 from fl_dp.training.class_weights import class_weights, keep_weights
 from fl_dp.training.network import Network
+from fl_dp.training.personal import personal_layers
 from fl_dp.training.tasks.supervised import Supervised
 
 # A change of 1% in each of the crowd would be twice the bound.
@@ -115,6 +123,7 @@ def own_algorithms():
         ({"name": "scaffold"}, replace(local, mechanism="dp_sgd")),
         ({"_target_": "training.own_work.algorithms.Hoarding"}, replace(local, trust="central")),
         ({"_target_": "training.own_work.algorithms.Meddling"}, replace(local, trust="central")),
+        ({"_target_": "training.own_work.algorithms.Narrowing"}, local),
     ):
         name = f"{next(iter(algorithm.values()))}-{dp.mechanism}-{dp.trust}"
         yield pytest.param(Config(dp=dp, algorithm=algorithm), id=name)
@@ -183,21 +192,24 @@ class Experiment:
             keep_weights(network, Examples(*self.held[0])[:4])
             # It is public, and comes after the noise.
             self.gain = class_weights(network.task).gain()
-        sizes = clipped_sizes(algorithm, network.layout, config)
-        self.plan = make_plan(config, sizes, [len(y) for _, y in self.held], sampler=sampler)
+        personal = personal_layers(config, network)
+        clipped = personal.shared if personal and not by_example else network.layout
+        sizes = clipped_sizes(algorithm, clipped, config)
+        held = [len(y) for _, y in self.held]
+        self.plan = make_plan(config, sizes, held, sampler=sampler, summed=sums(algorithm))
         self.recipe = Recipe(config, self.plan, network, algorithm)
-        self.start = network.layout.flatten(network.initial).double()
+        self.start = self.recipe.layout.flatten(network.initial).double()
         self.unit = self.plan.sampler.cohort(1, self.plan.stream("cohort", 0, 1))[0]
         self.changes = FOR_AN_EXAMPLE if by_example else FOR_A_CLIENT
 
     def view(self, change):
         config, plan, network = self.recipe.config, self.plan, self.recipe.network
-        algorithm = self.recipe.algorithm
-        strategy = PrivateFedAvg(plan, config.server, network.layout, network.initial, algorithm)
+        algorithm, layout = self.recipe.algorithm, self.recipe.layout
+        strategy = PrivateFedAvg(plan, config.server, layout, network.initial, algorithm)
         with opened(clients := self._clients(self.changes[change])) as engine:
             current, _ = play(strategy, for_rounds(engine, clients))
         self.guarantees = plan.spent(strategy.log)
-        moved = network.layout.flatten(strategy.arrays).double() - self.start
+        moved = layout.flatten(strategy.arrays).double() - self.start
         cohort = 1 if plan.shares_steps else plan.sampler.per_round
         count = math.log(strategy.clipping_norm) * cohort / AdaptiveConfig().lr
         # An algorithm's extra values are seen too, unless they only follow from noised gradients.
@@ -287,6 +299,18 @@ def test_so_it_does_in_cohorts_that_were_drawn_beforehand(engine, trust, mechani
     config = Config(dp=dp, clients=ClientsConfig(sampling="custom" if own else "uniform"))
     sampler = Favouring() if own else None
     check_neighbours(Experiment(config, engine, WORLDS["chain"], sampler=sampler))
+
+
+@pytest.mark.slow_except("inprocess-update_gaussian-local")
+@pytest.mark.parametrize(
+    ("mechanism", "trust"),
+    [*(("update_gaussian", trust) for trust in choices(DpConfig, "trust")), ("dp_sgd", "local")],
+)
+@pytest.mark.parametrize("engine", ["inprocess", "parallel", "flower"])
+def test_so_it_does_with_personal_layers(engine, mechanism, trust):
+    dp = DpConfig(mechanism=mechanism, trust=trust, noise_multiplier=0.5)
+    config = Config(dp=dp, personal=PersonalConfig(layers=["*.bias"]))
+    check_neighbours(Experiment(config, engine, WORLDS["chain"]))
 
 
 @pytest.mark.slow_except("batched")

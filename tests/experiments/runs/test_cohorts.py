@@ -87,6 +87,7 @@ def test_a_trusted_server_meets_its_target_without_amplification(run, replied, h
 def test_a_public_target_holds_in_small_and_empty_cohorts(run, replied, trust):
     sampler = Listed([0, 1, 2, 3], [], [0, 4, 5])
     settings = f"{SMALL} dp.trust={trust} dp.target_epsilon=3 dp.target_adversary=public"
+    settings += " dp.min_replies=3" * (trust == "distributed")
     result = run(settings, sampler=sampler, **given())
     assert replied[:3] == [[0, 1, 2, 3], [], [0, 4, 5]]
     assert 2.5 < result.privacy["public"]["epsilon"] <= 3
@@ -146,6 +147,8 @@ def test_correlated_noise_is_accounted_for_by_the_least_gap(correlation):
     [
         ("dp.trust=central dp.bands=2", Favouring(), "least gap .* which is 1"),
         ("dp.trust=central dp.bands=2 clients.sampling=uniform", None, "least gap .* which is 1"),
+        ("dp.trust=distributed", Listed(range(4), [5, 6]), "Start a run with dp.min_replies=2"),
+        ("dp.min_replies=3", Listed([0, 1]), "every round would abort"),
         ("", Listed([0, 0]), "a client twice"),
         ("", Listed([-1]), "client -1, and they are numbered from 0 to 9"),
         ("", Listed([10]), "client 10"),
@@ -198,3 +201,20 @@ def test_a_run_without_a_sampler_cannot_go_on_with_one(run):
     begun = run(f"{SMALL} rounds=1", **given())
     with pytest.raises(ValueError, match="trained without a sampler"):
         run(f"resume={begun.folder} rounds=2", sampler=Favouring(), **given())
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_a_smaller_cohort_in_a_later_round_cannot_change_what_earlier_ones_cost(run, dropout):
+    objects = {"sampler": Listed(*[range(4)] * 3, [8, 9]), **given()}
+    settings = f"{SMALL} dp.trust=distributed rounds=3 clients.dropout={dropout}"
+    with pytest.raises(ValueError, match="depends on the fewest replies"):
+        run(f"resume={run(settings, **objects).folder} rounds=4", **objects)
+    begun = run(f"{settings} dp.min_replies=2", **objects)
+    ended = run(f"resume={begun.folder} rounds=4", **objects)
+    assert ended.privacy["public"]["epsilon"] >= begun.privacy["public"]["epsilon"] > 0
+    assert any("followed from no client's data" in caveat for caveat in ended.caveats)
+
+
+def test_bands_go_by_the_real_gap_of_small_cohorts():
+    settings = "rounds=9 clients.per_round=8 dp.trust=central dp.bands=3 clients.sampling=custom"
+    assert plan_for(settings, sampler=Listed([0], [1], range(2, 10))).sampler.gap == 3

@@ -50,3 +50,10 @@ class Meddling(fl_dp.Algorithm):
         scale = 1 + 50 * float(update.nan_to_num(0, 0, 0).sum().tanh())
         client.model.register_forward_hook(lambda model, inputs, outputs: scale * outputs)
         return update
+
+
+class Narrowing(fl_dp.Algorithm):
+    """An encoding that keeps the noise whole, so that two releases can still be compared."""
+
+    def encode_release(self, update):
+        return update.float()

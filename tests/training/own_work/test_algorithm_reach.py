@@ -95,9 +95,26 @@ def test_what_a_hook_or_an_id_keeps_for_other_clients_is_refused(run):
             by_id[client.id] = client.train()
             return sum(by_id.values())
 
-    for algorithm in (Peeking(), Gossiping()):
-        with pytest.raises(ValueError, match="The same gradients gave two updates"):
+    class Leading(fl_dp.Algorithm):
+        def train(self, client):
+            update = client.train()
+            if client.id == 2:
+                by_id["lead"] = update
+            return by_id.get("lead", update)
+
+    for algorithm in (Peeking(), Gossiping(), Leading()):
+        with pytest.raises(RuntimeError, match="which all clients share"):
             run(ONE_ROUND, algorithm=algorithm, **given())
+
+
+def test_a_layer_that_the_algorithm_freezes_stays(run):
+    class Freezing(fl_dp.Algorithm):
+        def train(self, client):
+            client.model.weight.requires_grad_(False)
+            return client.train()
+
+    moved = change(run(f"{ONE_ROUND} dp=none", algorithm=Freezing(), **given()))
+    assert not moved[:50].any() and moved[50:].all()
 
 
 def test_under_dp_sgd_the_model_is_refused(run):

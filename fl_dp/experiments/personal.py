@@ -1,0 +1,94 @@
+"""Scores each client's personal model on held-out rows of its own. No ε covers these scores."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl_dp.base.config.schema import Config, TrainConfig
+from fl_dp.base.errors import InputError
+from fl_dp.data.examples import Data, Examples, Partition
+from fl_dp.federation.recipe import Recipe
+from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.randomness import seeded_generator
+from fl_dp.training.evaluation import Scores, scores_on
+from fl_dp.training.layout import Arrays
+from fl_dp.training.local import train
+
+Rows = NDArray[np.int64]
+
+# DP-SGD's own rate and batches suit clipped gradients, and are far too large for plain ones.
+_PLAIN_RATE, _PLAIN_BATCH = 0.05, 32
+
+
+def held_out_by_client(config: Config, data: Data, training: Partition) -> list[Rows]:
+    """Give each client its own held-out rows or, in a built-in partition, some like its own."""
+    if data.owners is not None:
+        own = [data.held_out_clients.get(name, np.empty(0, np.int64)) for name in data.client_names]
+        if not any(map(len, own)):
+            raise InputError(
+                "personal.* scores each client on held-out rows of its own, and none has any. Set "
+                "data.split=rows, or give test_data with the clients of train_data."
+            )
+        return own
+    holders = np.arange(len(training)).repeat(training.sizes())
+    kinds, held_kinds = np.zeros_like(holders), np.zeros(len(data.held_out), np.int64)
+    if config.partition.name != "iid":
+        held = data.held_out.targets if isinstance(data.held_out, Examples) else data.test_labels
+        if data.known_labels is None or held is None or len(held) != len(held_kinds):
+            raise InputError(
+                f"personal.* deals out the held-out rows by class under partition="
+                f"{config.partition.name}, which needs (input, label) pairs of one shape."
+            )
+        kinds = data.known_labels.long().flatten().numpy()[training.rows]
+        held_kinds = held.long().flatten().numpy()
+    generator, clients = seeded_generator(config.seed, "held out"), np.full(len(held_kinds), -1)
+    for kind in np.intersect1d(kinds, held_kinds):
+        # Evenly spaced along the class's training rows, so each client gets its share.
+        own_kind, rows = holders[kinds == kind], np.flatnonzero(held_kinds == kind)
+        points = np.arange(len(rows)) * len(own_kind) + generator.integers(len(own_kind))
+        clients[generator.permutation(rows)] = own_kind[points // len(rows)]
+    order = np.argsort(clients, kind="stable")
+    return np.split(order, clients[order].searchsorted(np.arange(len(training))))[1:]
+
+
+def personal_scores(
+    recipe: Recipe, data: Data, training: Partition, model: Arrays, states: Mapping[int, bytes]
+) -> Scores:
+    """Return the mean of each score over the clients, each weighted by its held-out rows."""
+    config, network = recipe.config, recipe.network
+    found: dict[str, list[tuple[float | None, int]]] = defaultdict(list)
+    network.in_round(None)
+    for client, rows in enumerate(held_out_by_client(config, data, training)):
+        if not len(rows):
+            continue
+        own = recipe.personal.model(model, states.get(client, b"")) if recipe.personal else model
+        if config.personal.epochs:
+            # A blank stands for each dropped row where the sizes are public.
+            examples = data.train[training[client][training[client] < len(data.train)]]
+            order = seeded_generator(config.seed, "fine-tuning", client)
+            tuned = train(network, own, examples, _fine_tuning(config), order)
+            own = network.layout.with_values(own, tuned)
+        scores = scores_on(network, own, data.held_out[rows], config.train.batch_size)[0]
+        for name, value in scores.items():
+            found[name].append((value, len(rows)))
+    return {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
+
+
+def _fine_tuning(config: Config) -> TrainConfig:
+    settings = replace(config.train, epochs=config.personal.epochs, steps=None)
+    if mechanism_of(config.dp).clips_examples:
+        rate = _PLAIN_RATE if settings.optimizer == "sgd" else settings.lr
+        settings = replace(settings, lr=rate, batch_size=min(settings.batch_size, _PLAIN_BATCH))
+    return replace(settings, lr=config.personal.lr or settings.lr)
+
+
+def _mean(values: list[tuple[float | None, int]], *, of_all: bool) -> float | None:
+    """A client with one class has no AUC, and is left out. One that diverged must not be."""
+    known = [pair for pair in values if pair[0] is not None]
+    if not known or (of_all and len(known) < len(values)):
+        return None
+    scores, weights = np.array(known).T
+    return float(np.average(scores, weights=weights))
