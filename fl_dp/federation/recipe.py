@@ -109,7 +109,7 @@ def release_spec(
 class AlgorithmWatch:
     """Stops an algorithm that uses `client.id` or `client.model`, and writes to shared variables.
 
-    What it does then depends on who trains and on real batches, so no trial shows it to be harmless.
+    What it does then depends on who trains and on real batches, so no trial can clear it.
     """
 
     code: list[Any]

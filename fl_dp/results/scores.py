@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from fl_dp.base.errors import InputError
 
@@ -49,9 +49,9 @@ def headline_first(
     return sorted(names, key=lambda name: name != first)
 
 
-def judged_by(record: Mapping[str, Any]) -> Scores:
+def judged_by(record: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the scores that comparisons and sweeps go by: the personal models', if it has any."""
-    return cast(Scores, record.get("personal_scores") or record["scores"])
+    return record.get("personal_scores") or record["scores"]
 
 
 def score_names(all_scores: Iterable[Iterable[str]]) -> list[str]:
