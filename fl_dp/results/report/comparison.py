@@ -143,7 +143,7 @@ class Group:
 
     def score(self, name: str) -> Score | None:
         """Average over seeds. None if any lacks it: leaving out those that diverged flatters."""
-        values = [judged_by(run.record).get(name) for run in self.runs]
+        values: list[Any] = [judged_by(run.record).get(name) for run in self.runs]
         if None in values:
             return None
         return Score(statistics.mean(values), statistics.stdev(values) if values[1:] else None)
