@@ -29,16 +29,28 @@ def library(name: str) -> Any:
 
 
 @contextmanager
-def loading(what: str, remedy: str) -> Iterator[None]:
-    """Silence the libraries' bars and logs inside, and turn what they raise into one line."""
+def quietly() -> Iterator[None]:
+    """Silence the libraries' bars, logs and warnings inside."""
     logging = library("transformers").logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def loading(what: str, remedy: str) -> Iterator[None]:
+    """Load `quietly`, and turn what the libraries raise into one line."""
     is_set = _NO_CONVERSION in os.environ
     os.environ.setdefault(_NO_CONVERSION, "1")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with quietly():
             yield
     except Exception as error:
         if isinstance(error, InputError) or is_out_of_memory(error):
@@ -48,9 +60,6 @@ def loading(what: str, remedy: str) -> Iterator[None]:
     finally:
         if not is_set:
             os.environ.pop(_NO_CONVERSION, None)
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def is_adapted(model: nn.Module) -> bool:
@@ -64,6 +73,22 @@ def transformer_in(model: object) -> Any:
     if isinstance(model, nn.Module) and is_adapted(model):
         inner = inner.get_base_model()
     return inner if _descends_from(inner, "transformers", "PreTrainedModel") else None
+
+
+def is_causal_language_model(model: object) -> bool:
+    inner = transformer_in(model)
+    return inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder
+
+
+def is_text_to_text(model: object) -> bool:
+    """Whether it has an encoder for tokens, and not for sound or pictures, and a decoder."""
+    inner = transformer_in(model)
+    writes = inner is not None and inner.can_generate() and inner.config.is_encoder_decoder
+    return bool(writes and inner.main_input_name == "input_ids")
+
+
+def is_tagger(model: object) -> bool:
+    return type(transformer_in(model)).__name__.endswith("ForTokenClassification")
 
 
 def is_library_layer(layer: nn.Module) -> bool:

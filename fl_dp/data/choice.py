@@ -27,6 +27,7 @@ from fl_dp.data.images.loading import read_image_table, read_images
 from fl_dp.data.images.public import load_public
 from fl_dp.data.keys import (
     COLUMN_TASKS,
+    TOKEN_TASKS,
     SurveyedConfig,
     check_survival,
     folded,
@@ -239,13 +240,13 @@ def _read(config: DataConfig, name: str, kind: str, task: str, pictures: bool) -
                 "data.test_path is the same as data.path, so scores would be on training "
                 "examples. Leave it out, and a test split is held back."
             )
-    if task == "language_model" and kind != _TEXT:
-        raise InputError("task=language_model needs a table, and data.text to name its text.")
+    if task in TOKEN_TASKS and kind != _TEXT:
+        raise InputError(f"task={task} needs a table, and data.text to name its text.")
     check_survival(config, task, is_table=kind == _TABLE)
     if kind == _IMAGES:
         refuse_column_task(task, kind)
         return read_images(paths, config, raw=pictures)
-    if config.labels[1:] and task not in COLUMN_TASKS:
+    if config.labels[1:] and task not in (*COLUMN_TASKS, *TOKEN_TASKS):
         raise InputError(
             f"data.label names {len(config.labels)} targets, and an example has only one class. "
             "Set task=multilabel if each is a yes or a no, or task=regression if they are "
@@ -259,7 +260,7 @@ def _read(config: DataConfig, name: str, kind: str, task: str, pictures: bool) -
 def _split(source: Source, config: DataConfig, name: str) -> tuple[Split, Slots | None]:
     """Split the rows of `data.path`, and return the slots of the training rows too."""
     size = len(source.targets) - source.test_size
-    strata = source.targets[:size] if source.classes else np.zeros(size, dtype=np.int64)
+    strata = source.targets[:size] if source.has_one_class_each else np.zeros(size, dtype=np.int64)
     slots, has_test = source.slots, source.test_size > 0
     units = Units(size, source.owners, source.owner_names, source.by_site, source.row_names)
     if slots is None:
@@ -280,7 +281,7 @@ def _check_classes(source: Source, size: int, name: str) -> None:
             f"{name} has only the class {listed(source.classes)}. Check data.label, or add "
             "examples of another class."
         )
-    counts = np.bincount(source.targets[:size])
+    counts = np.bincount(source.targets[:size].ravel())
     if lone := [source.classes[index] for index in np.flatnonzero(counts == 1)]:
         warnings.warn(
             f"{name} has only one example of {listed(lone)}. Check for a mistyped label or a row "

@@ -169,16 +169,20 @@ def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
     return Records.of(items)
 
 
+def first_example(source: Any) -> Any:
+    sets = source.values() if isinstance(source, Mapping) else [source]
+    return next((each[0] for each in sets if is_indexable(each) and len(each)), None)
+
+
 def is_labelled(source: Any) -> bool:
     """Tell by its form alone whether the first example is a pair, or a dict with a label."""
-    sets = source.values() if isinstance(source, Mapping) else [source]
-    example = next((each[0] for each in sets if is_indexable(each) and len(each)), None)
+    example = first_example(source)
     if not isinstance(example, Mapping):
         return isinstance(example, tuple) and len(example) > 1
     if "input_ids" in example and np.ndim(example.get("labels", 0)):
         raise InputError(
             "An example has several labels, which may be its tokens or its targets. Set "
-            "task=language_model, task=multilabel or task=regression."
+            "task=language_model, task=tagging, task=multilabel or task=regression."
         )
     return any(key in example for key in LABEL_KEYS)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from fl_dp.base.errors import InputError
 
@@ -59,6 +60,38 @@ def padded(tensors: list[Tensor], filler: int, where: str) -> Tensor:
             "them, or write an fl_dp.Task with its own collate."
         )
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+
+def is_token_row(example: Any) -> bool:
+    """Return whether it is a dict as transformers has them, with ids or a list of labels."""
+    return isinstance(example, Mapping) and (
+        "input_ids" in example or isinstance(example.get("labels"), list)
+    )
+
+
+def collated_tokens(examples: list[Mapping[str, Any]]) -> dict[str, Any]:
+    """Stack and pad such dicts. `default_collate` would make a list of columns of each list."""
+    batch: dict[str, Any] = {}
+    for key in examples[0]:
+        values = [example[key] for example in examples]
+        if not isinstance(values[0], list | Tensor | np.ndarray):
+            batch[key] = default_collate(values)
+            continue
+        try:
+            rows = [as_tensor(value, key) for value in values]
+        except InputError:
+            # Such as the words themselves.
+            batch[key] = values
+            continue
+        # An empty list has no type.
+        kind = next((row.dtype for row in rows if row.numel()), torch.int64)
+        rows = [row if row.numel() else row.to(kind) for row in rows]
+        filler = NO_LABEL if key == "labels" else 0
+        batch[key] = padded(rows, filler, f"The examples' {key}")
+    lengths = torch.tensor([np.shape(e.get("input_ids", ()))[:1] or (0,) for e in examples])
+    if "attention_mask" not in batch and lengths.min() < lengths.max():
+        batch["attention_mask"] = (torch.arange(int(lengths.max())) < lengths).long()
+    return batch
 
 
 def stacked_labels(labels: list[Tensor], where: str) -> Tensor:

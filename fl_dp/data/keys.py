@@ -12,6 +12,8 @@ from fl_dp.base.errors import InputError
 
 # The tasks whose targets are columns of numbers, and not one class for each example.
 COLUMN_TASKS = ("regression", "multilabel", "survival")
+# Those with a label for each token of a text.
+TOKEN_TASKS = ("language_model", "seq2seq", "tagging")
 NUMBER = r"^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]{1,4})?$"
 _FOR_EVERY_SOURCE = ("name", "root", "normalize", "validation", "stratify", "prepare")
 
@@ -40,7 +42,7 @@ def without(config: DataConfig, keys: Collection[str]) -> DataConfig:
 
 
 def refuse_column_task(task: str, source: str) -> None:
-    if task in (*COLUMN_TASKS, "language_model"):
+    if task in (*COLUMN_TASKS, *TOKEN_TASKS):
         raise InputError(
             f"task={task} does not apply to {source}, which has one class for each example. Leave "
             "task out, or give data=file a table or an .npz file."
@@ -102,7 +104,7 @@ def check_roles(config: DataConfig, names: Sequence[str], source: str) -> None:
         *(("data.time" if name == config.time else "data.label", name) for name in config.labels),
         ("data.client", config.client),
         ("data.person", config.person),
-        ("data.text", config.text),
+        *(("data.text", name) for name in config.texts),
         *(("data.ignore", name) for name in config.ignore),
         *(("data.categorical", name) for name in config.categorical),
         *(("data.groups", name) for name in config.groups),

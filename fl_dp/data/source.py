@@ -95,6 +95,11 @@ class Source:
     test_persons: Persons | None = None
     repeated_id: str | None = None
 
+    @property
+    def has_one_class_each(self) -> bool:
+        """Tags are classes too, but lie among the inputs, and leave `targets` without a column."""
+        return bool(self.classes) and self.targets.ndim == 1
+
 
 class Text(NamedTuple):
     content: bytes

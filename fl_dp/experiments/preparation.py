@@ -23,9 +23,10 @@ from fl_dp.base.errors import InputError
 from fl_dp.base.hugging_face import transformer_in
 from fl_dp.base.notes import Note, codes
 from fl_dp.data.choice import load_data
-from fl_dp.data.datasets import by_number, from_datasets, is_indexable, is_labelled
+from fl_dp.data.datasets import by_number, from_datasets, is_indexable
 from fl_dp.data.examples import Data, Examples, Partition
 from fl_dp.data.images.features import with_features
+from fl_dp.data.keys import TOKEN_TASKS
 from fl_dp.data.partition import most_clients, partition, partition_caveats, with_blank
 from fl_dp.data.people import ByPerson, names_persons
 from fl_dp.data.tables.loading import dropped_caveat
@@ -82,8 +83,14 @@ from fl_dp.training.personal import personal_layers
 from fl_dp.training.preparation import network_for_run
 from fl_dp.training.pretrained import Base, Pretrained
 from fl_dp.training.tasks.base import Loss, Task
-from fl_dp.training.tasks.builtin import LanguageModel, Regression
-from fl_dp.training.tasks.feeds import is_causal_language_model
+from fl_dp.training.tasks.builtin import Regression
+from fl_dp.training.tasks.feeds import TokenFeed
+from fl_dp.training.text_choice import (
+    suggested_text_task,
+    token_task,
+    with_found_tags,
+    with_models_tags,
+)
 
 # More whole numbers than this may well be a quantity.
 _MANY_CLASSES = 20
@@ -193,8 +200,10 @@ def prepare(
         config = replace(config, task={"name": resumed.default_task})
     requested = requested_task(config, given.task, given.loss)
     config, base = pinned_base(config)
-    if requested == "auto" and _is_language_modelling(config, given, base):
-        requested = "language_model"
+    if requested == "auto" and given.loss is None:
+        requested = suggested_text_task(config, given.model, base, given.train_data) or requested
+    if requested == "tagging":
+        config = with_models_tags(config, given.model, base)
 
     # The data, its clients and its task.
     data, watch, data_warnings = _read(config, given, requested, base, resumed)
@@ -370,17 +379,6 @@ def _for_glm(config: Config, given: Given, asked: Asked) -> Config:
     return replace(config, data=replace(config.data, test_fraction=0.0))
 
 
-def _is_language_modelling(config: Config, given: Given, base: Base | None) -> bool:
-    """Whether the data is text without labels. No example's value decides that."""
-    if given.loss is not None:
-        return False
-    if given.train_data is None:
-        return config.data.text is not None and not config.data.labels
-    if given.model is not None:
-        return is_causal_language_model(given.model)
-    return base is not None and not base.takes_images and not is_labelled(given.train_data)
-
-
 def _read(
     config: Config, given: Given, task: Task | str, base: Base | None, resumed: Checkpoint | None
 ) -> tuple[Data, Watch, list[str]]:
@@ -531,9 +529,10 @@ def _task(
 ) -> tuple[Task, Data]:
     if isinstance(requested, Task):
         return requested, data
-    if requested == "language_model":
-        return LanguageModel(), data
     own_model = not sizes_model(config, given.model)
+    if requested in TOKEN_TASKS:
+        data = data if own_model or requested != "tagging" else with_found_tags(data, config.data)
+        return token_task(requested, TokenFeed(keys=config.data.texts), data.classes), data
     task, caveats = task_for(
         requested, data, division, given.loss, config.data, own_model=own_model
     )

@@ -15,6 +15,7 @@ from fl_dp.base.config.schema import Config
 from fl_dp.base.errors import InputError
 from fl_dp.data.datasets import client_examples, labels_in
 from fl_dp.data.examples import AnyExamples
+from fl_dp.data.keys import TOKEN_TASKS
 from fl_dp.federation.flower_api import NumPyClient
 from fl_dp.federation.protocol import (
     NO_EXAMPLES,
@@ -51,8 +52,8 @@ from fl_dp.training.network import Network
 from fl_dp.training.outputs import scored
 from fl_dp.training.preparation import network_for_client
 from fl_dp.training.tasks.base import Loss, Task
-from fl_dp.training.tasks.builtin import LanguageModel
 from fl_dp.training.tasks.feeds import token_feed
+from fl_dp.training.text_choice import token_task, with_models_tags
 
 _LABELS_SEEN = 64
 
@@ -348,10 +349,11 @@ class PrivateClient(NumPyClient):
 def _network(
     model: nn.Module, config: Config, task: Task | str, loss: Loss | None, examples: AnyExamples
 ) -> Network:
-    if task == "language_model":
+    if isinstance(task, str) and task in TOKEN_TASKS:
         # A text stands in for the examples, so that none of them has a say in how all are read.
         inputs = "" if config.data.text is not None else None
-        task = LanguageModel(token_feed(model, None, config.data, inputs))
+        classes = with_models_tags(config, model, None).data.class_names
+        task = token_task(task, token_feed(model, None, config.data, inputs), classes)
     elif isinstance(task, str) and len(examples):
         task = client_task(task, labels_in(examples, "data", _LABELS_SEEN), loss)
     network, found = network_for_client(

@@ -328,7 +328,8 @@ CAUSES: tuple[Cause[Asked], ...] = (
     Cause(
         "data.classes",
         lambda c, a: (
-            c.task.get("name") in ("regression", "multilabel", "survival", "language_model")
+            c.task.get("name")
+            in ("regression", "multilabel", "survival", "language_model", "seq2seq")
             and "task" not in a.given
         ),
         "task={c.task[name]} has no classes.",

@@ -48,7 +48,7 @@ _AS_LOOP, _AS_LOOP_MIXED, _AS_ITSELF = 1e-3, 0.2, 1e-5
 
 @dataclass(frozen=True)
 class Buckets:
-    """Groups texts by a padded width that each one's own length sets.
+    """Groups texts by the padded widths that each one's own lengths set.
 
     In bfloat16, where rounding is not small, each group is also filled to one shape, so that
     nothing in an example's arithmetic follows from the others.
@@ -60,12 +60,12 @@ class Buckets:
     batch_size: float
 
     def groups(self, examples: Iterable[Encoded]) -> Iterator[list[Encoded]]:
-        waiting: dict[int, list[Encoded]] = defaultdict(list)
+        waiting: dict[tuple[int, int], list[Encoded]] = defaultdict(list)
         for example in examples:
             width = self.task.feed.bucket(example.length)
-            waiting[width].append(example)
-            if len(waiting[width]) == self._rows(width):
-                yield waiting.pop(width)
+            waiting[shape := (width, example.decoded)].append(example)
+            if len(waiting[shape]) == self._rows(width):
+                yield waiting.pop(shape)
         yield from waiting.values()
 
     def gradients(self, group: Sequence[Encoded]) -> list[Contributions]:
@@ -84,19 +84,23 @@ class Buckets:
         if not self.network.mixed:
             return True
         width = self.task.feed.bucket(group[0].length)
-        shape = (self._rows(width), width, torch.get_num_threads())
+        shape = (self._rows(width), width, group[0].decoded, torch.get_num_threads())
         known = self.network.fast_paths.even_rounding
         if shape not in known:
-            known[shape] = self._rounds_evenly(*shape[:2])
+            known[shape] = self._rounds_evenly(*shape[:3])
         return known[shape]
 
     def _rows(self, width: int) -> int:
         rows = max(1, most_positions(self.network) // width)
         return min(rows, 1 + int(self.batch_size // _BUCKETS)) if self.network.mixed else rows
 
-    def _rounds_evenly(self, rows: int, width: int) -> bool:
+    def _rounds_evenly(self, rows: int, width: int, decoded: int) -> bool:
         generator = torch.Generator().manual_seed(0)
         examples = [self.task.stand_in(width, generator) for _ in range(rows)]
+        if decoded:
+            examples = [
+                one._replace(label=one.label[:decoded], decoded=decoded) for one in examples
+            ]
         try:
             with on_trial(self.network) as tried:
                 before = replace(self, network=tried)._norms(examples)

@@ -19,8 +19,8 @@ from fl_dp.privacy.randomness import SecureStream
 from fl_dp.training.chain import DenseChain
 from fl_dp.training.layout import Arrays
 from fl_dp.training.network import Network
-from fl_dp.training.tasks.builtin import LanguageModel
 from fl_dp.training.tasks.feeds import Encoded, FedTask
+from fl_dp.training.tasks.language import Generative
 
 _BATCHES_GATHERED_AT_ONCE = 16
 # Examples times `weights_used`. Below it, threads cost more than they save.
@@ -305,6 +305,6 @@ def alike_in_length(examples: Sequence[Encoded], positions: int) -> Iterator[lis
 def most_positions(network: Network) -> int:
     """Return how many positions one pass may hold, by the model and the device alone."""
     positions = _POSITIONS[network.device.type]
-    if isinstance(network.task, LanguageModel) and (vocabulary := network.task.feed.vocabulary):
+    if isinstance(network.task, Generative) and (vocabulary := network.task.feed.vocabulary):
         return min(positions, positions * _LOGITS_PER_POSITION // vocabulary)
     return positions

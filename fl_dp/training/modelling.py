@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from fl_dp.base.notes import Note, codes
 from fl_dp.data.datasets import Reading
 from fl_dp.data.examples import Data, Examples, Partition, Records
 from fl_dp.data.forms import as_tensor, inputs_and_label
+from fl_dp.data.keys import TOKEN_TASKS
 from fl_dp.data.raw import PictureEncoding
 from fl_dp.training.models import build_model, copy_of, seeded_weights
 from fl_dp.training.pretrained import (
@@ -28,19 +29,20 @@ from fl_dp.training.pretrained import (
     with_lora,
 )
 from fl_dp.training.tasks.base import Loss, Task
-from fl_dp.training.tasks.builtin import Classification, LanguageModel, Multilabel, Regression
+from fl_dp.training.tasks.builtin import Classification, Multilabel, Regression
 from fl_dp.training.tasks.feeds import (
     Feed,
     ImageFeed,
-    inputs_of,
     is_text_or_tokens,
     texts_in,
     token_feed,
 )
+from fl_dp.training.tasks.language import TokenTask
 from fl_dp.training.tasks.supervised import Supervised
 from fl_dp.training.tasks.survival import Survival
+from fl_dp.training.tasks.tagging import Tagging
 
-_NAMES = ("auto", "classification", "multilabel", "regression", "survival", "language_model")
+_NAMES = ("auto", "classification", "multilabel", "regression", "survival", *TOKEN_TASKS)
 _YES_OR_NO_LOSSES = (
     *(nn.BCELoss, nn.BCEWithLogitsLoss),
     *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
@@ -55,10 +57,8 @@ def requested_task(config: Config, given: Any, loss: Loss | None) -> Task | str:
     """Return the user's own task, or the name of a built-in one."""
     settings = config.task or {"name": "auto"}
     if given is None and (name := builtin_name("task", settings, _NAMES)):
-        if name == "language_model" and loss is not None:
-            raise InputError(
-                "task=language_model has its own loss. For another, write an fl_dp.Task."
-            )
+        if name in TOKEN_TASKS and loss is not None:
+            raise InputError(f"task={name} has its own loss. For another, write an fl_dp.Task.")
         return name
     task = custom_object("task", settings, Task) if given is None else given
     if not isinstance(task, Task):
@@ -77,7 +77,7 @@ def requested_task(config: Config, given: Any, loss: Loss | None) -> Task | str:
 
 def reading_for(task: Task | str, *, lazy: bool, needs_labels: bool = False) -> Reading:
     """Return how the user's Datasets must be read for `task`."""
-    if task == "language_model":
+    if task in TOKEN_TASKS:
         return Reading(lazy, "custom", collates=True)
     if isinstance(task, str):
         return Reading(lazy, task, needs_labels=needs_labels)
@@ -156,7 +156,7 @@ def client_task(name: str, labels: Tensor, loss: Loss | None) -> Supervised:
 
 def _outputs_for(task: Task, labels: Tensor | None, classes: Sequence[str]) -> int:
     """Return how many outputs a built-in model must give, or 0 if none would do."""
-    if isinstance(task, Classification):
+    if isinstance(task, Classification | Tagging):
         return len(task.classes)
     if isinstance(task, Survival):
         return 1
@@ -272,11 +272,23 @@ def modelled(
     return Modelled(model, _fed(task, model, base, config, data), data, pretrained)
 
 
+def head_for(task: Task, base: Base, outputs: int) -> Head:
+    name: Any = task.labels_as
+    if name not in TOKEN_TASKS:
+        return "images" if base.takes_images else "text" if outputs else "language_model"
+    if base.takes_images:
+        raise InputError(f"{base.name} classifies images, and cannot do task={name}.")
+    if name == "seq2seq" and not base.is_text_to_text:
+        raise InputError(
+            f"task=seq2seq needs an encoder and a decoder, as T5 has, and {base.name} has not. A "
+            "causal model learns a prompt's completion under task=language_model."
+        )
+    return cast(Head, name)
+
+
 def _pretrained(config: Config, base: Base, task: Task, data: Data) -> tuple[nn.Module, Pretrained]:
     outputs = _outputs_for(task, data.known_labels, data.classes)
-    head: Head = "images" if base.takes_images else "text" if outputs else "language_model"
-    if isinstance(task, LanguageModel) and base.takes_images:
-        raise InputError(f"{base.name} classifies images, and cannot do task=language_model.")
+    head = head_for(task, base, outputs)
     if not outputs and (base.takes_images or isinstance(task, Supervised)):
         raise InputError(
             "model=huggingface has a head for one label or one row of targets an example, which "
@@ -304,7 +316,7 @@ def _own_or_built_in(
 
 
 def _built_in(config: Config, task: Task, data: Data) -> tuple[nn.Module, Data]:
-    if isinstance(task, LanguageModel) or config.data.text is not None:
+    if isinstance(task, TokenTask) or config.data.text is not None:
         raise InputError(
             f"model={config.model.get('name')} takes numbers, and no text. Add model=huggingface "
             "and model.pretrained, such as distilbert/distilgpt2."
@@ -325,11 +337,10 @@ def _built_in(config: Config, task: Task, data: Data) -> tuple[nn.Module, Data]:
 
 def _fed(task: Task, model: nn.Module, base: Base | None, config: Config, data: Data) -> Task:
     """Give a built-in task the feed that makes text, tokens or pictures into inputs of `model`."""
-    if not isinstance(task, Supervised | LanguageModel) or not isinstance(data.held_out, Records):
+    if not isinstance(task, Supervised | TokenTask) or not isinstance(data.held_out, Records):
         return task
-    example = data.held_out[:1].read()[0]
-    inputs = inputs_of(example, labelled=isinstance(task, Supervised))
-    if isinstance(task, LanguageModel):
+    inputs = inputs_of(data.held_out[:1].read()[0], task)
+    if isinstance(task, TokenTask):
         return replace(task, feed=token_feed(model, base, config.data, inputs))
     labels = data.known_labels
     if labels is None or not (task.single_labels or labels.is_floating_point()):
@@ -345,10 +356,16 @@ def _fed(task: Task, model: nn.Module, base: Base | None, config: Config, data: 
     return replace(task, feed=feed, blank_label=labels.new_zeros(labels.shape[1:]))
 
 
+def inputs_of(example: Any, task: Task) -> Any:
+    if isinstance(task, TokenTask):
+        return task.inputs_in(example)
+    return inputs_and_label(example, "An example")[0]
+
+
 def _takes_tokens(model: nn.Module, inputs: object, config: Config) -> bool:
     """Return whether `model` needs a token feed. One of the user's own may take text as it is."""
     if transformer_in(model) is None:
-        return config.data.text is not None and bool(texts_in(inputs, config.data.text))
+        return config.data.text is not None and bool(texts_in(inputs, config.data.texts))
     return is_text_or_tokens(inputs, config.data)
 
 

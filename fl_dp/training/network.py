@@ -35,8 +35,9 @@ from fl_dp.training.kernels import Kernels
 from fl_dp.training.layout import Arrays, Layout, Rows, kind_of
 from fl_dp.training.models import copy_of
 from fl_dp.training.tasks.base import Task
-from fl_dp.training.tasks.builtin import Classification, LanguageModel
+from fl_dp.training.tasks.builtin import Classification
 from fl_dp.training.tasks.feeds import FedTask
+from fl_dp.training.tasks.language import TokenTask
 from fl_dp.training.tasks.supervised import Supervised, steps_of
 
 # Changes how a model runs, while it is entered.
@@ -301,7 +302,7 @@ class Network:
         task = self.task
         if isinstance(task, Supervised) and task.feed is not None and task.loss_function is None:
             return task
-        is_transformer = isinstance(task, LanguageModel) and transformer_in(self.module) is not None
+        is_transformer = isinstance(task, TokenTask) and transformer_in(self.module) is not None
         return cast(FedTask, task) if is_transformer else None
 
     @property

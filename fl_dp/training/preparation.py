@@ -35,10 +35,12 @@ from fl_dp.training.class_weights import weighting_for
 from fl_dp.training.evaluation import Scores, scores_on
 from fl_dp.training.layout import Rows
 from fl_dp.training.local import examples_used
+from fl_dp.training.modelling import inputs_of
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.base import Task
-from fl_dp.training.tasks.builtin import EITHER_AXIS, Classification, LanguageModel
-from fl_dp.training.tasks.feeds import TokenFeed, form_of, inputs_of, unused_texts
+from fl_dp.training.tasks.builtin import EITHER_AXIS, Classification
+from fl_dp.training.tasks.feeds import TokenFeed, form_of, unused_texts
+from fl_dp.training.tasks.language import TokenTask
 from fl_dp.training.tasks.supervised import Supervised, fitted_to_modes, outputs_of
 
 _SIZE, _MOST_FURTHER = 4, 15
@@ -281,9 +283,9 @@ def fit_task(network: Network, sample: AnyExamples) -> None:
                     break
         # Its own copy of the loss has seen the sample.
         network.task = replace(fitted, loss_function=given.loss_function)
-    elif isinstance(network.task, LanguageModel):
+    elif isinstance(network.task, TokenTask):
         with network.seeded(0), torch.no_grad(), network.arithmetic():
-            network.task.check_is_causal(network.module, network.device)
+            network.task.check_model(network.module, network.device)
 
 
 def _fitted(network: Network, sample: AnyExamples) -> Supervised:
@@ -326,8 +328,8 @@ def explained(network: Network, sample: AnyExamples) -> Iterator[None]:
         if isinstance(sample, Examples):
             given = f"inputs of shape {tuple(sample.inputs.shape[1:])}"
         remedy = "It must map a batch to a tensor that the loss accepts"
-        if isinstance(network.task, LanguageModel):
-            remedy = "It must map a batch of token ids to the vocabulary's scores at each position"
+        if isinstance(network.task, TokenTask):
+            remedy = "It must map a batch of token ids to scores at each position"
         elif not isinstance(network.task, Supervised):
             remedy = f"Check collate, loss and scores of {type(network.task).__name__}"
         remedy += "" if network.device.type == "cpu" else ", on a GPU unless you set device=cpu"
@@ -403,13 +405,13 @@ def _trial_scores(network: Network, sample: AnyExamples, size: int) -> Scores:
 
 
 def _first_inputs(task: Task, examples: Any) -> Any:
-    return inputs_of(examples[:1].opened().read()[0], labelled=isinstance(task, Supervised))
+    return inputs_of(examples[:1].opened().read()[0], task)
 
 
 def _unused_texts(inputs: Any, config: Config) -> list[str]:
     if not (unused := unused_texts(inputs, config.data)):
         return []
     return [
-        f"The examples' texts {listed(unused)} do not reach the model. For a pair, call the two "
-        "text and text_pair. If one text is all, name it with data.text."
+        f"The examples' texts {listed(unused)} do not reach the model. Name those that should "
+        "with data.text, as in data.text=[A,B] for a pair."
     ]

@@ -18,21 +18,33 @@ from torch import Tensor, nn
 from fl_dp.base.atomic import expanded
 from fl_dp.base.config.schema import FinetuneConfig, LoraConfig, PretrainedConfig
 from fl_dp.base.errors import InputError
-from fl_dp.base.hugging_face import is_adapted, is_conv1d, library, loading, transformer_in
+from fl_dp.base.hugging_face import (
+    is_adapted,
+    is_causal_language_model,
+    is_conv1d,
+    is_tagger,
+    is_text_to_text,
+    library,
+    loading,
+    transformer_in,
+)
 from fl_dp.base.notes import Note
 from fl_dp.data.keys import listed
 from fl_dp.training.layout import digest_of
 from fl_dp.training.models import load_weights, seeded_weights, stored_weights
 
-Head = Literal["language_model", "text", "images"]
+Head = Literal["language_model", "text", "images", "tagging", "seq2seq"]
 
 PRETRAINED_CAVEAT = Note("pretrained_model")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _ALL_LINEAR = "all-linear"
+# What loads each head, and what a message calls it.
 _AUTO_CLASSES = {
-    "language_model": "AutoModelForCausalLM",
-    "text": "AutoModelForSequenceClassification",
-    "images": "AutoModelForImageClassification",
+    "language_model": ("AutoModelForCausalLM", "a causal language model"),
+    "text": ("AutoModelForSequenceClassification", "a classifier"),
+    "images": ("AutoModelForImageClassification", "a classifier"),
+    "tagging": ("AutoModelForTokenClassification", "a tagger"),
+    "seq2seq": ("AutoModelForSeq2SeqLM", "an encoder and a decoder"),
 }
 _REMEDY = (
     "model.pretrained must be a model's name on the hub, or a folder that save_pretrained wrote. "
@@ -81,6 +93,10 @@ class Base:
         transformers = library("transformers")
         return type(self.settings) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
+    @property
+    def is_text_to_text(self) -> bool:
+        return type(self.settings) in library("transformers").MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+
     @cached_property
     def tokenizer(self) -> Any:
         tokenizer = self._loaded("AutoTokenizer", "the tokeniser")
@@ -103,14 +119,13 @@ class Base:
         # A config may name an attention kernel on the hub.
         settings._attn_implementation = None
         settings.use_cache = False
-        if head != "language_model" and settings.num_labels != outputs:
+        if outputs and settings.num_labels != outputs:
             settings.num_labels = outputs
         for key, value in vars(settings).items() if not dropout else ():
             if "drop" in key and isinstance(value, float):
                 setattr(settings, key, 0.0)
         model, found = self._loaded(
-            _AUTO_CLASSES[head],
-            f"a {'causal language model' if head == 'language_model' else 'classifier'}",
+            *_AUTO_CLASSES[head],
             config=settings,
             dtype=torch.float32,
             use_kernels=False,
@@ -297,7 +312,10 @@ def _trained_whole(model: nn.Module, new: Collection[str]) -> list[str]:
 
 
 def _task_type(model: nn.Module) -> str | None:
-    inner = transformer_in(model)
-    if inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder:
+    if is_causal_language_model(model):
         return "CAUSAL_LM"
+    if is_text_to_text(model):
+        return "SEQ_2_SEQ_LM"
+    if is_tagger(model):
+        return "TOKEN_CLS"
     return "SEQ_CLS" if type(model).__name__.endswith("SequenceClassification") else None

@@ -84,7 +84,8 @@ CHOICES = {
     "features": "none scattering custom",
     "partition": "iid dirichlet shards natural auto",
     "model": "mlp cnn linear glm custom huggingface",
-    "task": "auto classification multilabel regression survival custom language_model",
+    "task": "auto classification multilabel regression survival custom language_model "
+    "seq2seq tagging",
     "algorithm": "fedavg scaffold trimmed_mean median custom",
     "noise": "auto custom skellam",
     "experiment": "central_eps3 central_eps1 banded_eps3 scattering_eps3 tramer_boneh "

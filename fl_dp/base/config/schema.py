@@ -68,6 +68,16 @@ def _one_or_several(value: Any) -> Any:
 Names = Annotated[str | list[str], BeforeValidator(_one_or_several)]
 
 
+def _one_or_two(value: Any) -> Any:
+    names = _one_or_several(value)
+    if isinstance(names, list) and not len(names) == len(set(names)) == 2:
+        raise ValueError("It must be a name, or two different names such as [a,b]")
+    return names
+
+
+OneOrTwo = Annotated[str | list[str], BeforeValidator(_one_or_two)]
+
+
 def _count_or_names(value: Any) -> Any:
     if value is None or (type(value) is int and 2 <= value <= _MOST_CLASSES):
         return value
@@ -145,7 +155,8 @@ class DataConfig(Section):
     test_path: Text | None = None
     """A test set of the same kind."""
     label: Names | None = None
-    """The column or array of labels. A regression or a multilabel task may list several."""
+    """The column or array of labels, or of each word's tags. A regression or a multilabel task may
+    list several."""
     client: Text | None = None
     """The column or array of client ids. It needs `partition=natural`."""
     ignore: Texts = field(default_factory=list)
@@ -166,10 +177,12 @@ class DataConfig(Section):
     """A YAML file with a table's public ranges, categories and classes."""
     groups: Texts = field(default_factory=list)
     """Columns whose values each get scores of their own."""
-    text: Text | None = None
-    """The column of text."""
+    text: OneOrTwo | None = None
+    """The column of text or of chats. Two, as in `[A,B]`, are a pair to classify, a prompt and its
+    completion, or a source and its target."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
-    """The most tokens in an example. By default 512, or the model's limit."""
+    """The most tokens in an example, or in each of a source and its target. By default 512, or the
+    model's limit."""
     split: Literal["rows", "clients"] = "rows"
     """Whether the test and validation splits hold out rows or whole clients."""
     test_fraction: Fraction = 0.2
@@ -209,6 +222,10 @@ class DataConfig(Section):
         """The columns of targets. A time comes before its event."""
         labels = [self.label] if isinstance(self.label, str) else self.label or []
         return [self.time, *labels] if self.time and labels else labels
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return (self.text,) if isinstance(self.text, str) else tuple(self.text or ())
 
     @property
     def ids(self) -> list[str]:

@@ -1,8 +1,9 @@
 """A table's columns: finds them by name, and reads their cells as numbers or as categories."""
 
+import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
@@ -56,6 +57,8 @@ class Column:
     is_read_by_cell: bool = False
     # Whether a single row may have settled that there is such a column, or how all are spelled.
     is_irregular: bool = False
+    # Whether each cell is written as JSON, so that one may be a list and another a text.
+    is_json: bool = False
 
     def __len__(self) -> int:
         return len(self.cells)
@@ -191,6 +194,20 @@ class DecimalMarkError(InputError):
 
     def __str__(self) -> str:
         return f"{self.finding} {self.remedy}"
+
+
+def json_cells(values: Iterable[Any], levels: Sequence[str] = ()) -> pa.ChunkedArray:
+    """Write each value as JSON, or as null if it is empty. `levels` name the numbers in a list."""
+    names = dict(enumerate(levels))
+
+    def written(value: Any) -> str | None:
+        value = value.strip() if isinstance(value, str) else value
+        if value is None or value != value or value in ("", []):
+            return None
+        value = [names.get(code, code) for code in value] if levels else value
+        return json.dumps(value, ensure_ascii=False, default=str)
+
+    return pa.chunked_array([[*map(written, values)]], pa.string())
 
 
 def day_of(text: str) -> float:

@@ -189,7 +189,7 @@ def _is_lone_text(headers: dict[str, Record], config: DataConfig, names: Sequenc
     # A text below the header may hold the column's name too.
     first = min((row for row, _ in headers.values()), default=0)
     widths = {filled(cells) for row, cells in headers.values() if row == first}
-    return widths == {1} and not config.labels
+    return widths == {1} and not (config.labels or config.texts[1:])
 
 
 def _likeliest_separator(

@@ -16,7 +16,7 @@ from fl_dp.base.errors import InputError
 from fl_dp.data.keys import folded
 from fl_dp.data.limits import check_depth, check_empty_cells, check_table_size, naming_depth
 from fl_dp.data.source import BLOCK_BYTES, lines_apart, read_within_limits, reading, unpacked
-from fl_dp.data.tables.columns import Column
+from fl_dp.data.tables.columns import Column, json_cells
 from fl_dp.data.tables.layouts import Wanted, arrow_cells, in_batches, typed_columns
 
 _KIND = "JSON in UTF-8, with an object for each example"
@@ -36,8 +36,20 @@ def read_records(path: Path, config: DataConfig, names: Sequence[str]) -> list[C
             check_empty_cells(path, empty := empty + left_out)
         # pandas.read_json would round long ids beside a null, and guess dates from names.
         frame = pd.DataFrame(records, dtype=object)
-        table = pa.table({name: arrow_cells(values) for name, values in frame.items()})
-    columns = typed_columns(table, path, config, names)
+        # Arrow would give all chats, or all lists of tags, a type that one of them can change.
+        of_text = set(map(folded, [*config.texts, *config.labels] if config.texts else []))
+        nested = {
+            name.strip(): json_cells(values)
+            for name, values in zip(map(str, frame), frame.to_numpy().T, strict=True)
+            if folded(name) in of_text and not _NESTED.isdisjoint(map(type, values))
+        }
+        table = pa.table(
+            {n: nested.get(str(n).strip()) or arrow_cells(v) for n, v in frame.items()}
+        )
+    columns = [
+        replace(column, is_json=True) if column.name in nested else column
+        for column in typed_columns(table, path, config, names)
+    ]
     if config.keeps_rows_apart and config.schema is None and not _are_alike(records):
         return [replace(column, is_irregular=True) for column in columns]
     return columns
@@ -78,12 +90,16 @@ def read_record_rows(path: Path, wanted: Wanted) -> Iterator[list[Column]]:
         try:
             record = json.loads(line, parse_float=str, parse_int=str, parse_constant=str)
             cells = dict(flattened(record.items()))
-            return [str(cells.get(key, "")).encode(errors="replace").decode() for key in keys]
+            return [_written(cells.get(key, "")).encode(errors="replace").decode() for key in keys]
         except (ValueError, AttributeError, RecursionError):
             return None
 
     lines = lines_apart(path, wanted.width, limits_bytes=wanted.limits_bytes)
     return in_batches(path, wanted, ((number, chosen(line)) for number, line in lines))
+
+
+def _written(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if type(value) in _NESTED else str(value)
 
 
 def _records(path: Path) -> list[dict[str, Any]]:

@@ -114,7 +114,9 @@ class Grid:
         widest = max((cells for _, cells in self.head), key=filled)
         if filled(widest) < 2 and not (found and _among(found[1], names)):
             if config.text:
-                raise not_found("data.text", config.text, self.head[0][1], f"{self.path}'s header")
+                raise not_found(
+                    "data.text", config.texts[0], self.head[0][1], f"{self.path}'s header"
+                )
             raise InputError(
                 f"{self.path} has only one column. It needs features and a label, separated by "
                 "commas, semicolons or tabs, or by spaces if no cell holds one unquoted."
@@ -126,7 +128,7 @@ class Grid:
         if found is None and (config.labels or config.text):
             header = [name.strip() for name in cells if name.strip()]
             source = f"the columns in the header of {self.path}"
-            key, name = ("label", config.labels[0]) if config.labels else ("text", config.text)
+            key, name = ("label", config.labels[0]) if config.labels else ("text", config.texts[0])
             error = not_found(f"data.{key}", name, header, source)
             raise InputError(f"{error} {_NO_HEADER}") if any(map(is_number, cells)) else error
         if not names or len(_among(cells, names)) < len(names) or len({*cells}) < filled(cells):
@@ -261,7 +263,8 @@ def typed_columns(
     """Make plain columns of an Arrow table, spreading its objects and lists of numbers."""
     if not table.num_rows:
         raise InputError(f"{path} has no rows. Add the examples.")
-    whole = named_keys(config, names) - set(map(folded, config.labels))
+    # Beside text, a list of labels is a sentence's tags.
+    whole = named_keys(config, names) - set(map(folded, () if config.text else config.labels))
     columns = [
         part
         for name, cells in zip(table.column_names, table.columns, strict=True)
@@ -286,7 +289,7 @@ def named_keys(config: DataConfig, names: Sequence[str]) -> set[str]:
     roles = [
         *config.labels,
         *config.ids,
-        config.text or "",
+        *config.texts,
         *config.ignore,
         *config.categorical,
     ]

@@ -17,7 +17,7 @@ from fl_dp.base.errors import InputError
 from fl_dp.data.keys import folded
 from fl_dp.data.limits import check_bytes, check_depth, check_limit, check_table_size
 from fl_dp.data.source import entries, reading
-from fl_dp.data.tables.columns import Column, wanted_columns
+from fl_dp.data.tables.columns import Column, json_cells, wanted_columns
 from fl_dp.data.tables.layouts import Wanted, named_keys, spread, typed_columns
 
 # The parts of Spark and Dask, Arrow's, and the shards of one split from Hugging Face.
@@ -175,19 +175,23 @@ def _class_labels(table: pa.Table) -> dict[str, tuple[str, ...]]:
     """Return the names that the numbers in each of Hugging Face's ClassLabel columns stand for."""
     hub = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     features = hub.get("info", {}).get("features", {})
-    return {
-        field.name: tuple(map(str, feature["names"]))
-        for field in table.schema
-        if pa.types.is_integer(field.type)
-        and isinstance(feature := features.get(field.name), dict)
-        and feature.get("names")
-    }
+    levels = {}
+    for field in table.schema:
+        kind, feature = field.type, features.get(field.name)
+        if isinstance(feature, dict) and "feature" in feature:
+            # A list of them, as of a sentence's tags.
+            kind, feature = getattr(kind, "value_type", kind), feature["feature"]
+        if pa.types.is_integer(kind) and isinstance(feature, dict) and feature.get("names"):
+            levels[field.name] = tuple(map(str, feature["names"]))
+    return levels
 
 
 def _with_levels(column: Column, names: tuple[str, ...]) -> Column:
     """Give a ClassLabel its names, if they tell all its numbers apart. -1 is no label."""
     if not names:
         return column
+    if pa.types.is_nested(column.cells.type):
+        return replace(column, levels=names)
     cells = pc.if_else(pc.less(column.cells, 0), None, column.cells)
     if len({*map(folded, names)}) < len(names) or (pc.max(cells).as_py() or 0) >= len(names):
         return replace(column, cells=cells, is_typed_text=True, is_irregular=True)
@@ -196,6 +200,10 @@ def _with_levels(column: Column, names: tuple[str, ...]) -> Column:
 
 def _cell_texts(column: Column, levels: tuple[str, ...]) -> pa.ChunkedArray:
     """Turn each cell into text, with U+FFFD for what cannot be read."""
+    if pa.types.is_nested(column.cells.type):
+        return pa.chunked_array(
+            [[_nested_text(cell, levels) for cell in column.cells]], pa.string()
+        )
     if 0 < len(levels) == len({*map(folded, levels)}):
         names, codes = dict(enumerate(levels)), column.cells.to_pylist()
         texts = ["" if code is None or code < 0 else names.get(code, "\ufffd") for code in codes]
@@ -205,6 +213,13 @@ def _cell_texts(column: Column, levels: tuple[str, ...]) -> pa.ChunkedArray:
         raw = column.cells.cast(pa.binary()).fill_null(b"").to_pylist()
         return pa.chunked_array([[cell.decode(errors="replace") for cell in raw]], pa.string())
     return column.text()
+
+
+def _nested_text(cell: pa.Scalar, levels: tuple[str, ...]) -> str | None:
+    try:
+        return json_cells([cell.as_py()], levels)[0].as_py()  # type: ignore[no-any-return]
+    except (ValueError, TypeError, OverflowError):
+        return "\ufffd"
 
 
 def _check_contents(source: Path, files: Sequence[Path]) -> None:

@@ -2,9 +2,8 @@
 
 import io
 import math
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,8 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-from torch.utils._pytree import tree_map
 
-from fl_dp.base.atomic import expanded
 from fl_dp.base.config.schema import (
-    DataConfig,
     FinetuneConfig,
     LoraConfig,
     PretrainedConfig,
@@ -26,9 +21,6 @@ from fl_dp.base.config.schema import (
 )
 from fl_dp.base.errors import InputError, cause_of, is_out_of_memory
 from fl_dp.base.factories import custom_object
-from fl_dp.data.encoding import encoding_from
-from fl_dp.data.raw import PictureEncoding
-from fl_dp.data.tables.texts import TextEncoding
 from fl_dp.results.folder import MODEL, spreadsheet_text
 from fl_dp.results.handover.preparation import (
     Preparation,
@@ -39,19 +31,12 @@ from fl_dp.results.handover.preparation import (
     model_bytes,
 )
 from fl_dp.training.batch_norm import with_group_norm
-from fl_dp.training.devices import arithmetic, is_mixed, narrow_frozen_matrices, weight_type
-from fl_dp.training.kernels import Kernels
-from fl_dp.training.local import alike_in_length
+from fl_dp.training.devices import is_mixed, narrow_frozen_matrices, weight_type
 from fl_dp.training.models import BUILT_IN, copy_of
 from fl_dp.training.pretrained import Base, build_pretrained
-from fl_dp.training.tasks.builtin import logits_of
-from fl_dp.training.tasks.feeds import Encoded, Feed, ImageFeed, TokenFeed, token_feed
-from fl_dp.training.tasks.supervised import outputs_of
 
 # A spreadsheet runs none of these: a number such as -1, or signs alone such as + and +/-.
 _HARMLESS = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?|[+-][+/-]*")
-# The most tokens in one batch.
-_POSITIONS = 512
 
 
 def state_in(stored: bytes, folder: Path) -> dict[str, Tensor]:
@@ -225,81 +210,10 @@ def _columns(prefix: str, known: Sequence[str], values: Tensor) -> dict[str, Any
     return {f"{prefix}_{name}": column for name, column in columns}
 
 
-def is_fed(preparation: Preparation) -> bool:
-    takes_text = (preparation.encoding or {}).get("kind") == "text" or preparation.max_length
-    return bool(preparation.base or takes_text or preparation.task.name == "language_model")
-
-
-def fed_predictions(
-    folder: Path,
-    preparation: Preparation,
-    data: Any,
-    own: nn.Module | str | None,
-    device: torch.device,
-) -> tuple[pd.DataFrame, list[str] | None]:
-    """Predict with a model that takes tokens or pictures. Also return any images' file names."""
-    if preparation.task.name is None:
-        raise InputError(
-            f"Only this run's own task knows how to feed its model. Load {MODEL} into the model, "
-            "and call it yourself."
-        )
-    encoding = _encoding(preparation, folder)
-    inputs, files = _pairs(data, preparation.pair) if preparation.pair else _read(data, encoding)
-    model, base = _model(folder, preparation, own)
-    feed: Feed
-    if isinstance(encoding, PictureEncoding) and base is not None:
-        feed = ImageFeed(base.image_processor, encoding.side)
-    else:
-        feed = token_feed(model, base, DataConfig(max_length=preparation.max_length), inputs[0])
-    model.to(device)
-    with arithmetic(preparation.precision, device), Kernels(model).in_use():
-        if preparation.task.name == "language_model" and isinstance(feed, TokenFeed):
-            return pd.DataFrame(_rows(feed, inputs, device, _continuations(model, feed))), files
-        rows = _rows(feed, inputs, device, lambda batch: outputs_of(model, batch).logits.cpu())
-    return answers(torch.stack(rows), preparation.task), files
-
-
-def _encoding(preparation: Preparation, folder: Path) -> TextEncoding | PictureEncoding:
-    if preparation.encoding is None:
-        takes_images = preparation.base is not None and preparation.base.head == "images"
-        return PictureEncoding() if takes_images else TextEncoding()
-    encoding = encoding_from(preparation.encoding)
-    if not isinstance(encoding, TextEncoding | PictureEncoding):
-        raise damaged(folder, "its encoding does not suit the model")
-    return encoding
-
-
-def _read(data: Any, encoding: TextEncoding | PictureEncoding) -> tuple[Any, list[str] | None]:
-    files = None
-    if isinstance(data, str | os.PathLike):
-        path = expanded(data)
-        if not os.path.exists(path):
-            raise InputError(
-                f"{path!s:.200}: there is no such file or folder. Check the path, or give "
-                "examples as a list."
-            )
-        inputs = encoding.inputs(path)
-        files = encoding.names(path) if isinstance(encoding, PictureEncoding) else None
-    else:
-        inputs = encoding.encode(data)
-    if not len(inputs):
-        raise InputError("There are no examples to predict for. Give at least one.")
-    return inputs, files
-
-
-def _pairs(data: Any, keys: list[str]) -> tuple[list[Any], None]:
-    """Read pairs of texts from a table or dicts with both `keys`, or from a list of pairs."""
-    if isinstance(data, list | tuple):
-        rows = [[*map(row.get, keys)] if isinstance(row, Mapping) else row for row in data]
-        if not all(isinstance(row, list | tuple) and len(row) == 2 for row in rows):
-            raise InputError(f"The model takes pairs of texts. Give each as ({', '.join(keys)}).")
-        data = pd.DataFrame(rows, columns=keys)
-    return [*zip(*(_read(data, TextEncoding(key))[0] for key in keys), strict=True)], None
-
-
-def _model(
+def model_and_base(
     folder: Path, preparation: Preparation, own: nn.Module | str | None
 ) -> tuple[nn.Module, Base | None]:
+    """Rebuild the model, on the pretrained one that the run began from if there was one."""
     stored = preparation.base
     if stored is None:
         return trained_model(folder, preparation, own), None
@@ -329,36 +243,3 @@ def _model(
     if is_mixed(preparation.precision):
         narrow_frozen_matrices(model)
     return model.eval(), base
-
-
-def _rows(
-    feed: Feed, inputs: Sequence[Any], device: torch.device, answer: Callable[[Any], Any]
-) -> list[Any]:
-    """Call `answer` on batches of like length, and return its rows in the order of `inputs`."""
-    found: list[Any] = [None] * len(inputs)
-    for start in range(0, len(inputs), feed.at_once):
-        some = [*map(feed.inputs, inputs[start : start + feed.at_once])]
-        unlabelled = [Encoded(one, torch.empty(0), feed.length(one)) for one in some]
-        for rows in alike_in_length(unlabelled, _POSITIONS):
-            batch = feed.stacked([some[row] for row in rows], unlabelled[rows[0]].length)
-            for row, given in zip(
-                rows, answer(tree_map(lambda t: t.to(device), batch)), strict=True
-            ):
-                found[start + row] = given
-    return found
-
-
-def _continuations(model: nn.Module, feed: TokenFeed) -> Callable[[Any], Iterator[dict[str, Any]]]:
-    """Return a function that gives each text's likeliest next token and its perplexity."""
-
-    def answer(batch: dict[str, Tensor]) -> Iterator[dict[str, Any]]:
-        tokens, lengths = batch["input_ids"], batch["attention_mask"].sum(dim=1).tolist()
-        for ids, logits, length in zip(tokens, logits_of(model, tokens), lengths, strict=True):
-            loss = cross_entropy(logits[: length - 1], ids[1:length]).double()
-            yield {
-                "prediction": feed.tokenizer.decode([int(logits[length - 1].argmax())]),
-                "perplexity": float(loss.exp()) if length > 1 else math.nan,
-                "tokens": length - 1,
-            }
-
-    return answer

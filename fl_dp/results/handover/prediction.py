@@ -26,11 +26,10 @@ from fl_dp.data.tables.encoding import TableEncoding
 from fl_dp.data.tables.files import holds_tables, is_table, site_tables
 from fl_dp.privacy.copying.generators import seeded
 from fl_dp.results.folder import CHECKPOINT, MODEL, RESULT
+from fl_dp.results.handover.fed import fed_predictions, is_fed
 from fl_dp.results.handover.model import (
     answers,
     factory_settings,
-    fed_predictions,
-    is_fed,
     trained_model,
     with_survival,
 )
@@ -58,7 +57,7 @@ def predict(
 
     Args:
         run: The folder of a run or of an export.
-        data: A path, a DataFrame or an array, as raw as the data that the run was given.
+        data: A path, a DataFrame, an array or a list, as raw as the data that the run was given.
         model: For a model of your own, an `nn.Module`, which is copied, or the name of its
             factory. Under `model=huggingface` it may name another place of the base model.
         features: Under `features=custom`, the name of that factory.

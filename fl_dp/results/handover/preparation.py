@@ -30,7 +30,9 @@ _OPTIONAL_KEYS = (
     *("group_norm", "personal_layers"),
 )
 
-TaskName = Literal["classification", "multilabel", "regression", "survival", "language_model"]
+TaskName = Literal[
+    "classification", "multilabel", "regression", "survival", "language_model", "seq2seq", "tagging"
+]
 Size = Annotated[int, Field(ge=1, lt=2**31)]
 
 
@@ -101,7 +103,7 @@ class StoredBase(_Part):
     name: str | None
     revision: str | None
     digest: str
-    head: Literal["language_model", "text", "images"]
+    head: Literal["language_model", "text", "images", "tagging", "seq2seq"]
     # As `finetune.lora`.
     lora: dict[str, Any]
 

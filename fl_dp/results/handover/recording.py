@@ -28,13 +28,17 @@ from fl_dp.results.handover.preparation import (
 from fl_dp.training.models import architecture
 from fl_dp.training.pretrained import Pretrained
 from fl_dp.training.tasks.base import Task
-from fl_dp.training.tasks.builtin import Classification, LanguageModel, Multilabel, Regression
+from fl_dp.training.tasks.builtin import Classification, Multilabel, Regression
 from fl_dp.training.tasks.feeds import TokenFeed
+from fl_dp.training.tasks.language import LanguageModel, Seq2Seq
 from fl_dp.training.tasks.supervised import Supervised
 from fl_dp.training.tasks.survival import Survival
+from fl_dp.training.tasks.tagging import Tagging
 
 _TASK_NAMES = {
     LanguageModel: "language_model",
+    Seq2Seq: "seq2seq",
+    Tagging: "tagging",
     Classification: "classification",
     Multilabel: "multilabel",
     Regression: "regression",

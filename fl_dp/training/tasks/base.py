@@ -11,6 +11,8 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
+from fl_dp.data.forms import collated_tokens, is_token_row
+
 # From a batch's outputs and targets to its mean loss.
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -31,7 +33,7 @@ class Task:
 
     Attributes:
         labels_as: how `data=file` reads the labels: "auto", or as for "classification",
-            "regression" or "multilabel".
+            "regression", "multilabel", "tagging" or "seq2seq".
     """
 
     labels_as: str = "auto"
@@ -55,9 +57,10 @@ class Task:
             examples: some items of the Dataset. Under `dp_sgd` there is just one.
 
         Returns:
-            The batch that `loss` and `scores` get. By default it is that of `default_collate`.
+            The batch that `loss` and `scores` get. By default it is that of `default_collate`,
+            but a tokeniser's lists become tensors, padded with 0 or, in `labels`, with -100.
         """
-        return default_collate(examples)
+        return collated_tokens(examples) if is_token_row(examples[0]) else default_collate(examples)
 
     def scores(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float]:
         """Score a model on the held-out examples.

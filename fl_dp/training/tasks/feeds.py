@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.base.hugging_face import transformer_in
-from fl_dp.data.forms import as_tensor, inputs_and_label
+from fl_dp.data.forms import as_tensor
 from fl_dp.data.raw import rgb_image
+from fl_dp.data.text_forms import is_chat
 from fl_dp.training.pretrained import Base
 
 Inputs = dict[str, Tensor]
@@ -25,7 +26,8 @@ TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")
 _PAIRS = (
     *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("premise", "hypothesis")),
     *(("sentence1", "sentence2"), ("sentence_a", "sentence_b"), ("question1", "question2")),
-    *(("question", second) for second in ("sentence", "passage", "context")),
+    *(("question", second) for second in ("sentence", "passage", "context", "answer")),
+    *(("prompt", "completion"), ("source", "target"), ("input", "output"), ("document", "summary")),
 )
 _DEFAULT_LENGTH = 512
 # A tokeniser that knows no limit states 1e30.
@@ -39,6 +41,8 @@ class Encoded(NamedTuple):
     label: Tensor
     # How many positions the model works on.
     length: int
+    # How many a decoder works on beside those, with the padding that this example alone sets.
+    decoded: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ class TokenFeed:
     """Makes token ids from a text, a pair of texts or given ids, and pads them into batches."""
 
     tokenizer: Any = None
-    # The key of the text, where an example is a dict.
-    key: str | None = None
+    # Those of the text or of the two texts, where an example is a dict.
+    keys: tuple[str, ...] = ()
     max_length: int | None = None
     # The most positions that the model has.
     limit: int | None = None
@@ -62,8 +66,10 @@ class TokenFeed:
     at_once = 1024
 
     def inputs(self, given: Any) -> Inputs:
-        if texts := texts_in(given, self.key):
-            return self._tokenised(list(texts.values()))
+        if texts := texts_in(given, self.keys):
+            if len(texts) != max(1, len(self.pair)) and self.tokenizer is not None:
+                raise InputError("Some examples are one text, and some a pair. Give all one form.")
+            return self.tokenised(list(texts.values()))
         if not isinstance(given, Mapping):
             given = {"input_ids": given}
         if "input_ids" not in given:
@@ -81,11 +87,7 @@ class TokenFeed:
         if self.typed:
             found["token_type_ids"] = torch.as_tensor(given.get("token_type_ids", ids * 0)).long()
         kept = self.unpadded(given, len(ids))
-        if self.limit is not None and len(kept) > self.limit:
-            raise InputError(
-                f"An example has {len(kept):,} tokens, and the model takes {self.limit:,}. Set "
-                "data.max_length to cut it."
-            )
+        self.check_fits(len(kept))
         self.check_known(ids[kept])
         return {name: values[kept] for name, values in found.items()}
 
@@ -120,25 +122,57 @@ class TokenFeed:
         ids = torch.randint(known, (length,), generator=generator)
         return ids.where(ids != self.pad_id, (self.pad_id + 1) % known)
 
+    def check_fits(self, length: int) -> None:
+        if self.limit is not None and length > self.limit:
+            raise InputError(
+                f"An example has {length:,} tokens, and the model takes {self.limit:,}. Set "
+                "data.max_length to cut it."
+            )
+
     def check_known(self, ids: Tensor) -> None:
         """Refuse an id out of range. On a GPU its lookup would end the whole run."""
         if self.vocabulary and ((ids < 0) | (ids >= self.vocabulary)).any():
             raise InputError(f"An example has a token outside the model's {self.vocabulary:,}.")
 
-    def _tokenised(self, texts: list[str]) -> Inputs:
+    def tokenised(self, texts: list[Any]) -> Inputs:
+        found = self._cut(*map(_plain, texts), return_token_type_ids=self.typed)
+        return {name: found[name] for name in ("input_ids", "token_type_ids")[: 1 + self.typed]}
+
+    def target(self, text: Any) -> Tensor:
+        """Tokenise what a decoder is to write, for which a tokeniser may have other rules."""
+        return self._cut(text_target=_plain(text))["input_ids"]
+
+    def located(self, text: str, **options: Any) -> tuple[Tensor, Tensor]:
+        """Return the ids, and where each starts and ends in `text`. An added one has no width."""
+        found = self.needed_tokenizer()(text, return_offsets_mapping=True, verbose=False, **options)
+        if "offset_mapping" not in found:
+            raise InputError(
+                "This model's tokeniser cannot tell where its tokens lie in a text. Give the "
+                "examples as input_ids and labels."
+            )
+        self.check_known(ids := torch.tensor(found["input_ids"], dtype=torch.long))
+        return ids, torch.tensor(found["offset_mapping"], dtype=torch.long).view(-1, 2)
+
+    def needed_tokenizer(self) -> Any:
         if self.tokenizer is None:
             raise InputError(
                 "An example is text, and this model has no tokeniser. Use model=huggingface, or "
                 "give the examples as token ids."
             )
-        if len(texts) != max(1, len(self.pair)):
-            raise InputError("Some examples are one text, and some a pair. Give all in one form.")
-        cut = {"truncation": True, "max_length": self.max_length}
-        parts = {"return_attention_mask": False, "return_token_type_ids": self.typed}
-        found = self.tokenizer(*texts, **parts, **cut)
+        return self.tokenizer
+
+    def _cut(self, *texts: str, **options: Any) -> Inputs:
+        options |= {"truncation": True, "max_length": self.max_length}
+        found = self.needed_tokenizer()(*texts, return_attention_mask=False, **options)
         inputs = {name: torch.tensor(values, dtype=torch.long) for name, values in found.items()}
         self.check_known(inputs["input_ids"])
-        return {name: inputs[name] for name in ("input_ids", "token_type_ids")[: 1 + self.typed]}
+        return inputs
+
+
+def _plain(text: Any) -> str:
+    if not isinstance(text, str):
+        raise InputError("An example is a chat, which only task=language_model takes. Set that.")
+    return text
 
 
 @dataclass(frozen=True)
@@ -202,18 +236,23 @@ class FedTask(Protocol):
         ...
 
 
-def texts_in(given: Any, key: str | None) -> dict[str, str]:
-    """Return the text or the pair of texts in an example, unless it holds tokens too."""
+def texts_in(given: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """Return the one or two texts or chats in an example, unless it holds tokens too."""
     if not isinstance(given, Mapping):
-        parts = given if isinstance(given, tuple | list) and len(given) == 2 else [given]
-        are_texts = all(isinstance(part, str) for part in parts)
-        return dict(zip(_PAIRS[0], map(str, parts), strict=False)) if are_texts else {}
+        is_pair = isinstance(given, tuple | list) and len(given) == 2 and not is_chat(given)
+        parts, names = given if is_pair else [given], keys if keys[1:] else _PAIRS[0]
+        return dict(zip(names, parts, strict=False)) if all(map(_is_text, parts)) else {}
     if "input_ids" in given:
         return {}
-    texts = {name: value for name, value in given.items() if isinstance(value, str)}
-    alone = key or (next(iter(texts)) if len(texts) == 1 else "text")
-    choices = [(alone, "text_pair"), (alone,), *(() if key else _PAIRS)]
+    texts = {name: value for name, value in given.items() if _is_text(value)}
+    alone = keys[0] if keys else next(iter(texts)) if len(texts) == 1 else "text"
+    choices: list[Sequence[str]] = [keys] if keys[1:] else [(alone, "text_pair"), (alone,)]
+    choices += [] if keys else [("messages",), *_PAIRS]
     return next(({n: texts[n] for n in names} for names in choices if texts.keys() >= {*names}), {})
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or is_chat(value)
 
 
 def padded_to(rows: Sequence[Tensor], width: int, filler: int) -> Tensor:
@@ -221,18 +260,9 @@ def padded_to(rows: Sequence[Tensor], width: int, filler: int) -> Tensor:
     return nn.functional.pad(stack, (0, width - stack.shape[1]), value=filler)
 
 
-def is_causal_language_model(model: object) -> bool:
-    inner = transformer_in(model)
-    return inner is not None and inner.can_generate() and not inner.config.is_encoder_decoder
-
-
-def inputs_of(example: Any, *, labelled: bool) -> Any:
-    return inputs_and_label(example, "An example")[0] if labelled else example
-
-
 def is_text_or_tokens(inputs: Any, config: DataConfig) -> bool:
     """Return whether a token feed would lose nothing of `inputs` that a model could take."""
-    if texts_in(inputs, config.text):
+    if texts_in(inputs, config.texts):
         return True
     if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
         return False
@@ -243,7 +273,7 @@ def is_text_or_tokens(inputs: Any, config: DataConfig) -> bool:
 def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: Any) -> TokenFeed:
     """Make the feed for examples like `inputs`, with the tokeniser of `base` or of the model."""
     inner, tokenizer = transformer_in(model), None
-    if texts_in(inputs, config.text):
+    if texts_in(inputs, config.texts):
         base = base or _base_of(inner)
         tokenizer = base.tokenizer
     settings = None if inner is None else inner.config.get_text_config()
@@ -257,10 +287,10 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
         )
     if tokenizer is not None:
         length = length or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
-    pair, typed = form_of(inputs, config)
+    pair, typed, _ = form_of(inputs, config)
     return TokenFeed(
         tokenizer,
-        config.text,
+        config.texts,
         length,
         limit,
         getattr(settings, "pad_token_id", None) or 0,
@@ -270,18 +300,18 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
     )
 
 
-def form_of(inputs: Any, config: DataConfig) -> tuple[tuple[str, ...], bool]:
-    """Return the keys of an example's texts, if it is a pair, and whether it has token types."""
-    texts = texts_in(inputs, config.text)
+def form_of(inputs: Any, config: DataConfig) -> tuple[tuple[str, ...], bool, bool]:
+    """Return the keys of any pair of texts, and whether an example has token types, and text."""
+    texts = texts_in(inputs, config.texts)
     typed = isinstance(inputs, Mapping) and "token_type_ids" in inputs
-    return tuple(texts) if len(texts) > 1 else (), typed
+    return tuple(texts) if len(texts) > 1 else (), typed, bool(texts)
 
 
 def unused_texts(inputs: Any, config: DataConfig) -> list[str]:
     """Return the keys of the texts that a feed skips, unless the user has named the one to use."""
-    used = texts_in(inputs, None) if isinstance(inputs, Mapping) and not config.text else {}
+    used = texts_in(inputs, ()) if isinstance(inputs, Mapping) and not config.text else {}
     given = inputs.items() if used else ()
-    return [key for key, value in given if isinstance(value, str) and key not in used]
+    return [key for key, value in given if _is_text(value) and key not in used]
 
 
 def _base_of(model: Any) -> Base:

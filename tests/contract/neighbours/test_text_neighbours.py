@@ -22,6 +22,8 @@ MODELS = {
     "gpt2_all": ("gpt2", "ForCausalLM", False),
     "bert_lora": ("bert", "ForSequenceClassification", True),
     "bert_all": ("bert", "ForSequenceClassification", False),
+    "tagger_lora": ("bert", "ForTokenClassification", True),
+    "t5_lora": ("t5", "ForSeq2SeqLM", True),
 }
 # What the unit might hold. The crowd fills its buckets exactly, so none of it has padding.
 TEXTS = {
@@ -37,6 +39,10 @@ TEXTS = {
 
 def example(tokens, head, label=0):
     ids = {"input_ids": torch.as_tensor(tokens, dtype=torch.long)}
+    if head == "ForTokenClassification":
+        return ids | {"labels": (ids["input_ids"] + label) % 2}
+    if head == "ForSeq2SeqLM":
+        return ids | {"labels": ids["input_ids"].flip(0)[label:]}
     return ids if head == "ForCausalLM" else ids | {"label": label}
 
 
@@ -82,7 +88,7 @@ def test_one_text_moves_a_step_of_dp_sgd_by_at_most_the_bound(name, precision, b
 
 @pytest.mark.slow_except("bert_all-engine=batched")
 @pytest.mark.parametrize("how", ["precision=float32", "precision=bfloat16", "engine=batched"])
-@pytest.mark.parametrize("name", ["gpt2_lora", "bert_all"])
+@pytest.mark.parametrize("name", ["gpt2_lora", "bert_all", "tagger_lora", "t5_lora"])
 def test_one_users_texts_move_a_round_by_at_most_the_bound(name, how):
     head = MODELS[name][1]
     users = {str(user): crowd(head, 3) for user in range(4)}
@@ -118,6 +124,73 @@ def in_training(model, examples, overrides=""):
     setup = prepare(config, Given(model, examples, examples))
     setup.recipe.network.load(setup.recipe.network.initial, training=False)
     return setup
+
+
+LONG = " ".join(["the queen"] * 200)
+# The model, its overrides, what the crowd holds, and what the unit might.
+RAW = {
+    "tagging": (
+        ("bert", ""),
+        "task=tagging data.classes=[O,X]",
+        (["the", "king", "is", "good"], ["O", "X", "O", "O"]),
+        [
+            *((words, ["X"] * len(words)) for words in (["day"], ["day, night", ""], LONG.split())),
+            (["the", "king"], [-100, -100]),
+            (["the", "king"], ["O", "a tag of its own"]),
+            (["the", "king"], [0, 7]),
+            (["the", "king"], ["O"]),
+        ],
+    ),
+    "seq2seq": (
+        ("t5", "ForSeq2SeqLM"),
+        "task=seq2seq data.max_length=32",
+        ("the king is good , and the queen is fair", "good day"),
+        [
+            # Its source is as long as the crowd's, and its target far longer.
+            ("the fool is bad , and the night is foul", "the fool is bad , and the night is foul"),
+            *((a, b) for a in ("", LONG) for b in ("", LONG)),
+            ("the king", None),
+        ],
+    ),
+    "chats": (
+        ("gpt2", "ForCausalLM"),
+        "task=language_model",
+        tiny.chat("the king is", "good"),
+        [
+            *(tiny.chat(*turns) for turns in ([LONG, "a"], ["a", LONG], ["a"], ["a", "day"] * 99)),
+            *((a, b) for a in ("", LONG) for b in ("", LONG)),
+            "a plain text",
+            [{"role": "assistant"}, 7],
+        ],
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", RAW)
+def test_one_sentence_target_or_chat_leaves_the_others_gradients_alone(tmp_path, name, precision):
+    model, overrides, usual, units = RAW[name]
+    others = [usual] * 20
+    config = load_config(
+        f"dp=dp_sgd clients.count=1 dp.clipping_norm={BOUND} precision={precision} {overrides} "
+        f"model=huggingface model.pretrained={tiny.saved(tmp_path, *model)} finetune.lora.rank=2"
+    )
+    setup = prepare(config, Given(None, others, others[:4]))
+    setup.recipe.network.load(setup.recipe.network.initial, training=True)
+    assert setup.recipe.network.fast_paths.buckets
+
+    def total(examples):
+        rows, network = torch.arange(len(examples)), setup.recipe.network
+        chunks = example_gradients(network, Records.of(examples), rows, 0, lambda _: None, 20)
+        return sum(clip_and_sum(setup.recipe.plan.clipper, chunk)[0] for chunk in chunks)
+
+    without, moves = total(others), []
+    for unit in units:
+        moved = total([unit, *others]) - without
+        assert (moved - total([unit])).norm() <= (ROUNDING - 1) * BOUND
+        moves.append(float(moved.norm()))
+    assert 0.9 * BOUND < max(moves) <= ROUNDING * BOUND
 
 
 @pytest.mark.slow

@@ -14,6 +14,11 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    return tiny.saved(tmp_path_factory.mktemp("t5"), "t5", "ForSeq2SeqLM")
+
+
+@pytest.fixture(scope="session")
 def table(tmp_path_factory):
     return tiny.write_table(tmp_path_factory.mktemp("text") / "speeches.csv")
 

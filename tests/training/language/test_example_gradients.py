@@ -18,6 +18,7 @@ from fl_dp.training.local import accumulated_gradients
 
 LENGTHS = [2, 3, 5, 6, 7, 8, 9, 10, 13, 21, 33, tiny.POSITIONS]
 LM, CLASSIFIER = "ForCausalLM", "ForSequenceClassification"
+TAGGER, TEXT_TO_TEXT = "ForTokenClassification", "ForSeq2SeqLM"
 
 
 def prepared(model, examples, overrides=""):
@@ -31,6 +32,11 @@ def examples_for(head):
     rows = tiny.token_rows(LENGTHS)
     if head == LM:
         return [{"input_ids": row} for row in rows]
+    if head == TAGGER:
+        return [{"input_ids": r, "labels": (r % 2).where(r < r.max(), -100).roll(1)} for r in rows]
+    if head == TEXT_TO_TEXT:
+        targets = tiny.token_rows(LENGTHS[3:] + LENGTHS[:3], seed=1)
+        return [{"input_ids": r, "labels": t} for r, t in zip(rows, targets, strict=True)]
     return [{"input_ids": row, "label": n % 2} for n, row in enumerate(rows)]
 
 
@@ -40,7 +46,7 @@ def plain_gradient(model, example):
     if "label" in example:
         loss = cross_entropy(model(input_ids=ids).logits, torch.tensor([example["label"]]))
     else:
-        loss = model(input_ids=ids, labels=ids).loss
+        loss = model(input_ids=ids, labels=example.get("labels", ids[0])[None]).loss
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, weights)]).double()
 
@@ -71,6 +77,7 @@ def clipped_one_by_one(setup, examples):
         ("bert", CLASSIFIER, {}),
         ("bert", CLASSIFIER, {"width": 192}),
         ("llama", LM, {}),
+        ("bert", TAGGER, {}),
     ],
     ids=str,
 )
@@ -87,6 +94,37 @@ def test_each_clipped_gradient_is_that_of_a_plain_loop(kind, head, changes, lora
         assert gradient.norm() <= 0.5
     assert len(found) == len(examples)
     assert clipped
+
+
+@pytest.mark.slow_except("t5-lora")
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "all_weights"])
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_each_source_and_target_is_clipped_as_in_a_plain_loop(kind, lora):
+    """Their embeddings are tied. Those of positions have no row for an example, so need a loop."""
+    model, examples = tiny.built(kind, TEXT_TO_TEXT, lora), examples_for(TEXT_TO_TEXT)
+    setup = prepared(model, examples)
+    network, rows = setup.recipe.network, torch.arange(len(examples))
+    assert network.fast_paths.buckets == lora
+    wanted = [g * min(1, 0.5 / g.norm()) for g in (plain_gradient(model, e) for e in examples)]
+    chunks = example_gradients(network, Records.of(examples), rows, 0, pytest.fail)
+    total = sum(clip_and_sum(setup.recipe.plan.clipper, chunk)[0] for chunk in chunks)
+    assert (total - sum(wanted)).norm() <= 1e-5 * sum(wanted).norm()
+    for example, gradient in clipped_one_by_one(setup, examples) if lora else ():
+        own = next(g for g, e in zip(wanted, examples, strict=True) if e is example)
+        assert (gradient - own).norm() <= 1e-5 * 0.5
+
+
+def test_a_targets_padding_follows_from_its_own_example():
+    examples = examples_for(TEXT_TO_TEXT) + [
+        {"input_ids": torch.ones(33).long(), "labels": row} for row in tiny.token_rows(LENGTHS)
+    ]
+    network = prepared(tiny.built("t5", TEXT_TO_TEXT, True), examples).recipe.network
+    task = network.fed_task
+    for group in Buckets(network, task, len(examples)).groups(map(task.encoded, examples)):
+        width = task.feed.bucket(group[0].length)
+        together = task.stacked(group, width)[1]
+        for row, one in zip(together, group, strict=True):
+            assert torch.equal(row, task.stacked([one], width)[1][0])
 
 
 def test_with_all_weights_no_large_gradient_is_formed():

@@ -28,12 +28,30 @@ WORDS = [
 ]
 SPECIAL = ["[PAD]", "[UNK]", "[END]"]
 VOCABULARY, POSITIONS = len(WORDS) + len(SPECIAL), 38
+_TEXT_TO_TEXT = {
+    "t5": {"d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0},
+    "bart": {"max_position_embeddings": POSITIONS, "dropout": 0.0, "forced_eos_token_id": None}
+    | {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+    },
+}
+# The king asks, and the fool answers.
+TEMPLATE = (
+    "{% for m in messages %}{{ 'fool' if m.role == 'assistant' else 'king' }} {{ m.content }} "
+    "[END] {% endfor %}{% if add_generation_prompt %}fool {% endif %}"
+)
 
 
 @cache
 def settings(kind, width=32, **changes):
     import transformers
 
+    if kind in _TEXT_TO_TEXT:
+        ends = {"pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": 2}
+        own = _TEXT_TO_TEXT[kind] | {"vocab_size": VOCABULARY, "d_model": width} | ends
+        return transformers.AutoConfig.for_model(kind, **own | changes)
     shared = {
         "vocab_size": VOCABULARY,
         "hidden_size": width,
@@ -72,7 +90,8 @@ def built(kind, head, lora=False, **changes):
         model = auto.from_config(copy.deepcopy(settings(kind, initializer_range=0.1, **changes)))
         if not lora:
             return model
-        task = "CAUSAL_LM" if head == "ForCausalLM" else "SEQ_CLS"
+        tasks = {"ForSeq2SeqLM": "SEQ_2_SEQ_LM", "ForTokenClassification": "TOKEN_CLS"}
+        task = "CAUSAL_LM" if head == "ForCausalLM" else tasks.get(head, "SEQ_CLS")
         options = {"init_lora_weights": False, "fan_in_fan_out": kind == "gpt2"}
         options |= {"target_modules": ["q_proj", "v_proj"]} if kind == "mixtral" else {}
         return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type=task, **options))
@@ -92,7 +111,7 @@ def tokenizer(words=WORDS, **options):
 
 def saved(folder, kind, head, **changes):
     built(kind, head, **changes).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    tokenizer(chat_template=TEMPLATE).save_pretrained(folder)
     return folder
 
 
@@ -117,6 +136,21 @@ def speeches(count=120, speakers=20):
         for _ in range(chance.randint(1, 4)):
             words += ["the", chance.choice(["king", "queen", "fool"]), "is", mood, ","]
         yield f"speaker{row % speakers}", " ".join(words[:-1]), mood
+
+
+def tags_of(text):
+    known = {
+        "king": "B-ROYAL",
+        "queen": "B-ROYAL",
+        "is": "B-MOOD",
+        "good": "I-MOOD",
+        "bad": "I-MOOD",
+    }
+    return [known.get(word, "O") for word in text.split()]
+
+
+def chat(*turns):
+    return [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(turns)]
 
 
 def write_table(path, rows=None, header=("who", "line", "mood"), **dialect):
