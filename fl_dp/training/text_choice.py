@@ -27,7 +27,8 @@ from fl_dp.training.tasks.language import LanguageModel, Seq2Seq, TokenTask
 from fl_dp.training.tasks.tagging import Tagging
 
 
-def token_task(name: str, feed: TokenFeed, classes: Sequence[str] = ()) -> TokenTask:
+def token_task(name: str, feed: TokenFeed | None = None, classes: Sequence[str] = ()) -> TokenTask:
+    feed = feed or TokenFeed()
     if name == "tagging":
         return Tagging(feed, tuple(classes))
     return Seq2Seq(feed) if name == "seq2seq" else LanguageModel(feed)
@@ -90,7 +91,7 @@ def with_found_tags(data: Data, config: DataConfig) -> Data:
     for examples in (data.train, data.held_out):
         assert isinstance(examples, Records)
         for row in range(len(examples)):
-            found.update(sentence_and_tags(*examples[row : row + 1].read(), config.texts)[1])
+            found.update(sentence_and_tags(examples[row : row + 1].read()[0], config.texts)[1])
             check_limit("classes", len(found), "train_data", "Check which part holds the tags.")
     if len(classes := tags_among(found)) < 2:
         raise InputError("The examples have fewer than two different tags. Check them.")

@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -20,6 +21,10 @@ def as_json(frame):
     return frame.map(lambda cell: json.dumps(cell) if isinstance(cell, list) else cell)
 
 
+def as_array(cell):
+    return np.array(cell) if isinstance(cell, list) else cell
+
+
 def spaced(frame):
     return as_json(frame.assign(words=frame.words.map(" ".join), tags=frame.tags.map(" ".join)))
 
@@ -29,6 +34,7 @@ WRITERS = {
     "a.json": lambda frame, path: frame.to_json(path, orient="records"),
     "a.parquet": lambda frame, path: frame.to_parquet(path),
     "pandas.csv": lambda frame, path: frame.to_csv(path, index=False),
+    "numpy.csv": lambda frame, path: frame.map(as_array).to_csv(path, index=False),
     "json.csv": lambda frame, path: as_json(frame).to_csv(path, index=False),
     "spaced.tsv": lambda frame, path: spaced(frame).to_csv(path, sep="\t", index=False),
     "a.xlsx": lambda frame, path: spaced(frame).to_excel(path, index=False),

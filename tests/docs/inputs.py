@@ -102,9 +102,11 @@ def texts_and_models():
     sizes = {"vocab_size": len(words), "hidden_size": 16, "num_attention_heads": 2}
     gpt2 = transformers.GPT2Config(num_hidden_layers=1, bos_token_id=0, eos_token_id=0, **sizes)
     bert = transformers.BertConfig(num_hidden_layers=12, intermediate_size=16, **sizes)
+    t5 = transformers.T5Config(d_kv=8, d_ff=16, num_layers=1, decoder_start_token_id=0, **sizes)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         models = {
+            "google-t5/t5-small": transformers.T5ForConditionalGeneration(t5),
             "distilbert/distilgpt2": transformers.GPT2LMHeadModel(gpt2),
             "intfloat/e5-small-v2": transformers.BertModel(bert),
         }
@@ -116,6 +118,8 @@ def texts_and_models():
     phrases = pd.DataFrame({"sentence": texts, "label": [1, 0] * 125})
     phrases[:40].to_csv("train.tsv", sep="\t", index=False)
     phrases[40:60].to_csv("dev.tsv", sep="\t", index=False)
+    speech = {"plain": "Good morrow", "text": texts[0], "words": ["Good", "."], "tags": "B-PER O"}
+    pd.DataFrame([speech] * 40).to_json("speeches.jsonl", orient="records", lines=True)
 
 
 class Nodes:

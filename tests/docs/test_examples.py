@@ -187,7 +187,7 @@ def test_the_presets_for_text_train_and_peft_loads_the_adapter(reader, page):
     pytest.importorskip("peft", reason="the extra hf is not installed")
     inputs.texts_and_models()
     reader.follow(page, BRIEFLY)
-    assert statuses() == ["finished"] * 3
+    assert statuses() == ["finished"] * 5
     assert reader.script.model.peft_config["default"].r == 4
 
 
@@ -307,6 +307,8 @@ def test_a_nodes_policies_and_keys_are_made_and_checked(reader, page):
     for program in ("openssl", "ssh-keygen"):
         if not shutil.which(program):
             pytest.skip(f"{program} is not installed")
+    pytest.importorskip("peft", reason="the extra hf is not installed")
+    inputs.texts_and_models()
     inputs.heart_table().to_csv("patients.csv", index=False)
     inputs.patients().to_csv("visits.csv", index=False)
     Path("clinic.py").write_text(

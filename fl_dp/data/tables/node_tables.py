@@ -87,10 +87,10 @@ def read_node_columns(
     width = 1 if person else public.width
     wanted = Wanted(names, () if header else [*schema.columns], width, not rows_apart)
     for columns in read_rows(path, config, wanted):
-        yield {folded(column.name): _by_cell(column, decimal) for column in columns}
+        yield {folded(column.name): by_cell(column, decimal) for column in columns}
 
 
-def _by_cell(column: Column, decimal: str | None) -> Column:
+def by_cell(column: Column, decimal: str | None) -> Column:
     """Keep only the text of a column, and nothing that its reader judged from all its cells."""
     rows = np.arange(len(column)) + 1 if column.rows is None else column.rows
     return Column(column.name, column.text(), column.path, rows, decimal, is_read_by_cell=True)

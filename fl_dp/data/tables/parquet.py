@@ -217,7 +217,7 @@ def _cell_texts(column: Column, levels: tuple[str, ...]) -> pa.ChunkedArray:
 
 def _nested_text(cell: pa.Scalar, levels: tuple[str, ...]) -> str | None:
     try:
-        return json_cells([cell.as_py()], levels)[0].as_py()  # type: ignore[no-any-return]
+        return json_cells([cell.as_py()], levels)[0].as_py()
     except (ValueError, TypeError, OverflowError):
         return "\ufffd"
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +18,13 @@ from fl_dp.data.keys import listed, shown
 from fl_dp.data.raw import tidy_text
 from fl_dp.data.tables.columns import Column, json_cells
 from fl_dp.data.text_forms import is_chat, tag_numbers
+
+# A text, word or number as Python prints it, or an object's end, and any space before another.
+_PRINTED = re.compile(
+    r"""(?:('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|None|True|False)|(\d++|\}|['"].*))"""
+    r"""(\s++(?=['"\d{-]))?""",
+    re.DOTALL,
+)
 
 
 class BadCell(ValueError):
@@ -113,9 +121,17 @@ def _is_whole(name: str) -> bool:
 def _unpacked(value: Any) -> Any:
     """Read a list that is written as JSON, or as pandas saves one. Leave anything else."""
     if isinstance(value, str) and value[:1] == "[" and value[-1:] == "]":
-        for read in (json.loads, ast.literal_eval):
+        for as_json in (str, partial(_PRINTED.sub, _as_json)):
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 # A text that is not Unicode would end a tokeniser.
-                json.dumps(found := read(value), ensure_ascii=False).encode()
+                json.dumps(found := json.loads(as_json(value)), ensure_ascii=False).encode()
                 return found
     return value
+
+
+def _as_json(printed: re.Match[str]) -> str:
+    """Python's parser gets one value at a time, since a whole hostile cell can crash it."""
+    part = printed[1] or printed[2]
+    part = part if printed[2] else json.dumps(ast.literal_eval(part))
+    # NumPy prints no commas.
+    return part + "," * bool(printed[3])

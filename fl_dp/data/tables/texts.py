@@ -103,7 +103,7 @@ class TextEncoding(Encoding):
         if isinstance(given, Mapping):
             parts = [*map(given.get, self.columns)]
         else:
-            parts = given if self.second and isinstance(given, list | tuple) else [given]
+            parts = [*given] if self.second and isinstance(given, list | tuple) else [given]
         # pandas holds a list as an array.
         parts = [part.tolist() if isinstance(part, np.ndarray) else part for part in parts]
         if len(parts) != len(self.columns) or not all(isinstance(p, str | list) for p in parts):
@@ -149,7 +149,9 @@ def read_texts(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
     found, names, levels = zip(*(_columns(f, config, training=t) for f, t in files), strict=True)
     whole = Tables([*found], len(sets[0]))
     tables = whole.without_gaps(config, [*map(folded, config.texts)], partial(_gaps, config, task))
-    targets, classes, target_names = np.empty((sum(tables.sizes), 0), np.int64), (), ()
+    classes: tuple[str, ...] = ()
+    target_names: tuple[str, ...] = ()
+    targets = np.empty((sum(tables.sizes), 0), np.int64)
     if task == "tagging":
         examples, classes = _tagged(tables, config, config.class_names or levels[0])
     else:

@@ -9,6 +9,7 @@ from flwr.app import Message, MessageType, RecordDict
 
 from fl_dp.base.config.schema import BudgetConfig, Config
 from fl_dp.base.errors import InputError, RunError
+from fl_dp.data.keys import TOKEN_TASKS
 from fl_dp.federation.defaults import with_default_cohort
 from fl_dp.flower.consortium.study import Study
 from fl_dp.flower.nodes.messages import cap_in, size_in
@@ -36,9 +37,23 @@ _REFUSALS = (
         "No node imports noise=custom, or charges its ledger on the word of one. Set noise=auto.",
     ),
     Refusal(
-        lambda c: c.is_pretrained or c.data.name == "huggingface" or c.data.text is not None,
-        "A node downloads nothing, and reads no text. Deploy a model that its policy lists, on "
-        "token ids.",
+        lambda c: c.data.name == "huggingface",
+        "A node downloads nothing, and reads only its own file. Set data=file.",
+    ),
+    Refusal(
+        lambda c: (
+            c.is_pretrained != bool(c.data.text) or (c.is_pretrained and c.data.name != "file")
+        ),
+        "On nodes, model=huggingface and data=file with data.text go together. Each node lists "
+        "the model in its policy, and names its own column of text.",
+    ),
+    Refusal(
+        lambda c: c.task.get("name") in TOKEN_TASKS and not c.data.text,
+        "On nodes, this task needs data.text and model=huggingface.",
+    ),
+    Refusal(
+        lambda c: bool(c.data.text and c.evaluate.epsilon),
+        "Nodes give no private scores of text. Leave evaluate.epsilon out.",
     ),
     Refusal(lambda c: c.projects, NO_PROJECTION),
     Refusal(lambda c: c.dp.buffered, NO_LEDGER),

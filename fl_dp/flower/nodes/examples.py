@@ -18,7 +18,7 @@ from fl_dp.base.errors import InputError, cause_of
 from fl_dp.data.array_files import safe_array
 from fl_dp.data.description.variables import Variable, cells_in
 from fl_dp.data.examples import Examples
-from fl_dp.data.keys import COLUMN_TASKS, folded
+from fl_dp.data.keys import COLUMN_TASKS, TOKEN_TASKS, folded
 from fl_dp.data.limits import LIMITS, check_archive
 from fl_dp.data.source import reading
 from fl_dp.data.survey.applying import cells_of
@@ -36,6 +36,7 @@ from fl_dp.federation.recipe import Recipe
 from fl_dp.flower.nodes.offers import offer_of
 from fl_dp.flower.nodes.policy import Policy
 from fl_dp.flower.nodes.raw import Fitted, Reading, SurveyedTable, finite_targets
+from fl_dp.flower.nodes.texts import TextForm, check_rows, own_form, read_node_texts
 from fl_dp.flower.nodes.units import Units
 from fl_dp.training.modelling import builtin_task
 from fl_dp.training.models import build_model
@@ -46,6 +47,7 @@ from fl_dp.training.tasks.base import Task
 _STAND_INS = 4
 # In the terms of a run.
 TABLE, READING, FITTED, HELD_OUT, VARIABLES = "table", "reading", "fitted", "held_out", "variables"
+TEXT = "text"
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ class Form:
     held_out: float = 0.0
     # In a description, which has no model: the columns whose cells are read.
     variables: tuple[Variable, ...] = ()
+    # For a pretrained model, which then has no `input_shape`.
+    text: TextForm | None = None
+
+    @classmethod
+    def of_text(cls, text: TextForm) -> "Form":
+        return cls((), text.task, text.classes, text=text)
 
     @classmethod
     def of_raw(cls, reading: Reading, fitted: Fitted | None, labels_as: str) -> "Form":
@@ -88,7 +96,7 @@ class Form:
         """What a run's terms say of the data."""
         if self.variables:
             return {VARIABLES: [*map(asdict, self.variables)]}
-        parts = {READING: self.reading, FITTED: self.fitted}
+        parts = {READING: self.reading, FITTED: self.fitted, TEXT: self.text}
         stated: dict[str, Any] = {
             key: asdict(part) for key, part in parts.items() if part is not None
         }
@@ -152,11 +160,9 @@ def public_schema(path: str) -> Schema:
 
 def labels_as(task: Task | str) -> str:
     name = task if isinstance(task, str) else task.labels_as
-    if name == "language_model":
-        raise InputError(
-            "A node's examples have a label each. Use another task than language_model."
-        )
-    return name if name in COLUMN_TASKS else "classification"
+    if name in TOKEN_TASKS and not isinstance(task, str):
+        raise InputError(f"A node gives a task of your own no text. Change its labels_as={name}.")
+    return name if name in (*COLUMN_TASKS, *TOKEN_TASKS) else "classification"
 
 
 def network_for_node(config: Config, form: Form, task: Task | str) -> tuple[Network, list[str]]:
@@ -277,13 +283,15 @@ _IGNORED = -100
 
 def node_form(policy: Policy, labels_as: str) -> Form:
     """Build the form that the policy states, for a task that reads `labels_as`."""
+    if policy.text is not None:
+        return Form.of_text(own_form(policy, labels_as))
     _check_rows_stay_apart(policy)
     if policy.schema is not None:
         return table_form(policy.schema, policy.labels, labels_as, [policy.person or ""])
     if policy.is_raw:
         return Form.of_raw(Reading(offer_of(policy)), None, labels_as)
     shape = tuple(policy.input_shape or ())
-    form = _array_form(shape, labels_as, policy.classes, policy.targets or 1)
+    form = _array_form(shape, labels_as, policy.class_count, policy.targets or 1)
     return replace(form, vocabulary=policy.vocabulary)
 
 
@@ -313,6 +321,15 @@ def _array_form(shape: tuple[int, ...], labels_as: str, classes: int | None, tar
 def checked_examples(policy: Policy, form: Form) -> Any:
     """Read a node's data for its operator, with an error that names the first fault."""
     path = Path(policy.data or "")
+    if form.text is not None:
+        check_rows(policy, form.text)
+        texts, unusable, units = read_node_texts(policy, form.text, rows_apart=False)
+        if unusable.any():
+            raise InputError(
+                f"{path}: example {unusable.argmax() + 1} is unusable. Give each a line of its "
+                f"own, within the limit of {LIMITS['bytes in one line']:,} bytes."
+            )
+        return units.holding(texts, ~unusable)
     if form.table is None:
         return without_faults(path, _read(policy, form, rows_apart=False)[0], form)
     table = _table(policy, form, rows_apart=False)
@@ -337,10 +354,12 @@ def checked_examples(policy: Policy, form: Form) -> Any:
 def private_examples(policy: Policy, form: Form, *, held_out: bool = False) -> Any:
     """Read what a node trains on, or holds out. Never raise, because the server would see it."""
     try:
+        if form.text is not None:
+            return _private_texts(policy, form.text)
         examples, bad, units = _read(policy, form, rows_apart=policy.protects_examples)
     except Exception as error:
         _log.error("The node has no examples to train on. %s", cause_of(error))
-        return form.stand_ins()[:0]
+        return (form.text or form).stand_ins()[:0]
     if bad.any():
         _log.warning("%d rows of %s are unusable, and add nothing.", bad.sum(), policy.data)
     bad = bad | torch.from_numpy(units.held_out(form.held_out) != held_out)
@@ -350,6 +369,14 @@ def private_examples(policy: Policy, form: Form, *, held_out: bool = False) -> A
     examples.inputs[bad] = 0 if form.vocabulary else torch.nan
     examples.targets[bad] = (_IGNORED if form.vocabulary else 0) if form.classes else torch.nan
     return typed(examples, form)
+
+
+def _private_texts(policy: Policy, form: TextForm) -> Any:
+    texts, bad, units = read_node_texts(policy, form, rows_apart=policy.protects_examples)
+    if bad.any():
+        _log.warning("%d rows of %s are unusable, and add nothing.", bad.sum(), policy.data)
+    # Where their count is public, the rows stay.
+    return texts if policy.unit == "example" else units.holding(texts, ~bad)
 
 
 def private_cells(policy: Policy, form: Form) -> Any:

@@ -20,6 +20,7 @@ from fl_dp.flower.nodes.examples import (
 )
 from fl_dp.flower.nodes.policy import TARGET, Entry, OperatorsFault, Policy, name_of
 from fl_dp.flower.nodes.raw import Fitted, Reading
+from fl_dp.flower.nodes.texts import TextForm, listed_network
 from fl_dp.training.algorithms import Algorithm, reply_layout, requested_algorithm
 from fl_dp.training.devices import choose_device
 from fl_dp.training.modelling import requested_task
@@ -29,7 +30,8 @@ from fl_dp.training.network import Network
 
 def with_listed_work(config: Config, policy: Policy) -> Config:
     """`config` with the policy's own entries in place of the server's, which go no further."""
-    model = _listed("model", architecture(config.model), policy.models)
+    asked = architecture(config.model)
+    model = _listed("model", asked, policy.models) if policy.text is None else _pretrained(asked)
     return replace(
         config,
         model=model | {BATCH_NORM: config.model.get(BATCH_NORM, "keep")},
@@ -45,6 +47,7 @@ def built_work(
     reading: Reading | None = None,
     fitted: Fitted | None = None,
     variables: tuple[Variable, ...] = (),
+    text: TextForm | None = None,
 ) -> tuple[Form, Network, Algorithm]:
     """Build the form, network and algorithm for a description, or a `with_listed_work`."""
     if variables:
@@ -58,6 +61,11 @@ def built_work(
         choose_device(config.device)
         task = requested_task(config, None, None)
         form = node_form(policy, labels_as(task))
+    if form.text is not None:
+        fed = listed_network(config, policy, form.text, text)
+        with operators_own(policy):
+            reply_layout(algorithm := requested_algorithm(config), fed.network.layout)
+        return Form.of_text(fed.form), fed.network, algorithm
     if reading is not None:
         form = run_form(form, reading, fitted)
         if form.awaits_survey:
@@ -90,6 +98,15 @@ def operators_own(policy: Policy) -> Iterator[None]:
             yield
     except (Exception, SystemExit) as error:
         raise OperatorsFault(cause_of(error)) from error
+
+
+def _pretrained(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep only whether there is dropout. Which model it is, a digest says."""
+    if asked.get("name") != "huggingface":
+        raise InputError("The node holds text, for the pretrained models that its policy lists.")
+    for key in sorted(asked.keys() - {"name", "dropout"}):
+        raise InputError(f"The terms set model.{key}. A node loads no model that a run names.")
+    return {"name": "huggingface", "dropout": asked.get("dropout") is not False}
 
 
 def _listed(group: str, asked: Mapping[str, Any], entries: list[Entry]) -> dict[str, Any]:

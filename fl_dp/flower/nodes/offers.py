@@ -103,7 +103,7 @@ def offer_of(policy: Policy) -> Offer:
     """It follows from the policy and, unless that lists the columns, from the file's header."""
     if policy.raw:
         shape, pixels = tuple(policy.input_shape or ()), policy.raw == "pixels"
-        offer = Offer((), (), (), shape, pixels, policy.classes, policy.targets or 1)
+        offer = Offer((), (), (), shape, pixels, policy.class_count, policy.targets or 1)
     else:
         path, ignored = Path(policy.data or ""), policy.ignore or []
         columns = policy.columns or _header(path, policy.labels)

@@ -8,8 +8,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fl_dp.base.config.schema import ClientsConfig, Config, DataConfig, DpConfig, TrainConfig
+from fl_dp.base.config.schema import (
+    ClientsConfig,
+    Config,
+    DataConfig,
+    DpConfig,
+    FinetuneConfig,
+    LoraConfig,
+    TrainConfig,
+)
 from fl_dp.base.errors import InputError, cause_of, warn
+from fl_dp.data.examples import Records
 from fl_dp.data.tables.columns import matches
 from fl_dp.data.tables.files import read_table
 from fl_dp.data.tables.persons import repeated_id
@@ -23,6 +32,9 @@ from fl_dp.privacy.ledger.releases import KIND
 from fl_dp.privacy.ledger.store import State, Store, key_file, read_key
 from fl_dp.results.setup_advice import repeats_advice
 from fl_dp.training.models import build_model
+from fl_dp.training.tasks.feeds import FedTask
+
+_TEXTS_TRAINED = 8
 
 
 def inspect_ledger(policy: Policy) -> State | None:
@@ -70,7 +82,9 @@ def rehearse(policy: Policy) -> int:
     protects_rows = policy.protects_examples and not policy.person
     if protects_rows and policy.input_shape is None and policy.header is not False:
         with suppress(InputError), warnings.catch_warnings(action="ignore"):
-            columns = read_table(Path(policy.data or ""), DataConfig(label=policy.label))
+            columns = read_table(
+                Path(policy.data or ""), DataConfig(label=policy.label, text=policy.text)
+            )
             if column := repeated_id(columns):
                 warn(repeats_advice(column, f'person = "{column}"'))
     if policy.is_raw and not policy.raw:
@@ -134,12 +148,27 @@ def _train(
         train=TrainConfig(lr=1e-6),
         dp=DpConfig(mechanism, noise_multiplier=noise, laplace_scale=noise),
     )
+    if policy.text is not None:
+        policy, adapted = replace(policy, models=[model]), FinetuneConfig(lora=LoraConfig(rank=1))
+        config = replace(config, model={"name": "huggingface"}, finetune=adapted)
     recipe = node_recipe(config, policy)
-    seen = Diagnostics()
-    client = PrivateClient(recipe, checked_examples(policy, recipe.form), 0, diagnostics=seen)
+    seen, examples = Diagnostics(), checked_examples(policy, recipe.form)
+    if task_with_feed := recipe.network.fed_task:
+        # Training on all would take long, so the others are only tokenised.
+        _check_tokens(task_with_feed, getattr(examples, "examples", examples))
+        examples = examples[:_TEXTS_TRAINED]
+    client = PrivateClient(recipe, examples, 0, diagnostics=seen)
     client.fit(recipe.network.initial, {"round": 1})
     if seen.example_error or seen.non_finite:
         raise InputError(
             f"{seen.example_error or 'Training gave NaN or infinity'}. A node would count that as "
             "zero, and tell no one. Correct the code or the data."
         )
+
+
+def _check_tokens(task: FedTask, texts: Records) -> None:
+    for number, example in enumerate(texts.read(), 1):
+        try:
+            task.encoded(example)
+        except InputError as error:
+            raise InputError(f"Example {number}: {error}") from None

@@ -12,10 +12,12 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BeforeValidator, Field
 
 from fl_dp.base.config.schema import (
+    Classes,
     Count,
     DataConfig,
     Mechanism,
     Names,
+    OneOrTwo,
     Positive,
     Probability,
     Section,
@@ -23,6 +25,7 @@ from fl_dp.base.config.schema import (
     validated,
 )
 from fl_dp.base.errors import InputError
+from fl_dp.data.keys import TOKEN_TASKS
 from fl_dp.data.limits import check_depth, check_nesting, check_settings_size, naming_depth
 from fl_dp.flower.nodes.keys import Name, PublicKey
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
@@ -30,16 +33,27 @@ from fl_dp.privacy.ledger.releases import Budget, ReleaseLedger
 from fl_dp.privacy.query import Purpose
 
 FORMAT = 1
-TARGET = "_target_"
+TARGET, PRETRAINED = "_target_", "pretrained"
 _TABLE_KEYS = ("label", "header", "decimal", "columns", "ignore", "time", "person", "person_sites")
 _ARRAY_KEYS = ("input_shape", "classes", "targets", "vocabulary", "raw")
+_TEXT_KEYS = ("text", "max_length")
+_BESIDE_TEXT = ("label", "classes", "person", "person_sites")
 _SUM_KEYS = ("peers", "min_colluders")
 _MODELS = ("linear", "mlp", "cnn", "additive", "glm")
 _KEY_PART = r"""\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*')[ \t]*"""
 # Shown only where they are set.
-OPTIONAL_KEYS = ("name", "invitation", "submitters", "schema", *_TABLE_KEYS, *_ARRAY_KEYS)
+OPTIONAL_KEYS = (
+    "name",
+    "invitation",
+    "submitters",
+    "schema",
+    *_TEXT_KEYS,
+    *_TABLE_KEYS,
+    *_ARRAY_KEYS,
+)
 
-# A built-in one by its name, or the operator's own as a `_target_` and its arguments.
+# A built-in one by its name, the operator's own as a `_target_` and its arguments, or the folder of
+# a `pretrained` model.
 Entry = str | dict[str, Any]
 
 FileName = Annotated[str, Field(min_length=1)]
@@ -49,26 +63,40 @@ class OperatorsFault(Exception):
     """A fault of the operator's code or files. Its text may hold paths, and stays on the node."""
 
 
-def _entry(*built_in: str) -> BeforeValidator:
+def _entry(*built_in: str, pretrained: bool = False) -> BeforeValidator:
     def checked(entry: Any) -> Any:
+        if pretrained and is_pretrained(entry):
+            return entry
         target = entry.get(TARGET) if isinstance(entry, dict) else None
         is_name = isinstance(target, str) and all(map(str.isidentifier, target.split(".")))
         if not is_name and entry not in built_in:
             raise ValueError(
                 f"It must be one of {', '.join(built_in)}, or your own as in "
                 f'{{{TARGET} = "my_file.MyClass", argument = 1}}'
+                + f', or a folder as in {{{PRETRAINED} = "t5-small"}}'
+                * pretrained
             )
         return entry
 
     return BeforeValidator(checked)
 
 
+def is_pretrained(entry: Any) -> bool:
+    is_table = isinstance(entry, dict) and entry.keys() == {PRETRAINED}
+    return is_table and isinstance(entry[PRETRAINED], str) and bool(entry[PRETRAINED])
+
+
 def name_of(entry: Entry) -> str:
+    """A refusal may quote it, so it is no path."""
+    if isinstance(entry, dict) and TARGET not in entry:
+        return Path(entry[PRETRAINED]).name
     return entry if isinstance(entry, str) else str(entry[TARGET])
 
 
-ModelEntry = Annotated[Entry, _entry(*_MODELS)]
-TaskEntry = Annotated[Entry, _entry("classification", "regression", "multilabel", "survival")]
+ModelEntry = Annotated[Entry, _entry(*_MODELS, pretrained=True)]
+TaskEntry = Annotated[
+    Entry, _entry("classification", "regression", "multilabel", "survival", *TOKEN_TASKS)
+]
 AlgorithmEntry = Annotated[Entry, _entry("fedavg", "scaffold", "median", "trimmed_mean")]
 
 
@@ -94,9 +122,12 @@ class Policy(Section):
     # Without a schema: the columns that it offers, by default those of the file's header.
     columns: Annotated[list[str], Field(min_length=2)] | None = None
     ignore: list[str] | None = None
+    # For text, with any `label` and its `classes`. A run may take 512 tokens unless this is set.
+    text: OneOrTwo | None = None
+    max_length: Annotated[Count, Field(ge=2)] | None = None
     # For arrays.
     input_shape: Annotated[list[Count], Field(min_length=1)] | None = None
-    classes: Annotated[Count, Field(ge=2)] | None = None
+    classes: Classes = None
     targets: Count | None = None
     vocabulary: Annotated[Count, Field(ge=2)] | None = None
     # What `x` holds, if a run is to scale it.
@@ -130,9 +161,13 @@ class Policy(Section):
         return DataConfig(label=self.label, time=self.time).labels
 
     @property
+    def class_count(self) -> int | None:
+        return len(DataConfig(classes=self.classes).class_names) or None
+
+    @property
     def is_raw(self) -> bool:
         """Whether a run must find, by a survey, how the data becomes examples."""
-        return self.raw is not None or (self.label is not None and self.schema is None)
+        return self.raw is not None or (self.label is not None and not (self.schema or self.text))
 
     @property
     def protects_examples(self) -> bool:
@@ -229,10 +264,10 @@ def check_names_data(policy: Policy) -> None:
             "The policy has no data, so it serves only a Flower app of your own with PrivacyMod. "
             "For fl-dp's own node, name a file in the key data."
         )
-    if policy.schema is None and policy.label is None and policy.input_shape is None:
+    if not (policy.schema or policy.label or policy.text or policy.input_shape):
         raise InputError(
             "The policy does not say what its data holds. For a table set schema and label, or "
-            "label alone, and for an .npz file input_shape and classes."
+            "label alone, for text set text, and for an .npz file input_shape and classes."
         )
 
 
@@ -286,6 +321,12 @@ def _checked(values: dict[str, object]) -> Policy:
 
 
 def _check_form(policy: Policy, keys: Collection[str]) -> None:
+    if policy.text is not None:
+        return _check_text(policy, keys)
+    if "max_length" in keys or isinstance(policy.classes, list):
+        raise InputError("max_length and names of classes are for text. Set text, or drop them.")
+    if any(map(is_pretrained, policy.models)) or any(t in TOKEN_TASKS for t in policy.tasks):
+        raise InputError("A pretrained model and its tasks need text. Name its column in text.")
     has_schema = policy.schema is not None
     is_table = has_schema or (policy.label is not None and policy.input_shape is None)
     for key in (key for key in _TABLE_KEYS if key in keys and not is_table):
@@ -303,3 +344,15 @@ def _check_form(policy: Policy, keys: Collection[str]) -> None:
         raise InputError("raw is for values to scale, and vocabulary for token ids. Drop one.")
     if policy.raw == "pixels" and len(policy.input_shape or ()) not in (2, 3):
         raise InputError('raw = "pixels" needs the input_shape of one image, such as [28, 28].')
+
+
+def _check_text(policy: Policy, keys: Collection[str]) -> None:
+    for key in ("schema", *_TABLE_KEYS, *_ARRAY_KEYS):
+        if key in keys and key not in _BESIDE_TEXT:
+            raise InputError(f"{key} has no use beside text. Drop it.")
+    if not policy.models or not all(map(is_pretrained, policy.models)):
+        raise InputError(
+            f'text needs pretrained models alone, as in models = [{{{PRETRAINED} = "FOLDER"}}].'
+        )
+    if not all(task in ("classification", *TOKEN_TASKS) for task in policy.tasks):
+        raise InputError(f"text is for the tasks classification, {', '.join(TOKEN_TASKS)}.")

@@ -43,6 +43,8 @@ def check_question(request: Request, recipe: DeployedRecipe, policy: Policy) -> 
 def _purposes(recipe: DeployedRecipe) -> list[str]:
     """The terms say which kinds of query there can be, whatever the server calls one."""
     form, outcome = recipe.form, outcome_of(recipe.network)
+    if form.text is not None:
+        return []
     if not form.has_model:
         return ["preparation", *["description"] * bool(form.variables)]
     suits = {

@@ -19,14 +19,16 @@ from fl_dp.base.config.schema import Config, DataConfig
 from fl_dp.base.errors import InputError, NotTheSameRun
 from fl_dp.base.notes import Note
 from fl_dp.data.choice import load_data
-from fl_dp.data.examples import Data, Examples, Partition
+from fl_dp.data.examples import AnyExamples, Data, Examples, Partition, Records
 from fl_dp.data.keys import check_survival, folded
 from fl_dp.data.limits import check_limit
+from fl_dp.data.raw import as_records
 from fl_dp.data.splits import rows_by_name
 from fl_dp.data.tables.encoding import TableEncoding
 from fl_dp.data.tables.files import is_table
 from fl_dp.data.tables.loading import read_tables
 from fl_dp.data.tables.splines import with_splines
+from fl_dp.data.tables.texts import read_texts, text_encoding, with_roles
 from fl_dp.experiments.closing import closing_queries, leaves_odds_raw
 from fl_dp.experiments.loop import Run
 from fl_dp.experiments.preparation import Setup, check_score_names
@@ -61,9 +63,10 @@ from fl_dp.flower.nodes.examples import (
 from fl_dp.flower.nodes.policy import TARGET
 from fl_dp.flower.nodes.roster import Roster, Submission, how_to_name_nodes
 from fl_dp.flower.nodes.survey import Survey, check_no_lost_survey, keys_set, needs_survey
+from fl_dp.flower.nodes.texts import TextForm, fed_network
 from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.planning import check_can_run, make_plan
-from fl_dp.results.checkpoint import Checkpoint
+from fl_dp.results.checkpoint import Checkpoint, restore_frozen
 from fl_dp.results.folder import Row, claimed
 from fl_dp.results.outcome import Result
 from fl_dp.results.resume import kept_noise, kept_strategy, resumed_config
@@ -75,12 +78,14 @@ from fl_dp.training.algorithms import (
     sums,
 )
 from fl_dp.training.evaluation import evaluate
-from fl_dp.training.modelling import requested_task
+from fl_dp.training.modelling import pinned_base, requested_task
 from fl_dp.training.models import build_model
 from fl_dp.training.network import Network
 from fl_dp.training.preparation import explained
+from fl_dp.training.pretrained import PRETRAINED_CAVEAT, Pretrained
 from fl_dp.training.tasks.base import Task
 from fl_dp.training.tasks.builtin import Regression
+from fl_dp.training.text_choice import suggested_text_task, with_models_tags
 
 _CAVEAT = Note("deployed")
 _WHAT_IT_TAKES = (
@@ -100,6 +105,9 @@ _TABLE_KEYS = {
     "groups",
     *("time", "person", "person_sites", "test_fraction"),
 }
+_TEXT_KEYS = (_TABLE_KEYS - {"schema", "time"}) | {"text", "max_length", "classes"}
+# Scoring text is dear, and so many examples show the scores' names.
+_TRIED = 16
 
 _CUT_SHORT = "may have replied, but the server was stopped during the round."
 
@@ -159,16 +167,8 @@ def _table(config: DataConfig, labels_as: str) -> tuple[Data, Form]:
         target_scale=table.target_scale,
         encoding=TableEncoding(table.fields, *columns, config.header, config.decimal, public=True),
     )
-    if config.path is None:
-        if config.groups:
-            raise InputError("data.groups are scored on held-out rows. Give them in data.path.")
+    if (path := _held_out_table(config)) is None:
         return data, form
-    path = expanded(config.path)
-    if not path.exists() or not is_table(path):
-        raise InputError(
-            f"data.path={config.path} is no table. Give one of held-out rows, or leave it out "
-            "for a run without scores."
-        )
     ids = [name for name in table.schema.columns if folded(name) in map(folded, config.ids)]
     plain = replace(config, person=None, ignore=[*config.ignore, *ids])
     source = read_tables([path], plain, labels_as)
@@ -178,6 +178,20 @@ def _table(config: DataConfig, labels_as: str) -> tuple[Data, Form]:
     )
     groups = {column: rows_by_name(*named) for column, named in source.groups.items()}
     return replace(data, held_out=held_out, held_out_groups=groups), form
+
+
+def _held_out_table(config: DataConfig) -> Path | None:
+    if config.path is None:
+        if config.groups:
+            raise InputError("data.groups are scored on held-out rows. Give them in data.path.")
+        return None
+    path = expanded(config.path)
+    if not path.exists() or not is_table(path):
+        raise InputError(
+            f"data.path={config.path} is no table. Give one of held-out rows, or leave it out "
+            "for a run without scores."
+        )
+    return path
 
 
 @dataclass(frozen=True)
@@ -244,7 +258,9 @@ def run_deployed(
     if config.data.labels or config.data.time:
         check_survival(config.data, labels_as(task))
     work = None
-    if not needs_survey(config, asked, resumed):
+    if config.is_pretrained:
+        config, work = _text_work(config, task, algorithm, resumed)
+    elif not needs_survey(config, asked, resumed):
         work = _tried(config, task, algorithm, *servers_data(config, labels_as(task)))
     with claimed(folder, resuming=config.resume is not None):
         roster = Roster(cast(Grid, grid), timeout)
@@ -277,10 +293,11 @@ def run_deployed(
             no_rows,
             warnings=(*idle, *work.warnings),
             score_names=work.scores,
+            pretrained=work.pretrained,
             preparing=preparing,
             deployment=deployment_record(roster, places),
             nodes=tuple(roster.nodes),
-            table=json.dumps(form.terms) if form.reading else form.table_digest,
+            table=json.dumps(form.terms) if form.reading or form.text else form.table_digest,
         )
         try:
             run = _DeployedRun(setup, folder, roster)
@@ -308,15 +325,58 @@ class _Work:
     algorithm: Algorithm
     scores: tuple[str, ...] = ()
     warnings: Sequence[str] = ()
+    pretrained: Pretrained | None = None
 
 
 def _tried(config: Config, task: Task | str, algorithm: Algorithm, data: Data, form: Form) -> _Work:
     network, warnings = network_for_node(config, form, task)
-    with explained(network, data.held_out):
-        scores = evaluate(network, network.initial, data.held_out, config.train.batch_size).scores
+    return _scored(config, _Work(data, form, network, algorithm, (), warnings), data.held_out)
+
+
+def _scored(config: Config, work: _Work, examples: AnyExamples) -> _Work:
+    network = work.network
+    with explained(network, examples):
+        scores = evaluate(network, network.initial, examples, config.train.batch_size).scores
     check_score_names(list(scores))
-    clipped_sizes(algorithm, network.layout, config)
-    return _Work(data, form, network, algorithm, tuple(scores), warnings)
+    clipped_sizes(work.algorithm, network.layout, config)
+    return replace(work, scores=tuple(scores))
+
+
+def _text_work(
+    config: Config, task: Task | str, algorithm: Algorithm, resumed: Checkpoint | None
+) -> tuple[Config, _Work]:
+    """Return the config with its model's commit, its task and any tags, and the work."""
+    if not isinstance(task, str):
+        raise InputError("A node gives a task of your own no text. Choose a built-in one.")
+    for key in sorted(keys_set(config.data) - _TEXT_KEYS):
+        raise InputError(
+            f"data.{key} has no use in a deployment, where data.path is the server's held-out "
+            "text and each node's policy says how it reads its own. Leave it out."
+        )
+    config, base = pinned_base(config)
+    assert base is not None
+    if task == "auto":
+        task = suggested_text_task(config, None, base, None) or "classification"
+    config = with_models_tags(config, None, base) if task == "tagging" else config
+    config = replace(config, task={"name": task})
+    fed = fed_network(config, base, TextForm.of(config.data, task))
+    if resumed is not None:
+        restore_frozen(fed.network.resident, resumed, Path(config.resume or ""))
+    data = _held_out_texts(config.data, fed.form)
+    work = _Work(data, Form.of_text(fed.form), fed.network, algorithm, (), fed.warnings)
+    return config, _scored(config, replace(work, pretrained=fed.pretrained), data.held_out[:_TRIED])
+
+
+def _held_out_texts(config: DataConfig, form: TextForm) -> Data:
+    none, encoding = Records.of([]), text_encoding(with_roles(config, form.task).texts, form.task)
+    data = Data(none, none, form.classes, caveats=(PRETRAINED_CAVEAT,), encoding=encoding)
+    if (path := _held_out_table(config)) is None:
+        return data
+    source = read_texts([path], replace(config, person=None), form.task)
+    texts, read_as = source.inputs(np.arange(len(source.targets)), 0)
+    held_out = as_records([*texts], torch.from_numpy(source.targets))
+    groups = {column: rows_by_name(*named) for column, named in source.groups.items()}
+    return replace(data, held_out=held_out, held_out_groups=groups, encoding=read_as)
 
 
 def _drafted(config: Config, task: Task | str, algorithm: Algorithm, survey: Survey) -> _Work:
@@ -339,9 +399,8 @@ def _recipe(
 ) -> DeployedRecipe:
     """Choose the rates, the queries and the noise. What a survey found sets only the first."""
     network, algorithm, sizes = work.network, work.algorithm, federation.sizes
-    obstacle = (
-        "a model of your own is never altered after training" if TARGET in config.model else None
-    )
+    is_own = TARGET in config.model or config.is_pretrained
+    obstacle = "a model of your own is never altered after training" if is_own else None
     queries = preparing.queries + closing_queries(
         config,
         network,

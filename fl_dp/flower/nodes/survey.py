@@ -81,7 +81,7 @@ def needs_survey(config: Config, asked: Asked, resumed: Checkpoint | None) -> bo
     data = config.data
     if resumed is not None:
         return READING in resumed.preparation
-    if data.name != "file" or data.schema is not None:
+    if data.name != "file" or data.schema is not None or data.text is not None:
         return False
     has_table = bool(data.labels) and (data.path is None or is_table(expanded(data.path)))
     if not (has_table or asked.named.get("data.prepare") == "private"):

@@ -17,6 +17,7 @@ from fl_dp.flower.nodes.examples import (
     HELD_OUT,
     READING,
     TABLE,
+    TEXT,
     VARIABLES,
     DeployedRecipe,
     Form,
@@ -24,6 +25,7 @@ from fl_dp.flower.nodes.examples import (
 from fl_dp.flower.nodes.installed import built_work, with_listed_work
 from fl_dp.flower.nodes.policy import Policy
 from fl_dp.flower.nodes.raw import Fitted, Reading
+from fl_dp.flower.nodes.texts import TextForm
 from fl_dp.privacy.choices import MECHANISMS, TRUSTS
 from fl_dp.privacy.combinations import NO_DRAWN_COHORTS, draws_cohorts, is_calibrated, noise_key
 from fl_dp.privacy.plan import PrivacyPlan
@@ -52,7 +54,7 @@ _ROUNDS, _COLLUDERS = "rounds", "colluders"
 _ALL_EXAMPLES = "all_examples"
 # Where people are the units, the most sites that the run allows one to be at.
 _PEOPLE = "people"
-_OF_DATA = (TABLE, READING, FITTED, HELD_OUT, VARIABLES, _ALL_EXAMPLES, _PEOPLE)
+_OF_DATA = (TABLE, TEXT, READING, FITTED, HELD_OUT, VARIABLES, _ALL_EXAMPLES, _PEOPLE)
 _SECTIONS = ("seed", "precision", "model", "finetune", "clients", "train", "dp")
 # A node's stored state is named by the terms, so their text must not change as keys are added. Any
 # key but these is stated only where it is not at its default.
@@ -90,6 +92,8 @@ def stated_terms(recipe: Recipe, form: Form | None = None, *, queries: bool = Fa
     if plan.by_person:
         terms[_PEOPLE] = {"person": config.data.person, "person_sites": plan.person_sites}
     terms["model"] = architecture(config.model)
+    for key in ("pretrained", "revision") if config.is_pretrained else ():
+        terms["model"].pop(key, None)
     # What `auto` came to, which may follow from starting weights that a node does not get.
     if recipe.network.batch_norm not in (None, "keep"):
         terms["model"][BATCH_NORM] = recipe.network.batch_norm
@@ -120,8 +124,8 @@ def accepted_recipe(terms: object, policy: Policy) -> DeployedRecipe:
     if VARIABLES in data:
         recipe = node_recipe(config, policy, variables=_variables_in(data[VARIABLES]))
     else:
-        raw = _raw_in(data, policy)
-        recipe = node_recipe(with_listed_work(config, policy), policy, *raw)
+        text, raw = _text_in(data, policy), _raw_in(data, policy)
+        recipe = node_recipe(with_listed_work(config, policy), policy, *raw, text=text)
         _check_table(data.get(TABLE), recipe.form)
         held_out = validated(DataConfig, {"test_fraction": data.get(HELD_OUT, 0.0)}).test_fraction
         recipe = replace(recipe, form=replace(recipe.form, held_out=held_out))
@@ -183,13 +187,14 @@ def node_recipe(
     reading: Reading | None = None,
     fitted: Fitted | None = None,
     variables: tuple[Variable, ...] = (),
+    text: TextForm | None = None,
 ) -> DeployedRecipe:
     """Build a node's recipe, for a `config` that names only the policy's own entries."""
     config = replace(config, dp=replace(config.dp, secure_rng=True, delta=policy.delta))
     config = replace(config, device=policy.device)
     if draws_cohorts(config):
         raise InputError(NO_DRAWN_COHORTS)
-    form, network, algorithm = built_work(config, policy, reading, fitted, variables)
+    form, network, algorithm = built_work(config, policy, reading, fitted, variables, text)
     sizes = clipped_sizes(algorithm, network.layout, config)
     # The rounds and the model that a server states have no say in a charge.
     planned = replace(config, rounds=Config.rounds, model={})
@@ -252,6 +257,14 @@ def _check_any(key: str, suitable: list[str], allowed: list[Any]) -> None:
         check_allowed(key, " or ".join(suitable), allowed)
 
 
+def _text_in(data: dict[str, Any], policy: Policy) -> TextForm | None:
+    if policy.text is None and TEXT in data:
+        raise InputError("The node's policy names no text, and so lists no pretrained model.")
+    if policy.text is not None and TEXT not in data:
+        raise InputError("The node holds text. Set data.text, and model=huggingface.")
+    return validated(TextForm, data[TEXT], f"{TEXT}.") if TEXT in data else None
+
+
 def _raw_in(data: dict[str, Any], policy: Policy) -> tuple[Reading | None, Fitted | None]:
     if data.keys() & {READING, FITTED}:
         check_is_raw(policy)
@@ -268,6 +281,8 @@ def _raw_in(data: dict[str, Any], policy: Policy) -> tuple[Reading | None, Fitte
 
 
 def check_is_raw(policy: Policy) -> None:
+    if policy.text is not None:
+        raise InputError("The node holds text, of which there is no survey. Set data.text.")
     if not policy.is_raw:
         raise InputError(
             "The node reads its table by a schema, and the run has no data.schema. Set that."

@@ -110,6 +110,7 @@ def _encoding(preparation: Preparation, folder: Path) -> TextEncoding | PictureE
 def _read(
     data: Any, encoding: TextEncoding | PictureEncoding, task: str
 ) -> tuple[Any, list[str] | None]:
+    inputs: Any
     files = None
     if isinstance(data, str | os.PathLike):
         path = expanded(data)

@@ -16,7 +16,8 @@ from fl_dp.data.encoding import encoding_from
 from fl_dp.data.images.features import feature_module, features_of
 from fl_dp.data.tables.encoding import Choice, TableEncoding
 from fl_dp.privacy.copying.generators import seeded
-from fl_dp.results.handover.model import is_fed, model_from
+from fl_dp.results.handover.fed import is_fed
+from fl_dp.results.handover.model import model_from
 from fl_dp.results.handover.onnx.answers import add_answers
 from fl_dp.results.handover.onnx.graph import Graph
 from fl_dp.results.handover.onnx.inputs import array_inputs, input_name, table_inputs

@@ -1,0 +1,209 @@
+"""A node's text, and the pretrained models that its policy lists. A server only chooses among them.
+
+A run names its model by a digest. It sends no name, path, template or frozen tensor, and a node
+loads nothing but the folders that its operator has listed.
+"""
+
+import hashlib
+import json
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from fl_dp.base.config.schema import Config, Count, DataConfig, PretrainedConfig, Section
+from fl_dp.base.errors import InputError, cause_of
+from fl_dp.data.examples import Records
+from fl_dp.data.keys import TOKEN_TASKS, folded, listed
+from fl_dp.data.limits import LIMITS
+from fl_dp.data.splits import Mask
+from fl_dp.data.tables.columns import codes_of
+from fl_dp.data.tables.files import format_of, read_rows
+from fl_dp.data.tables.layouts import Wanted
+from fl_dp.data.tables.node_tables import by_cell
+from fl_dp.data.tables.text_cells import BadCell, as_words, tagged
+from fl_dp.data.tables.texts import READERS, cells_for, read_texts, with_roles
+from fl_dp.flower.nodes.policy import PRETRAINED, Policy, name_of
+from fl_dp.flower.nodes.units import Units
+from fl_dp.training.layout import digest_of
+from fl_dp.training.modelling import head_for
+from fl_dp.training.network import Network
+from fl_dp.training.preparation import Samples, check_model, prepare_network
+from fl_dp.training.pretrained import Base, Pretrained, build_pretrained
+from fl_dp.training.tasks.base import Task
+from fl_dp.training.tasks.builtin import Classification
+from fl_dp.training.tasks.feeds import token_feed
+from fl_dp.training.text_choice import token_task
+
+_log = logging.getLogger(__name__)
+
+_MADE_UP = ("the king is good", "a fair day , and a foul night", "the queen was", "good night .")
+_MOST_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class TextForm(Section):
+    """What a run's terms say of text. The columns' names are each node's own affair."""
+
+    task: Literal["classification", "language_model", "seq2seq", "tagging"]
+    texts: Literal[1, 2]
+    classes: Annotated[tuple[str, ...], Field(max_length=LIMITS["classes"])] = ()
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    # The digest of the model's frozen tensors and of its tokeniser.
+    model: Annotated[str, Field(max_length=64)] = ""
+
+    @classmethod
+    def of(cls, config: DataConfig, task: Any) -> "TextForm":
+        if task not in ("classification", *TOKEN_TASKS):
+            raise InputError(f"Nodes with text take classification, {', '.join(TOKEN_TASKS)}.")
+        config = with_roles(config, task)
+        if config.labels[1:] or (config.labels and not config.classes):
+            raise InputError(
+                "Nodes with text need one label, and its classes or tags stated alike in "
+                "data.classes and in each policy's classes."
+            )
+        count: Any = len(config.texts)
+        return cls(task, count, config.class_names, config.max_length)
+
+    @property
+    def described(self) -> str:
+        classes = f" and the classes {listed(self.classes)}" * bool(self.classes)
+        return f"{('one text', 'two texts')[self.texts - 1]}{classes}"
+
+    def stand_ins(self) -> Records:
+        """Made-up examples, the same on the server and on every node."""
+        rows: list[Any] = [(text, text) if self.texts > 1 else text for text in _MADE_UP]
+        if self.task == "tagging":
+            rows = [(words, [len(word) % 2 for word in words]) for words in map(str.split, rows)]
+        elif self.task == "classification":
+            rows = [(row, number % 2) for number, row in enumerate(rows)]
+        return Records.of(rows)
+
+
+@dataclass(frozen=True)
+class Fed:
+    """A pretrained model that is ready to train on text of this `form`."""
+
+    form: TextForm
+    network: Network
+    pretrained: Pretrained
+    warnings: list[str]
+
+
+def fed_network(config: Config, base: Base, form: TextForm) -> Fed:
+    """Prepare it on made-up examples. Only the tensors that train are exchanged."""
+    sample, outputs = form.stand_ins(), len(form.classes)
+    task: Task = Classification(classes=form.classes, blank_label=torch.tensor(0))
+    task = token_task(form.task, classes=form.classes) if form.task in TOKEN_TASKS else task
+    if base.takes_images:
+        raise InputError(f"{base.name} classifies images, and nodes give such a model only text.")
+    how: Any = {"seed": config.seed, "dropout": config.model.get("dropout", True)}
+    head = head_for(task, base, outputs)
+    model, pretrained = build_pretrained(base, head, outputs, config.finetune, **how)
+    inputs = ("", "") if form.texts > 1 else ""
+    feed = token_feed(model, base, DataConfig(max_length=form.max_length), inputs)
+    config = replace(config, finetune=replace(config.finetune, weights=None))
+    trial = partial(check_model, samples=Samples(sample), config=config, original=model)
+    fed: Any = task
+    network, found = prepare_network(model, config, replace(fed, feed=feed), trial, whole=False)
+    form = replace(form, max_length=feed.max_length, model=_digest(network, pretrained))
+    return Fed(form, network, pretrained, found.warnings)
+
+
+def _digest(network: Network, pretrained: Pretrained) -> str:
+    tokenizer, frozen = pretrained.base.tokenizer, network.resident.values()
+    # Such as an adapter's A, if that does not train.
+    own = digest_of(*(t for name, t in sorted(frozen.items()) if name not in pretrained.supplied))
+    parts = [pretrained.digest, own, tokenizer.get_vocab(), tokenizer.chat_template]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def own_form(policy: Policy, task: str) -> TextForm:
+    if format_of(Path(policy.data or "")) not in ("json lines", "parquet"):
+        raise InputError(
+            f"A text may have several lines, so one row of {policy.data} could pass for several. "
+            "Save it as JSON Lines or Parquet."
+        )
+    return TextForm.of(_columns(policy), task)
+
+
+def listed_network(config: Config, policy: Policy, own: TextForm, asked: TextForm | None) -> Fed:
+    """Build the listed model that a run has `asked` for, or with None the policy's first."""
+    if asked is None:
+        return fed_network(config, _base(policy, policy.models[0]), own)
+    most = policy.max_length or _MOST_TOKENS
+    if (asked.task, asked.texts, asked.classes) != (own.task, own.texts, own.classes):
+        raise InputError(
+            f"The node has {own.described} in each row, and the run has {asked.described}. Check "
+            "data.text and data.classes."
+        )
+    if not asked.max_length or asked.max_length > most:
+        raise InputError(f"The policy has max_length={most}. Set data.max_length to at most that.")
+    for entry in policy.models:
+        try:
+            fed = fed_network(config, _base(policy, entry), asked)
+        except Exception as error:
+            # It may have paths.
+            _log.warning("%s does not suit the run: %s", name_of(entry), cause_of(error))
+            continue
+        if fed.form == asked:
+            return fed
+    raise InputError(
+        "The run's model, with its frozen tensors and its tokeniser, is none that the policy "
+        f"lists: {', '.join(map(name_of, policy.models))}. Ask the node's operator for its files."
+    )
+
+
+def _base(policy: Policy, entry: Any) -> Base:
+    # A whole path is never taken for a name on the hub.
+    folder = Path(policy.folder).absolute() / Path(entry[PRETRAINED]).expanduser()
+    return Base.of(PretrainedConfig(pretrained=str(folder)))
+
+
+def _columns(policy: Policy) -> DataConfig:
+    known: Any = {key: getattr(policy, key) for key in ("text", "label", "classes", "max_length")}
+    return DataConfig(name="file", path=policy.data, person=policy.person, **known)
+
+
+def check_rows(policy: Policy, form: TextForm) -> None:
+    """For the operator: read the file as a simulation does, which names the first fault."""
+    read_texts([Path(policy.data or "")], _columns(policy), form.task)
+
+
+def read_node_texts(
+    policy: Policy, form: TextForm, *, rows_apart: bool
+) -> tuple[Records, Mask, Units]:
+    """Read each row by its own cells. One that is unusable is None, which gives no gradient."""
+    config = with_roles(_columns(policy), form.task)
+    wanted = Wanted([*config.texts, *config.labels, *config.ids], (), 1, not rows_apart)
+    rows: list[Any] = []
+    people: list[str] = []
+    for batch in read_rows(Path(policy.data or ""), config, wanted):
+        table = {folded(column.name): by_cell(column, None) for column in batch}
+        cells = [table[folded(name)].text().to_pylist() for name in wanted.names]
+        if form.task == "classification":
+            named = [(name,) for name in form.classes]
+            cells[form.texts] = codes_of(table[folded(config.labels[0])], named).tolist()
+        people += cells.pop() if policy.person else []
+        rows += [_example(form, row) for row in zip(*cells, strict=True)]
+    units = Units.of_people(people, None) if policy.person else Units(len(rows))
+    return Records.of(rows), np.array([row is None for row in rows], bool), units
+
+
+def _example(form: TextForm, cells: tuple[Any, ...]) -> Any:
+    texts, label = cells[: form.texts], cells[-1]
+    if not all(texts) or (form.task == "classification" and label < 0):
+        return None
+    with suppress(BadCell):
+        if form.task == "tagging":
+            return tagged(as_words(texts[0]), label, form.classes)
+        read = tuple(map(READERS[cells_for(form.task)], texts))
+        inputs = read if form.texts > 1 else read[0]
+        return (inputs, label) if form.task == "classification" else inputs
+    return None
