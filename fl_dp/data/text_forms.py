@@ -46,9 +46,12 @@ def sentence_in(example: Mapping[str, Any], keys: Sequence[str]) -> Any:
     return example if "input_ids" in example else _part(example, keys or _WORD_KEYS, "words")
 
 
-def sentence_and_tags(example: Any, keys: Sequence[str]) -> tuple[Any, list[Any]]:
+def sentence_and_tags(
+    example: Any, keys: Sequence[str], tag_keys: Sequence[str]
+) -> tuple[Any, list[Any]]:
+    """Split an example. In a dict, the usual keys serve where none are named."""
     if isinstance(example, Mapping):
-        return sentence_in(example, keys), spread_out(_part(example, _TAG_KEYS, "tags"))
+        return sentence_in(example, keys), spread_out(_part(example, tag_keys or _TAG_KEYS, "tags"))
     if not isinstance(example, tuple | list) or len(example) != 2:
         raise InputError(
             "Under task=tagging an example is a pair of its words or token ids and their tags, or "

@@ -84,7 +84,6 @@ from fl_dp.training.preparation import network_for_run
 from fl_dp.training.pretrained import Base, Pretrained
 from fl_dp.training.tasks.base import Loss, Task
 from fl_dp.training.tasks.builtin import Regression
-from fl_dp.training.tasks.feeds import TokenFeed
 from fl_dp.training.text_choice import (
     suggested_text_task,
     token_task,
@@ -532,7 +531,7 @@ def _task(
     own_model = not sizes_model(config, given.model)
     if requested in TOKEN_TASKS:
         data = data if own_model or requested != "tagging" else with_found_tags(data, config.data)
-        return token_task(requested, TokenFeed(keys=config.data.texts), data.classes), data
+        return token_task(requested, config.data, data.classes), data
     task, caveats = task_for(
         requested, data, division, given.loss, config.data, own_model=own_model
     )

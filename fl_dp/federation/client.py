@@ -353,7 +353,8 @@ def _network(
         # A text stands in for the examples, so that none of them has a say in how all are read.
         inputs = "" if config.data.text is not None else None
         classes = with_models_tags(config, model, None).data.class_names
-        task = token_task(task, token_feed(model, None, config.data, inputs), classes)
+        feed = token_feed(model, None, config.data, inputs)
+        task = replace(token_task(task, config.data, classes), feed=feed)
     elif isinstance(task, str) and len(examples):
         task = client_task(task, labels_in(examples, "data", _LABELS_SEEN), loss)
     network, found = network_for_client(

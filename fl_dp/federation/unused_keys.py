@@ -311,7 +311,13 @@ CAUSES: tuple[Cause[Asked], ...] = (
         "it is for data=file.",
         "refuse",
     ),
-    _given("train_data", f"data.* !data.normalize {_OF_A_DATASET}"),
+    _given("train_data", f"data.* !data.normalize !data.label {_OF_A_DATASET}"),
+    Cause(
+        "data.label",
+        # It then says which key of a dict holds the tags.
+        lambda c, a: "train_data" in a.given and c.task.get("name") != "tagging",
+        "the train_data given from Python takes its place.",
+    ),
     *(_of_other_choices(group, None) for group in OPEN_GROUPS),
     *(_of_other_choices(keys[0].partition(".")[0], name) for name, keys in CHOICES_KEYS.items()),
     Cause(

@@ -283,6 +283,11 @@ def head_for(task: Task, base: Base, outputs: int) -> Head:
             f"task=seq2seq needs an encoder and a decoder, as T5 has, and {base.name} has not. A "
             "causal model learns a prompt's completion under task=language_model."
         )
+    if name == "language_model" and base.is_text_to_text and not base.can_be_causal:
+        raise InputError(
+            f"{base.name} turns one text into another. Name both with data.text=[SOURCE,TARGET], "
+            "and set task=seq2seq."
+        )
     return cast(Head, name)
 
 

@@ -218,6 +218,7 @@ def check_model(
     sample = tried[0]
     with explained(network, sample):
         fit_task(network, sample)
+        _check_scores_tokens(network, tried)
         warnings = check_gradients(network, tried, original)
         check_copies(network, sample, before)
         if mechanism.private:
@@ -235,6 +236,15 @@ def check_model(
                 bucket_task(network) is not None and not network.fast_paths.buckets
             )
     return replace(found, warnings=warnings, is_confirmed=is_confirmed)
+
+
+def _check_scores_tokens(network: Network, samples: Sequence[AnyExamples]) -> None:
+    task = network.task
+    if isinstance(task, TokenTask) and not any(task.weight(network.batch(s)) for s in samples):
+        raise InputError(
+            "None of the examples that were tried has a token to score. A chat needs a message "
+            "whose role is assistant, a text two tokens, and labels some that are not -100."
+        )
 
 
 def probe(network: Network) -> Findings:

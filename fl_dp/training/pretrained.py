@@ -97,6 +97,10 @@ class Base:
     def is_text_to_text(self) -> bool:
         return type(self.settings) in library("transformers").MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
+    @property
+    def can_be_causal(self) -> bool:
+        return type(self.settings) in library("transformers").MODEL_FOR_CAUSAL_LM_MAPPING
+
     @cached_property
     def tokenizer(self) -> Any:
         tokenizer = self._loaded("AutoTokenizer", "the tokeniser")

@@ -18,19 +18,20 @@ from fl_dp.base.hugging_face import (
 from fl_dp.base.notes import Note
 from fl_dp.data.datasets import first_example, is_labelled
 from fl_dp.data.examples import Data, Records
-from fl_dp.data.forms import LABEL_KEYS
+from fl_dp.data.forms import LABEL_KEYS, inputs_and_label
 from fl_dp.data.limits import check_limit
-from fl_dp.data.text_forms import sentence_and_tags, tags_among
+from fl_dp.data.text_forms import is_words, sentence_and_tags, tags_among
 from fl_dp.training.pretrained import Base
 from fl_dp.training.tasks.feeds import TokenFeed, texts_in
 from fl_dp.training.tasks.language import LanguageModel, Seq2Seq, TokenTask
 from fl_dp.training.tasks.tagging import Tagging
 
 
-def token_task(name: str, feed: TokenFeed | None = None, classes: Sequence[str] = ()) -> TokenTask:
-    feed = feed or TokenFeed()
+def token_task(name: str, config: DataConfig, classes: Sequence[str] = ()) -> TokenTask:
+    """Make the task, with a feed that has yet to be fitted to a model."""
+    feed = TokenFeed(keys=config.texts)
     if name == "tagging":
-        return Tagging(feed, tuple(classes))
+        return Tagging(feed, tuple(classes), tuple(config.labels))
     return Seq2Seq(feed) if name == "seq2seq" else LanguageModel(feed)
 
 
@@ -54,7 +55,15 @@ def suggested_text_task(
         return "language_model" if is_causal_language_model(model) else None
     if translates and _has_target(first_example(train_data), config.data):
         return "seq2seq"
-    return None if is_labelled(train_data) else "language_model"
+    if not is_labelled(train_data):
+        return "language_model"
+    if is_words(inputs_and_label(first_example(train_data), "An example")[1]):
+        raise InputError(
+            "An example's label is text. Give a class as its index from 0. Otherwise set "
+            "task=tagging for words' tags, task=seq2seq for a target, or task=language_model for a "
+            "prompt's completion."
+        )
+    return None
 
 
 def _has_target(example: Any, config: DataConfig) -> bool:
@@ -91,7 +100,8 @@ def with_found_tags(data: Data, config: DataConfig) -> Data:
     for examples in (data.train, data.held_out):
         assert isinstance(examples, Records)
         for row in range(len(examples)):
-            found.update(sentence_and_tags(examples[row : row + 1].read()[0], config.texts)[1])
+            (example,) = examples[row : row + 1].read()
+            found.update(sentence_and_tags(example, config.texts, config.labels)[1])
             check_limit("classes", len(found), "train_data", "Check which part holds the tags.")
     if len(classes := tags_among(found)) < 2:
         raise InputError("The examples have fewer than two different tags. Check them.")

@@ -100,7 +100,7 @@ def fed_network(config: Config, base: Base, form: TextForm) -> Fed:
     """Prepare it on made-up examples. Only the tensors that train are exchanged."""
     sample, outputs = form.stand_ins(), len(form.classes)
     task: Task = Classification(classes=form.classes, blank_label=torch.tensor(0))
-    task = token_task(form.task, classes=form.classes) if form.task in TOKEN_TASKS else task
+    task = token_task(form.task, DataConfig(), form.classes) if form.task in TOKEN_TASKS else task
     if base.takes_images:
         raise InputError(f"{base.name} classifies images, and nodes give such a model only text.")
     how: Any = {"seed": config.seed, "dropout": config.model.get("dropout", True)}

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
-from fl_dp.base.hugging_face import transformer_in
+from fl_dp.base.hugging_face import is_tagger, transformer_in
 from fl_dp.data.forms import as_tensor
 from fl_dp.data.raw import rgb_image
 from fl_dp.data.text_forms import is_chat
@@ -288,6 +288,8 @@ def token_feed(model: nn.Module, base: Base | None, config: DataConfig, inputs: 
     if tokenizer is not None:
         length = length or min(limit or _DEFAULT_LENGTH, _DEFAULT_LENGTH)
     pair, typed, _ = form_of(inputs, config)
+    # A lone client shows no example, and its rows may have types.
+    typed |= is_tagger(model) and getattr(settings, "type_vocab_size", 0) > 1
     return TokenFeed(
         tokenizer,
         config.texts,

@@ -31,12 +31,14 @@ class Tagging(TokenTask):
     labels_as = "tagging"
     # Empty where the tags are numbers, and only the user's own model knows how many there are.
     classes: tuple[str, ...] = ()
+    # As `data.label`, where an example is a dict.
+    tag_keys: tuple[str, ...] = ()
 
     def inputs_in(self, example: Any) -> Any:
-        return as_fed(sentence_and_tags(example, self.feed.keys)[0])
+        return as_fed(sentence_and_tags(example, self.feed.keys, self.tag_keys)[0])
 
     def encoded(self, example: Any) -> Encoded:
-        sentence, given = sentence_and_tags(example, self.feed.keys)
+        sentence, given = sentence_and_tags(example, self.feed.keys, self.tag_keys)
         tags = tag_numbers(given, self.classes)
         parts = spread_out(sentence["input_ids"] if isinstance(sentence, Mapping) else sentence)
         if len(parts) != len(tags):

@@ -314,6 +314,26 @@ def test_a_trained_tagger_keeps_its_own_tags_and_tags_every_word(run, records, t
     assert found[9].split()[1] == "_"
 
 
+def test_data_label_chooses_among_several_kinds_of_tags(run, bert):
+    rows = [{"tokens": ["a", "day"], "ner_tags": ["O", "X"], "pos": ["DET", "NOUN"]}] * 4
+    settings = f"{UNTRAINED} model.pretrained={bert} task=tagging data.label=pos"
+    result = run(settings, train_data=rows, test_data=rows)
+    assert [entry["label"] for entry in result.per_class] == ["DET", "NOUN"]
+    assert "data.label" not in said(result)
+
+
+@pytest.mark.parametrize(
+    ("example", "message"),
+    [
+        (("a day", "good"), "label is text.*task=language_model"),
+        ([{"role": "human", "content": "a"}, {"role": "gpt", "content": "a"}], "role is assistant"),
+    ],
+)
+def test_examples_that_would_teach_nothing_are_named(run, gpt2, example, message):
+    with pytest.raises(InputError, match=message):
+        run(f"{UNTRAINED} model.pretrained={gpt2}", train_data=[example] * 4, test_data=[example])
+
+
 class Tagger(nn.Module):
     def __init__(self, classes_second=False):
         super().__init__()
@@ -359,6 +379,7 @@ def test_a_flower_client_trains_each_task(task, head, data):
         ("seq2seq", "task=seq2seq data.text=line", "needs two columns"),
         ("seq2seq", "data.text=[messages,mood]", "is no plain text"),
         ("seq2seq", "task=seq2seq model.pretrained={gpt2}", "needs an encoder and a decoder"),
+        ("seq2seq", "data.text=line", "turns one text into another"),
         ("chats", "data.text=words", "neither text nor a chat"),
         ("chats", "model.pretrained={plain}", "has no chat template"),
         ("tagging", "task=auto", "set task=tagging"),
