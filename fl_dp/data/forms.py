@@ -1,5 +1,6 @@
 """Finds the inputs and the label in an example, and stacks examples for the built-in tasks."""
 
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,29 +70,30 @@ def is_token_row(example: Any) -> bool:
     )
 
 
-def collated_tokens(examples: list[Mapping[str, Any]]) -> dict[str, Any]:
+def collated_tokens(examples: list[Mapping[str, Any]]) -> Any:
     """Stack and pad such dicts. `default_collate` would make a list of columns of each list."""
-    batch: dict[str, Any] = {}
-    for key in examples[0]:
-        values = [example[key] for example in examples]
-        if not isinstance(values[0], list | Tensor | np.ndarray):
-            batch[key] = default_collate(values)
-            continue
-        try:
-            rows = [as_tensor(value, key) for value in values]
-        except InputError:
-            # Such as the words themselves.
-            batch[key] = values
-            continue
-        # An empty list has no type.
-        kind = next((row.dtype for row in rows if row.numel()), torch.int64)
-        rows = [row if row.numel() else row.to(kind) for row in rows]
-        filler = NO_LABEL if key == "labels" else 0
-        batch[key] = padded(rows, filler, f"The examples' {key}")
-    lengths = torch.tensor([np.shape(e.get("input_ids", ()))[:1] or (0,) for e in examples])
+    batch = {key: _token_column([each[key] for each in examples], key) for key in examples[0]}
+    lengths = torch.tensor([[len(each.get("input_ids", ()))] for each in examples])
     if "attention_mask" not in batch and lengths.min() < lengths.max():
         batch["attention_mask"] = (torch.arange(int(lengths.max())) < lengths).long()
-    return batch
+    # Such as a tokeniser's own kind of dict, whose keys are attributes too.
+    kind: Any = type(examples[0])
+    return kind(batch) if isinstance(examples[0], UserDict) else batch
+
+
+def _token_column(values: list[Any], key: str) -> Any:
+    if not isinstance(values[0], list | Tensor | np.ndarray):
+        return default_collate(values)
+    try:
+        rows = [as_tensor(value, key) for value in values]
+    except InputError:
+        # Words stay as they are, and so do their numbers, which have gaps.
+        is_plain = all(isinstance(part, str | int | None) for value in values for part in value)
+        return values if is_plain else default_collate(values)
+    # An empty list has no type.
+    kind = next((row.dtype for row in rows if row.numel()), torch.int64)
+    rows = [row if row.numel() else row.to(kind) for row in rows]
+    return padded(rows, NO_LABEL if key == "labels" else 0, f"The examples' {key}")
 
 
 def stacked_labels(labels: list[Tensor], where: str) -> Tensor:

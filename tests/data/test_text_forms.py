@@ -108,6 +108,8 @@ def test_a_target_may_be_named_as_the_label(tmp_path):
     [
         ({"messages": [{"role": "user"}]}, "language_model", "without text"),
         ({"messages": [{"from": "human", "value": "a"}]}, "language_model", "nor a chat"),
+        ({"messages": json.dumps(CHAT)[:-9]}, "language_model", "not valid JSON"),
+        ({"words": "['a' 'b' ... 'c']"}, "tagging", "not valid JSON"),
         ({"messages": []}, "language_model", "is no text"),
         ({"tags": ["O"]}, "tagging", "1 tags for 3 words"),
         ({"tags": ["O", None, "O"]}, "tagging", "no list of words or tags"),

@@ -25,6 +25,8 @@ _PRINTED = re.compile(
     r"""(\s++(?=['"\d{-]))?""",
     re.DOTALL,
 )
+_BEGINS_CHAT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
+_BEGINS_WORDS = re.compile(r"""\[('[^']*'|"[^"]*"),?\s*['"]""")
 
 
 class BadCell(ValueError):
@@ -61,6 +63,8 @@ def as_text_or_chat(value: Any) -> Any:
                 'is neither text nor a chat, which is a list such as [{"role": "user", "content": '
                 '"Hello"}]. Correct it.'
             )
+        if chat is value and _BEGINS_CHAT.match(str(value)):
+            raise BadCell("begins as a chat does, and is not valid JSON. Correct it.")
         return as_text(value)
     return [_message(each) for each in chat]
 
@@ -80,7 +84,8 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_words(value: Any) -> list[str]:
-    found = _unpacked(value)
+    if isinstance(found := _unpacked(value), str) and _BEGINS_WORDS.match(found):
+        raise BadCell("begins as a list does, and is not valid JSON. Correct it.")
     words = found if isinstance(found, list | tuple | Mapping) else str(value).split()
     if isinstance(words, Mapping) or not all(isinstance(w, str | int | float) for w in words):
         raise BadCell("is no list of words or tags. Correct it.")
@@ -124,7 +129,9 @@ def _unpacked(value: Any) -> Any:
         for as_json in (str, partial(_PRINTED.sub, _as_json)):
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 # A text that is not Unicode would end a tokeniser.
-                json.dumps(found := json.loads(as_json(value)), ensure_ascii=False).encode()
+                json.dumps(
+                    found := json.loads(as_json(value), strict=False), ensure_ascii=False
+                ).encode()
                 return found
     return value
 

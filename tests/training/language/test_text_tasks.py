@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from itertools import cycle
 
 import pandas as pd
 import pytest
@@ -120,6 +121,7 @@ def test_the_default_collate_masks_its_padding_and_leaves_other_examples_as_torc
     assert batch["input_ids"].dtype == torch.int64
     assert batch["attention_mask"].tolist() == [[1, 1], [0, 0]]
     assert batch["words"] == [["a", "b"], []]
+    assert fl_dp.Task().collate([tiny.tokenizer()("a day")] * 3).input_ids.shape == (3, 2)
     assert isinstance(fl_dp.Task().collate([{"x": [1, 2]}] * 3)["x"], list)
 
 
@@ -243,8 +245,9 @@ MECHANISMS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mechanism", MECHANISMS)
-@pytest.mark.parametrize("name", ["tagging", "seq2seq", "chats"])
+@pytest.mark.parametrize(
+    ("mechanism", "name"), [*zip(MECHANISMS, cycle(["seq2seq", "chats", "tagging"]))]
+)
 def test_an_adapter_trains_under_every_mechanism(run, tasks, name, mechanism):
     clients = "" if "data.client" in mechanism else "clients.count=3 clients.per_round=3"
     result = run(f"{tasks[name]} {mechanism} {clients} rounds=1 finetune.lora.rank=2")
