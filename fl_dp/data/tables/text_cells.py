@@ -49,8 +49,8 @@ def values_in(column: Column) -> list[Any]:
 def as_text(value: Any) -> str:
     if isinstance(value, list | tuple | Mapping):
         raise BadCell(
-            "is no plain text. Join its parts into one. For a list of words set task=tagging, and "
-            "for a chat task=language_model."
+            "is no plain text. Join each row's parts into one text. For a list of words set "
+            "task=tagging, and for a chat task=language_model."
         )
     return tidy_text(str(value))
 

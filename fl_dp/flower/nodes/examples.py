@@ -376,7 +376,7 @@ def _private_texts(policy: Policy, form: TextForm) -> Any:
     if bad.any():
         _log.warning("%d rows of %s are unusable, and add nothing.", bad.sum(), policy.data)
     # Where their count is public, the rows stay.
-    return texts if policy.unit == "example" else units.holding(texts, ~bad)
+    return texts if policy.protects_examples and not policy.person else units.holding(texts, ~bad)
 
 
 def private_cells(policy: Policy, form: Form) -> Any:

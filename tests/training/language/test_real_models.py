@@ -13,10 +13,12 @@ from training.language.test_example_gradients import clipped_one_by_one, plain_g
 from fl_dp.base.config.compose import load_config
 from fl_dp.base.config.schema import PretrainedConfig
 from fl_dp.experiments.preparation import prepare
+from fl_dp.training.evaluation import evaluate
 from fl_dp.training.pretrained import Base
 
 pytestmark = pytest.mark.slow
 GPT2, E5 = "distilbert/distilgpt2", "intfloat/e5-small-v2"
+T5 = "google-t5/t5-small"
 
 
 def downloaded(name):
@@ -70,6 +72,26 @@ def test_the_sst2_preset_clips_each_phrase_as_a_plain_loop_would(tmp_path, more)
         ids = base.tokenizer(text, return_tensors="pt").input_ids[0]
         wanted = plain_gradient(setup.recipe.network.module, {"input_ids": ids, "label": label})
         assert (gradient / 0.01 - wanted / wanted.norm()).norm() <= 1e-5
+
+
+def test_t5_clips_each_pair_as_a_plain_loop_would_and_learns(run, tmp_path):
+    base = downloaded(T5)
+    pairs = tiny.write_table(tmp_path / "pairs.csv", tiny.speeches(40))
+    settings = (
+        f"model=huggingface model.pretrained={T5} model.dropout=false finetune.lora.rank=4 "
+        f"data=file data.path={pairs} data.text=[line,mood] dp=dp_sgd dp.noise_multiplier=0.3 "
+        "dp.clipping_norm=0.01 clients.count=1 rounds=1 train.steps=3 train.batch_size=16 "
+        "train.optimizer=adam train.lr=0.005 server.lr=1 server.momentum=0"
+    )
+    setup = prepare(load_config(settings))
+    network = setup.recipe.network
+    assert network.fast_paths.buckets
+    before = evaluate(network, network.initial, setup.data.held_out, 8).scores["loss"]
+    for pair, gradient in clipped_one_by_one(setup, setup.data.train[:4].read()):
+        source, target = (base.tokenizer(text, return_tensors="pt").input_ids[0] for text in pair)
+        wanted = plain_gradient(network.module, {"input_ids": source, "labels": target})
+        assert (gradient / 0.01 - wanted / wanted.norm()).norm() <= 1e-5
+    assert run(settings).loss < before
 
 
 def test_the_example_ranks_a_planted_secret_first_only_without_noise(tmp_path, monkeypatch):
