@@ -73,8 +73,7 @@ def _entry(*built_in: str, pretrained: bool = False) -> BeforeValidator:
             raise ValueError(
                 f"It must be one of {', '.join(built_in)}, or your own as in "
                 f'{{{TARGET} = "my_file.MyClass", argument = 1}}'
-                + f', or a folder as in {{{PRETRAINED} = "t5-small"}}'
-                * pretrained
+                + (f', or a folder as in {{{PRETRAINED} = "t5-small"}}' if pretrained else "")
             )
         return entry
 

@@ -83,7 +83,8 @@ def test_t5_clips_each_pair_as_a_plain_loop_would_and_learns(run, tmp_path):
         "dp.clipping_norm=0.01 clients.count=1 rounds=1 train.steps=3 train.batch_size=16 "
         "train.optimizer=adam train.lr=0.005 server.lr=1 server.momentum=0"
     )
-    setup = prepare(load_config(settings))
+    # In float32 the plain loop's own gradient is up to 4e-5 from the true one.
+    setup = prepare(load_config(f"{settings} precision=float64"))
     network = setup.recipe.network
     assert network.fast_paths.buckets
     before = evaluate(network, network.initial, setup.data.held_out, 8).scores["loss"]
@@ -91,7 +92,7 @@ def test_t5_clips_each_pair_as_a_plain_loop_would_and_learns(run, tmp_path):
         source, target = (base.tokenizer(text, return_tensors="pt").input_ids[0] for text in pair)
         wanted = plain_gradient(network.module, {"input_ids": source, "labels": target})
         assert (gradient / 0.01 - wanted / wanted.norm()).norm() <= 1e-5
-    assert run(settings).loss < before
+    assert run(settings).loss < 0.95 * before
 
 
 def test_the_example_ranks_a_planted_secret_first_only_without_noise(tmp_path, monkeypatch):
