@@ -67,7 +67,6 @@ def test_a_fault_on_a_thread_ends_the_run(monkeypatch, fault):
 def test_secret_noise_is_drawn_ahead_for_each_release_and_step(monkeypatch, settings):
     drawn = []
     spy_on(monkeypatch, SecureStreamAhead, "normal", lambda draws: drawn.append(draws[:9].copy()))
-    monkeypatch.setattr(inprocess, "_LEAST_BATCHES", 2)
     with threads(2):
         change(f"{SECRET} {settings}")
     values = [value for draws in drawn for value in draws]
