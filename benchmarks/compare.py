@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from turns import WAITING
-from workload import SGD
+from workload import DEVICE, SGD
 
 from fl_dp.federation.engines.ray.guard import quiet_environment
 
@@ -25,7 +25,7 @@ HERE = Path(__file__).parent
 PFL = "pfl==0.6.0"
 # So that a turn of `engine=auto` is not much shorter than the others'.
 AUTO_ROUNDS = {"mlp": 20, "cnn": 4, "gru": 4}
-# Its hooks take many times as long on the first, and it has no ghost clipping for an LSTM.
+# On a CPU, its other mode takes several times as long on these.
 OPACUS_MODES = {"residual_mlp": ("ghost",), "small_lstm": ("hooks",)}
 SECRET = "dp.secure_rng=true"
 
@@ -123,7 +123,7 @@ def against_flower() -> None:
 
 
 def against_opacus(model: str) -> None:
-    modes = OPACUS_MODES.get(model, ("hooks", "ghost"))
+    modes = (DEVICE.type == "cpu" and OPACUS_MODES.get(model)) or ("hooks", "ghost")
     floor, *peers, ours = measure(
         f"floor.py {model} dp_sgd",
         *(f"peer_opacus.py {model} {mode}" for mode in modes),

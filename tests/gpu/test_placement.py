@@ -9,6 +9,7 @@ from training.language import tiny
 
 import fl_dp
 from fl_dp.base.machine import strict_float32
+from fl_dp.training import dp_sgd
 
 SMALL = "rounds=2 clients.count=2 clients.per_round=2 train.batch_size=4 train.lr=0.05"
 FAINT = "dp.noise_multiplier=1e-6"
@@ -112,10 +113,11 @@ class Recurrent(nn.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", [WAYS[0], WAYS[-1]])
+@pytest.mark.parametrize("way", [*WAYS[:2], WAYS[-1]])
 @pytest.mark.parametrize(("kind", "loss"), [(nn.LSTM, None), (nn.GRU, cross_entropy)])
-def test_a_recurrent_model(as_on_cpu, way, kind, loss):
-    """cuDNN has no backward pass for one in eval mode."""
+def test_a_recurrent_model(as_on_cpu, monkeypatch, way, kind, loss):
+    """cuDNN has no backward pass for one in eval mode, and a stack has no memory to give it."""
+    monkeypatch.delattr(dp_sgd, "_looped")
     as_on_cpu(way, model=Recurrent(kind), loss=loss, **examples(shape=(3, 4)))
 
 

@@ -63,16 +63,16 @@ class InProcessEngine:
         recipe = self.clients.recipe
         size, by_example = sum(recipe.plan.clipper.sizes), recipe.plan.mechanism.clips_examples
         is_normal = recipe.plan.own_noise is None and recipe.plan.distribution.standard_normal
-        suits = is_normal and not recipe.plan.skellam and recipe.network.device.type == "cpu"
+        suits, on_gpu = is_normal and not recipe.plan.skellam, recipe.network.device.type != "cpu"
         for client in present:
             plan = recipe.plan.for_client(client)
-            if not (suits and plan.client_noise and self._steps_are_tiny(client)):
+            if not (suits and plan.client_noise and (on_gpu or self._steps_are_tiny(client))):
                 yield None
             elif isinstance(stream := plan.stream("noise", client, number), SecureStream):
                 yield self._secret_noise
             else:
-                # DP-SGD's seeded noise follows its batches in one stream.
-                yield None if by_example else NormalsAhead(stream, size, self._helper)
+                # DP-SGD's seeded noise follows its batches in one stream, and a GPU draws its own.
+                yield None if by_example or on_gpu else NormalsAhead(stream, size, self._helper)
 
     @cached_property
     def _secret_noise(self) -> SecureStreamAhead:

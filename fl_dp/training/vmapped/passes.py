@@ -152,11 +152,22 @@ def _loss(
     tensors = {f"model.{n}": weight for n, weight in zip(own.trained_names, weights, strict=True)}
     try:
         with own.arithmetic(), own.current.without_own_draws(), beneath or nullcontext(), calls:
-            loss: Tensor = functional_call(_WithLoss(own), tensors, (batch,))
+            with _unflattened(own):
+                loss: Tensor = functional_call(_WithLoss(own), tensors, (batch,))
     finally:
         if calls.error:
             raise calls.error
     return loss.reshape(())
+
+
+def _unflattened(own: Network) -> ExitStack:
+    """On a GPU, a recurrent layer would lay its weights out for cuDNN, which vmap cannot do."""
+    restore = ExitStack()
+    for layer in own.module.modules() if own.device.type == "cuda" else ():
+        if isinstance(layer, nn.RNNBase):
+            vars(layer)["flatten_parameters"] = lambda: None
+            restore.callback(vars(layer).pop, "flatten_parameters")
+    return restore
 
 
 def _gradients(own: Network, losses: Tensor, weights: list[Tensor]) -> Sequence[Tensor | None]:
