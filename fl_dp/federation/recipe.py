@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from fl_dp.federation.protocol import Request
 from fl_dp.federation.queries import query_spec
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.combinations import SHARED_STEPS_ARE_PLAIN
+from fl_dp.privacy.copying.carrying import Carriers
 from fl_dp.privacy.copying.surroundings import Surroundings
 from fl_dp.privacy.copying.template import Template
 from fl_dp.privacy.plan import PrivacyPlan
@@ -27,7 +27,7 @@ from fl_dp.training.algorithms import (
     reply_layout,
     trains_plainly,
 )
-from fl_dp.training.checks.state import are_close, refuse
+from fl_dp.training.checks.state import are_close, refuse, users_code
 from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps, at_share
 from fl_dp.training.network import Network
@@ -66,9 +66,23 @@ class Recipe:
         return Template(fresh_copy(self.algorithm), "The algorithm").seeded_copy()
 
     @cached_property
-    def algorithm_watch(self) -> "AlgorithmWatch":
-        matters = self.plan.private and not self.plan.mechanism.clips_examples
-        return AlgorithmWatch(Template(self.algorithm, "The algorithm").code if matters else [])
+    def carriers(self) -> Carriers:
+        """There are none under `dp_sgd`, where an algorithm sees only noised gradients."""
+        if not self.plan.private or self.plan.mechanism.clips_examples:
+            return Carriers([])
+        return Carriers(Template(self.algorithm, "The algorithm").code, users_code(self.network))
+
+    @contextmanager
+    def keeping_clients_apart(self) -> Iterator[None]:
+        """Stop an algorithm that leaves anything where the next client could find it."""
+        before = self.carriers.snapshot()
+        yield
+        if written := self.carriers.written_since(before):
+            raise RunError(
+                f"The algorithm writes to {min(written)}, which all clients share, and reads it "
+                "too. That could carry one client's data to the next, and the ε would not hold. "
+                "Keep it in client.state or, if it is a constant, make it in __init__."
+            )
 
     @cached_property
     def personal(self) -> PersonalLayers | None:
@@ -105,42 +119,18 @@ def release_spec(
     return ReleaseSpec(plan, request, model, reply_layout, [*model, *extras])
 
 
-@dataclass
-class AlgorithmWatch:
-    """Stops an algorithm that uses `client.id` or `client.model`, and writes to shared variables.
-
-    What it does then depends on who trains and on real batches, so no trial can clear it.
-    """
-
-    code: list[Any]
-    written: set[str] = field(default_factory=set)
-    has_reached: bool = False
-
-    @contextmanager
-    def around(self, view: ClientRound) -> Iterator[None]:
-        before = Surroundings(self.code)
-        yield
-        self.written.update(before.changed())
-        self.has_reached |= view._has_reached
-        if self.written and self.has_reached:
-            raise RunError(
-                f"The algorithm uses client.id or client.model, and writes to {min(self.written)}, "
-                "which all clients share. That could carry one client's data to the next, and the "
-                "ε would not hold. Keep it in client.state, and log with print or logging."
-            )
-
-
 def check_algorithm(recipe: Recipe) -> None:
     """Refuse an algorithm that keeps one client's update where the next client finds it.
 
-    It is tried on made-up gradients. Under `dp_sgd` it sees only noised ones, and may keep them.
+    It is tried on made-up gradients, which also shows state in a file or in a library.
     """
     plan = recipe.plan
     if plan.shares_steps and not trains_plainly(recipe.algorithm):
         raise InputError(SHARED_STEPS_ARE_PLAIN)
     if trains_plainly(recipe.algorithm) or not plan.private or plan.mechanism.clips_examples:
         return
-    before = Surroundings(Template(recipe.algorithm, "The algorithm").code)
+    # Found in this process, since another may lack a notebook's source.
+    before = Surroundings(recipe.carriers.code)
     first = _reply(recipe, 1)
     before.rewind()
     for scale in (4, -4):

@@ -110,7 +110,7 @@ class LocalRound:
                 trained = descend(network, steps, settings)
             else:
                 view = self._view(network, steps, self._clipped)
-                with recipe.algorithm_watch.around(view):
+                with recipe.keeping_clients_apart():
                     trained = self._with(recipe.fresh_algorithm().train(view))
                 self._keep_state(view, trained)
         if personal:

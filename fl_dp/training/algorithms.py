@@ -127,6 +127,7 @@ class ClientRound:
     It never sees the noise of the client's reply.
 
     Attributes:
+        id: the client's number, from 0.
         round: the round's number, from 1.
         start: the global weights.
         steps: how many gradients the round has: `train.steps`, or those of `train.epochs`.
@@ -149,16 +150,9 @@ class ClientRound:
         self._network, self._weights, self._taken = network, network.trainable, 0
         self._gradients = chain(steps.gradients, steps.further)
         self._settings, self._clip = settings, clip
-        self._id, self._has_reached = client, False
-        self.round, self.steps, self.lr = number, steps.total, settings.lr
+        self.id, self.round, self.steps, self.lr = client, number, steps.total, settings.lr
         self.start = _flat(self._weights)
         self.state, self.server_state = states
-
-    @property
-    def id(self) -> int:
-        """The client's number, from 0."""
-        self._has_reached = True
-        return self._id
 
     @property
     def model(self) -> nn.Module:
@@ -172,7 +166,6 @@ class ClientRound:
                 "client.model would show examples without noise under dp=dp_sgd. Use "
                 "client.gradient and client.named, or dp=update_gaussian."
             )
-        self._has_reached = True
         return self._network.module
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:

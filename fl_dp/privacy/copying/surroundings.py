@@ -133,22 +133,27 @@ def _contents(value: Any) -> Any:
 
 
 def _variables(code: Iterable[Any]) -> Iterator[_Variable]:
+    found = (variable for part in reached(code) for variable in variables_of(part))
+    return (variable for variable in found if not isinstance(variable[1](), _CODE))
+
+
+def reached(code: Iterable[Any]) -> Iterator[Any]:
+    """Yield the user's classes, functions and modules that `code` leads to."""
     waiting, seen = list(code), dict[int, Any]()
     while waiting:
         part = waiting.pop()
         if id(part) in seen:
             continue
         seen[id(part)] = part
+        yield part
         if isinstance(part, type):
             waiting += methods_of(part)
-        for variable in _variables_of(part):
+        for variable in variables_of(part):
             value = variable[1]()
             inner = (
                 getattr(value, "__wrapped__", None) if hasattr(type(value), "cache_info") else value
             )
             waiting += [inner] if _is_users_code(inner) else []
-            if not isinstance(value, _CODE):
-                yield variable
 
 
 def _is_users_code(value: Any) -> bool:
@@ -157,7 +162,7 @@ def _is_users_code(value: Any) -> bool:
     return isinstance(value, type | FunctionType) and is_users(value)
 
 
-def _variables_of(part: Any) -> Iterator[_Variable]:
+def variables_of(part: Any) -> Iterator[_Variable]:
     for owner in filter(is_users, part.__mro__) if isinstance(part, type) else [part]:
         for name in [name for name in vars(owner) if not name.startswith(("__", "_abc_"))]:
             label = f"{owner.__name__}.{name}"

@@ -53,15 +53,15 @@ _Reads = list[tuple[str, str]]
 
 def surroundings_of(network: Network) -> Surroundings:
     """Record the globals that the user's code can reach. Call it before the model's first pass."""
-    return Surroundings(_users_code(network))
+    return Surroundings(users_code(network))
 
 
 def watch_of(network: Network) -> Watch:
     """Return what looks for writes to those globals during a run. Call it after the checks."""
-    return Watch(_users_code(network), frozenset(network.harmless_writes))
+    return Watch(users_code(network), frozenset(network.harmless_writes))
 
 
-def _users_code(network: Network) -> tuple[Any, ...]:
+def users_code(network: Network) -> tuple[Any, ...]:
     return tuple(network.originals.template().code) if network.is_copied else ()
 
 

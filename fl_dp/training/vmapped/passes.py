@@ -151,9 +151,14 @@ def _loss(
     calls = StackedCalls(stack)
     tensors = {f"model.{n}": weight for n, weight in zip(own.trained_names, weights, strict=True)}
     try:
-        with own.arithmetic(), own.current.without_own_draws(), beneath or nullcontext(), calls:
-            with _unflattened(own):
-                loss: Tensor = functional_call(_WithLoss(own), tensors, (batch,))
+        with (
+            _unflattened(own),
+            own.arithmetic(),
+            own.current.without_own_draws(),
+            beneath or nullcontext(),
+            calls,
+        ):
+            loss: Tensor = functional_call(_WithLoss(own), tensors, (batch,))
     finally:
         if calls.error:
             raise calls.error

@@ -11,7 +11,7 @@ from training.stacked.test_batched import UNEQUAL, change
 
 from fl_dp.base.errors import RunError
 from fl_dp.base.machine import threads
-from fl_dp.federation.engines import fast, inprocess, workers
+from fl_dp.federation.engines import fast, workers
 from fl_dp.federation.engines.fast import Chunks
 from fl_dp.federation.round import Round
 from fl_dp.privacy.randomness import SecureStreamAhead

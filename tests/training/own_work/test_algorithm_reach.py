@@ -1,7 +1,10 @@
 """What an algorithm may do beyond its steps: know its client, use the model, and encode replies."""
 
+import collections
+import functools
 import runpy
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,6 +108,108 @@ def test_what_a_hook_or_an_id_keeps_for_other_clients_is_refused(run):
     for algorithm in (Peeking(), Gossiping(), Leading()):
         with pytest.raises(RuntimeError, match="which all clients share"):
             run(ONE_ROUND, algorithm=algorithm, **given())
+
+
+def keepers():
+    """Ways to keep a value, each of which gives back what was kept before."""
+    last, slots, box = None, [None] * 1000, SimpleNamespace(kept=None)
+    large = torch.zeros(2**22 + 1)
+
+    def rebound(value):
+        nonlocal last
+        before, last = last, value
+        return before
+
+    def in_a_long_list(value):
+        before, slots[500] = slots[500], value
+        return before
+
+    def in_a_large_tensor(value):
+        before = large[: len(value)].clone()
+        large[: len(value)] = value
+        return before
+
+    def in_an_object(value):
+        before = box.kept
+        box.kept = value
+        return before
+
+    def in_a_new_attribute(value):
+        before = getattr(in_a_new_attribute, "kept", None)
+        in_a_new_attribute.kept = value if before is None else before
+        return before
+
+    def in_a_default(value, kept={}):  # noqa: B006
+        return kept.setdefault(0, value)
+
+    def cached(cache, make):
+        store = cache(make)
+
+        def keep(value):
+            before = store()[0]
+            store()[0] = value[0]
+            return before
+
+        return keep
+
+    yield from (rebound, in_a_long_list, in_a_large_tensor, in_an_object, in_a_new_attribute)
+    yield in_a_default
+    for cache in (functools.cache, functools.lru_cache):
+        yield from (cached(cache, make) for make in (lambda: {0: 0}, lambda: torch.zeros(1)))
+
+
+@pytest.mark.parametrize("way", range(len([*keepers()])))
+def test_what_is_kept_only_in_a_later_round_is_stopped(run, way):
+    keep = [*keepers()][way]
+
+    class Late(fl_dp.Algorithm):
+        def train(self, client):
+            update = client.train()
+            before = keep(update) if client.round > 1 else None
+            return update if before is None else update + before
+
+    with pytest.raises(RuntimeError, match="which all clients share"):
+        run(f"{ONE_ROUND} rounds=2", algorithm=Late(), **given())
+
+
+def test_what_the_algorithm_keeps_for_the_loss_is_stopped(run):
+    earlier = [0.0]
+
+    def loss(outputs, labels):
+        return cross_entropy(outputs, labels) * (1 + earlier[-1])
+
+    class Telling(fl_dp.Algorithm):
+        def train(self, client):
+            update = client.train()
+            earlier.extend([update.norm().item()] * (client.round > 1))
+            return update
+
+    with pytest.raises(RuntimeError, match="writes to earlier"):
+        run(f"{ONE_ROUND} rounds=2", algorithm=Telling(), loss=loss, **given())
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_logs_and_cached_constants_are_allowed(run, cache):
+    ids, norms, turns = [], {}, collections.Counter()
+    halves = cache(lambda size, number: torch.full((size,), 0.5**number))
+
+    class Logging(fl_dp.Algorithm):
+        def train(self, client):
+            update = client.train()
+            ids.append(client.id)
+            norms.setdefault(client.id, []).append(update.norm())
+            turns[client.id] += 1
+            return update * halves(len(update), client.round)
+
+    run(f"{ONE_ROUND} rounds=2", algorithm=Logging(), **given())
+    assert ids == [0, 1, 2] * 2 and turns == {0: 2, 1: 2, 2: 2} and len(norms[2]) == 2
+
+
+def test_without_its_source_every_variable_counts_as_read(run):
+    scope = {"fl_dp": fl_dp, "ids": [], "__name__": "typed"}
+    exec("class A(fl_dp.Algorithm):\n def train(s, c): ids.append(c.id); return c.train()", scope)
+    with pytest.raises(RuntimeError, match="writes to ids"):
+        run(ONE_ROUND, algorithm=scope["A"](), **given())
 
 
 def test_a_layer_that_the_algorithm_freezes_stays(run):
