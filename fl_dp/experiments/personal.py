@@ -1,5 +1,6 @@
 """Scores each client's personal model on held-out rows of its own. No ε covers these scores."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,11 +17,14 @@ from fl_dp.privacy.randomness import seeded_generator
 from fl_dp.training.evaluation import Scores, scores_on
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import train
+from fl_dp.training.tasks.builtin import Predictions
 
 Rows = NDArray[np.int64]
 
 # DP-SGD's own rate and batches suit clipped gradients, and are far too large for plain ones.
 _PLAIN_RATE, _PLAIN_BATCH = 0.05, 32
+# More predicted values, as of a vocabulary at each position, could fill the memory.
+_MOST_POOLED = 2**27
 
 
 def held_out_by_client(config: Config, data: Data, training: Partition) -> list[Rows]:
@@ -57,9 +61,14 @@ def held_out_by_client(config: Config, data: Data, training: Partition) -> list[
 def personal_scores(
     recipe: Recipe, data: Data, training: Partition, model: Arrays, states: Mapping[int, bytes]
 ) -> Scores:
-    """Return the mean of each score over the clients, each weighted by its held-out rows."""
+    """Score all clients' predictions together, as the global model's are.
+
+    A task that keeps none gets the mean over the clients, each weighted by its held-out rows.
+    """
     config, network = recipe.config, recipe.network
     found: dict[str, list[tuple[float | None, int]]] = defaultdict(list)
+    kept: list[Predictions | None] = []
+    values = 0
     network.in_round(None)
     for client, rows in enumerate(held_out_by_client(config, data, training)):
         if not len(rows):
@@ -71,17 +80,30 @@ def personal_scores(
             order = seeded_generator(config.seed, "fine-tuning", client)
             tuned = train(network, own, examples, _fine_tuning(config), order)
             own = network.layout.with_values(own, tuned)
-        scores = scores_on(network, own, data.held_out[rows], config.train.batch_size)[0]
+        scores, _, made = scores_on(network, own, data.held_out[rows], config.train.batch_size)
         for name, value in scores.items():
             found[name].append((value, len(rows)))
-    return {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
+        values += sum(outputs.numel() for outputs, _ in made.batches) if made else 0
+        kept.append(made if values <= _MOST_POOLED else None)
+    means = {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
+    return means | _pooled(kept)
+
+
+def _pooled(kept: list[Predictions | None]) -> Scores:
+    whole = [each for each in kept if each and each.batches]
+    if not kept or len(whole) < len(kept):
+        return {}
+    scores = whole[0].task._scores(batch for each in whole for batch in each.batches)
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
 def _fine_tuning(config: Config) -> TrainConfig:
     settings = replace(config.train, epochs=config.personal.epochs, steps=None)
     if mechanism_of(config.dp).clips_examples:
         rate = _PLAIN_RATE if settings.optimizer == "sgd" else settings.lr
-        settings = replace(settings, lr=rate, batch_size=min(settings.batch_size, _PLAIN_BATCH))
+        # At a constant rate, one outlier in the last batches can undo a regression.
+        size = min(settings.batch_size, _PLAIN_BATCH)
+        settings = replace(settings, lr=rate, batch_size=size, schedule="linear")
     return replace(settings, lr=config.personal.lr or settings.lr)
 
 

@@ -166,8 +166,14 @@ class RunState:
         finally:
             # Nothing that was learnt without noise may stay in the network that is saved.
             setup.recipe.network.load(model, training=False)
-        if found.get("loss", 0) is None:
+        before, after = final.scores.get("loss"), found.get("loss", 0)
+        if after is None:
             self.warn("Some personal model's loss is not finite. Lower personal.lr or train.lr.")
+        elif before and after > before and not self.config.personal.layers:
+            self.warn(
+                f"Fine-tuning raised the held-out loss from {before:.4g} to {after:.4g}. Lower "
+                "personal.lr or personal.epochs."
+            )
         return {name: found[name] for name in final.scores if name in found}
 
     def _check_predictions(self, final: Evaluation) -> None:

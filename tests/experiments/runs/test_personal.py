@@ -10,7 +10,7 @@ import torch
 from command_line import fl_dp as fl_dp
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, TensorDataset
 from training.own_work.test_algorithms import two_classes_each
 
 import fl_dp as package
@@ -84,6 +84,26 @@ def test_fine_tuning_is_scored_and_leaves_the_model_alone(run):
     assert tuned.personal_scores["loss"] == pytest.approx(mean_loss(models, objects["test_data"]))
     assert not plain.personal_scores and tuned.scores == plain.scores
     assert any("personal models and their scores lie outside" in note for note in tuned.caveats)
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_models_that_fine_tuning_leaves_alone_score_as_the_global_one(run, task):
+    """A mean of the clients' own AUC or R² would leave out what sets the clients apart."""
+
+    def clients(seed):
+        inputs = torch.randn(3, 30, 2, generator=torch.Generator().manual_seed(seed))
+        inputs += torch.arange(-1, 2).view(3, 1, 1)
+        targets = inputs.sum(2) if task == "regression" else (inputs.sum(2) > 0).long()
+        return {n: TensorDataset(inputs[n], targets[n]) for n in range(3)}
+
+    settings = f"rounds=1 dp=none model=linear task={task} personal.epochs=1 personal.lr=1e-12"
+    result = run(settings, train_data=clients(0), test_data=clients(1))
+    assert result.personal_scores == pytest.approx(result.scores, rel=1e-5)
+
+
+def test_fine_tuning_that_does_harm_is_named(run):
+    result = run(f"{PLAIN} dp=none personal.epochs=1 personal.lr=1000", **given())
+    assert any("Fine-tuning raised the held-out loss" in note for note in result.warnings)
 
 
 def test_a_client_that_diverges_keeps_the_layers_that_it_had(run):
