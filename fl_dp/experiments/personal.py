@@ -7,13 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fl_dp.base.config.schema import Config, TrainConfig
-from fl_dp.base.errors import InputError
+from fl_dp.base.errors import InputError, RunError
 from fl_dp.data.examples import Data, Examples, Partition
 from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.randomness import seeded_generator
+from fl_dp.training.algorithms import personalises, unpacked
 from fl_dp.training.evaluation import Scores, scores_on
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import train
@@ -33,7 +35,7 @@ def held_out_by_client(config: Config, data: Data, training: Partition) -> list[
         own = [data.held_out_clients.get(name, np.empty(0, np.int64)) for name in data.client_names]
         if not any(map(len, own)):
             raise InputError(
-                "personal.* scores each client on held-out rows of its own, and none has any. Set "
+                "Personal models are scored on their clients' held-out rows, and none has any. Set "
                 "data.split=rows, or give test_data with the clients of train_data."
             )
         return own
@@ -73,7 +75,7 @@ def personal_scores(
     for client, rows in enumerate(held_out_by_client(config, data, training)):
         if not len(rows):
             continue
-        own = recipe.personal.model(model, states.get(client, b"")) if recipe.personal else model
+        own = _own_model(recipe, model, states.get(client, b""))
         if config.personal.epochs:
             # A blank stands for each dropped row where the sizes are public.
             examples = data.train[training[client][training[client] < len(data.train)]]
@@ -87,6 +89,26 @@ def personal_scores(
         kept.append(made if values <= _MOST_POOLED else None)
     means = {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
     return means | _pooled(kept)
+
+
+def _own_model(recipe: Recipe, model: Arrays, state: bytes) -> Arrays:
+    if recipe.personal:
+        return recipe.personal.model(model, state)
+    if not personalises(recipe.algorithm):
+        return model
+    network, places = recipe.network, recipe.layout.parameter_places
+    whole = recipe.layout.flatten(model).to(network.device, network.dtype)
+    with network.seeded(recipe.config.seed):
+        own = recipe.fresh_algorithm().personal(
+            whole[places].clone(), unpacked(state, whole.device)
+        )
+    if not isinstance(own, Tensor) or own.shape != whole[places].shape:
+        raise RunError(
+            f"The algorithm's personal must return a vector of {len(whole[places])} values, as its "
+            "weights are."
+        )
+    whole[places] = own.detach().to(whole)
+    return recipe.layout.with_values(model, whole)
 
 
 def _pooled(kept: list[Predictions | None]) -> Scores:

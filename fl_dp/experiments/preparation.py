@@ -60,6 +60,7 @@ from fl_dp.results.setup_advice import precision_warnings, unit_advice
 from fl_dp.training.algorithms import (
     Algorithm,
     clipped_sizes,
+    personalises,
     requested_algorithm,
     sums,
     trains_plainly,
@@ -280,7 +281,7 @@ def prepare(
         identity=identity,
         preparing=preparing,
     )
-    if config.personal.is_on and not sample_features:
+    if setup.recipe.has_personal_models and not sample_features:
         # Refuses now what could not be scored afterwards.
         held_out_by_client(config, data, setup.rows)
     return _with_fastest_engine(setup) if config.engine == "auto" else setup
@@ -499,10 +500,10 @@ def _prepared(
 def _clipped_layout(config: Config, network: Network, algorithm: Algorithm) -> Layout:
     """Personal layers are no part of an update, but they are of an example's gradient."""
     personal = personal_layers(config, network)
-    if personal and not trains_plainly(algorithm):
+    if personal and (personalises(algorithm) or not trains_plainly(algorithm)):
         raise InputError(
             f"personal.layers cannot go with {type(algorithm).__name__}, which has its own "
-            "training. An algorithm can keep layers itself, with client.named and client.state."
+            "train or personal. It can keep layers itself, with client.named and client.state."
         )
     return personal.shared if personal and not network.by_example else network.layout
 

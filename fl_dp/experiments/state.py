@@ -155,7 +155,7 @@ class RunState:
             )
         if self.rows and is_whole and network.updating_norms and self.plan.private:
             self._check_statistics(final.scores.get("loss"))
-        if self.config.personal.is_on:
+        if self.setup.recipe.has_personal_models and self.setup.deployment is None:
             final = replace(final, personal_scores=self._personal_scores(final))
         return broken_down(self.setup, self.strategy.final_model(), final, self.warn)
 
@@ -166,10 +166,11 @@ class RunState:
         finally:
             # Nothing that was learnt without noise may stay in the network that is saved.
             setup.recipe.network.load(model, training=False)
+        personal = self.config.personal
         before, after = final.scores.get("loss"), found.get("loss", 0)
         if after is None:
             self.warn("Some personal model's loss is not finite. Lower personal.lr or train.lr.")
-        elif before and after > before and not self.config.personal.layers:
+        elif before and after > before and personal.epochs and not personal.layers:
             self.warn(
                 f"Fine-tuning raised the held-out loss from {before:.4g} to {after:.4g}. Lower "
                 "personal.lr or personal.epochs."

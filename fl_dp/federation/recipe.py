@@ -24,6 +24,7 @@ from fl_dp.training.algorithms import (
     Algorithm,
     ClientRound,
     fresh_copy,
+    personalises,
     reply_layout,
     trains_plainly,
 )
@@ -87,6 +88,10 @@ class Recipe:
     @cached_property
     def personal(self) -> PersonalLayers | None:
         return personal_layers(self.config, self.network)
+
+    @property
+    def has_personal_models(self) -> bool:
+        return self.config.personal.is_on or personalises(self.algorithm)
 
     @property
     def layout(self) -> Layout:

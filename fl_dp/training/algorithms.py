@@ -120,6 +120,18 @@ class Algorithm:
         """
         return server.optimize(server.update)
 
+    def personal(self, weights: Tensor, state: State) -> Tensor:
+        """Give one client's own model. Overriding it adds `personal_scores` to a simulation.
+
+        Args:
+            weights: the final global weights.
+            state: that client's `client.state`, which is empty if it never trained.
+
+        Returns:
+            The weights that are scored on its held-out rows. They are never released.
+        """
+        return weights
+
 
 class ClientRound:
     """One client's round, as `Algorithm.train` gets it.
@@ -379,6 +391,10 @@ def check_sends_whole(algorithm: Algorithm, door: str) -> None:
 
 def trains_plainly(algorithm: Algorithm) -> bool:
     return type(algorithm).train is Algorithm.train
+
+
+def personalises(algorithm: Algorithm) -> bool:
+    return type(algorithm).personal is not Algorithm.personal
 
 
 def sums(algorithm: Algorithm) -> bool:

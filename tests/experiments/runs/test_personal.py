@@ -101,6 +101,35 @@ def test_models_that_fine_tuning_leaves_alone_score_as_the_global_one(run, task)
     assert result.personal_scores == pytest.approx(result.scores, rel=1e-5)
 
 
+class Local(package.Algorithm):
+    """Each client's model is where its last training left it."""
+
+    def train(self, client):
+        update = client.train()
+        client.state["own"] = client.start + update
+        return update
+
+    def personal(self, weights, state):
+        return state.get("own", weights)
+
+
+@pytest.mark.parametrize("engine", ["inprocess", "parallel"])
+def test_an_algorithm_gives_each_client_a_model_of_its_own(run, engine):
+    objects, settings = given(), f"{PLAIN} rounds=1 dp.noise_multiplier=1 engine={engine}"
+    result = run(settings, algorithm=Local(), **objects)
+    models = {c: stepped(objects["model"], data, 0.3) for c, data in objects["train_data"].items()}
+    assert result.personal_scores["loss"] == pytest.approx(mean_loss(models, objects["test_data"]))
+    torch.testing.assert_close(result.state_dict, torch.load(result.folder / "model.pt"))
+    assert result.scores["loss"] != pytest.approx(result.personal_scores["loss"])
+    assert any("personal models and their scores lie outside" in note for note in result.caveats)
+
+
+def test_a_personal_model_of_another_shape_is_named(run):
+    short = type("Short", (package.Algorithm,), {"personal": lambda self, weights, _: weights[1:]})
+    with pytest.raises(RuntimeError, match="personal must return a vector of 74 values"):
+        run(f"{PLAIN} rounds=1", algorithm=short(), **given())
+
+
 def test_fine_tuning_that_does_harm_is_named(run):
     result = run(f"{PLAIN} dp=none personal.epochs=1 personal.lr=1000", **given())
     assert any("Fine-tuning raised the held-out loss" in note for note in result.warnings)
