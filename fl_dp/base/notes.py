@@ -300,6 +300,18 @@ _WARNINGS = {
         "dp.delta={delta} is not below 1 in {units}, so it allows some of them to be exposed "
         "outright. Lower it."
     ),
+    "all_failed": Kind(
+        "In some rounds every gradient or update failed, so the model learnt nothing from them: "
+        "{cause}. Check the data and the loss, or lower train.lr."
+    ),
+    "not_finite": Kind(
+        "Training gave NaN or infinity, and those contributions counted as zero. Check the data, "
+        "or lower train.lr."
+    ),
+    "ended_worse": Kind(
+        "The {figure} ended at {ended}, above the {began} at which it began. Lower {causes} or "
+        "server.lr."
+    ),
     "stopped_early": Kind(
         "on_round stopped the run after round {round}. If it went by scores or diagnostics of "
         "private rows, that is tuning, and lies outside the guarantee.",

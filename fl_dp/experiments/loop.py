@@ -183,18 +183,12 @@ class Run:
     def _warn_about(self, ended: Round, diagnostics: Diagnostics) -> None:
         state = self._state
         if diagnostics.non_finite and not diagnostics.norms:
-            state.warn(
-                "In some rounds every gradient or update failed, so the model learnt nothing from "
-                f"them: {diagnostics.example_error or 'training gave NaN or infinity'}. Check the "
-                "data and the loss, or lower train.lr."
-            )
+            cause = diagnostics.example_error or "training gave NaN or infinity"
+            state.warn(Note("all_failed", cause=cause))
         elif diagnostics.example_error:
             state.warn(f"An example's gradient counted as zero: {diagnostics.example_error}")
         elif diagnostics.non_finite:
-            state.warn(
-                "Training gave NaN or infinity, and those contributions counted as zero. "
-                "Check the data, or lower train.lr."
-            )
+            state.warn(Note("not_finite"))
         if ended.aborted and ended.cohort and state.plan.min_replies > 1:
             state.warn(
                 f"Rounds with fewer than {state.plan.min_replies} replies were aborted, and left "

@@ -148,11 +148,10 @@ class RunState:
         final = replace(final, per_client=per_client)
         began = self.initial_loss if self.rows and is_whole else None
         if began is not None and ((ended := self.watched_loss(final)) is None or ended > began):
-            self.warn(
-                f"The {'error rate' if self._watches_errors else 'loss'} ended at "
-                f"{ended or math.inf:.4g}, above the {began:.4g} at which it "
-                f"began. Lower train.lr{', the noise' * bool(self.plan.noise)} or server.lr."
-            )
+            values = {"ended": f"{ended or math.inf:.4g}", "began": f"{began:.4g}"}
+            values["figure"] = "error rate" if self._watches_errors else "loss"
+            causes = "train.lr" + ", the noise" * bool(self.plan.noise)
+            self.warn(Note("ended_worse", causes=causes, **values))
         if self.rows and is_whole and network.updating_norms and self.plan.private:
             self._check_statistics(final.scores.get("loss"))
         if self.setup.recipe.has_personal_models and self.setup.deployment is None:

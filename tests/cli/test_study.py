@@ -1,13 +1,17 @@
 import csv
 import re
+from collections import defaultdict
+from statistics import mean, stdev
 
 import pytest
 from command_line import TINY, result_in
+from typesetting import typeset
 
 from fl_dp.cli.study import sweep_arguments
 from fl_dp.results.report.comparison import compare
-from fl_dp.results.report.plots import tradeoff
+from fl_dp.results.report.lines import lines_of
 from fl_dp.results.report.reading import find_runs, read_run
+from fl_dp.results.report.tradeoff import tradeoff
 
 
 def studied(fl_dp, tmp_path, overrides, targets=(1, 2, 4, 8, 16)):
@@ -60,12 +64,19 @@ def test_three_seeds_and_the_users_own_engine():
     ("overrides", "named"),
     [
         ("dp.noise_multiplier=1", "dp.noise_multiplier clashes"),
-        ("++dp.target_epsilon=3", "dp.target_epsilon clashes"),
+        ("dp.noise_multiplier=1,2", "dp.noise_multiplier clashes"),
+        ("dp.target_epsilon=1,0", "dp.target_epsilon=0"),
+        ("dp.target_epsilon=1,1", "each of its values once"),
+        ("dp.target_adversary=server,public", "takes one"),
+        ("train.lr=interval(0,1)", "does not list its values"),
+        ("train.lr=range(1,6) server.lr=range(1,6)", "25 settings"),
+        ("dp=dp_sgd,none", "dp=none clashes"),
         ("dp={laplace_scale:1}", "dp.laplace_scale clashes"),
         ("dp=none", "dp=none clashes"),
         ("budget.max_epsilon=5", "budget.max_epsilon clashes"),
         ("resume=run", "resume clashes"),
-        ("model=mlp,cnn", "model=mlp,cnn"),
+        ("algorithm=fedavg,scafold", "algorithm=scafold"),
+        ("algorithm=fedavg,median dp.trust=central", "trust"),
         ("dp=post_training_gaussian dp.trust=central", "dp.trust"),
         ("clients.count=100000", "clients.count"),
     ],
@@ -120,3 +131,75 @@ def test_an_answer_gives_each_population_its_own_epsilon(fl_dp):
     fl_dp(f"{settings} dp.noise_multiplier=1 projection.population=8000 hydra.run.dir=large")
     *_, answer = fl_dp("report small large").out.splitlines()
     assert re.search(r"with 8,000 clients, .* It is [\d.]+ at ε = [\d.]+ with 16 clients", answer)
+
+
+@pytest.mark.slow
+def test_one_command_compares_two_algorithms_in_a_plot_and_a_table(fl_dp, tmp_path):
+    compared = "algorithm=fedavg,scaffold dp.target_epsilon=1,3,8 dp.trust=distributed seed=0,1"
+    study = fl_dp(f"study {TINY} clients.count=100 hydra.sweep.dir=study {compared}")
+    assert study.code == 0, study.err
+    accuracies = defaultdict(list)
+    for result in map(result_in, find_runs([tmp_path / "study"])):
+        spent, name = result["privacy"]["public"]["epsilon"], result["config"]["algorithm"]["name"]
+        column = (
+            round(spent) if spent else {0: "clipped", None: "plain"}[result["noise_multiplier"]]
+        )
+        accuracies[name, column].append(result["accuracy"])
+    expected = {
+        name: [
+            f"{mean(each):.3f}±{stdev(each):.3f}"
+            for each in (accuracies[name.lower(), c] for c in (1, 3, 8, "clipped", "plain"))
+        ]
+        for name in ("FedAvg", "SCAFFOLD")
+    }
+    rows = ["Settingε=1ε=3ε=8ClippingonlyNoDP", *(n + "".join(c) for n, c in expected.items())]
+    assert set(rows) < set(study.out.replace(" ", "").splitlines())
+
+    figure = tradeoff(compare([*map(read_run, find_runs([tmp_path / "study"]))]))
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [*expected]
+    both, baselines = figure.axes
+    assert both.get_title() == "Against the public and the server alike"
+    assert list(both.get_xticks()) == [1, 3, 8]
+    for cells, *drawn in zip(expected.values(), both.containers, baselines.containers, strict=True):
+        heights = [f"{y:.3f}" for points in drawn for y in points.lines[0].get_ydata()]
+        assert heights == [cell.partition("±")[0] for cell in cells]
+
+    page = typeset((tmp_path / "study/summary.tex").read_text(), tmp_path)
+    assert "".join(rows[1:]) in page
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.parametrize(
+    ("compared", "names"),
+    [
+        ("dp=update_laplace,update_gaussian", ["update_laplace", "update_gaussian"]),
+        ("dp.trust=central dp.bands=2,1", ["dp.bands=2", "dp.bands=1"]),
+        (
+            "algorithm=fedavg,trimmed_mean algorithm.trim=0.2 clients.per_round=8",
+            ["FedAvg", "Trimmed mean"],
+        ),
+        ("name='a b',c", ["a b", "c"]),
+    ],
+)
+def test_each_setting_has_the_baselines_that_ran_with_it(fl_dp, tmp_path, compared, names):
+    study = fl_dp(f"study {TINY} hydra.sweep.dir=s {compared} dp.target_epsilon=8 seed=0")
+    assert study.code == 0 and "has no effect" not in study.err, study.err
+    lines, _ = lines_of(compare([*map(read_run, find_runs([tmp_path / "s"]))]))
+    assert [line.name for line in lines] == names
+    jobs = [
+        sorted(group.runs[0].folder.name for group in (*line.groups, *line.baselines.values()))
+        for line in lines
+    ]
+    assert jobs == [["0", "1", "2"], ["3", "4", "5"]]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("blank_figures")
+def test_a_study_against_the_server_has_its_columns_and_shows_what_diverged(fl_dp):
+    settings = "dp.target_adversary=server dp.target_epsilon=50 train.lr=0.1,1e30 seed=0"
+    study = fl_dp(f"study {TINY} {settings}")
+    assert re.search(r"Setting +ε = 50 +Clipping only +No DP", study.out)
+    assert "ε is against the server (δ = 1e-05, one client, replace-one)." in study.out
+    assert re.search(r"train.lr=0.1( +[\d.]+){3} *\n +train.lr=1e\+30 .* \[a\] *\n", study.out)
+    assert "[a] Diverged." in study.out

@@ -16,9 +16,13 @@ from fl_dp.results.report.reading import ADVERSARIES, COMPLETE, StoredRun
 from fl_dp.results.scores import headline_first, judged_by, score_label, score_names, score_text
 
 NO_DP, CLIPPING_ONLY, DEFAULT_NOISE = "No DP", "Clipping only", "default noise"
+PERSONAL = (
+    "Scores are those of the clients' personal models, on their own held-out rows. An ε covers "
+    "only what the clients share."
+)
 _TARGETS = ("dp.target_epsilon", "dp.client_epsilon")
 # What moves a run along a curve of a score against ε.
-_NOISE_KEYS = ("dp.noise_multiplier", "dp.laplace_scale", "dp.target_adversary", *_TARGETS)
+NOISE_KEYS = ("dp.noise_multiplier", "dp.laplace_scale", "dp.target_adversary", *_TARGETS)
 _REPLACED_BY_GIVEN = {"train_data": "data."} | {
     group: f"{group}." for group in ("model", "task", "algorithm", "noise")
 }
@@ -37,6 +41,10 @@ _DESCRIBED_BY = {
 _BASELINES = {NO_DP: "no DP", CLIPPING_ONLY: "clipping alone"}
 # The answer is about the run whose ε is nearest to this.
 _USUAL_EPSILON = 3
+# Calibration leaves an ε a little below its target. One that is further below has missed it.
+_NEAR_TARGET = 0.98
+# Heavy noise raises a loss too, but not to so many times that of the untrained model.
+_BLOWN_UP = 100
 
 Settings = dict[str, Any]
 
@@ -104,6 +112,19 @@ def terms(stated: Mapping[str, Any]) -> str:
     return f"δ = {stated['delta']:g}, one {stated['unit']}, {stated['relation'].replace('_', '-')}"
 
 
+def _has_diverged(run: StoredRun) -> bool:
+    notes = {note.code: note.values for note in run.record["notes"]}
+    worse = notes.get("ended_worse")
+    has_blown_up = worse and float(worse["ended"]) > _BLOWN_UP * abs(float(worse["began"]))
+    has_no_loss = judged_by(run.record).get("loss", 0) is None
+    return bool(has_blown_up or has_no_loss or notes.keys() & {"all_failed", "not_finite"})
+
+
+def _stopped_early(run: StoredRun) -> bool:
+    is_short = run.record["rounds_completed"] < run.record["config"]["rounds"]
+    return run.status == "finished" and is_short
+
+
 @dataclass(frozen=True)
 class Score:
     mean: float
@@ -121,6 +142,8 @@ class Group:
 
     settings: Settings
     runs: list[StoredRun]
+    # How many more runs with these settings failed or were interrupted.
+    lost: int = 0
 
     @property
     def record(self) -> dict[str, Any]:
@@ -135,11 +158,22 @@ class Group:
 
     @property
     def marks(self) -> list[str]:
+        """What a reader must know of these runs, wherever their score is shown."""
+        count = len(self.runs)
         marks = {
-            "stopped by its budget": self.record["status"] == "budget_exhausted",
-            "guarantee overstated": bool(self.runs[0].corrections),
+            "stopped by its budget": count * (self.record["status"] == "budget_exhausted"),
+            "stopped early": sum(map(_stopped_early, self.runs)),
+            "diverged": sum(map(_has_diverged, self.runs)),
+            "guarantee overstated": count * bool(self.runs[0].corrections),
         }
-        return [mark for mark, applies in marks.items() if applies]
+        return [
+            *(mark + f" in {n} of {count} runs" * (n < count) for mark, n in marks.items() if n),
+            *[f"{self.lost} of {count + self.lost} runs did not finish"] * bool(self.lost),
+        ]
+
+    @property
+    def is_personal(self) -> bool:
+        return bool(self.record["personal_scores"])
 
     def score(self, name: str) -> Score | None:
         """Average over seeds. None if any lacks it: leaving out those that diverged flatters."""
@@ -156,6 +190,26 @@ class Group:
     def aimed_at(self, adversary: str) -> dict[str, Any]:
         """Return the guarantee that the scores paid for: any projected one, or else their own."""
         return self.stated(adversary, "projected_privacy" if self.population else "privacy")
+
+    def target_met(self, adversary: str) -> float | None:
+        """Return the target, if the ε against `adversary` is within it and hardly below it."""
+        target, epsilon = (
+            self.settings.get("dp.target_epsilon"),
+            self.aimed_at(adversary)["epsilon"],
+        )
+        # The last digits are the accountant's, as in `epsilon_text`.
+        is_met = target and epsilon and _NEAR_TARGET * target <= float(f"{epsilon:.10g}") <= target
+        return target if is_met else None
+
+    def shown_epsilon(self, adversary: str) -> float | None:
+        """Return the ε under which the scores stand, which is never below what they paid."""
+        return self.target_met(adversary) or self.aimed_at(adversary)["epsilon"]
+
+    @property
+    def holds_alike(self) -> bool:
+        """Whether the guarantee against the server reads as that against the public does."""
+        both = map(self.aimed_at, ADVERSARIES)
+        return len({(epsilon_text(stated["epsilon"]), terms(stated)) for stated in both}) == 1
 
     def stated(self, adversary: str, key: str = "privacy") -> dict[str, Any]:
         """Return the weakest guarantee among the seeds. An ε is never averaged."""
@@ -188,6 +242,12 @@ class Comparison:
     def scores(self) -> list[str]:
         """The names under which some group has a mean."""
         return [name for name in self.score_names if any(g.score(name) for g in self.groups)]
+
+    @property
+    def held_out(self) -> str:
+        """Name the set that the scores are on."""
+        scored = {str(g.record["evaluated_on"]) for g in self.groups if g.record["scores"]}
+        return " or the ".join(sorted(scored))
 
     @cached_property
     def by_population(self) -> bool:
@@ -244,7 +304,7 @@ class Comparison:
         if self.by_population and not group.baseline:
             return ", ".join(filter(None, [self.line_name(group), f"{group.population:,} clients"]))
         adversary = {"dp.target_adversary"} & {*self._private_keys}
-        if group.baseline or (among and not {*among.keys} & {*_NOISE_KEYS}):
+        if group.baseline or (among and not {*among.keys} & {*NOISE_KEYS}):
             keys = []
         elif any(group.settings.get(key) is not None for key in _TARGETS):
             keys = [*_TARGETS, *adversary]
@@ -261,7 +321,7 @@ class Comparison:
         """Name what sets this group's line in a plot apart from the others, but for its noise."""
         name = group.settings["name"]
         among = self._namesakes.get(name, self)
-        along: tuple[str, ...] = _NOISE_KEYS
+        along: tuple[str, ...] = NOISE_KEYS
         if self.by_population and not group.baseline:
             along = ("projection.population", *(k for k in along if k not in among._private_keys))
         keys = [
@@ -275,20 +335,30 @@ class Comparison:
             )
         ]
         baseline = group.baseline if among.keys or not name else None
-        parts = [name, baseline, *described(group.settings, keys), *group.marks]
+        parts = [name, baseline, *described(group.settings, keys)]
         return ", ".join(filter(None, parts))
 
-    def curves(self, adversary: str, score: str) -> dict[tuple[str, str], list[Group]]:
-        """Gather the groups that differ in noise or population alone, by name and terms."""
+    def about(self, group: Group, adversary: str) -> str:
+        """Say what the ε is about under which `group` stands. Those of one curve agree in this."""
+        stated = group.aimed_at(adversary)
+        about = terms(stated) + (", projected" if group.population else "")
+        if self.by_population and stated["delta"] and group.settings["dp.delta"] is None:
+            # The default δ falls along the curve.
+            about = f"δ below 1 in the population, {about.partition(', ')[2]}"
+        return about + f", as {stated['claimed_by']} claims" * bool(stated["claimed_by"])
+
+    def curves(
+        self, adversary: str, score: str | None = None
+    ) -> dict[tuple[str, str], list[Group]]:
+        """Gather the groups that differ in noise or population alone, by name and terms.
+
+        Given a `score`, only those that have it.
+        """
         found = defaultdict(list)
         for group in self.groups:
-            stated = group.aimed_at(adversary)
-            if stated["epsilon"] is not None and group.score(score):
-                about = terms(stated) + (", projected" if group.population else "")
-                if self.by_population and stated["delta"] and group.settings["dp.delta"] is None:
-                    # The default δ falls along the curve.
-                    about = f"δ below 1 in the population, {about.partition(', ')[2]}"
-                found[self.line_name(group), about].append(group)
+            is_scored = score is None or group.score(score)
+            if group.aimed_at(adversary)["epsilon"] is not None and is_scored:
+                found[self.line_name(group), self.about(group, adversary)].append(group)
         return {
             key: sorted(groups, key=lambda group: self.position(group, adversary))
             for key, groups in found.items()
@@ -312,16 +382,19 @@ def compare(runs: Sequence[StoredRun]) -> Comparison:
     groups: dict[tuple[str, int], Group] = {}
     repeats: Counter[tuple[str, str]] = Counter()
     described_runs = list(zip(runs, _without_what_rules_varied(runs), strict=True))
+    lost = Counter(_frozen(each) for run, each in described_runs if run.status not in COMPLETE)
     for run, settings in (pair for pair in described_runs if pair[0].status in COMPLETE):
         record = run.record
         guarantees = [terms(record["privacy"][adversary]) for adversary in ADVERSARIES]
         held_out = [(entry["label"], entry["examples"]) for entry in record["per_class"]]
         ending = [run.status, run.corrections]
-        kind = _frozen([settings, ending, guarantees, record["evaluated_on"], held_out])
+        scored = [record["evaluated_on"], held_out, bool(record["personal_scores"])]
+        kind = _frozen([settings, ending, guarantees, scored])
         # A seed seen before is a copy or a rerun, and would shrink the deviation.
         seed = _frozen(record["config"]["seed"])
         repeats[kind, seed] += 1
-        groups.setdefault((kind, repeats[kind, seed]), Group(settings, [])).runs.append(run)
+        new = Group(settings, [], lost[_frozen(settings)])
+        groups.setdefault((kind, repeats[kind, seed]), new).runs.append(run)
     others = [run for run in runs if run.status not in COMPLETE]
     keys = varying([settings for run, settings in described_runs if run.record])
     return Comparison(list(groups.values()), others, keys)
@@ -346,10 +419,12 @@ def answer(comparison: Comparison) -> str | None:
     else:
         focus = min(curve, key=lambda g: abs(math.log(max(_epsilon(g), 1e-9) / _USUAL_EPSILON)))
         others = [curve[0], curve[-1]]
-    gaps = [f"{_gap(focus, level, name)} {_BASELINES[level.baseline or '']}" for level in baselines]
-    sentences = [
-        f"{_where(focus)}, {score_label(name)} is {_level(focus, name)}: {', and '.join(gaps)}."
+    gaps = [
+        f"{_gap(focus, level, name)} {_BASELINES[level.baseline or '']}{_marked(level)}"
+        for level in baselines
     ]
+    score = "the personal models' " * focus.is_personal + score_label(name)
+    sentences = [f"{_where(focus)}, {score} is {_level(focus, name)}: {', and '.join(gaps)}."]
     if ends := [group for group in others if group is not focus]:
         levels = (f"{_level(group, name)} {_place(group, focus)}" for group in ends)
         sentences.append(f"It is {', and '.join(levels)}.")
@@ -393,7 +468,12 @@ def _with_error(value: float, error: float | None, like: float) -> str:
 
 def _level(group: Group, name: str) -> str:
     values = list(_by_seed(group, name).values())
-    return _with_error(statistics.mean(values), _standard_error(values), statistics.mean(values))
+    level = _with_error(statistics.mean(values), _standard_error(values), statistics.mean(values))
+    return level + _marked(group)
+
+
+def _marked(group: Group) -> str:
+    return f" ({', '.join(group.marks)})" * bool(group.marks)
 
 
 def _gap(group: Group, baseline: Group, name: str) -> str:

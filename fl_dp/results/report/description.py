@@ -9,9 +9,9 @@ from fl_dp.base.notes import Note
 from fl_dp.results.description import FOOTNOTE, Entry, groups_of, value_text, wide_table
 from fl_dp.results.findings import DROWNED, in_line
 from fl_dp.results.folder import DESCRIPTION_PAGES, spreadsheet_text
+from fl_dp.results.report.latex import latex_table
 from fl_dp.results.report.plots import histograms, rendered, survival_curves
 from fl_dp.results.report.reading import ADVERSARIES
-from fl_dp.results.report.tables import latex_table
 from fl_dp.results.report.templates import DESCRIPTION, embedded, template
 from fl_dp.results.report.writing import guarantee_words
 from fl_dp.results.wording import collusion_lines, headline

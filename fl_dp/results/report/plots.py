@@ -1,4 +1,4 @@
-"""The figures: of one run, of a description, and of many runs against ε or a population."""
+"""The figures: their style, and those of one run and of a description."""
 
 import io
 import textwrap
@@ -11,18 +11,16 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.privacy.query import NORMAL_REACH
 from fl_dp.results.findings import DROWNED, coefficient_kind, coefficient_rows
 from fl_dp.results.folder import Row
-from fl_dp.results.report.comparison import NO_DP, Comparison, Group, Score
 from fl_dp.results.report.reading import StoredRun
 from fl_dp.results.scores import score_label, score_title
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_MARKERS = "osD^vP*"
-_GREYS = ("#222222", "#555555", "#6b4f2a", "#5a4a8a", "#2f6b6b")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+MARKERS = "osD^vP*"
+DARK = "#222222"
 _STYLE = {
     # A $ in a user's text is a dollar.
     "text.parse_math": False,
@@ -51,7 +49,6 @@ _LINES = {
     "median_update_norm": "median",
     "clipping_norm": "bound",
 }
-_ADVERSARIES = {"public": "Against anyone who sees the models", "server": "Against the server"}
 # Each quantity has its own units, and so a panel. The page's table has any others.
 _MOST_QUANTITIES = 3
 _LONGEST_TITLE = 30
@@ -84,7 +81,7 @@ def learning_curves(run: StoredRun) -> Figure:
 
 def _by_round(axes: Axes, rows: Sequence[Row], columns: Sequence[str]) -> None:
     epsilons, shown = "epsilon_server" in columns, []
-    for column, colour, dashes in zip(columns, _COLOURS, ("-", "--"), strict=False):
+    for column, colour, dashes in zip(columns, COLOURS, ("-", "--"), strict=False):
         known = [row for row in rows if row[column] is not None]
         values = [row[column] for row in known]
         label = _LINES.get(column, "") + (": no guarantee" if epsilons and not known else "")
@@ -101,7 +98,7 @@ def _by_round(axes: Axes, rows: Sequence[Row], columns: Sequence[str]) -> None:
         axes.set_ylim(-0.03, 1.03)
     elif min(shown) > 0 and max(shown) > 50 * min(shown):
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(_plain_number)
+        axes.yaxis.set_major_formatter(plain_number)
         axes.yaxis.set_minor_locator(ticker.NullLocator())
     elif columns[1:]:
         axes.set_ylim(0, 1.1 * max(shown) or 1)
@@ -139,12 +136,12 @@ def _bins(axes: Axes, bins: Sequence[Mapping[str, Any]], *, joined: bool) -> Non
     axes.axline((ends[0], ends[0]), slope=1, color="#888888", linestyle="--", linewidth=1)
     if joined:
         reaches = [NORMAL_REACH * part["standard_error"] for part in bins]
-        axes.errorbar(predicted, observed, reaches, color=_COLOURS[0], marker="o", markersize=4)
+        axes.errorbar(predicted, observed, reaches, color=COLOURS[0], marker="o", markersize=4)
     else:
         areas = [4 * part["examples"] ** 0.5 for part in bins]
         scale = min(1, 150 / max(areas))
         sizes = [scale * area for area in areas]
-        axes.scatter(predicted, observed, sizes, _COLOURS[0], alpha=0.5, linewidths=0)
+        axes.scatter(predicted, observed, sizes, COLOURS[0], alpha=0.5, linewidths=0)
     # The same range each way, so that the diagonal is one.
     axes.update_datalim([(end, end) for end in ends])
     axes.autoscale_view()
@@ -161,8 +158,8 @@ def forest(record: Mapping[str, Any]) -> Figure:
     axes.axvline(int(is_ratio), color="#888888", linestyle="--", linewidth=1)
     for place, (_, value, interval) in enumerate(rows):
         if value is not None and interval is not None:
-            axes.plot(interval, [place, place], color=_COLOURS[0])
-            axes.plot(value, place, "s", color=_COLOURS[0], markersize=5)
+            axes.plot(interval, [place, place], color=COLOURS[0])
+            axes.plot(value, place, "s", color=COLOURS[0], markersize=5)
     names = [_short(name, 60) + f": {DROWNED}" * (value is None) for name, value, _ in rows]
     axes.set_yticks(range(len(rows)), names)
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{kind}, with its 95% interval")
@@ -172,7 +169,7 @@ def forest(record: Mapping[str, Any]) -> Figure:
         steps = ticker.LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,))
         axes.xaxis.set_major_locator(steps if high > 5 * low else ticker.MaxNLocator(7))
         axes.xaxis.set_minor_locator(ticker.NullLocator())
-        axes.xaxis.set_major_formatter(_plain_number)
+        axes.xaxis.set_major_formatter(plain_number)
     return figure
 
 
@@ -186,8 +183,8 @@ def histograms(columns: Mapping[str, Mapping[str, Any]], ticks: Callable[..., st
             if each["count"] is None:
                 axes.plot(at + 0.5, 0, "x", color="#888888", clip_on=False)
             else:
-                axes.bar(at + 0.5, each["count"], 0.95, color=_COLOURS[5])
-                axes.plot([at + 0.5] * 2, each["count_interval"], color=_GREYS[0], linewidth=1)
+                axes.bar(at + 0.5, each["count"], 0.95, color=COLOURS[5])
+                axes.plot([at + 0.5] * 2, each["count_interval"], color=DARK, linewidth=1)
         marked = range(1, len(bins), -(-len(bins) // (3 if column["kind"] == "date" else 5)))
         axes.set_xticks(marked, [ticks(column, bins[at]["from"]) for at in marked])
         axes.set(xlim=(0, len(bins)), ylim=(0, None))
@@ -197,7 +194,7 @@ def histograms(columns: Mapping[str, Mapping[str, Any]], ticks: Callable[..., st
 def survival_curves(curves: Mapping[str, Mapping[str, Any]], time: str) -> Figure:
     figure = Figure(figsize=(10.5, 4.2), layout="constrained")
     axes, lines = figure.subplots(), []
-    for curve, colour, marker in zip(curves.values(), cycle(_COLOURS), cycle(_MARKERS)):
+    for curve, colour, marker in zip(curves.values(), cycle(COLOURS), cycle(MARKERS)):
         times, (lows, highs) = [0, *curve["times"]], zip((1, 1), *curve["intervals"], strict=True)
         lines += axes.plot(times, [1, *curve["estimates"]], color=colour, marker=marker, ms=3)
         axes.fill_between(times, lows, highs, color=colour, alpha=0.15, linewidth=0)
@@ -211,94 +208,7 @@ def _short(name: str, most: int = _LONGEST_TITLE) -> str:
     return name if len(name) <= most else f"{name[: most - 1]}…"
 
 
-def tradeoff(comparison: Comparison) -> Figure:
-    """Plot the first score against ε or against the population, with the baselines as lines across.
-
-    An adversary against whom no run has a guarantee gets no panel.
-    """
-    score = comparison.scores[0]
-    drawn = {a: curves for a in _ADVERSARIES if (curves := comparison.curves(a, score))}
-    if comparison.by_population or not drawn:
-        drawn = {"public": drawn.get("public", {})}
-    figure = Figure(layout="constrained")
-    panels = figure.subplots(1, len(drawn), sharey=True, squeeze=False)[0]
-    looks: dict[str, int] = {}
-    legend: dict[str, Any] = {}
-    for axes, (adversary, curves) in zip(panels, drawn.items(), strict=True):
-        all_terms, positions = {terms for _, terms in curves}, []
-        for (name, terms), groups in curves.items():
-            # The axis states the terms where all curves share them, and otherwise each curve does.
-            name = name or str(groups[0].settings.get("dp.mechanism"))
-            name += f" ({terms})" if len(all_terms) > 1 else ""
-            own = [comparison.position(group, adversary) for group in groups]
-            legend[name] = _curve(axes, own, groups, score, looks.setdefault(name, len(looks)))
-            positions += own
-        if not curves:
-            axes.set_xticks([])
-            axes.set_xlabel("No run has a guarantee")
-            continue
-        about = "terms differ: see the legend" if len(all_terms) > 1 else all_terms.pop()
-        axes.set_title(_ADVERSARIES[adversary])
-        axes.set_xlabel(f"ε {adversary} ({about})")
-        if comparison.by_population:
-            epsilons = {
-                epsilon_text(g.aimed_at(adversary)["epsilon"]) for c in curves.values() for g in c
-            }
-            axes.set_xlabel("Clients in the deployment")
-            if len(epsilons) == 1:
-                axes.set_title(f"At a public ε of {epsilons.pop()} ({about})")
-        _rising_axis(axes, positions)
-    baselines = [(g, level) for g in comparison.groups if g.baseline and (level := g.score(score))]
-    for (group, level), colour in zip(baselines, cycle(_GREYS), strict=False):
-        for axes in panels:
-            line = _level(axes, level, colour, "--" if group.baseline == NO_DP else ":")
-        legend[f"{comparison.line_name(group)}: {level}"] = line
-    held_out = " or ".join(sorted({group.record["evaluated_on"] for group in comparison.groups}))
-    panels[0].set_ylabel(textwrap.fill(f"{score_title(score)} on the {held_out} set", 45))
-    labels = [textwrap.fill(label, 120, max_lines=3) for label in legend]
-    across = 3 if max(map(len, labels), default=0) < 36 else 1
-    if labels:
-        figure.legend(list(legend.values()), labels, loc="outside lower center", ncols=across)
-    lines = sum(label.count("\n") + 1 for label in labels)
-    figure.set_size_inches(10, 4.1 + 0.22 * lines / across)
-    return figure
-
-
-def _curve(
-    axes: Axes, positions: Sequence[float], groups: Sequence[Group], name: str, look: int
-) -> Any:
-    scores = [score for group in groups if (score := group.score(name))]
-    return axes.errorbar(
-        positions,
-        [score.mean for score in scores],
-        [score.deviation or 0 for score in scores],
-        color=_COLOURS[look % len(_COLOURS)],
-        marker=_MARKERS[look % len(_MARKERS)],
-        markersize=5,
-        capsize=3,
-    )
-
-
-def _level(axes: Axes, level: Score, colour: str, dashes: str) -> Any:
-    if level.deviation:
-        low, high = level.mean - level.deviation, level.mean + level.deviation
-        axes.axhspan(low, high, color=colour, alpha=0.1, linewidth=0)
-    return axes.axhline(level.mean, color=colour, linestyle=dashes, linewidth=1.3)
-
-
-def _rising_axis(axes: Axes, positions: Sequence[float]) -> None:
-    least, most = min(positions), max(positions)
-    if least > 0 and most > 4 * least:
-        axes.set_xscale("log")
-        steps = (1, 2, 5) if most < 300 * least else (1,)
-        axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
-        axes.xaxis.set_minor_locator(ticker.NullLocator())
-    else:
-        axes.set_xlim(0, 1.15 * most or 1)
-    axes.xaxis.set_major_formatter(_plain_number)
-
-
-def _plain_number(value: float, _position: float) -> str:
+def plain_number(value: float, _position: float) -> str:
     return f"{value:,.0f}" if 1e6 <= value <= 1e10 else f"{value:,g}"
 
 

@@ -16,6 +16,7 @@ from fl_dp.base.terminal import printable
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.folder import spreadsheet_text
 from fl_dp.results.report.comparison import (
+    PERSONAL,
     Comparison,
     Group,
     answer,
@@ -23,6 +24,8 @@ from fl_dp.results.report.comparison import (
     terms,
     value_text,
 )
+from fl_dp.results.report.grid import grid_of
+from fl_dp.results.report.latex import latex_table
 from fl_dp.results.report.reading import ADVERSARIES, StoredRun
 from fl_dp.results.scores import STANDING_SCORES, score_title
 
@@ -33,12 +36,6 @@ _PROJECTED = "ε projected is the deployment's, against the public. The others a
 _FEW = 5
 # It has no room for these, unless one is the headline.
 _NOT_IN_A_TERMINAL = ("average_precision", "brier")
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
-    | {"ε": r"$\varepsilon$", "δ": r"$\delta$", "±": r"$\pm$"}
-)
 
 
 def main_table(
@@ -53,11 +50,13 @@ def main_table(
     kinds = list(dict.fromkeys(kind for group in groups if (kind := _kind(group))))
     projected = ["ε projected"] * any(group.population for group in groups)
     rows = [["Setting", *projected, "ε public", "ε server", *map(score_title, scores), "Seeds"]]
+    personal = {group.is_personal for group in groups}
     for group in groups:
+        remarks = ["personal models"] * (group.is_personal and False in personal) + group.marks
         mark = f" [{kinds.index(_kind(group)) + 1}]" if kinds[1:] and _kind(group) else ""
         rows.append(
             [
-                comparison.name(group) + mark,
+                ", ".join(filter(None, [comparison.name(group), *remarks])) + mark,
                 *(_projected_epsilon(group) for _ in projected),
                 *(epsilon_text(group.stated(name)["epsilon"]) for name in ADVERSARIES),
                 *(str(group.score(name) or "none") for name in scores),
@@ -65,7 +64,7 @@ def main_table(
             ]
         )
     footnotes = [f"[{n}] {kind}" for n, kind in enumerate(kinds, 1)] if kinds[1:] else kinds
-    return rows, footnotes + [_PROJECTED] * len(projected)
+    return rows, footnotes + [_PROJECTED] * len(projected) + [PERSONAL] * (personal == {True})
 
 
 def _projected_epsilon(group: Group) -> str:
@@ -81,35 +80,14 @@ def _kind(group: Group) -> str:
 
 
 def summary_latex(comparison: Comparison) -> str:
-    (header, *rows), footnotes = main_table(comparison)
-    if comparison.others:
-        footnotes.append(
-            f"Left out as failed or not finished: {len(comparison.others)} of the runs."
-        )
+    """Write the settings against ε or, where the runs form no such table, a row for each group."""
+    count = len(comparison.others)
+    left_out = [f"Left out as failed or not finished: {count} of the runs."] * bool(count)
     remark = "Scores are the mean and standard deviation over seeds."
-    return latex_table(header, rows, footnotes, remark)
-
-
-def latex_table(header: list[str], rows: list[list[str]], footnotes: list[str], remark: str) -> str:
-    def line(cells: list[str]) -> str:
-        # In braces, so that a leading [ or * is not read as an option of the line break before it.
-        return " & ".join(f"{{{_latex(cell)}}}" for cell in cells) + r" \\"
-
-    lines = [
-        rf"% Needs \usepackage{{booktabs}}. {remark}",
-        rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
-        *(r"\toprule", line(header), r"\midrule", *map(line, rows), r"\bottomrule"),
-        *(
-            rf"\multicolumn{{{len(header)}}}{{l}}{{\footnotesize {_latex(n)}}} \\"
-            for n in footnotes
-        ),
-        r"\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _latex(text: str) -> str:
-    return " ".join(text.split()).translate(_LATEX)
+    if grid := grid_of(comparison):
+        return latex_table(grid.header, grid.rows, grid.notes + left_out, remark, "c")
+    (header, *rows), footnotes = main_table(comparison)
+    return latex_table(header, rows, footnotes + left_out, remark)
 
 
 def summary_csv(comparison: Comparison) -> str:
@@ -126,6 +104,7 @@ def summary_csv(comparison: Comparison) -> str:
             for a in ADVERSARIES
             if any(g.population for g in comparison.groups)
         ),
+        *("scores_of", "remarks"),
     ]
     rows = [_group_row(group) | {"setting": comparison.name(group)} for group in comparison.groups]
     for run in comparison.others:
@@ -142,7 +121,8 @@ def summary_csv(comparison: Comparison) -> str:
 def _group_row(group: Group) -> dict[str, Any]:
     shared = ("status", "evaluated_on", "noise_multiplier", "laplace_scale")
     row = group.settings | {key: group.record[key] for key in shared}
-    row["runs"] = len(group.runs)
+    row["runs"], row["remarks"] = len(group.runs), ", ".join(group.marks)
+    row["scores_of"] = "personal models" if group.is_personal else "global model"
     row["seeds"] = " ".join(str(run.record["config"]["seed"]) for run in group.runs)
     row["folders"] = " ".join(str(run.folder) for run in group.runs)
     for name in group.record["scores"]:
@@ -173,15 +153,18 @@ def show(comparison: Comparison, report: Path | None = None, *, brief: bool = Fa
         return lines[:_FEW] + more if brief and len(lines) > _FEW + 1 else lines
 
     ((first, *header), *rows), footnotes = main_table(comparison, narrow=True)
+    footnotes += _about_scores(comparison)
+    if brief and (grid := grid_of(comparison)) and grid.rows[1:]:
+        (first, *header), footnotes = grid.header, grid.notes
+        rows = [[*map(str, row)] for row in grid.rows]
     if rows:
         figures = (Column(Text(name), justify="right", no_wrap=True) for name in header)
         drawn = Table(Column(first, overflow="fold"), *figures, box=box.SIMPLE, pad_edge=False)
         for row in rows:
             drawn.add_row(*map(Text, row))
         Console(width=None if sys.stdout.isatty() else 250).print(drawn)
-    footnotes += _about_scores(comparison)
     for line in [*footnotes, *some([f"Note: {caveat}" for caveat in comparison.noted("caveats")])]:
-        print(line, flush=True)
+        print(printable(line), flush=True)
     unseen = comparison.noted("warnings") if brief else []
     for warning in some([f"{_runs_with(w, comparison)}: {w}" for w in unseen]):
         warn(warning)
@@ -196,13 +179,9 @@ def show(comparison: Comparison, report: Path | None = None, *, brief: bool = Fa
 
 
 def _about_scores(comparison: Comparison) -> list[str]:
-    sets = sorted({str(g.record["evaluated_on"]) for g in comparison.groups if g.record["scores"]})
     spread = any(group.runs[1:] for group in comparison.groups)
     deviation = ", and the table's ± is their standard deviation over seeds" * spread
-    notes = [f"Scores are on the {' or the '.join(sets)} set{deviation}."] if sets else []
-    if any(group.record["personal_scores"] for group in comparison.groups):
-        notes.append("With personal.*, they are the personal models', each on its client's rows.")
-    return notes
+    return [f"Scores are on the {comparison.held_out} set{deviation}."] * bool(comparison.held_out)
 
 
 def _runs_with(warning: str, comparison: Comparison) -> str:

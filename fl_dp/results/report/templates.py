@@ -145,6 +145,13 @@ Signal-to-noise is the norm of a round's clipped sum over the norm of its noise.
 COMPARISON = (
     BASE
     + """
+{% macro figures(header, rows) %}
+<div class="scroll"><table class="figures">
+<tr>{% for cell in header %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</table></div>
+{% endmacro %}
 {% macro link(run) %}
 {% set text, address = located(run) %}
 {% if address %}<a href="{{ address }}">{{ text }}</a>{% else %}{{ text }}{% endif %}
@@ -167,17 +174,15 @@ COMPARISON = (
 {% if plot %}
 <img src="{{ plot }}"
   alt="The score against {{ 'the population' if comparison.by_population else 'ε' }}">
-<p class="aside">A smaller ε is more private. Points are means over seeds; bars and bands reach one
-standard deviation each way.{% if lines %} The {{ lines | join(" and ") }}
-{{ "baselines have" if baselines > 1 else "baseline has" }} no guarantee.{% endif %}</p>
+<p class="aside">{{ caption }}</p>
+{% endif %}
+{% if grid and grid.rows[1:] %}
+{{ figures(grid.header, grid.rows) }}
+{% for note in grid.notes %}<p class="aside">{{ note }}</p>{% endfor %}
 {% endif %}
 {% if comparison.groups %}
 <h2>Results</h2>
-<div class="scroll"><table class="figures">
-<tr>{% for cell in rows[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for row in rows[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}
-</table></div>
+{{ figures(rows[0], rows[1:]) }}
 <p class="aside">Scores are the mean ± standard deviation over seeds. Each ε is the largest among
 the seeds, and is for one run: publishing several runs on the same data costs more.
 {% if given %}Some runs describe the objects that they were given by name only.{% endif %}</p>

@@ -14,23 +14,23 @@ from matplotlib.figure import Figure
 from fl_dp.results.folder import COMPARISON_PLOT, OUTCOMES, PLOT_FORMATS, REPORT, TABLES
 from fl_dp.results.report.breakdown import sections
 from fl_dp.results.report.comparison import (
-    NO_DP,
     Comparison,
     Settings,
     answer,
     described,
     settings_of,
 )
+from fl_dp.results.report.grid import grid_of
 from fl_dp.results.report.plots import (
     calibration_curves,
     forest,
     learning_curves,
     rendered,
-    tradeoff,
 )
 from fl_dp.results.report.reading import ADVERSARIES, StoredRun
 from fl_dp.results.report.tables import main_table, summary_csv, summary_latex
 from fl_dp.results.report.templates import COMPARISON, RUN, embedded, template
+from fl_dp.results.report.tradeoff import caption, tradeoff
 from fl_dp.results.wording import collusion_lines, headline, meaning, projection_lines
 
 _ENDINGS = {
@@ -112,17 +112,14 @@ def comparison_page(comparison: Comparison, svg: bytes | None, folder: Path) -> 
     first = groups[0].settings if groups else {}
     shared = {key: value for key, value in first.items() if key not in comparison.keys}
     rows, footnotes = main_table(comparison)
-    drawn = [
-        g.baseline for name in comparison.scores[:1] for g in groups if g.baseline and g.score(name)
-    ]
     return template(COMPARISON).render(
         title="What privacy costs",
         about=_about(shared),
         comparison=comparison,
         answer=answer(comparison),
         located=located,
-        baselines=len(drawn),
-        lines=sorted({"dashed" if baseline == NO_DP else "dotted" for baseline in drawn}),
+        caption=svg and caption(comparison),
+        grid=grid_of(comparison),
         plot=embedded(svg),
         rows=rows,
         footnotes=footnotes,

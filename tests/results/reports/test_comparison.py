@@ -1,9 +1,9 @@
 import pytest
 
 from fl_dp.results.report.comparison import compare
-from fl_dp.results.report.plots import tradeoff
 from fl_dp.results.report.reading import read_run
 from fl_dp.results.report.tables import main_table
+from fl_dp.results.report.tradeoff import tradeoff
 
 NO_GUARANTEE = {"privacy.server.epsilon": None, "privacy.public.epsilon": None}
 MORE_NOISE = {"config.dp.noise_multiplier": 9, "privacy.public.epsilon": 0.1}
@@ -91,7 +91,7 @@ def test_the_plot_has_the_scores_at_their_epsilon_and_both_baselines(compared):
     public, _server = figure.axes
     assert public.lines[0].get_xydata().tolist() == [[0.1, 0.3], [2.0, 0.6]]
     assert [line.get_ydata()[0] for line in public.lines[-2:]] == [0.9, 0.8]
-    assert legend(figure) == ["update_gaussian", "No DP: 0.900", "Clipping only: 0.800"]
+    assert legend(figure) == ["FedAvg", "No DP: 0.900", "Clipping only: 0.800"]
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,7 @@ def test_the_plot_has_the_scores_at_their_epsilon_and_both_baselines(compared):
 def test_other_terms_get_their_own_marked_curve(compared, key, value, mark):
     comparison = compared({}, MORE_NOISE | {f"privacy.public.{key}": value})
     assert [len(groups) for groups in comparison.curves("public", "accuracy").values()] == [1, 1]
-    assert [mark in label for label in legend(tradeoff(comparison))[:2]] == [False, True]
+    terms = tradeoff(comparison).axes[0].get_legend().get_texts()
+    assert [mark in text.get_text() for text in terms] == [False, True]
     rows, footnotes = main_table(comparison)
     assert rows[2][0].endswith("[2]") and mark in footnotes[1]
