@@ -41,8 +41,8 @@ _DESCRIBED_BY = {
 _BASELINES = {NO_DP: "no DP", CLIPPING_ONLY: "clipping alone"}
 # The answer is about the run whose ε is nearest to this.
 _USUAL_EPSILON = 3
-# Calibration leaves an ε a little below its target. One that is further below has missed it.
-_NEAR_TARGET = 0.98
+# An ε may be shown as a larger one down to this share of it, as calibration leaves it just below.
+NEAR = 0.98
 # Heavy noise raises a loss too, but not to so many times that of the untrained model.
 _BLOWN_UP = 100
 
@@ -198,7 +198,7 @@ class Group:
             self.aimed_at(adversary)["epsilon"],
         )
         # The last digits are the accountant's, as in `epsilon_text`.
-        is_met = target and epsilon and _NEAR_TARGET * target <= float(f"{epsilon:.10g}") <= target
+        is_met = target and epsilon and NEAR * target <= float(f"{epsilon:.10g}") <= target
         return target if is_met else None
 
     def shown_epsilon(self, adversary: str) -> float | None:

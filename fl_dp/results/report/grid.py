@@ -109,7 +109,7 @@ def _rows(line: Line, comparison: Comparison, adversary: str) -> list[_Row]:
         cells[column] = group
     rows = []
     for terms, cells in found or [("", {})]:
-        against_server = terms and adversary == "public" and _about_server([*cells.values()])
+        against_server = _about_server([*cells.values()]) if terms and adversary == "public" else ""
         about = [terms, against_server, PERSONAL * line.first.is_personal]
         rows.append(_Row(line.name, [*filter(None, about)], cells | line.baselines))
     return rows
@@ -127,7 +127,8 @@ def _about_server(groups: list[Group]) -> str:
         return "There is no guarantee against the server."
     if all(group.holds_alike for group in groups):
         return "The same ε holds against the server."
-    return "The guarantee against the server is weaker."
+    most = max(group.aimed_at("server")["epsilon"] for group in groups)
+    return f"Against the server, ε is up to {epsilon_text(most)}."
 
 
 def _about_scores(comparison: Comparison, seeds: int) -> str:

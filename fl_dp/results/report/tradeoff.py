@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fl_dp.privacy.guarantee import epsilon_text
-from fl_dp.results.report.comparison import CLIPPING_ONLY, NO_DP, Comparison, Group, Score
+from fl_dp.results.report.comparison import CLIPPING_ONLY, NEAR, NO_DP, Comparison, Group, Score
 from fl_dp.results.report.lines import Line, lines_of
 from fl_dp.results.report.plots import COLOURS, DARK, MARKERS, plain_number
 from fl_dp.results.scores import score_title
@@ -52,7 +52,10 @@ def caption(comparison: Comparison) -> str:
 
 
 def _panels(comparison: Comparison) -> dict[str, tuple[str, Curves]]:
-    """Give a panel, by its title, to each adversary against whom the runs show something new."""
+    """Return the panels by title. The server's ε gets one only if it would show other curves.
+
+    The panel without a title has that ε on a second axis.
+    """
     found = {
         adversary: {key: c for key, c in comparison.curves(adversary).items() if not c[0].baseline}
         for adversary in _TITLES
@@ -62,7 +65,25 @@ def _panels(comparison: Comparison) -> dict[str, tuple[str, Curves]]:
         return {_TITLES["public"]: ("public", found["public"])}
     if all(group.holds_alike for group in groups):
         return {_BOTH: ("public", found["public"])}
+    if _servers_ticks(comparison):
+        return {"": ("public", found["public"])}
     return {_TITLES[name]: (name, curves) for name, curves in found.items() if curves}
+
+
+def _servers_ticks(comparison: Comparison) -> dict[float, float]:
+    """Map each public ε to the server's, if one axis can be read both ways. Else return none."""
+    groups = [group for group in comparison.groups if not group.baseline]
+    found = defaultdict(list)
+    for group in groups:
+        public, server = (group.shown_epsilon(adversary) for adversary in _TITLES)
+        if public is None or server is None:
+            return {}
+        found[public].append(server)
+    is_alike = len({tuple(comparison.about(g, name) for name in _TITLES) for g in groups}) == 1
+    if not is_alike or any(min(each) < NEAR * max(each) for each in found.values()):
+        return {}
+    ticks = {public: max(each) for public, each in found.items()}
+    return ticks if _stand_apart([*ticks], max(ticks.values())) else {}
 
 
 class _Drawing:
@@ -121,8 +142,18 @@ class _Drawing:
             title = f"At a public ε of {spans[0]}{about}"
             label, ticks = "Clients in the deployment", set(positions)
         axes.set(title=textwrap.fill(title, 50), xlabel=textwrap.fill(label, 48))
-        if _stand_apart(axes, sorted(ticks)):
+        if _stand_apart([*ticks], max(positions)):
             axes.set_xticks(sorted(ticks))
+        if not title:
+            axes.set_xlabel(textwrap.fill(f"ε against the public{about}", 58))
+            self._servers_axis(axes, groups[0])
+
+    def _servers_axis(self, axes: Axes, group: Group) -> None:
+        ticks, top = _servers_ticks(self._comparison), axes.secondary_xaxis("top")
+        top.set_xticks([*ticks], [*map(epsilon_text, ticks.values())])
+        top.xaxis.set_minor_locator(ticker.NullLocator())
+        about = _powers(self._comparison.about(group, "server"))
+        top.set_xlabel(textwrap.fill(f"ε against the server ({about})", 58))
 
     def _points(
         self,
@@ -207,14 +238,14 @@ def _span(groups: Sequence[Group], adversary: str) -> str:
     return " to ".join(dict.fromkeys(map(epsilon_text, (min(epsilons), max(epsilons)))))
 
 
-def _stand_apart(axes: Axes, ticks: Sequence[float]) -> bool:
-    """Whether there are ticks, and room for the label of each."""
-    scale = math.log if axes.get_xscale() == "log" else float
-    low, high = map(scale, axes.get_xlim())
-    return bool(ticks) and all(
-        _PANEL * (scale(right) - scale(left)) / (high - low) > _LETTER * (len(f"{right:,.0f}") + 3)
-        for left, right in pairwise(ticks)
-    )
+def _stand_apart(ticks: Sequence[float], longest: float) -> bool:
+    """Whether there are ticks, and room at each for a number as long as `longest`."""
+    if not ticks:
+        return False
+    low, high, is_log = _limits(ticks)
+    scale = math.log if is_log else float
+    room = _LETTER * (len(f"{longest:,.0f}") + 2) * (scale(high) - scale(low)) / _PANEL
+    return all(scale(right) - scale(left) > room for left, right in pairwise(sorted(ticks)))
 
 
 def _powers(text: str) -> str:
@@ -228,16 +259,21 @@ def _level(axes: Axes, level: Any, colour: str, dashes: str) -> Any:
     return axes.axhline(level.mean, color=colour, linestyle=dashes, linewidth=1.3)
 
 
-def _rising_axis(axes: Axes, positions: Sequence[float]) -> None:
+def _limits(positions: Sequence[float]) -> tuple[float, float, bool]:
+    """Return the ends of an axis for `positions`, and whether it is logarithmic."""
     least, most = min(positions), max(positions)
-    if least > 0 and most > 4 * least:
+    if least <= 0 or most <= 4 * least:
+        return 0, 1.15 * most or 1, False
+    spare = (most / least) ** 0.05
+    return least / spare, most * spare, True
+
+
+def _rising_axis(axes: Axes, positions: Sequence[float]) -> None:
+    low, high, is_log = _limits(positions)
+    if is_log:
         axes.set_xscale("log")
-        steps = (1, 2, 5) if most < 30 * least else (1, 3) if most < 300 * least else (1,)
+        steps = (1, 2, 5) if high < 40 * low else (1, 3) if high < 400 * low else (1,)
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps, numticks=_MOST_TICKS))
         axes.xaxis.set_minor_locator(ticker.NullLocator())
-        # A point with no score counts too.
-        spare = (most / least) ** 0.05
-        axes.set_xlim(least / spare, most * spare)
-    else:
-        axes.set_xlim(0, 1.15 * most or 1)
+    axes.set_xlim(low, high)
     axes.xaxis.set_major_formatter(plain_number)

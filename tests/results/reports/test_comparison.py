@@ -88,7 +88,7 @@ def test_the_plot_has_the_scores_at_their_epsilon_and_both_baselines(compared):
         {"accuracy": 0.8, "config.dp.noise_multiplier": 0, "noise_multiplier": 0} | NO_GUARANTEE,
     )
     figure = tradeoff(comparison)
-    public, _server = figure.axes
+    public = figure.axes[0]
     assert public.lines[0].get_xydata().tolist() == [[0.1, 0.3], [2.0, 0.6]]
     assert [line.get_ydata()[0] for line in public.lines[-2:]] == [0.9, 0.8]
     assert legend(figure) == ["FedAvg", "No DP: 0.900", "Clipping only: 0.800"]

@@ -59,7 +59,7 @@ def test_settings_stand_against_epsilon_with_their_own_baselines(compared):
         ["SCAFFOLD", "0.300", "0.600", "0.700", "0.800"],
     ]
     assert "anyone who sees the models (δ = 1e-05, one client, zero-out)" in notes
-    assert "against the server is weaker" in notes
+    assert "Against the server, ε is up to 800." in notes
 
 
 @pytest.mark.parametrize(("spent", "column"), [(3.0, "3"), (3.001, "3.01"), (2.5, "2.5")])
@@ -83,10 +83,10 @@ def test_epsilons_on_other_terms_share_no_row_and_no_curve(compared, change, sai
     comparison = compared(at(1), at(8) | change, NO_DP)
     rows, notes = shown(comparison)
     assert [row[:3] for row in rows[1:]] == [
-        ["FedAvg [a]", "0.500", "–"],
-        ["FedAvg [b]", "–", "0.500"],
+        ["FedAvg [a,b]", "0.500", "–"],
+        ["FedAvg [c,d]", "–", "0.500"],
     ]
-    assert [said in note for note in notes.splitlines()[1:3]] == [False, True]
+    assert [note[:3] for note in notes.splitlines() if said in note] == ["[c]"]
     public = tradeoff(comparison).axes[0]
     assert [said in text for text in legend(public.get_legend())] == [False, True]
     assert said not in public.get_xlabel()
@@ -200,13 +200,48 @@ def test_personal_scores_are_compared_and_named(compared, tmp_path):
     assert "personal models" in tradeoff(alone).axes[0].get_ylabel().replace("\n", " ")
     assert "personal models' accuracy is 0.880" in answer(alone)
     assert "personal models" in comparison_page(alone, None, tmp_path)
-    assert PERSONAL in summary_latex(alone)
+    assert "personal models" in summary_latex(alone)
 
 
-def test_a_panel_is_drawn_once_if_both_guarantees_are_the_same(compared):
+def test_one_panel_stands_for_two_guarantees_that_are_the_same(compared):
     same = {"privacy.server.epsilon": 0.995, "privacy.server.relation": "zero_out"}
-    assert len(tradeoff(compared(at(1) | same)).axes) == 1
-    assert len(tradeoff(compared(at(1) | same, at(8))).axes) == 2
+    (axes,) = tradeoff(compared(at(1) | same)).axes
+    assert "server alike" in axes.get_title() and not axes.child_axes
+
+
+def test_the_servers_epsilon_is_a_second_axis_only_if_that_is_true_of_every_point(compared):
+    runs = [at(1), at(8), at(1) | SCAFFOLD]
+    (axes,) = tradeoff(compared(*runs, at(8) | SCAFFOLD | {"privacy.server.epsilon": 801.0})).axes
+    (top,) = axes.child_axes
+    assert [(tick.get_position()[0], tick.get_text()) for tick in top.get_xticklabels()] == [
+        (1, "100"),
+        (8, "801"),
+    ]
+    assert "replace-one" in top.get_xlabel() and "zero-out" in axes.get_xlabel()
+    for other in ({"epsilon": 400.0}, {"epsilon": None}, {"unit": "example"}):
+        change = {f"privacy.server.{key}": value for key, value in other.items()}
+        public, server = tradeoff(compared(*runs, at(8) | SCAFFOLD | change)).axes
+        assert server.get_title() == "Against the server" and not public.child_axes
+
+
+def test_curves_over_populations_say_which_has_which_epsilon(compared, real_run):
+    record = read_run(real_run).record
+
+    def projected(population, epsilon):
+        stated = {name: each | {"epsilon": epsilon} for name, each in record["privacy"].items()}
+        noise = {"noise_multiplier": 1.0, "laplace_scale": None, "risk": record["risk"]}
+        return {
+            "config.projection.population": population,
+            "projection": {"population": population, "per_round": 9} | noise,
+            "projected_privacy": stated,
+        }
+
+    sizes = (100, 10_000)
+    runs = [*(projected(n, 1.0) for n in sizes), *(projected(n, 8.0) | SCAFFOLD for n in sizes)]
+    rows, notes = shown(comparison := compared(*runs))
+    assert rows[0][1:] == ["100 clients", "10,000 clients"] and rows[2][0] == "SCAFFOLD [c,d]"
+    assert "[c] ε is 8 against" in notes and "projected" in notes
+    assert legend(tradeoff(comparison).axes[0].get_legend()) == ["ε of 1", "ε of 8"]
 
 
 def test_runs_that_share_no_epsilon_get_a_row_each(compared):
