@@ -1,6 +1,7 @@
 """Each page's blocks, run in order in an empty folder. `manual.NOT_RUN` has the exceptions."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -250,7 +251,8 @@ def test_a_run_resumes_and_has_the_keys_and_columns_on_the_page(reader, page):
 @following("studies.md")
 def test_a_study_and_two_sweeps_end_in_a_report(reader, page):
     reader.follow(page, [*BRIEFLY, *FEW_CLIENTS, ("^study", "seed=0")])
-    assert statuses() == ["finished"] * (7 + 4 + 2)
+    assert statuses() == ["finished"] * (7 + 10 + 4 + 2)
+    assert "{SCAFFOLD} &" in Path("outputs/algorithms/summary.tex").read_text()
     assert "Median" in set(pd.read_csv("paper/summary.csv").setting)
 
 
@@ -369,3 +371,25 @@ def test_overrides_and_a_preset_of_ones_own_apply(reader, page, capsys):
 def test_the_help_lists_the_commands(reader, page, capsys):
     reader.follow(page)
     assert "fl-dp epsilon" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("reader")
+def test_dittos_models_beat_the_global_one_and_training_alone():
+    example = runpy.run_path(str(ROOT / "examples" / "ditto.py"))
+    shared, found = example["compare"](["dp.secure_rng=false"], pulls=[1])
+    assert 2.9 < shared.privacy["public"]["epsilon"] <= 3
+    assert found["Ditto, λ = 1"] > max(found["The global model"], found["Each client alone"]) + 0.02
+
+
+@pytest.mark.usefixtures("reader")
+def test_the_clients_are_the_partitions_of_flwr_datasets(monkeypatch):
+    pytest.importorskip("flwr_datasets", reason="flwr-datasets is not installed")
+    monkeypatch.setattr(sys, "argv", ["example", "rounds=5", "dp.secure_rng=false"])
+    example = runpy.run_path(str(ROOT / "examples" / "flwr_partitions.py"), run_name="__main__")
+    result = example["result"]
+    assert len(result.per_client) == 5
+    for number, (name, own) in enumerate(result.per_client.items()):
+        labels = [int(label) for part in ("train", "test") for _, label in example[part][name]]
+        assert sorted(labels) == sorted(example["partitioner"].load_partition(number)["label"])
+        assert own["examples"] + own["training_examples"] == len(labels)
+    assert result.scores["accuracy"] > 0.6 and 7.9 < result.privacy["server"]["epsilon"] <= 8
