@@ -374,11 +374,13 @@ def test_the_help_lists_the_commands(reader, page, capsys):
 
 
 @pytest.mark.usefixtures("reader")
-def test_dittos_models_beat_the_global_one_and_training_alone():
+def test_dittos_models_beat_the_global_one_which_stays_fedavgs():
     example = runpy.run_path(str(ROOT / "examples" / "ditto.py"))
-    shared, found = example["compare"](["dp.secure_rng=false"], pulls=[1])
-    assert 2.9 < shared.privacy["public"]["epsilon"] <= 3
-    assert found["Ditto, λ = 1"] > max(found["The global model"], found["Each client alone"]) + 0.02
+    settings = f"{example['SETTINGS']} rounds=8 dp.secure_rng=false"
+    ditto, plain = fl_dp.run(settings, algorithm=example["Ditto"]()), fl_dp.run(settings)
+    assert ditto.personal_scores["accuracy"] > ditto.scores["accuracy"] + 0.05
+    assert ditto.privacy == plain.privacy
+    assert ditto.scores["loss"] == pytest.approx(plain.scores["loss"], rel=1e-4)
 
 
 @pytest.mark.usefixtures("reader")
