@@ -108,8 +108,7 @@ def _personal(record: Entry) -> Section:
         for model, own in (("Personal models", personal), ("Global model", record["scores"]))
     ]
     notes = [
-        "Each client's model is scored on its own held-out rows, and counts by their number. The "
-        "global model is scored on all rows at once."
+        "Each client's model predicts its own held-out rows, and the global model all of them."
     ]
     return Section(
         "Personal models", "", notes, [Table("", ["", *map(score_title, personal)], rows)]
