@@ -1,4 +1,4 @@
-"""`fl-dp audit`: an empirical test of the claimed ε."""
+"""`fl-dp audit`: an empirical test of the claimed ε, or an attack on a finished run's model."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fl_dp.base.atomic import expanded
 from fl_dp.base.config.compose import config_and_folder, override_list
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import Config
@@ -21,10 +22,30 @@ from fl_dp.results import written
 from fl_dp.results.folder import claimed
 
 _LEAST_CANARIES, _MOST_CANARIES = 100, 1_000_000
+# The flags that only one of the two attacks takes.
+_OF_CANARIES, _OF_A_RUN = ("canaries", "adversary", "config_dir"), ("references", "output")
 
 
 def main(arguments: list[str]) -> int:
     options = _options(arguments)
+    return _of_settings(options) if options.run is None else _of_run(options)
+
+
+def _of_run(options: Namespace) -> int:
+    with quick_imports(for_good=True):
+        from fl_dp.experiments.audit.membership.report import PAGE, membership_text
+        from fl_dp.experiments.audit.membership.run import audit_run
+
+    chosen = {key: value for key in _OF_A_RUN if (value := getattr(options, key)) is not None}
+    with redirect_stdout(sys.stderr):
+        record = audit_run(options.run, confidence=options.confidence, **chosen)
+    print(json.dumps(record, allow_nan=False) if options.json else membership_text(record))
+    page = expanded(options.output or options.run).absolute() / PAGE
+    print(f"Report: {page}", file=sys.stderr if options.json else sys.stdout)
+    return 1 if record["verdict"] == "exceeded" else 0
+
+
+def _of_settings(options: Namespace) -> int:
     config, folder = config_and_folder(options.overrides, options.config_dir)
     if config.resume is None:
         config = warned_of_unused_keys(config, Asked(override_list(options.overrides)), warn)
@@ -46,17 +67,26 @@ def main(arguments: list[str]) -> int:
 
 
 def _options(arguments: list[str]) -> Namespace:
-    parser = config_parser("audit", "An empirical test of the claimed ε.")
-    parser.add_argument("--canaries", type=int, default=10_000, help="how many (default 10000)")
+    parser = config_parser("audit", "An empirical test of the claimed ε, or of a finished run.")
+    parser.add_argument("--canaries", type=int, help="how many (default 10000)")
     parser.add_argument(
-        "--confidence", type=float, default=0.95, help="of the bound (default 0.95)"
+        "--confidence", type=float, default=0.95, help="of the bound or intervals (default 0.95)"
     )
     parser.add_argument(
         "--adversary",
         choices=("server", "public"),
         help="whose ε to test (default server; public under central trust, or on a fast engine)",
     )
+    membership = parser.add_argument_group("membership inference on a finished run's model")
+    membership.add_argument("--run", type=Path, metavar="RUN", help="the run's folder")
+    membership.add_argument(
+        "--references", type=int, help="how many models to train as the run was (default 8)"
+    )
+    membership.add_argument("--output", type=Path, metavar="DIR", help="default: the run's folder")
     options = parser.parse_intermixed_args(arguments)
+    _check_one_attack(options)
+    if options.canaries is None:
+        options.canaries = 10_000
     if not _LEAST_CANARIES <= options.canaries <= _MOST_CANARIES:
         raise InputError(
             f"--canaries={options.canaries} is not valid. It must be between {_LEAST_CANARIES} "
@@ -68,6 +98,18 @@ def _options(arguments: list[str]) -> Namespace:
             "1, such as 0.95."
         )
     return options
+
+
+def _check_one_attack(options: Namespace) -> None:
+    has_run = options.run is not None
+    for key in _OF_CANARIES if has_run else _OF_A_RUN:
+        if getattr(options, key) is not None:
+            fault = "does not go with --run. Leave it out" if has_run else "needs --run RUN"
+            raise InputError(f"--{key.replace('_', '-')} {fault}.")
+    if has_run and options.overrides:
+        raise InputError(
+            f"--run takes every setting from the run's folder. Leave out {options.overrides[0]}."
+        )
 
 
 def _audit(config: Config, options: Namespace, folder: Path) -> dict[str, Any]:

@@ -1,23 +1,16 @@
 """A random search for the clipping norm and the rates. Only the best trial is kept."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from fl_dp.base.config.requested import Asked
 from fl_dp.base.config.schema import BudgetConfig, Config
 from fl_dp.base.errors import InputError, Overflowed, RunError
-from fl_dp.experiments.conclusions import ask_closing_queries
 from fl_dp.experiments.preparation import Setup, prepare
-from fl_dp.federation.engines.base import ClientStates, attending
-from fl_dp.federation.engines.choice import open_engine
-from fl_dp.federation.loop import play_rounds
+from fl_dp.experiments.unsaved import trained_model
 from fl_dp.federation.recipe import Recipe
-from fl_dp.federation.steps import for_rounds
-from fl_dp.federation.strategy import PrivateFedAvg
 from fl_dp.privacy.accounting import Search
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.results.scores import DIRECTIONS, first_known, headline_first
@@ -142,18 +135,9 @@ def _recipe(recipe: Recipe, settings: Settings, seed: int) -> Recipe:
 def _score(setup: Setup, recipe: Recipe, objective: str) -> float | None:
     """Score one trial, or None if it diverged. A client's failure has no noise, and ends all."""
     config, network = recipe.config, recipe.network
-    strategy = PrivateFedAvg(
-        recipe.plan, config.server, network.layout, network.initial, recipe.algorithm
-    )
-    numbers, present = range(1, config.rounds + 1), partial(attending, config)
-    clients, states = replace(setup, recipe=recipe).clients, ClientStates()
-    with open_engine(clients) as engine, suppress(Overflowed):
-        strategy.charge_queries(len(setup.preparing.queries))
-        for _ in play_rounds(strategy, for_rounds(engine, clients), states, numbers, present):
-            pass
-        list(ask_closing_queries(replace(setup, recipe=recipe), strategy, engine, states))
-        # No client may have written to what all share.
-        network.resident.verify()
-        held_out, size = setup.data.held_out, config.train.batch_size
-        return evaluate(network, strategy.final_model(), held_out, size).scores.get(objective)
-    return None
+    try:
+        model = trained_model(replace(setup, recipe=recipe), config.rounds)
+    except Overflowed:
+        return None
+    held_out, size = setup.data.held_out, config.train.batch_size
+    return evaluate(network, model, held_out, size).scores.get(objective)

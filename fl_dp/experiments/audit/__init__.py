@@ -1,1 +1,1 @@
-"""Canary attacks that test a claimed ε."""
+"""Canary attacks that test a claimed ε, and in `membership/` an attack on a finished run."""

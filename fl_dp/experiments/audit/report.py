@@ -6,19 +6,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-from sklearn.metrics import roc_curve
-
 from fl_dp.base.atomic import write_text
 from fl_dp.base.config.schema import Config, flattened
 from fl_dp.experiments.audit.attack import Audit, Verdict
 from fl_dp.experiments.audit.game import Game
+from fl_dp.experiments.audit.roc import Curve, roc_plot
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results import written
 from fl_dp.results.record import privacy_record, versions
-from fl_dp.results.report.plots import rendered
-from fl_dp.results.report.templates import BASE, embedded, template
+from fl_dp.results.report.templates import BASE, template
 from fl_dp.results.wording import describe, headline, meaning
 
 AUDIT_FORMAT = 1
@@ -193,39 +189,18 @@ def write_audit(verdict: Verdict, record: dict[str, Any], folder: Path, *, page:
         written.write(folder, {PAGE: _page(verdict, record)})
 
 
-def roc_figure(verdict: Verdict) -> Figure:
-    game = verdict.audit.game
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
-    linear, logarithmic = figure.subplots(1, 2)
-    least = 2 / min(finding.tally.canaries for finding in verdict.findings)
-    rates = np.union1d(np.geomspace(least, 1, 100), np.linspace(0, 1, 101))
-    allowed = game.loss.true_positive_rate(rates)
-    claim = f"The most that ε = {epsilon_text(game.claim.epsilon)} allows"
-    for axes in (linear, logarithmic):
-        for finding in verdict.findings:
-            false_rates, true_rates, _ = roc_curve(finding.heads, finding.scores)
-            label = f"The attack on {finding.kind} canaries"
-            axes.plot(false_rates, true_rates, color=_COLOURS[finding.kind], label=label)
-        axes.plot(rates, allowed, "--", color="#d55e00", label=claim)
-        axes.plot(rates, rates, ":", color="#888888", label="Guessing")
-        axes.set(xlabel="False-positive rate", ylabel="True-positive rate")
-    linear.set(xlim=(-0.01, 1), ylim=(0, 1.01), title="The whole curve")
-    logarithmic.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1.1))
-    logarithmic.set_title("At few false alarms")
-    for axis in (logarithmic.xaxis, logarithmic.yaxis):
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter("")
-    figure.legend(*linear.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    return figure
-
-
 def _page(verdict: Verdict, record: dict[str, Any]) -> str:
+    game = verdict.audit.game
+    curves = [
+        Curve(f"The attack on {each.kind} canaries", _COLOURS[each.kind], each.heads, each.scores)
+        for each in verdict.findings
+    ]
     return template(_TEMPLATE).render(
         title="Audit of the claimed ε",
         record=record,
         conclusion=conclusion(record),
         warning=out_of_reach(verdict.audit),
-        plot=embedded(rendered(lambda: roc_figure(verdict), ["svg"])["svg"]),
+        plot=roc_plot(curves, game.loss.true_positive_rate, game.claim.epsilon),
         bound_text=bound_text,
         pair=[
             (headline(name, stated), meaning(name, stated, record["risk"][name]))

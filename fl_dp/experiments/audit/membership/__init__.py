@@ -1,0 +1,1 @@
+"""Membership inference on a finished run's model. Start at `run.py`."""
