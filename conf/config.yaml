@@ -34,6 +34,7 @@ hydra:
         fl-dp tune [KEY=VALUE ...]     search for the clipping norm and the rates
         fl-dp report DIR ...           tables and plots for finished runs
         fl-dp audit [KEY=VALUE ...]    an empirical test of the claimed ε
+        fl-dp audit --run RUN          which members a finished run's model gives away
         fl-dp schema FILE              draft a table's public ranges and categories
         fl-dp predict RUN FILE         apply a run's model to new examples
         fl-dp statement RUN ...        the guarantee, on one page for an ethics board

@@ -69,7 +69,7 @@ COMMANDS = {
     "epsilon": "--json",
     "tune": "--json --trials --direction",
     "report": "--output",
-    "audit": "--json --canaries --confidence --adversary",
+    "audit": "--json --canaries --confidence --adversary --run --references --output",
     "ledger": "",
     "policy": "",
     "schema": "--output",

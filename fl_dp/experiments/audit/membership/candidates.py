@@ -155,7 +155,7 @@ def _persons(data: Data) -> tuple[Rows, Mask]:
     own, held = data.persons, data.held_out_persons
     assert own is not None
     if held is None:
-        persons = np.append(own.of_rows, np.full(len(data.held_out), -1))
+        persons = np.append(own.of_rows, len(own) + np.arange(len(data.held_out)))
         return persons, np.zeros(len(persons), bool)
     names = [*own.names, *held.names]
     persons, counts = np.append(own.of_rows, len(own) + held.of_rows), Counter(names)

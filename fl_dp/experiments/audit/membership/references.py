@@ -1,20 +1,23 @@
-"""Reference models, and how well a model fits each candidate's rows."""
+"""Reference models, and a model's loss on each candidate's rows."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import scipy
 import torch
 from numpy.typing import NDArray
 
 from fl_dp.base.errors import InputError, cause_of, is_out_of_memory
-from fl_dp.data.examples import AnyExamples, opened
+from fl_dp.data.examples import AnyExamples, Examples, opened
 from fl_dp.data.splits import Mask
 from fl_dp.experiments.audit.membership.candidates import Candidates
 from fl_dp.experiments.unsaved import trained_model
 from fl_dp.training.layout import Arrays
 from fl_dp.training.network import Network
-from fl_dp.training.outputs import outcome_of, scored
+from fl_dp.training.outputs import is_plain
+from fl_dp.training.tasks.supervised import Supervised
+
+_BATCH = 500
 
 
 def inclusions(pairs: int, references: int, generator: np.random.Generator) -> Mask:
@@ -45,44 +48,26 @@ def reference_model(candidates: Candidates, included: Mask, rounds: int, seed: i
     return trained_model(replace(setup, recipe=recipe), rounds)
 
 
-def fit_of(network: Network, model: Arrays, examples: AnyExamples) -> NDArray[np.float64]:
-    """Return a figure for each example that rises as `model` fits it better, or NaN.
-
-    It is the logit of the true class's chance (Carlini et al. 2022). For any other task it is the
-    normal score of the loss's rank, which suits a loss of any scale or skew.
-    """
-    network.in_round(None)
-    if outcome_of(network) in ("two_classes", "classes"):
-        return _margins(network, model, examples)
-    losses = _losses(network, model, examples)
-    ranks = scipy.stats.rankdata(-losses, nan_policy="omit")
-    return np.asarray(scipy.special.ndtri(ranks / (np.isfinite(ranks).sum() + 1)))
-
-
-def _margins(network: Network, model: Arrays, examples: AnyExamples) -> NDArray[np.float64]:
-    found = scored(network, model, examples)
-    logits, labels = found.inputs, found.targets.reshape(len(found), -1)
-    # A label may be a chance for each class.
-    true = (labels.argmax(dim=1) if labels.shape[1] > 1 else labels[:, 0].long())[:, None]
-    others = logits.scatter(1, true, -torch.inf).logsumexp(dim=1)
-    return np.asarray((logits.gather(1, true)[:, 0] - others).numpy())
-
-
 @torch.no_grad()
-def _losses(network: Network, model: Arrays, examples: AnyExamples) -> NDArray[np.float64]:
-    """Take each example alone, so that no neighbour in a batch has a say."""
+def losses_of(network: Network, model: Arrays, examples: AnyExamples) -> NDArray[np.float64]:
+    """Return each example's own loss, in which no neighbour in a batch has a say."""
+    network.in_round(None)
     network.load(model, training=network.loss_needs_training)
     network.expect(1)
-    readable, losses = opened(examples), np.empty(len(examples))
+    task, readable, losses = network.task, opened(examples), np.empty(len(examples))
+    find, size = network.loss, 1
+    if is_plain(network) and isinstance(examples, Examples) and isinstance(task, Supervised):
+        find, size = partial(task.example_losses, network.module), _BATCH
     try:
-        with network.seeded(0):
-            for row in range(len(examples)):
-                losses[row] = float(network.loss(network.batch(readable[row : row + 1])))
+        with network.seeded(0), network.arithmetic():
+            for start in range(0, len(examples), size):
+                rows = slice(start, start + size)
+                losses[rows] = find(network.batch(readable[rows])).double().cpu().numpy()
     except Exception as error:
         if is_out_of_memory(error):
             raise
         raise InputError(
-            f"The attack needs each example's own loss, and a batch of one failed with "
+            "The attack needs each example's own loss, and a batch of one failed with "
             f"{cause_of(error)}"
         ) from error
     return losses

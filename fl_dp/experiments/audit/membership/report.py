@@ -49,7 +49,7 @@ def conclusion(record: dict[str, Any]) -> str:
         "may find more.",
         "unlike": "No verdict: models that saw neither can tell the held-out data from the "
         f"training data (p = {record['likeness']:.1g}), so these figures do not measure "
-        "membership, and prove nothing. Train with data.validation=0.2, and audit that run.",
+        "membership, and prove nothing.",
     }[record["verdict"]]
 
 

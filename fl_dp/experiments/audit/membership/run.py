@@ -23,7 +23,7 @@ from fl_dp.base.signals import uninterrupted
 from fl_dp.experiments.audit.membership.candidates import Candidates, choose_candidates
 from fl_dp.experiments.audit.membership.finished import attackable, restored
 from fl_dp.experiments.audit.membership.outcome import Attack, membership_record
-from fl_dp.experiments.audit.membership.references import fit_of, inclusions, reference_model
+from fl_dp.experiments.audit.membership.references import inclusions, losses_of, reference_model
 from fl_dp.experiments.audit.membership.report import PAGE, RECORD, files_of
 from fl_dp.experiments.audit.membership.scoring import RATES, evidence, fewest_pairs, likeness
 from fl_dp.experiments.preparation import Given
@@ -34,7 +34,7 @@ from fl_dp.privacy.randomness import seeded_generator
 from fl_dp.results import written
 from fl_dp.results.folder import claimed
 
-_LEAST_REFERENCES, _MOST_REFERENCES = 4, 256
+_LEAST_REFERENCES, _MOST_REFERENCES = 2, 256
 _ELSEWHERE = "name another folder as the output"
 
 
@@ -103,6 +103,7 @@ def _check(references: int, confidence: float) -> None:
 @contextmanager
 def _held(output: Path) -> Iterator[None]:
     """Lock the folder, and refuse now what could not be written after the wait."""
+    # As for an app of the user's own, a refusal must not name `hydra.run.dir`.
     with claimed(output, resuming=True, own_app=True):
         written.check_free(output, (RECORD, PAGE), _ELSEWHERE)
         yield
@@ -125,10 +126,10 @@ def _candidates(state: RunState) -> Candidates:
 def _attack(state: RunState, candidates: Candidates, references: int) -> Attack:
     network, examples = state.setup.recipe.network, candidates.pool[candidates.rows]
     generator = seeded_generator(state.config.seed, "reference models")
-    included, fits = inclusions(candidates.pairs, int(references), generator), []
+    included, losses = inclusions(candidates.pairs, int(references), generator), []
     console = Console(stderr=True)
     with strict_float32(network.device):
-        target = fit_of(network, state.strategy.final_model(), examples)
+        target = losses_of(network, state.strategy.final_model(), examples)
         if len(np.unique(target[np.isfinite(target)])) < 2:
             raise InputError(
                 "The attack needs each example's own loss, and this model and task give all the "
@@ -141,15 +142,15 @@ def _attack(state: RunState, candidates: Candidates, references: int) -> Attack:
                 model = reference_model(candidates, own, len(state.rows), seed)
             except Overflowed as error:
                 raise RunError(f"A reference model diverged. {error}") from error
-            fits.append(fit_of(network, model, examples))
+            losses.append(losses_of(network, model, examples))
     of_rows = candidates.of_rows[candidates.rows]
-    found, by_row = np.array(fits), included[:, of_rows]
+    found = np.array(losses)
     return Attack(
         candidates,
         references=len(included),
         guarantees=state.plan.spent(state.strategy.log),
-        scores=np.bincount(of_rows, evidence(target, found, by_row)),
+        scores=np.bincount(of_rows, evidence(target, found)),
         halves=generator.permutation(candidates.pairs) % 2 == 0,
-        likeness=likeness(found, by_row, of_rows),
-        unscored=int((~np.isfinite([target, *fits]).all(axis=0)).sum()),
+        likeness=likeness(found, included[:, of_rows], of_rows),
+        unscored=int((~np.isfinite([target, *losses]).all(axis=0)).sum()),
     )

@@ -1,4 +1,4 @@
-"""From the models' fits to each candidate's score, and from those to rates with intervals."""
+"""From the models' losses to each candidate's score, and from those to rates with intervals."""
 
 import math
 from dataclasses import dataclass
@@ -12,8 +12,6 @@ from fl_dp.data.splits import Mask, Rows
 Values = NDArray[np.float64]
 
 RATES = (0.001, 0.01, 0.1)
-# A row's own variance rests on few models, so that of all rows counts as so many more of them.
-_POOLED_MODELS = 8
 _TINY = 1e-12
 
 
@@ -26,30 +24,16 @@ class Guesses:
     others: Mask
 
 
-def evidence(target: Values, references: Values, included: Mask) -> Values:
-    """Return each row's log likelihood ratio for having been trained on, as in LiRA.
+def evidence(target: Values, references: Values) -> Values:
+    """Return the logarithm of RMIA's ratio for each row (Zarifzadeh, Liu and Shokri 2024).
 
-    Its fit is taken to be Gaussian among the models with it and among those without. The
-    `references` have a model in each row. They are few, so a row's gap between the two means, and
-    its variance, are drawn towards those of all rows.
+    That is its likelihood in the attacked model over its mean one in the `references`, of which
+    half have trained on it. Both are given as losses, and a likelihood is e to the minus loss,
+    which for a classifier is the true class's chance. A row with a loss that is not finite gets 0.
     """
-    is_known = np.isfinite(target) & np.isfinite(references).all(axis=0)
-    ratios, count = np.zeros(len(target)), len(references)
-    if not is_known.any():
-        return ratios
-    target, references, included = target[is_known], references[:, is_known], included[:, is_known]
-    inside, outside = (references.mean(axis=0, where=side) for side in (included, ~included))
-    squares = np.square(references - np.where(included, inside, outside)).sum(axis=0)
-    pooled = max(float(squares.mean()) / (count - 2), _TINY)
-    variances = (squares + _POOLED_MODELS * pooled) / (count - 2 + _POOLED_MODELS)
-
-    gaps, errors = inside - outside, 4 * variances / count
-    spread = max(float(gaps.var() - errors.mean()), 0.0)
-    # Training on a row is taken to help it, even where noise hides that.
-    usual = max(float(gaps.mean()), math.sqrt(errors.mean() / len(gaps)))
-    gaps = usual + (gaps - usual) * spread / (spread + errors)
-    ratios[is_known] = gaps * (target - references.mean(axis=0)) / variances
-    return ratios
+    with np.errstate(all="ignore"):
+        ratios = math.log(len(references)) - target - scipy.special.logsumexp(-references, axis=0)
+    return np.where(np.isfinite([target, *references]).all(axis=0), ratios, 0.0)
 
 
 def fewest_pairs(rate: float) -> int:
@@ -93,7 +77,7 @@ def interval(hits: Mask, groups: Rows, confidence: float) -> tuple[float, float]
 def likeness(references: Values, included: Mask, of_rows: Rows) -> float:
     """Return the p-value of members and non-members coming from one distribution.
 
-    Kolmogorov and Smirnov's test compares their fits in the models that never saw them.
+    Kolmogorov and Smirnov's test compares their losses in the models that never saw them.
     """
     unseen = np.nan_to_num(references.mean(axis=0, where=~included), posinf=0, neginf=0)
     members, others = (np.bincount(of_rows, unseen) / np.bincount(of_rows)).reshape(2, -1)
