@@ -1,24 +1,18 @@
 """What a guarantee allows an attack that tells members from others of the same distribution."""
 
 import math
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fl_dp.privacy.guarantee import Guarantee, Unit
 
-Relative = Literal["same", "part", "group"]
 _NESTED: tuple[Unit, ...] = ("example", "person", "client")
 
 
-def relative_to(guarantee: Guarantee, attacked: Unit) -> Relative:
-    """Say whether the `attacked` unit is the protected one, a part of one, or a group of them.
-
-    An attacked person must be at one client.
-    """
-    lead = _NESTED.index(attacked) - _NESTED.index(guarantee.unit)
-    return "group" if lead > 0 else "part" if lead else "same"
+def is_inside(part: Unit, whole: Unit) -> bool:
+    """Whether one `whole` may hold several of `part`. A person is taken to be at one client."""
+    return _NESTED.index(part) < _NESTED.index(whole)
 
 
 def most_found(
@@ -31,7 +25,7 @@ def most_found(
     applies twice (group privacy; Dong, Roth and Su 2022). To replace a part of a unit is to replace
     the unit. A group of any size has no bound.
     """
-    if math.isinf(guarantee.epsilon) or relative_to(guarantee, attacked) == "group":
+    if math.isinf(guarantee.epsilon) or is_inside(guarantee.unit, attacked):
         return None
     assert guarantee.loss is not None
     curves = []

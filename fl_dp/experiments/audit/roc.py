@@ -23,7 +23,7 @@ class Curve(NamedTuple):
     scores: NDArray[Any]
 
 
-def roc_plot(curves: Sequence[Curve], bound: Bound, epsilon: float) -> str:
+def roc_plot(curves: Sequence[Curve], bound: Bound, epsilon: float) -> str | None:
     """Return the plot as the source of a page's image. `bound` is that of `epsilon`."""
     claim = f"The most that ε = {epsilon_text(epsilon)} allows"
     return embedded(rendered(lambda: _figure(curves, bound, claim), ["svg"])["svg"])

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from command_line import fl_dp as fl_dp
+from docs.inputs import texts_and_models
 from scipy.stats import binomtest, norm
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -172,7 +173,7 @@ def test_references_do_not_share_a_seeded_runs_noise(run):
     assert min(np.abs(first - w).max() for w in (second, state.strategy.final_model()[0])) > 0.01
 
 
-@pytest.mark.slow_except("rows of clients")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "unit", "verdict", "words"),
     [
@@ -225,6 +226,29 @@ def test_other_tasks_go_by_their_loss(run, kind):
     assert record["rates"][0]["true_positives_interval"][0] > 0.2
 
 
+@pytest.mark.slow
+def test_a_language_models_users_are_attacked_on_the_runs_own_engine(run, table):
+    pytest.importorskip("peft", reason="the extra hf is not installed")
+    texts_and_models()
+    words = np.random.default_rng(0).choice(["Good", "Bad", "morrow", "Farewell"], (80, 12))
+    pd.DataFrame({"role": range(80), "text": [*map(" ".join, words)]}).to_csv("texts.csv")
+    settings = "+experiment=shakespeare_eps8 data.path=texts.csv data.test_fraction=0.5 rounds=2"
+    folder = run(f"{settings} clients.per_round=all engine=batched").folder
+    record = audit_run(folder, references=2)
+    assert (record["unit"], record["verdict"]) == ("client", "within") and record["pairs"] == 29
+
+
+@pytest.mark.slow
+def test_a_lazy_test_set_of_other_clients_is_attacked_client_by_client(run):
+    rows = [*coins(160, 200)]
+    train = {f"own {n}": coins(4, 200, n + 1) for n in range(40)}
+    data = {"train_data": train, "test_data": {n: rows[n::40] for n in range(40)}}
+    folder = run(f"{SETTINGS} dp=none engine=batched", **data).folder
+    record = audit_run(folder, references=4, **data)
+    assert (record["unit"], record["pairs"]) == ("client", 40) and record["auc"] > 0.8
+
+
+@pytest.mark.slow
 def test_objects_from_python_must_be_given_again_as_they_were(run, fl_dp):
     given = {"model": nn.Linear(600, 2), "train_data": coins(100)}
     result = run(OVERFIT, **given)

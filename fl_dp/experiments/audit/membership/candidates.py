@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from fl_dp.data.examples import AnyExamples, Data, Examples, Partition, Records
+from fl_dp.data.examples import AnyExamples, Data, Examples, Partition, Records, located
 from fl_dp.data.people import Persons
 from fl_dp.data.splits import Mask, Rows
 from fl_dp.experiments.preparation import Setup
@@ -103,7 +103,7 @@ def choose_candidates(setup: Setup, took_part: Mask, generator: np.random.Genera
         numbers = np.arange(len(side)) - np.searchsorted(kinds[side], kinds[side])
         sides.append(side)
         keys.append(kinds[side] * len(units) + numbers)
-    _, own, others = np.intersect1d(*keys, assume_unique=True, return_indices=True)
+    _, own, others = np.intersect1d(keys[0], keys[1], return_indices=True)
     chosen = np.append(sides[0][own], sides[1][others])
     # The last entry serves the rows of no unit.
     candidates = np.full(units.max(initial=0) + 2, -1)
@@ -178,6 +178,11 @@ def _pooled(data: Data) -> AnyExamples:
         return Examples(
             torch.cat([train.inputs, held.inputs]), torch.cat([train.targets, held.targets])
         )
+    listed = [each for each in (train, held) if isinstance(each, Records) and each.are_listed]
+    if len(listed) == 2:
+        # Engines have quicker ways with plain lists.
+        places = (located(each.source, row) for each in listed for row in each.rows.tolist())
+        return Records.of([items[place] for items, place in places])
     sets = [
         TensorDataset(each.inputs, each.targets)
         if isinstance(each, Examples)

@@ -18,7 +18,7 @@ from fl_dp.experiments.audit.membership.scoring import (
 )
 from fl_dp.experiments.state import RunState
 from fl_dp.privacy.guarantee import Guarantees
-from fl_dp.privacy.membership import most_found, relative_to
+from fl_dp.privacy.membership import is_inside, most_found
 from fl_dp.results.handover.ended import EndedRun
 from fl_dp.results.record import privacy_record, versions
 
@@ -52,7 +52,7 @@ class Attack:
     def goes_by_client(self) -> bool:
         """Whether the ε lets all candidates of one client be exposed together."""
         public = self.guarantees.public
-        return public.loss is not None and relative_to(public, self.candidates.unit) == "part"
+        return public.loss is not None and is_inside(self.candidates.unit, public.unit)
 
     def allowed(self, false_positive_rates: Any) -> Values | None:
         return most_found(self.guarantees.public, self.candidates.unit, false_positive_rates)

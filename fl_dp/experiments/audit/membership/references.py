@@ -42,7 +42,9 @@ def reference_model(candidates: Candidates, included: Mask, rounds: int, seed: i
         noise_seed=seed,
         queries=tuple(query for query in plan.queries if query.purpose != "evaluation"),
     )
-    if config.engine == "flower":
+    # A test set that is read lazily makes the whole pool so.
+    is_lazy = not (isinstance(pool := candidates.pool, Examples) or pool.are_listed)
+    if config.engine == "flower" or (config.engine == "batched" and is_lazy):
         config = replace(config, engine="inprocess")
     recipe = replace(setup.recipe, config=config, plan=plan)
     return trained_model(replace(setup, recipe=recipe), rounds)

@@ -63,7 +63,9 @@ def membership_text(record: dict[str, Any]) -> str:
 
 
 def _about(record: dict[str, Any]) -> str:
-    return (
+    # The run may go on, and this page stays.
+    model = f"This is the model after round {record['rounds_completed']:,}. "
+    return model * bool(record["rounds_completed"]) + (
         f"{record['pairs']:,} training {PLURALS[record['unit']]} and as many held-out ones were "
         f"attacked with {record['references']} reference models. The AUC is {record['auc']:.3f}, "
         f"and the intervals are at {100 * record['confidence']:g}%."

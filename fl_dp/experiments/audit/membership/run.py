@@ -149,7 +149,7 @@ def _attack(state: RunState, candidates: Candidates, references: int) -> Attack:
         candidates,
         references=len(included),
         guarantees=state.plan.spent(state.strategy.log),
-        scores=np.bincount(of_rows, evidence(target, found)),
+        scores=np.bincount(of_rows, evidence(target, found)).astype(np.float64),
         halves=generator.permutation(candidates.pairs) % 2 == 0,
         likeness=likeness(found, included[:, of_rows], of_rows),
         unscored=int((~np.isfinite([target, *losses]).all(axis=0)).sum()),

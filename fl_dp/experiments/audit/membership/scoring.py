@@ -25,7 +25,7 @@ class Guesses:
 
 
 def evidence(target: Values, references: Values) -> Values:
-    """Return the logarithm of RMIA's ratio for each row (Zarifzadeh, Liu and Shokri 2024).
+    """Return the logarithm of RMIA's ratio for each row (Zarifzadeh et al. 2024).
 
     That is its likelihood in the attacked model over its mean one in the `references`, of which
     half have trained on it. Both are given as losses, and a likelihood is e to the minus loss,
