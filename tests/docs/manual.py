@@ -40,6 +40,11 @@ NOT_RUN = [
         "flower-superlink",
         "several machines; test_nodes_train_from_their_own_tables_and_the_export_predicts_alone",
     ),
+    (
+        "audit.md",
+        "fl-dp dp=none",
+        "takes no shortcut; test_the_pages_overfitted_model_gives_its_members_away",
+    ),
     ("studies.md", "pip install", "needs Slurm; test_a_parallel_sweep_matches_a_serial_one"),
 ]
 

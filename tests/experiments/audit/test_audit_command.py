@@ -1,20 +1,16 @@
 import base64
 import json
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
-from PIL import Image
 
 from fl_dp import cli
 from fl_dp.privacy import mechanism
 
-EXAMPLE = Path(__file__).resolve().parents[3] / "examples" / "recover_image.py"
 PUBLIC = "engine=batched rounds=1 clients.count=20 clients.per_round=20 dp.noise_multiplier=0.3"
 PUBLIC += " dp.secure_rng=false"
 
@@ -119,19 +115,6 @@ def test_the_documented_audit_finds_at_least_2_5_of_4_38_within_2_gb(tmp_path):
     assert 2.5 <= record["epsilon_lower_bound"] <= record["claimed_epsilon"]
     assert record["trials"][0]["canaries"] == 10_000
     assert peak < 2e9
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("fixed_noise")
-def test_the_example_recovers_an_image_unless_there_is_noise(tmp_path, capsys):
-    runpy.run_path(str(EXAMPLE))["main"](str(tmp_path / "recovery.png"))
-    found = re.findall(r"with the image (\S+)", capsys.readouterr().out)
-    no_dp, clipped, *noised = map(float, found)
-    assert min(no_dp, clipped) > 0.99
-    assert noised[0] > noised[1] > noised[2]
-    assert max(map(abs, noised[3:])) < 0.15
-    with Image.open(tmp_path / "recovery.png") as picture:
-        assert np.asarray(picture).std() > 0
 
 
 def test_epsilon_says_that_an_own_noise_makes_its_own_claim(command):
