@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from fl_dp.base.imports import quick_imports
 
 if TYPE_CHECKING:
+    from fl_dp.experiments.audit.membership.run import audit_run as audit_run
     from fl_dp.experiments.describing import describe as describe
     from fl_dp.experiments.loop import Stop as Stop
     from fl_dp.experiments.run import run as run
@@ -45,6 +46,7 @@ _HOMES = {
     "Sampler": "fl_dp.privacy.cohorts",
     "Stop": "fl_dp.experiments.loop",
     "Task": "fl_dp.training.tasks.base",
+    "audit_run": "fl_dp.experiments.audit.membership.run",
     "describe": "fl_dp.experiments.describing",
     "predict": "fl_dp.results.handover.prediction",
     "run": "fl_dp.experiments.run",

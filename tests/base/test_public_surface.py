@@ -17,6 +17,7 @@ from fl_dp.base.config.schema import flattened
 
 # Positional parameters in order, then after a star those that are given by keyword.
 SIGNATURES = {
+    "audit_run": "run * references confidence output",
     "run": "overrides * model train_data test_data loss on_round task algorithm noise sampler",
     "Sampler.cohort": "self draw",
     "Task.loss": "self model batch",
