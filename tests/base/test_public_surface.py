@@ -25,6 +25,7 @@ SIGNATURES = {
     "Task.scores": "self model batches",
     "Algorithm.extra_size": "self size",
     "Algorithm.train": "self client",
+    "Algorithm.personal": "self weights state",
     "Algorithm.encode_release": "self update",
     "Algorithm.decode_release": "self encoded size",
     "Algorithm.combine": "self replies",
