@@ -16,7 +16,7 @@ from fl_dp.federation.protocol import Request
 from fl_dp.federation.queries import query_spec
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.combinations import SHARED_STEPS_ARE_PLAIN
-from fl_dp.privacy.copying.carrying import Carriers
+from fl_dp.privacy.copying.carrying import Carriers, read_by, written_by
 from fl_dp.privacy.copying.surroundings import Surroundings
 from fl_dp.privacy.copying.template import Template
 from fl_dp.privacy.plan import PrivacyPlan
@@ -35,6 +35,13 @@ from fl_dp.training.network import Network
 from fl_dp.training.personal import PersonalLayers, personal_layers
 
 _STEPS, _TOLERANCE = 2, 1e-6
+# These see only what has its noise.
+_AT_SERVER = "step", "combine", "encode_release", "decode_release"
+_CARRIES = (
+    "Your code writes to {}, which all clients share, and reads it in the algorithm or beside it. "
+    "That could carry one client's data past its clip, and the ε would not hold. Keep it in "
+    "client.state, make a constant in __init__, and only append to a log."
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Recipe:
     plan: PrivacyPlan
     network: Network
     algorithm: Algorithm = field(default_factory=Algorithm)
+    # `check_algorithm` starts it. A real node has one client, and nothing to keep apart.
+    carriers: Carriers = field(default_factory=Carriers)
 
     def for_client(self, client: int) -> "Recipe":
         """The recipe with that client's own noise, where each has one."""
@@ -66,24 +75,13 @@ class Recipe:
         """Copy the algorithm for one client. Its generators are seeded from torch's."""
         return Template(fresh_copy(self.algorithm), "The algorithm").seeded_copy()
 
-    @cached_property
-    def carriers(self) -> Carriers:
-        """There are none under `dp_sgd`, where an algorithm sees only noised gradients."""
-        if not self.plan.private or self.plan.mechanism.clips_examples:
-            return Carriers([])
-        return Carriers(Template(self.algorithm, "The algorithm").code, users_code(self.network))
-
     @contextmanager
     def keeping_clients_apart(self) -> Iterator[None]:
         """Stop an algorithm that leaves anything where the next client could find it."""
         before = self.carriers.snapshot()
         yield
         if written := self.carriers.written_since(before):
-            raise RunError(
-                f"The algorithm writes to {min(written)}, which all clients share, and reads it "
-                "too. That could carry one client's data to the next, and the ε would not hold. "
-                "Keep it in client.state or, if it is a constant, make it in __init__."
-            )
+            raise RunError(_CARRIES.format(min(written)))
 
     @cached_property
     def personal(self) -> PersonalLayers | None:
@@ -125,17 +123,30 @@ def release_spec(
 
 
 def check_algorithm(recipe: Recipe) -> None:
-    """Refuse an algorithm that keeps one client's update where the next client finds it.
+    """Refuse an algorithm that could get at a client's data other than through its release.
 
-    It is tried on made-up gradients, which also shows state in a file or in a library.
+    Under `dp_sgd` it sees only noised gradients, and may keep them. A loss sees more.
     """
-    plan = recipe.plan
+    plan, network = recipe.plan, recipe.network
     if plan.shares_steps and not trains_plainly(recipe.algorithm):
         raise InputError(SHARED_STEPS_ARE_PLAIN)
-    if trains_plainly(recipe.algorithm) or not plan.private or plan.mechanism.clips_examples:
+    if not plan.private or not (code := Template(recipe.algorithm, "The algorithm").code):
         return
-    # Found in this process, since another may lack a notebook's source.
-    before = Surroundings(recipe.carriers.code)
+    others, read = users_code(network), read_by(code)
+    written = written_by(others).keys() | {k for k in read if read[k] in network.harmless_writes}
+    if sees_data := not (trains_plainly(recipe.algorithm) or plan.mechanism.clips_examples):
+        recipe.carriers.watch(code, others)
+        _try(recipe, Surroundings(code))
+    carrying = {label for key, label in read.items() if key in written}
+    if sees_data or personalises(recipe.algorithm):
+        read |= read_by(others)
+        carrying |= {label for key, label in written_by(code, _AT_SERVER).items() if key in read}
+    if carrying:
+        raise InputError(_CARRIES.format(min(carrying)))
+
+
+def _try(recipe: Recipe, before: Surroundings) -> None:
+    """Train on made-up gradients, which also shows state in a file or in a library."""
     first = _reply(recipe, 1)
     before.rewind()
     for scale in (4, -4):

@@ -1,24 +1,74 @@
-"""Finding a shared variable that could carry one client's data to the next.
+"""Finding a shared variable that could carry one client's data to another, or to the server.
 
-That takes a write and a read. Writes are seen as they happen, whatever led to them. Reads are found
-in the source, so a list that the code only appends to is a log, and carries nothing.
+That takes a write and a read. The source shows most of both before training, however large or
+opaque the value. Writes through another name are seen as they happen. A list that the code only
+appends to is a log, and carries nothing.
 """
 
 import ast
 import gc
 import inspect
-import textwrap
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from fl_dp.privacy.copying.pickling import is_users, methods_of
-from fl_dp.privacy.copying.surroundings import digest, reached, variables_of
+from fl_dp.privacy.copying.surroundings import CODE, digest, reached, variables_of
+from fl_dp.privacy.copying.template import ATOMS
+
+# Each client looks at so many items of a container, so that a long one costs little.
+_MOST_PARTS = 4096
+# These, and torch's that end in an underscore, write to the object that they are called on.
+_WRITING = re.compile(r"append.*|extend.*|add|insert|update|setdefault|load_state_dict|.*[^_]_")
+
+
+class _Uses(NamedTuple):
+    """The names in one function. Those of attributes begin with a dot."""
+
+    read: set[str]
+    written: set[str]
+
+
+def read_by(code: Sequence[Any]) -> dict[Any, str]:
+    """Return the label of each shared variable that `code` reads, by its identity."""
+    return _used(code, {id(each): _uses(each).read for each in _functions(code)})
+
+
+def written_by(code: Sequence[Any], but_for: Collection[str] = ()) -> dict[Any, str]:
+    """The same for those that its source writes to, `but_for` the functions of these names."""
+    functions = (each for each in _functions(code) if each.__name__ not in but_for)
+    return _used(code, {id(each): _uses(each).written for each in functions})
+
+
+def _functions(code: Sequence[Any]) -> Iterator[FunctionType]:
+    return (part for part in reached(code) if isinstance(part, FunctionType))
+
+
+def _used(code: Sequence[Any], names: dict[int, set[str]]) -> dict[Any, str]:
+    anywhere, found = set[str]().union(*names.values()), {}
+    for part in reached(code):
+        for label, get, _ in variables_of(part):
+            name, value = _name_in(label), get()
+            is_used = name in (anywhere if name.startswith(".") else names.get(id(part), ()))
+            if is_used and not isinstance(value, CODE):
+                # One list may go by several names, and one number may be several variables.
+                found[name.lstrip(".") if type(value) in ATOMS else id(value)] = label
+    return found
+
+
+def _name_in(label: str) -> str:
+    """As the source has it: Python puts a class's name before that of a private attribute."""
+    return re.sub(r"^.*\.(_\w+?(?=__))?", ".", label)
+
+
+# Writes as they happen
 
 
 class _Seen(NamedTuple):
@@ -28,21 +78,29 @@ class _Seen(NamedTuple):
     parts: list[Any]
 
 
+@dataclass
 class Carriers:
-    """The variables that `code` can reach, and that it or the `others` read."""
+    """Watches the variables of `code` that are read. It needs no source, which a worker lacks."""
 
-    def __init__(self, code: Sequence[Any], others: Sequence[Any] = ()) -> None:
-        self.code = code
-        functions = [part for part in reached([*code, *others]) if isinstance(part, FunctionType)]
-        self._read = {name for function in functions for name in _names_read(function)}
+    code: Sequence[Any] = ()
+    names: Collection[str] = ()
+
+    def watch(self, code: Sequence[Any], others: Sequence[Any]) -> None:
+        """Begin, for what `code` or the `others` read."""
+        read = read_by(both := [*code, *others])
+        # An attribute may not exist yet, and one object may have another name in each function.
+        attributes = (n for each in _functions(both) for n in _uses(each).read if n[0] == ".")
+        variables = (variable for part in reached(code) for variable in variables_of(part))
+        aliases = (label for label, get, _ in variables if id(get()) in read)
+        self.code, self.names = code, {*attributes, *aliases, *read.values()}
 
     def snapshot(self) -> dict[tuple[int, str], _Seen]:
         found = {}
         for part in reached(self.code):
             for label, get, _ in variables_of(part):
-                value, name = get(), label.rpartition(".")[2]
+                value, is_read = get(), label in self.names or _name_in(label) in self.names
                 # A default has no name, and the methods of the user's own object may read it.
-                if name in self._read or not name.isidentifier() or _has_methods(value):
+                if is_read or " " in label or _has_methods(value):
                     found[id(part), label] = _seen(value)
         return found
 
@@ -54,7 +112,9 @@ class Carriers:
 def _seen(value: Any) -> _Seen:
     if hasattr(type(value), "cache_info"):
         value = list(filter(_may_be_written, _cached_results(value)))
-    parts = list(_parts(value))
+    if isinstance(value, nn.Module):
+        value = [*value.parameters(), *value.buffers()]
+    parts = list(islice(_parts(value), _MOST_PARTS))
     versions = [(id(part), _version(part)) for part in parts]
     return _Seen((f"{digest(value)}{_version(value)}", versions), parts)
 
@@ -95,18 +155,58 @@ def _may_be_written(result: Any) -> bool:
     return is_container or bool(_version(result)) or is_users(type(result))
 
 
-def _names_read(function: FunctionType) -> Iterator[str]:
+# The source
+
+
+def _uses(function: FunctionType) -> _Uses:
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__)))
+        source = inspect.getsource(function.__code__)
+        nodes = list(ast.walk(ast.parse("if 1:\n" * source[0].isspace() + source)))
     except (OSError, SyntaxError):
-        yield from _names_in(function.__code__)
-        return
-    written = {id(link) for node in ast.walk(tree) for link in _only_written(node)}
-    for node in ast.walk(tree):
-        match node:
-            # A text may be the name that `getattr` is given.
-            case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Constant(value=str(name)):
-                yield from [name] * (id(node) not in written)
+        return _Uses({dot + n for n in _names_in(function.__code__) for dot in ("", ".")}, set())
+    uses, unread = _Uses(set(), set()), set[int]()
+    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    outer = {*function.__globals__, *function.__code__.co_freevars, *declared}
+    outer -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+    for head, writes in (pair for node in nodes for pair in _heads(node)):
+        *_, root = links = list(_links(head))
+        unread.update(map(id, links))
+        if writes and isinstance(root, ast.Name) and root.id in outer:
+            uses.written.update(name for link in links for name in _names_of(link))
+    uses.read.update(name for node in nodes if id(node) not in unread for name in _names_of(node))
+    return uses
+
+
+def _heads(statement: ast.AST) -> list[tuple[ast.expr, bool]]:
+    """Return what a statement uses without reading it, and whether it surely writes to that."""
+    match statement:
+        case ast.Assign(targets=targets):
+            each = (getattr(target, "elts", [target]) for target in targets)
+            return [(head, True) for heads in each for head in heads]
+        case ast.AugAssign(target=head):
+            return [(head, True)]
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=head, attr=method))):
+            return [(head, bool(_WRITING.fullmatch(method)))]
+    return []
+
+
+def _links(head: ast.expr) -> Iterator[ast.expr]:
+    """Yield `a.b[c]`, `a.b` and `a`."""
+    while isinstance(head, ast.Attribute | ast.Subscript | ast.Call):
+        yield head
+        head = head.func if isinstance(head, ast.Call) else head.value
+    yield head
+
+
+def _names_of(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(id=name):
+            return [name]
+        case ast.Attribute(attr=name) | ast.alias(name=name):
+            return [f".{name}"]
+        case ast.Call(func=ast.Name("getattr" | "hasattr"), args=[_, ast.Constant(name), *_]):
+            return [f".{name!s}"]
+    return []
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -116,18 +216,3 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
         elif isinstance(constant, str):
             yield constant
-
-
-def _only_written(statement: ast.AST) -> Iterator[ast.AST]:
-    """Yield the links of `a.b[c]`, if it is assigned to, or a method's result is dropped."""
-    heads: Iterable[ast.expr] = ()
-    match statement:
-        case ast.Assign(targets=targets):
-            heads = targets
-        case ast.AugAssign(target=head) | ast.Expr(value=ast.Call(func=ast.Attribute(value=head))):
-            heads = [head]
-    for link in heads:
-        while isinstance(link, ast.Attribute | ast.Subscript | ast.Call):
-            yield link
-            link = link.func if isinstance(link, ast.Call) else link.value
-        yield link

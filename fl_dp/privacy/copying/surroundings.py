@@ -1,11 +1,12 @@
 """Detecting writes to state that no copy isolates: globals, class attributes and closures."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ from fl_dp.privacy.copying.template import ATOMS
 
 # Whatever is deeper, longer or larger than this is taken for data, and only its size is seen.
 _DEPTH, _ITEMS, _VALUES = 6, 256, 2**22
-_CODE = type, FunctionType, ModuleType, property, staticmethod, classmethod
+# A longer container is not searched for functions.
+_CODE_ITEMS = 32
+CODE = type, FunctionType, ModuleType, property, staticmethod, classmethod
 
 # What it is called, how to get its value, and how to set that.
 _Variable = tuple[str, Callable[[], Any], Callable[[Any], None]]
@@ -89,7 +92,7 @@ def digest(value: Any, depth: int = _DEPTH) -> str:
             return "" if is_seeded else xxh3_128(generators.state_of(value)).hexdigest()
     if isinstance(value, np.random.Generator):
         return digest(value.bit_generator)
-    if not depth or isinstance(value, _CODE):
+    if not depth or isinstance(value, CODE):
         return ""
     if isinstance(value, dict | list | tuple | set | deque):
         items = value.items() if isinstance(value, dict) else value
@@ -134,7 +137,7 @@ def _contents(value: Any) -> Any:
 
 def _variables(code: Iterable[Any]) -> Iterator[_Variable]:
     found = (variable for part in reached(code) for variable in variables_of(part))
-    return (variable for variable in found if not isinstance(variable[1](), _CODE))
+    return (variable for variable in found if not isinstance(variable[1](), CODE))
 
 
 def reached(code: Iterable[Any]) -> Iterator[Any]:
@@ -148,12 +151,24 @@ def reached(code: Iterable[Any]) -> Iterator[Any]:
         yield part
         if isinstance(part, type):
             waiting += methods_of(part)
-        for variable in variables_of(part):
-            value = variable[1]()
-            inner = (
-                getattr(value, "__wrapped__", None) if hasattr(type(value), "cache_info") else value
-            )
-            waiting += [inner] if _is_users_code(inner) else []
+        if isinstance(part, FunctionType):
+            # It may import these inside itself.
+            modules = map(sys.modules.get, part.__code__.co_names)
+            waiting += filter(_is_users_code, modules)
+        for _, get, _ in variables_of(part):
+            waiting += filter(_is_users_code, _code_in(get()))
+
+
+def _code_in(value: Any) -> Iterator[Any]:
+    """Yield what may run when `value`, or an item of a short container, is used."""
+    is_short = type(value) in (dict, list, tuple) and len(value) <= _CODE_ITEMS
+    for each in (value.values() if type(value) is dict else value) if is_short else [value]:
+        if isinstance(each, partial):
+            each = each.func
+        if isinstance(each, MethodType):
+            yield type(each.__self__)
+        is_cached = hasattr(type(each), "cache_info")
+        yield from (getattr(each, "__wrapped__", None) if is_cached else each, type(each))
 
 
 def _is_users_code(value: Any) -> bool:

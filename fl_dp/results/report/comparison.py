@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from fl_dp.base.config.schema import DEFAULTS, RULED_KEYS, flattened
-from fl_dp.base.notes import Note
+from fl_dp.base.notes import Note, codes
 from fl_dp.privacy.guarantee import epsilon_text
 from fl_dp.results.report.reading import ADVERSARIES, COMPLETE, StoredRun
 from fl_dp.results.scores import headline_first, judged_by, score_label, score_names, score_text
@@ -120,6 +120,10 @@ def _has_diverged(run: StoredRun) -> bool:
     return bool(has_blown_up or has_no_loss or notes.keys() & {"all_failed", "not_finite"})
 
 
+def _shares_state(run: StoredRun) -> bool:
+    return "shared_state" in codes(run.record["notes"])
+
+
 def _stopped_early(run: StoredRun) -> bool:
     is_short = run.record["rounds_completed"] < run.record["config"]["rounds"]
     return run.status == "finished" and is_short
@@ -165,6 +169,7 @@ class Group:
             "stopped early": sum(map(_stopped_early, self.runs)),
             "diverged": sum(map(_has_diverged, self.runs)),
             "guarantee overstated": count * bool(self.runs[0].corrections),
+            "guarantee in doubt": sum(map(_shares_state, self.runs)),
         }
         return [
             *(mark + f" in {n} of {count} runs" * (n < count) for mark, n in marks.items() if n),

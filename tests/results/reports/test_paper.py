@@ -105,6 +105,7 @@ def test_a_trusted_server_is_told_from_one_that_is_not(compared):
         ({"config.rounds": 2, "status": "budget_exhausted"}, "stopped by its budget"),
         ({"loss": None}, "diverged"),
         (noted("not_finite"), "diverged"),
+        (noted("shared_state", names="LOG"), "guarantee in doubt"),
         (noted("ended_worse", figure="", causes="", ended="1e9", began="2.3"), "diverged"),
     ],
 )

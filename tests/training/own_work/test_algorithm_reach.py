@@ -1,11 +1,14 @@
 """What an algorithm may do beyond its steps: know its client, use the model, and encode replies."""
 
 import collections
+import dataclasses
 import functools
 import runpy
 import sys
 from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -106,14 +109,14 @@ def test_what_a_hook_or_an_id_keeps_for_other_clients_is_refused(run):
             return by_id.get("lead", update)
 
     for algorithm in (Peeking(), Gossiping(), Leading()):
-        with pytest.raises(RuntimeError, match="which all clients share"):
+        with pytest.raises((ValueError, RuntimeError), match="which all clients share"):
             run(ONE_ROUND, algorithm=algorithm, **given())
 
 
 def keepers():
     """Ways to keep a value, each of which gives back what was kept before."""
     last, slots, box = None, [None] * 1000, SimpleNamespace(kept=None)
-    large = torch.zeros(2**22 + 1)
+    large, average = torch.zeros(2**22 + 1), nn.Sequential(nn.Sequential(nn.Sequential(linear())))
 
     def rebound(value):
         nonlocal last
@@ -127,6 +130,12 @@ def keepers():
     def in_a_large_tensor(value):
         before = large[: len(value)].clone()
         large[: len(value)] = value
+        return before
+
+    def in_a_deep_model(value):
+        *_, bias = average.parameters()
+        before = bias.data.sum()
+        bias.data.add_(value.sum())
         return before
 
     def in_an_object(value):
@@ -153,7 +162,7 @@ def keepers():
         return keep
 
     yield from (rebound, in_a_long_list, in_a_large_tensor, in_an_object, in_a_new_attribute)
-    yield in_a_default
+    yield from (in_a_default, in_a_deep_model)
     for cache in (functools.cache, functools.lru_cache):
         yield from (cached(cache, make) for make in (lambda: {0: 0}, lambda: torch.zeros(1)))
 
@@ -168,8 +177,105 @@ def test_what_is_kept_only_in_a_later_round_is_stopped(run, way):
             before = keep(update) if client.round > 1 else None
             return update if before is None else update + before
 
-    with pytest.raises(RuntimeError, match="which all clients share"):
+    with pytest.raises((ValueError, RuntimeError), match="which all clients share"):
         run(f"{ONE_ROUND} rounds=2", algorithm=Late(), **given())
+
+
+LOSSES = []
+
+
+def logging_loss(outputs, labels):
+    LOSSES.append(cross_entropy(outputs, labels).item())
+    return cross_entropy(outputs, labels)
+
+
+def logging_by_another_name(outputs, labels):
+    log = LOSSES
+    log.append(cross_entropy(outputs, labels).item())
+    return cross_entropy(outputs, labels)
+
+
+@pytest.mark.parametrize("dp", ["update_gaussian", "dp_sgd"])
+@pytest.mark.parametrize("loss", [logging_loss, logging_by_another_name])
+def test_the_server_reads_nothing_that_the_loss_has_logged(run, dp, loss):
+    class Following(fl_dp.Algorithm):
+        def step(self, server):
+            return server.weights + server.update * (1 + sum(LOSSES[-3:]))
+
+    with pytest.raises(ValueError, match="writes to LOSSES"):
+        run(f"{ONE_ROUND} dp={dp}", algorithm=Following(), loss=loss, **given())
+
+
+def stores():
+    """Pairs of a writer and a reader, whose store is large, opaque or out of the way."""
+    histories, table = {n: [] for n in range(5000)}, np.zeros((5000, 1000))
+    frame, norms = pd.DataFrame(columns=["norm"]), []
+
+    @dataclasses.dataclass(slots=True)
+    class Slotted:
+        norm: float = 0
+
+    class Tracker:
+        norms = []  # noqa: RUF012
+        __total = 0
+
+        def record(self, norm):
+            self.norms.append(norm)
+
+        @staticmethod
+        def count(norm):
+            Tracker.__total += norm
+
+        @staticmethod
+        def total():
+            return Tracker.__total
+
+    slotted, tracker = Slotted(), Tracker()
+    rules, bound = {"sum": lambda: sum(norms)}, functools.partial(lambda n: sum(norms, n), 0)
+
+    def to_history(norm):
+        histories[4999].append(norm)
+
+    def to_table(norm):
+        table[0] = norm
+
+    def to_frame(norm):
+        frame.loc[0] = norm
+
+    def to_slot(norm):
+        slotted.norm = norm
+
+    def to_class(norm):
+        tracker.record(norm)
+
+    def to_list(norm):
+        norms.append(norm)
+
+    yield to_history, lambda: sum(histories[4999])
+    yield to_table, lambda: table.max()
+    yield to_frame, lambda: frame.norm.sum()
+    yield to_slot, lambda: slotted.norm
+    yield to_class, lambda: sum(tracker.norms)
+    yield Tracker.count, Tracker.total
+    yield to_list, rules
+    yield to_list, bound
+
+
+@pytest.mark.parametrize("way", range(8))
+def test_the_server_reads_nothing_that_train_has_kept(run, way):
+    write, read = [*stores()][way]
+
+    class Extrapolating(fl_dp.Algorithm):
+        def train(self, client):
+            update = client.train()
+            write(update.norm().item())
+            return update
+
+        def step(self, server):
+            return server.weights + server.update * (read() if callable(read) else read["sum"]())
+
+    with pytest.raises((ValueError, RuntimeError), match="which all clients share"):
+        run(ONE_ROUND, algorithm=Extrapolating(), **given())
 
 
 def test_what_the_algorithm_keeps_for_the_loss_is_stopped(run):
@@ -184,22 +290,30 @@ def test_what_the_algorithm_keeps_for_the_loss_is_stopped(run):
             earlier.extend([update.norm().item()] * (client.round > 1))
             return update
 
-    with pytest.raises(RuntimeError, match="writes to earlier"):
+    with pytest.raises(ValueError, match="writes to earlier"):
         run(f"{ONE_ROUND} rounds=2", algorithm=Telling(), loss=loss, **given())
 
 
 @pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
 def test_logs_and_cached_constants_are_allowed(run, cache):
-    ids, norms, turns = [], {}, collections.Counter()
+    ids, norms, turns, steps, rates = [], {}, collections.Counter(), [], [1]
     halves = cache(lambda size, number: torch.full((size,), 0.5**number))
 
     class Logging(fl_dp.Algorithm):
+        calls = 0
+
         def train(self, client):
             update = client.train()
             ids.append(client.id)
             norms.setdefault(client.id, []).append(update.norm())
             turns[client.id] += 1
-            return update * halves(len(update), client.round)
+            steps.append(client.steps)
+            self.calls += 1
+            return update * halves(len(update), client.round) * rates[-1] * self.calls
+
+        def step(self, server):
+            rates.append(rates[-1] / 2)
+            return server.optimize(server.update)
 
     run(f"{ONE_ROUND} rounds=2", algorithm=Logging(), **given())
     assert ids == [0, 1, 2] * 2 and turns == {0: 2, 1: 2, 2: 2} and len(norms[2]) == 2
