@@ -1,26 +1,32 @@
 """Scores each client's personal model on held-out rows of its own. No ε covers these scores."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fl_dp.base.config.schema import Config, TrainConfig
-from fl_dp.base.errors import InputError
+from fl_dp.base.errors import InputError, RunError
 from fl_dp.data.examples import Data, Examples, Partition
 from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.randomness import seeded_generator
+from fl_dp.training.algorithms import personalises, unpacked
 from fl_dp.training.evaluation import Scores, scores_on
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import train
+from fl_dp.training.tasks.builtin import Predictions
 
 Rows = NDArray[np.int64]
 
 # DP-SGD's own rate and batches suit clipped gradients, and are far too large for plain ones.
 _PLAIN_RATE, _PLAIN_BATCH = 0.05, 32
+# More predicted values, as of a vocabulary at each position, could fill the memory.
+_MOST_POOLED = 2**27
 
 
 def held_out_by_client(config: Config, data: Data, training: Partition) -> list[Rows]:
@@ -29,7 +35,7 @@ def held_out_by_client(config: Config, data: Data, training: Partition) -> list[
         own = [data.held_out_clients.get(name, np.empty(0, np.int64)) for name in data.client_names]
         if not any(map(len, own)):
             raise InputError(
-                "personal.* scores each client on held-out rows of its own, and none has any. Set "
+                "Personal models are scored on their clients' held-out rows, and none has any. Set "
                 "data.split=rows, or give test_data with the clients of train_data."
             )
         return own
@@ -57,31 +63,69 @@ def held_out_by_client(config: Config, data: Data, training: Partition) -> list[
 def personal_scores(
     recipe: Recipe, data: Data, training: Partition, model: Arrays, states: Mapping[int, bytes]
 ) -> Scores:
-    """Return the mean of each score over the clients, each weighted by its held-out rows."""
+    """Score all clients' predictions together, as the global model's are.
+
+    A task that keeps none gets the mean over the clients, each weighted by its held-out rows.
+    """
     config, network = recipe.config, recipe.network
     found: dict[str, list[tuple[float | None, int]]] = defaultdict(list)
+    kept: list[Predictions | None] = []
+    values = 0
     network.in_round(None)
     for client, rows in enumerate(held_out_by_client(config, data, training)):
         if not len(rows):
             continue
-        own = recipe.personal.model(model, states.get(client, b"")) if recipe.personal else model
+        own = _own_model(recipe, model, states.get(client, b""))
         if config.personal.epochs:
             # A blank stands for each dropped row where the sizes are public.
             examples = data.train[training[client][training[client] < len(data.train)]]
             order = seeded_generator(config.seed, "fine-tuning", client)
             tuned = train(network, own, examples, _fine_tuning(config), order)
             own = network.layout.with_values(own, tuned)
-        scores = scores_on(network, own, data.held_out[rows], config.train.batch_size)[0]
+        scores, _, made = scores_on(network, own, data.held_out[rows], config.train.batch_size)
         for name, value in scores.items():
             found[name].append((value, len(rows)))
-    return {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
+        values += sum(outputs.numel() for outputs, _ in made.batches) if made else 0
+        kept.append(made if values <= _MOST_POOLED else None)
+    means = {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
+    return means | _pooled(kept)
+
+
+def _own_model(recipe: Recipe, model: Arrays, state: bytes) -> Arrays:
+    if recipe.personal:
+        return recipe.personal.model(model, state)
+    if not personalises(recipe.algorithm):
+        return model
+    network, places = recipe.network, recipe.layout.parameter_places
+    whole = recipe.layout.flatten(model).to(network.device, network.dtype)
+    with network.seeded(recipe.config.seed):
+        own = recipe.fresh_algorithm().personal(
+            whole[places].clone(), unpacked(state, whole.device)
+        )
+    if not isinstance(own, Tensor) or own.shape != whole[places].shape:
+        raise RunError(
+            f"The algorithm's personal must return a vector of {len(whole[places])} values, as its "
+            "weights are."
+        )
+    whole[places] = own.detach().to(whole)
+    return recipe.layout.with_values(model, whole)
+
+
+def _pooled(kept: list[Predictions | None]) -> Scores:
+    whole = [each for each in kept if each and each.batches]
+    if not kept or len(whole) < len(kept):
+        return {}
+    scores = whole[0].task._scores(batch for each in whole for batch in each.batches)
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
 def _fine_tuning(config: Config) -> TrainConfig:
     settings = replace(config.train, epochs=config.personal.epochs, steps=None)
     if mechanism_of(config.dp).clips_examples:
         rate = _PLAIN_RATE if settings.optimizer == "sgd" else settings.lr
-        settings = replace(settings, lr=rate, batch_size=min(settings.batch_size, _PLAIN_BATCH))
+        # At a constant rate, one outlier in the last batches can undo a regression.
+        size = min(settings.batch_size, _PLAIN_BATCH)
+        settings = replace(settings, lr=rate, batch_size=size, schedule="linear")
     return replace(settings, lr=config.personal.lr or settings.lr)
 
 

@@ -148,14 +148,13 @@ class RunState:
         final = replace(final, per_client=per_client)
         began = self.initial_loss if self.rows and is_whole else None
         if began is not None and ((ended := self.watched_loss(final)) is None or ended > began):
-            self.warn(
-                f"The {'error rate' if self._watches_errors else 'loss'} ended at "
-                f"{ended or math.inf:.4g}, above the {began:.4g} at which it "
-                f"began. Lower train.lr{', the noise' * bool(self.plan.noise)} or server.lr."
-            )
+            values = {"ended": f"{ended or math.inf:.4g}", "began": f"{began:.4g}"}
+            values["figure"] = "error rate" if self._watches_errors else "loss"
+            causes = "train.lr" + ", the noise" * bool(self.plan.noise)
+            self.warn(Note("ended_worse", causes=causes, **values))
         if self.rows and is_whole and network.updating_norms and self.plan.private:
             self._check_statistics(final.scores.get("loss"))
-        if self.config.personal.is_on:
+        if self.setup.recipe.has_personal_models and self.setup.deployment is None:
             final = replace(final, personal_scores=self._personal_scores(final))
         return broken_down(self.setup, self.strategy.final_model(), final, self.warn)
 
@@ -166,8 +165,15 @@ class RunState:
         finally:
             # Nothing that was learnt without noise may stay in the network that is saved.
             setup.recipe.network.load(model, training=False)
-        if found.get("loss", 0) is None:
+        personal = self.config.personal
+        before, after = final.scores.get("loss"), found.get("loss", 0)
+        if after is None:
             self.warn("Some personal model's loss is not finite. Lower personal.lr or train.lr.")
+        elif before and after > before and personal.epochs and not personal.layers:
+            self.warn(
+                f"Fine-tuning raised the held-out loss from {before:.4g} to {after:.4g}. Lower "
+                "personal.lr or personal.epochs."
+            )
         return {name: found[name] for name in final.scores if name in found}
 
     def _check_predictions(self, final: Evaluation) -> None:

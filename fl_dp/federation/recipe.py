@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from fl_dp.federation.protocol import Request
 from fl_dp.federation.queries import query_spec
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.combinations import SHARED_STEPS_ARE_PLAIN
+from fl_dp.privacy.copying.carrying import Carriers, read_by, written_by
 from fl_dp.privacy.copying.surroundings import Surroundings
 from fl_dp.privacy.copying.template import Template
 from fl_dp.privacy.plan import PrivacyPlan
@@ -24,16 +24,24 @@ from fl_dp.training.algorithms import (
     Algorithm,
     ClientRound,
     fresh_copy,
+    personalises,
     reply_layout,
     trains_plainly,
 )
-from fl_dp.training.checks.state import are_close, refuse
+from fl_dp.training.checks.state import are_close, refuse, users_code
 from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps, at_share
 from fl_dp.training.network import Network
 from fl_dp.training.personal import PersonalLayers, personal_layers
 
 _STEPS, _TOLERANCE = 2, 1e-6
+# These see only what has its noise.
+_AT_SERVER = "step", "combine", "encode_release", "decode_release"
+_CARRIES = (
+    "Your code writes to {}, which all clients share, and reads it in the algorithm or beside it. "
+    "That could carry one client's data past its clip, and the ε would not hold. Keep it in "
+    "client.state, make a constant in __init__, and only append to a log."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class Recipe:
     plan: PrivacyPlan
     network: Network
     algorithm: Algorithm = field(default_factory=Algorithm)
+    # `check_algorithm` starts it. A real node has one client, and nothing to keep apart.
+    carriers: Carriers = field(default_factory=Carriers)
 
     def for_client(self, client: int) -> "Recipe":
         """The recipe with that client's own noise, where each has one."""
@@ -65,14 +75,21 @@ class Recipe:
         """Copy the algorithm for one client. Its generators are seeded from torch's."""
         return Template(fresh_copy(self.algorithm), "The algorithm").seeded_copy()
 
-    @cached_property
-    def algorithm_watch(self) -> "AlgorithmWatch":
-        matters = self.plan.private and not self.plan.mechanism.clips_examples
-        return AlgorithmWatch(Template(self.algorithm, "The algorithm").code if matters else [])
+    @contextmanager
+    def keeping_clients_apart(self) -> Iterator[None]:
+        """Stop an algorithm that leaves anything where the next client could find it."""
+        before = self.carriers.snapshot()
+        yield
+        if written := self.carriers.written_since(before):
+            raise RunError(_CARRIES.format(min(written)))
 
     @cached_property
     def personal(self) -> PersonalLayers | None:
         return personal_layers(self.config, self.network)
+
+    @property
+    def has_personal_models(self) -> bool:
+        return self.config.personal.is_on or personalises(self.algorithm)
 
     @property
     def layout(self) -> Layout:
@@ -105,42 +122,31 @@ def release_spec(
     return ReleaseSpec(plan, request, model, reply_layout, [*model, *extras])
 
 
-@dataclass
-class AlgorithmWatch:
-    """Stops an algorithm that uses `client.id` or `client.model`, and writes to shared variables.
-
-    What it does then depends on who trains and on real batches, so no trial can clear it.
-    """
-
-    code: list[Any]
-    written: set[str] = field(default_factory=set)
-    has_reached: bool = False
-
-    @contextmanager
-    def around(self, view: ClientRound) -> Iterator[None]:
-        before = Surroundings(self.code)
-        yield
-        self.written.update(before.changed())
-        self.has_reached |= view._has_reached
-        if self.written and self.has_reached:
-            raise RunError(
-                f"The algorithm uses client.id or client.model, and writes to {min(self.written)}, "
-                "which all clients share. That could carry one client's data to the next, and the "
-                "ε would not hold. Keep it in client.state, and log with print or logging."
-            )
-
-
 def check_algorithm(recipe: Recipe) -> None:
-    """Refuse an algorithm that keeps one client's update where the next client finds it.
+    """Refuse an algorithm that could get at a client's data other than through its release.
 
-    It is tried on made-up gradients. Under `dp_sgd` it sees only noised ones, and may keep them.
+    Under `dp_sgd` it sees only noised gradients, and may keep them. A loss sees more.
     """
-    plan = recipe.plan
+    plan, network = recipe.plan, recipe.network
     if plan.shares_steps and not trains_plainly(recipe.algorithm):
         raise InputError(SHARED_STEPS_ARE_PLAIN)
-    if trains_plainly(recipe.algorithm) or not plan.private or plan.mechanism.clips_examples:
+    if not plan.private or not (code := Template(recipe.algorithm, "The algorithm").code):
         return
-    before = Surroundings(Template(recipe.algorithm, "The algorithm").code)
+    others, read = users_code(network), read_by(code)
+    written = written_by(others).keys() | {k for k in read if read[k] in network.harmless_writes}
+    if sees_data := not (trains_plainly(recipe.algorithm) or plan.mechanism.clips_examples):
+        recipe.carriers.watch(code, others)
+        _try(recipe, Surroundings(code))
+    carrying = {label for key, label in read.items() if key in written}
+    if sees_data or personalises(recipe.algorithm):
+        read |= read_by(others)
+        carrying |= {label for key, label in written_by(code, _AT_SERVER).items() if key in read}
+    if carrying:
+        raise InputError(_CARRIES.format(min(carrying)))
+
+
+def _try(recipe: Recipe, before: Surroundings) -> None:
+    """Train on made-up gradients, which also shows state in a file or in a library."""
     first = _reply(recipe, 1)
     before.rewind()
     for scale in (4, -4):

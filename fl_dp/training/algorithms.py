@@ -120,6 +120,18 @@ class Algorithm:
         """
         return server.optimize(server.update)
 
+    def personal(self, weights: Tensor, state: State) -> Tensor:
+        """Give one client's own model. Overriding it adds `personal_scores` to a simulation.
+
+        Args:
+            weights: the final global weights.
+            state: that client's `client.state`, which is empty if it never trained.
+
+        Returns:
+            The weights that are scored on its held-out rows. They are never released.
+        """
+        return weights
+
 
 class ClientRound:
     """One client's round, as `Algorithm.train` gets it.
@@ -127,6 +139,7 @@ class ClientRound:
     It never sees the noise of the client's reply.
 
     Attributes:
+        id: the client's number, from 0.
         round: the round's number, from 1.
         start: the global weights.
         steps: how many gradients the round has: `train.steps`, or those of `train.epochs`.
@@ -149,16 +162,9 @@ class ClientRound:
         self._network, self._weights, self._taken = network, network.trainable, 0
         self._gradients = chain(steps.gradients, steps.further)
         self._settings, self._clip = settings, clip
-        self._id, self._has_reached = client, False
-        self.round, self.steps, self.lr = number, steps.total, settings.lr
+        self.id, self.round, self.steps, self.lr = client, number, steps.total, settings.lr
         self.start = _flat(self._weights)
         self.state, self.server_state = states
-
-    @property
-    def id(self) -> int:
-        """The client's number, from 0."""
-        self._has_reached = True
-        return self._id
 
     @property
     def model(self) -> nn.Module:
@@ -172,7 +178,6 @@ class ClientRound:
                 "client.model would show examples without noise under dp=dp_sgd. Use "
                 "client.gradient and client.named, or dp=update_gaussian."
             )
-        self._has_reached = True
         return self._network.module
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:
@@ -386,6 +391,10 @@ def check_sends_whole(algorithm: Algorithm, door: str) -> None:
 
 def trains_plainly(algorithm: Algorithm) -> bool:
     return type(algorithm).train is Algorithm.train
+
+
+def personalises(algorithm: Algorithm) -> bool:
+    return type(algorithm).personal is not Algorithm.personal
 
 
 def sums(algorithm: Algorithm) -> bool:

@@ -17,6 +17,7 @@ from fl_dp.base.config.schema import flattened
 
 # Positional parameters in order, then after a star those that are given by keyword.
 SIGNATURES = {
+    "audit_run": "run * references confidence output",
     "run": "overrides * model train_data test_data loss on_round task algorithm noise sampler",
     "Sampler.cohort": "self draw",
     "Task.loss": "self model batch",
@@ -24,6 +25,7 @@ SIGNATURES = {
     "Task.scores": "self model batches",
     "Algorithm.extra_size": "self size",
     "Algorithm.train": "self client",
+    "Algorithm.personal": "self weights state",
     "Algorithm.encode_release": "self update",
     "Algorithm.decode_release": "self encoded size",
     "Algorithm.combine": "self replies",
@@ -69,7 +71,7 @@ COMMANDS = {
     "epsilon": "--json",
     "tune": "--json --trials --direction",
     "report": "--output",
-    "audit": "--json --canaries --confidence --adversary",
+    "audit": "--json --canaries --confidence --adversary --run --references --output",
     "ledger": "",
     "policy": "",
     "schema": "--output",

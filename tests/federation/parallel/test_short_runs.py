@@ -11,7 +11,7 @@ from training.stacked.test_batched import UNEQUAL, change
 
 from fl_dp.base.errors import RunError
 from fl_dp.base.machine import threads
-from fl_dp.federation.engines import fast, inprocess, workers
+from fl_dp.federation.engines import fast, workers
 from fl_dp.federation.engines.fast import Chunks
 from fl_dp.federation.round import Round
 from fl_dp.privacy.randomness import SecureStreamAhead
@@ -67,7 +67,6 @@ def test_a_fault_on_a_thread_ends_the_run(monkeypatch, fault):
 def test_secret_noise_is_drawn_ahead_for_each_release_and_step(monkeypatch, settings):
     drawn = []
     spy_on(monkeypatch, SecureStreamAhead, "normal", lambda draws: drawn.append(draws[:9].copy()))
-    monkeypatch.setattr(inprocess, "_LEAST_BATCHES", 2)
     with threads(2):
         change(f"{SECRET} {settings}")
     values = [value for draws in drawn for value in draws]
