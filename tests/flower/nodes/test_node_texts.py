@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from typing import get_args
 
 import pandas as pd
 import pytest
@@ -12,10 +13,13 @@ import fl_dp
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.cli import export
 from fl_dp.cli import policy as command
+from fl_dp.federation.protocol import Request
 from fl_dp.flower.nodes.examples import node_form, private_examples
 from fl_dp.flower.nodes.policy import read_policy
+from fl_dp.flower.nodes.questions import check_question
 from fl_dp.flower.nodes.terms import accepted_recipe
 from fl_dp.privacy.contributions import clip_and_sum
+from fl_dp.privacy.query import Purpose
 from fl_dp.training.dp_sgd import example_gradients
 
 pytestmark = pytest.mark.slow
@@ -156,6 +160,10 @@ def test_terms_cannot_make_a_node_load_or_do_anything_else(sites):
     ]:
         with pytest.raises(InputError, match=message):
             accepted_recipe(json.dumps(terms | {section: terms[section] | change}), policy)
+    for purpose in get_args(Purpose):
+        asking = terms | {"queries": [{"purpose": purpose, "noise": 1.0}]}
+        with pytest.raises(InputError, match="does not suit these terms"):
+            check_question(Request(1, query=0), accepted_recipe(json.dumps(asking), policy), policy)
     with pytest.raises(InputError, match="holds text"):
         accepted_recipe(json.dumps({k: v for k, v in terms.items() if k != "text"}), policy)
     net.nodes[0].set_policy(mechanisms=["dp_sgd"])
