@@ -154,7 +154,7 @@ def _load_file(config: DataConfig, task: str, *, pictures: bool) -> Data:
         caveats.insert(0, TARGET_SCALING_CAVEAT if scale else _LABEL_CAVEAT)
     if source.owners is not None and not source.by_site:
         caveats.append(_CLIENT_CAVEAT)
-    if config.keeps_rows_apart and source.is_irregular:
+    if (config.keeps_rows_apart or config.texts) and source.is_irregular:
         caveats.append(Note("found_form"))
     owners, names, sites = _clients(source, cut, held_out, config)
     has_own = source.test_owners is not None if cut.held_out is None else config.split == "rows"

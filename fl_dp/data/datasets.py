@@ -169,14 +169,16 @@ def client_examples(source: Any, name: str, how: Reading) -> AnyExamples:
     return Records.of(items)
 
 
-def first_example(source: Any) -> Any:
+def spread_examples(source: Any) -> list[Any]:
+    """Return the first, middle and last example of the first Dataset and of the last."""
     sets = source.values() if isinstance(source, Mapping) else [source]
-    return next((each[0] for each in sets if is_indexable(each) and len(each)), None)
+    filled = [each for each in sets if is_indexable(each) and len(each)]
+    ends = filled[:1] + filled[1:][-1:]
+    return [each[row] for each in ends for row in {0, len(each) // 2, len(each) - 1}]
 
 
-def is_labelled(source: Any) -> bool:
-    """Tell by its form alone whether the first example is a pair, or a dict with a label."""
-    example = first_example(source)
+def is_labelled(example: Any) -> bool:
+    """Tell by its form alone whether it is a pair, or a dict with a label."""
     if not isinstance(example, Mapping):
         return isinstance(example, tuple) and len(example) > 1
     if "input_ids" in example and np.ndim(example.get("labels", 0)):

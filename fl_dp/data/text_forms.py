@@ -24,6 +24,15 @@ def is_chat(value: Any) -> bool:
     return all(isinstance(each, Mapping) and isinstance(each.get("role"), str) for each in value)
 
 
+def canonical(value: Any) -> Any:
+    """Undo what Arrow takes from other rows: their keys as nulls, their order, and 2.0 for 2."""
+    if isinstance(value, Mapping):
+        return {key: canonical(value[key]) for key in sorted(value) if value[key] is not None}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [*map(canonical, value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def is_words(value: Any) -> bool:
     """Return whether `value` is a list of words, or a text with spaces between them."""
     if isinstance(value, list | tuple | np.ndarray):

@@ -1,7 +1,8 @@
 """Chooses a task on tokens that suits the model and the data, and the tags that it has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fl_dp.base.hugging_face import (
     transformer_in,
 )
 from fl_dp.base.notes import Note
-from fl_dp.data.datasets import first_example, is_labelled
+from fl_dp.data.datasets import is_labelled, spread_examples
 from fl_dp.data.examples import Data, Records
 from fl_dp.data.forms import LABEL_KEYS, inputs_and_label
 from fl_dp.data.limits import check_limit
@@ -40,10 +41,7 @@ def suggested_text_task(
 ) -> str | None:
     """Return the task on tokens that `task=auto` stands for, if any. No value decides that."""
     if is_tagger(model):
-        # Pairs of tensors are classified by position, as for any other model.
-        example = first_example(train_data)
-        is_pair = isinstance(example, tuple) and isinstance(example[0], torch.Tensor)
-        return None if is_pair else "tagging"
+        return _agreed(_for_tagger, train_data)
     if is_text_to_text(model):
         return "seq2seq"
     translates = model is None and base is not None and base.is_text_to_text
@@ -53,11 +51,32 @@ def suggested_text_task(
         return "seq2seq" if translates and config.data.texts[1:] else "language_model"
     if model is not None or base is None or base.takes_images:
         return "language_model" if is_causal_language_model(model) else None
-    if translates and _has_target(first_example(train_data), config.data):
+    return _agreed(partial(_for_any_head, config.data, translates), train_data)
+
+
+def _agreed(suggest: Callable[[Any], str | None], train_data: Any) -> str | None:
+    """Ask several examples, so that one unit's cannot change the task of all."""
+    found = set(map(suggest, spread_examples(train_data) or [None]))
+    if len(found) > 1:
+        raise InputError(
+            "The examples differ in form, as when only some have a label, so they suit several "
+            "tasks. Give them one form, or set task=."
+        )
+    return found.pop()
+
+
+def _for_tagger(example: Any) -> str | None:
+    """Pairs of tensors are classified by position, as for any other model."""
+    is_pair = isinstance(example, tuple) and isinstance(example[0], torch.Tensor)
+    return None if is_pair else "tagging"
+
+
+def _for_any_head(config: DataConfig, translates: bool, example: Any) -> str | None:
+    if translates and _has_target(example, config):
         return "seq2seq"
-    if not is_labelled(train_data):
+    if not is_labelled(example):
         return "language_model"
-    if is_words(inputs_and_label(first_example(train_data), "An example")[1]):
+    if is_words(inputs_and_label(example, "An example")[1]):
         raise InputError(
             "An example's label is text. Give a class as its index from 0. Otherwise set "
             "task=tagging for words' tags, task=seq2seq for a target, or task=language_model for a "

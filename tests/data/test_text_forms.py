@@ -1,16 +1,22 @@
 """Chats, pairs and tagged words mean the same in every format, whatever the other rows hold."""
 
 import json
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pandas as pd
 import pytest
 
+from fl_dp.base.config.compose import load_config
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.base.notes import codes
 from fl_dp.data.choice import load_data
+from fl_dp.data.tables.json_records import read_record_rows
+from fl_dp.data.tables.layouts import Wanted
+from fl_dp.training.tasks import dialogue
+from fl_dp.training.text_choice import suggested_text_task
 
 CHAT = [{"role": "user", "content": "Is it NA?"}, {"role": "assistant", "content": "It's “é”"}]
 ROW = {"messages": CHAT, "words": ["NA", "[", "7"], "tags": ["B", "O", "O"], "reply": '["a"]'}
@@ -122,3 +128,60 @@ def test_a_bad_cell_is_placed(tmp_path, change, task, message):
     keys = TAGGING if task == "tagging" else {"text": "messages"}
     with pytest.raises(InputError, match=f"row 3, column '{next(iter(change))}'.*{message}"):
         loaded(path, task, **keys)
+
+
+def written(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+@pytest.mark.parametrize(("usual", "text"), [(True, "true"), (18.0, "18"), (1.5, "1.5"), (7, "7")])
+@pytest.mark.parametrize("odd", ["unsure", 0.25, False, 10**30])
+def test_one_answer_does_not_change_how_the_others_are_spelled(tmp_path, usual, text, odd):
+    rows = [{"q": "a", "a": odd}] + [{"q": "b", "a": usual}] * 30
+    data = loaded(written(tmp_path / "a.jsonl", rows), "language_model", text=["q", "a"])
+    read = [*data.train.read(), *data.held_out.read()]
+    assert sum(pair == ("b", text) for pair in read) == 30
+    assert "found_form" not in codes(data.caveats)
+
+
+@pytest.mark.parametrize("form", ["regular", "folders", "kinds"])
+def test_a_table_whose_form_one_row_can_change_says_so(tmp_path, form):
+    rows = [{"line": f"line {n}", "mood": n % 2} for n in range(30)]
+    path = written(
+        tmp_path / "a.jsonl", [*rows, {"line": "x", "mood": "1" if form == "kinds" else 1}]
+    )
+    if form == "folders":
+        pd.DataFrame(rows).to_parquet(path := tmp_path / "parts", partition_cols=["mood"])
+    data = loaded(path, "classification", text="line", label="mood", classes=["0", "1"])
+    assert ("found_form" in codes(data.caveats)) == (form != "regular")
+
+
+def test_one_tool_call_does_not_change_the_others_in_parquet(tmp_path):
+    def chat(arguments):
+        call = {"function": {"name": "move", "arguments": arguments}}
+        return {"messages": [CHAT[0], {"role": "assistant", "tool_calls": [call]}]}
+
+    def last_rendered(first):
+        path = saved(tmp_path, [chat(first)] + [chat({"to": 2, "by": 1})] * 30, "a.parquet")
+        messages = loaded(path, "language_model", text="messages").train.read()[-1]
+        return json.dumps(dialogue._as_chat(messages, "user"))
+
+    assert last_rendered({"to": 2, "by": 1}) == last_rendered({"by": 1.5, "queen": "b", "to": 3})
+
+
+def test_a_node_reads_the_numbers_in_a_chat_as_numbers(tmp_path):
+    chat = [CHAT[0], CHAT[1] | {"weight": 0}]
+    path = written(tmp_path / "a.jsonl", [{"messages": chat, "id": 1e3}])
+    ((messages, ids),) = read_record_rows(path, Wanted(["messages", "id"], (), 1, True))
+    assert json.loads(messages.cells[0].as_py()) == chat and ids.cells[0].as_py() == "1000.0"
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_no_one_example_chooses_the_task(place):
+    rows = [{"text": "good", "label": 1}] * 9
+    base = SimpleNamespace(is_text_to_text=False, takes_images=False)
+    assert suggested_text_task(load_config(""), None, base, rows) is None
+    rows[place] = {"text": "good"}
+    with pytest.raises(InputError, match="only some have a label"):
+        suggested_text_task(load_config(""), None, base, rows)

@@ -17,7 +17,7 @@ from fl_dp.data.keys import folded
 from fl_dp.data.limits import check_depth, check_empty_cells, check_table_size, naming_depth
 from fl_dp.data.source import BLOCK_BYTES, lines_apart, read_within_limits, reading, unpacked
 from fl_dp.data.tables.columns import Column, json_cells
-from fl_dp.data.tables.layouts import Wanted, arrow_cells, in_batches, typed_columns
+from fl_dp.data.tables.layouts import Wanted, arrow_cells, in_batches, named_keys, typed_columns
 
 _KIND = "JSON in UTF-8, with an object for each example"
 _NESTED = {dict, list}
@@ -36,20 +36,26 @@ def read_records(path: Path, config: DataConfig, names: Sequence[str]) -> list[C
             check_empty_cells(path, empty := empty + left_out)
         # pandas.read_json would round long ids beside a null, and guess dates from names.
         frame = pd.DataFrame(records, dtype=object)
-        # Arrow would give all chats, or all lists of tags, a type that one of them can change.
-        of_text = set(map(folded, [*config.texts, *config.labels] if config.texts else []))
-        nested = {
+        # Arrow would give all texts, or all lists of tags, a type that one of them can change.
+        texts, tags = set(map(folded, config.texts)), set(map(folded, config.labels))
+        by_cell = {
             name.strip(): json_cells(values)
             for name, values in zip(map(str, frame), frame.to_numpy().T, strict=True)
-            if folded(name) in of_text and not _NESTED.isdisjoint(map(type, values))
+            if folded(name) in texts
+            or (texts and folded(name) in tags and not _NESTED.isdisjoint(map(type, values)))
         }
         table = pa.table(
-            {n: nested.get(str(n).strip()) or arrow_cells(v) for n, v in frame.items()}
+            {n: by_cell.get(str(n).strip()) or arrow_cells(v) for n, v in frame.items()}
         )
     columns = [
-        replace(column, is_json=True) if column.name in nested else column
+        replace(column, is_json=True) if column.name in by_cell else column
         for column in typed_columns(table, path, config, names)
     ]
+    if texts:
+        others = named_keys(config, ()) - set(map(folded, [*by_cell, *config.ignore]))
+        kept = (name for name in frame if folded(name) in others)
+        if not all(_are_alike([record.get(name) for record in records]) for name in kept):
+            return [replace(column, is_irregular=True) for column in columns]
     if config.keeps_rows_apart and config.schema is None and not _are_alike(records):
         return [replace(column, is_irregular=True) for column in columns]
     return columns
@@ -88,7 +94,7 @@ def read_record_rows(path: Path, wanted: Wanted) -> Iterator[list[Column]]:
 
     def chosen(line: str) -> list[str] | None:
         try:
-            record = json.loads(line, parse_float=str, parse_int=str, parse_constant=str)
+            record = json.loads(line, parse_float=_Number, parse_int=_Number, parse_constant=str)
             cells = dict(flattened(record.items()))
             return [_written(cells.get(key, "")).encode(errors="replace").decode() for key in keys]
         except (ValueError, AttributeError, RecursionError):
@@ -98,8 +104,20 @@ def read_record_rows(path: Path, wanted: Wanted) -> Iterator[list[Column]]:
     return in_batches(path, wanted, ((number, chosen(line)) for number, line in lines))
 
 
+class _Number(str):
+    """A number as the file spells it."""
+
+
 def _written(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) if type(value) in _NESTED else str(value)
+    return json.dumps(_parsed(value), ensure_ascii=False) if type(value) in _NESTED else str(value)
+
+
+def _parsed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _parsed(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [*map(_parsed, value)]
+    return json.loads(value) if isinstance(value, _Number) else value
 
 
 def _records(path: Path) -> list[dict[str, Any]]:

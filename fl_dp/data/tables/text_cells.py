@@ -17,7 +17,7 @@ from fl_dp.data.forms import NO_LABEL
 from fl_dp.data.keys import listed, shown
 from fl_dp.data.raw import tidy_text
 from fl_dp.data.tables.columns import Column, json_cells
-from fl_dp.data.text_forms import is_chat, tag_numbers
+from fl_dp.data.text_forms import canonical, is_chat, tag_numbers
 
 # A text, word or number as Python prints it, or an object's end, and any space before another.
 _PRINTED = re.compile(
@@ -52,7 +52,7 @@ def as_text(value: Any) -> str:
             "is no plain text. Join each row's parts into one text. For a list of words set "
             "task=tagging, and for a chat task=language_model."
         )
-    return tidy_text(str(value))
+    return tidy_text(value if isinstance(value, str) else json.dumps(canonical(value)))
 
 
 def as_text_or_chat(value: Any) -> Any:
@@ -80,16 +80,16 @@ def _message(given: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(content, str | int | float):
         raise BadCell('has a message without text under "content". Correct it.')
     message = {key: value for key, value in given.items() if value is not None}
-    return message | {"content": tidy_text(str(content))}
+    return message | {"content": as_text(content)}
 
 
 def as_words(value: Any) -> list[str]:
     if isinstance(found := _unpacked(value), str) and _BEGINS_WORDS.match(found):
         raise BadCell("begins as a list does, and is not valid JSON. Correct it.")
-    words = found if isinstance(found, list | tuple | Mapping) else str(value).split()
+    words = found if isinstance(found, list | tuple | Mapping) else as_text(value).split()
     if isinstance(words, Mapping) or not all(isinstance(w, str | int | float) for w in words):
         raise BadCell("is no list of words or tags. Correct it.")
-    return [tidy_text(str(word)) for word in words]
+    return [*map(as_text, words)]
 
 
 def as_tags(names: Sequence[str], classes: Sequence[str]) -> list[int]:

@@ -169,6 +169,7 @@ def read_texts(paths: Sequence[Path], config: DataConfig, task: str) -> Source:
         tables.test_size,
         target_names=target_names,
         public_targets=task == "tagging" and bool(levels[0]),
+        is_irregular=any(c.is_irregular for own in found[: len(sets[0])] for c in own.values()),
     )
     return finished_source(source, whole, tables, config, sets)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fl_dp.base.errors import InputError, cause_of
 from fl_dp.data.forms import NO_LABEL
-from fl_dp.data.text_forms import is_chat
+from fl_dp.data.text_forms import canonical, is_chat
 from fl_dp.training.tasks.feeds import TokenFeed
 
 _ASSISTANT = "assistant"
@@ -74,8 +74,7 @@ def _places_after(feed: TokenFeed, tokens: Tensor, dropped: int) -> Tensor:
 def _as_chat(part: Any, role: str) -> list[dict[str, Any]]:
     if isinstance(part, str):
         return [{"role": role, "content": part}]
-    # Arrow gives every message the keys of all others, which a template may ask about.
-    return [{key: v for key, v in message.items() if v is not None} for message in part]
+    return [*map(canonical, part)]
 
 
 def _with_answers(feed: TokenFeed, prompt: Chat, rest: Chat) -> tuple[str, list[tuple[int, int]]]:
