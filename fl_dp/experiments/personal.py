@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fl_dp.base.config.schema import Config, TrainConfig
 from fl_dp.base.errors import InputError, RunError
-from fl_dp.data.examples import Data, Examples, Partition
+from fl_dp.data.datasets import labels_in
+from fl_dp.data.examples import AnyExamples, Data, Partition, opened
 from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.randomness import seeded_generator
@@ -19,7 +20,9 @@ from fl_dp.training.algorithms import personalises, unpacked
 from fl_dp.training.evaluation import Scores, scores_on
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import train
+from fl_dp.training.network import Network
 from fl_dp.training.tasks.builtin import Predictions
+from fl_dp.training.tasks.language import TokenTask
 
 Rows = NDArray[np.int64]
 
@@ -41,12 +44,12 @@ def held_out_by_client(config: Config, data: Data, training: Partition) -> list[
         return own
     holders = np.arange(len(training)).repeat(training.sizes())
     kinds, held_kinds = np.zeros_like(holders), np.zeros(len(data.held_out), np.int64)
-    if config.partition.name != "iid":
-        held = data.held_out.targets if isinstance(data.held_out, Examples) else data.test_labels
-        if data.known_labels is None or held is None or len(held) != len(held_kinds):
+    if config.partition.name in ("dirichlet", "shards") and len(data.held_out):
+        held = labels_in(opened(data.held_out), "test_data")
+        if data.known_labels is None or held.numel() != len(held_kinds):
             raise InputError(
                 f"personal.* deals out the held-out rows by class under partition="
-                f"{config.partition.name}, which needs (input, label) pairs of one shape."
+                f"{config.partition.name}, which needs one class for each. Use partition=iid."
             )
         kinds = data.known_labels.long().flatten().numpy()[training.rows]
         held_kinds = held.long().flatten().numpy()
@@ -65,7 +68,7 @@ def personal_scores(
 ) -> Scores:
     """Score all clients' predictions together, as the global model's are.
 
-    A task that keeps none gets the mean over the clients, each weighted by its held-out rows.
+    A task that keeps none gets the mean over the clients, each weighted by what it has to score.
     """
     config, network = recipe.config, recipe.network
     found: dict[str, list[tuple[float | None, int]]] = defaultdict(list)
@@ -73,7 +76,7 @@ def personal_scores(
     values = 0
     network.in_round(None)
     for client, rows in enumerate(held_out_by_client(config, data, training)):
-        if not len(rows):
+        if not len(rows) or not (weight := _weight(network, data.held_out[rows])):
             continue
         own = _own_model(recipe, model, states.get(client, b""))
         if config.personal.epochs:
@@ -84,11 +87,24 @@ def personal_scores(
             own = network.layout.with_values(own, tuned)
         scores, _, made = scores_on(network, own, data.held_out[rows], config.train.batch_size)
         for name, value in scores.items():
-            found[name].append((value, len(rows)))
+            found[name].append((value, weight))
         values += sum(outputs.numel() for outputs, _ in made.batches) if made else 0
         kept.append(made if values <= _MOST_POOLED else None)
     means = {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
+    if isinstance(network.task, TokenTask) and "perplexity" in means:
+        # That of the mean loss, as for the global model. A mean of perplexities would be higher.
+        with np.errstate(over="ignore"):
+            perplexity = float(np.exp(math.inf if means["loss"] is None else means["loss"]))
+        means["perplexity"] = perplexity if math.isfinite(perplexity) else None
     return means | _pooled(kept)
+
+
+def _weight(network: Network, examples: AnyExamples) -> int:
+    """Count what a score is a mean over: the scored tokens of a task on tokens, or else rows."""
+    if not isinstance(task := network.task, TokenTask):
+        return len(examples)
+    readable = opened(examples)
+    return sum(task.weight(network.batch(readable[n : n + 1])) for n in range(len(examples)))
 
 
 def _own_model(recipe: Recipe, model: Arrays, state: bytes) -> Arrays:

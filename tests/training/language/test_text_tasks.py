@@ -5,6 +5,7 @@ import json
 import shutil
 from itertools import cycle
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -15,8 +16,12 @@ from training.language import tiny
 from training.models.plain_loops import NOISELESS, ONE_CLIENT, both_ways, said
 
 import fl_dp
+from fl_dp.base.config.compose import load_config
 from fl_dp.base.errors import InputError
 from fl_dp.cli import export, predict
+from fl_dp.data.datasets import labels_in
+from fl_dp.experiments.audit.membership.candidates import choose_candidates
+from fl_dp.experiments.preparation import prepare
 from fl_dp.training.tasks.feeds import TokenFeed
 from fl_dp.training.tasks.language import LanguageModel
 from fl_dp.training.tasks.tagging import Tagging, spans
@@ -61,6 +66,35 @@ def tasks(bert, t5, gpt2, records):
             ("pairs", bert, "data.text=[who,line] data.label=mood data.classes=[bad,good]"),
         ]
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "division"),
+    [
+        ("tagging", "partition=iid"),
+        ("completions", "partition=auto data.text=line"),
+        ("pairs", "partition=dirichlet"),
+    ],
+)
+def test_personal_models_that_equal_the_global_one_score_as_it_does(run, tasks, name, division):
+    """A mean over clients by their rows would differ, and so would one of their perplexities."""
+    settings = "dp=none rounds=1 clients.count=3 clients.per_round=all data.test_fraction=0.5"
+    result = run(f"{tasks[name]} {settings} {division} personal.epochs=1 personal.lr=1e-12")
+    # These are means of the clients' own.
+    unpooled = {"f1", "balanced_accuracy"} if name == "tagging" else set()
+    for score in result.scores.keys() - unpooled:
+        assert result.personal_scores[score] == pytest.approx(result.scores[score], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_audit_pairs_each_held_out_text_with_a_member_of_its_class(tasks):
+    setup = prepare(load_config(f"{tasks['pairs']} clients.count=3 data.test_fraction=0.4"))
+    found = choose_candidates(setup, np.ones(3, bool), np.random.default_rng(0))
+    labels = np.zeros(2 * found.pairs)
+    labels[found.of_rows[found.rows]] = labels_in(found.pool[found.rows], "pool")
+    members, others = labels.reshape(2, -1)
+    assert found.pairs > 10 and (members == others).all()
 
 
 # A tokeniser's rows

@@ -3,14 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from fl_dp.data.examples import AnyExamples, Data, Examples, Partition, Records, located
+from fl_dp.data.datasets import labels_in
+from fl_dp.data.examples import AnyExamples, Data, Examples, Partition, Records, located, opened
 from fl_dp.data.people import Persons
 from fl_dp.data.splits import Mask, Rows
 from fl_dp.experiments.preparation import Setup
@@ -163,13 +162,13 @@ def _persons(data: Data) -> tuple[Rows, Mask]:
 
 
 def _classes(data: Data) -> Rows | None:
-    held = data.held_out.targets if isinstance(data.held_out, Examples) else data.test_labels
-    sides: list[NDArray[Any]] = []
-    for labels, examples in ((data.known_labels, data.train), (held, data.held_out)):
-        if not data.classes or labels is None or labels.numel() != len(examples):
-            return None
-        sides.append(labels.long().flatten().numpy())
-    return np.concatenate(sides)
+    own = data.known_labels
+    if not data.classes or own is None or own.numel() != len(data.train):
+        return None
+    held = labels_in(opened(data.held_out), "test_data")
+    if held.numel() != len(data.held_out):
+        return None
+    return np.concatenate([labels.long().flatten().numpy() for labels in (own, held)])
 
 
 def _pooled(data: Data) -> AnyExamples:
