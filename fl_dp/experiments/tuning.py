@@ -38,14 +38,16 @@ def prepare_search(config: Config, asked: Asked | None = None) -> Setup:
         )
     if config.is_glm:
         raise InputError("model=glm has no rate or bound to tune. Run it as it is.")
-    if config.personal.is_on:
-        raise InputError(
-            "A search goes by the global model's score. Leave personal.* out, or sweep with -m."
-        )
     if not config.rounds:
         raise InputError("With rounds=0 there is nothing to tune. Raise it.")
     validation = config.data.validation or _VALIDATION
-    return prepare(replace(config, data=replace(config.data, validation=validation)), asked=asked)
+    setup = prepare(replace(config, data=replace(config.data, validation=validation)), asked=asked)
+    if setup.recipe.has_personal_models:
+        raise InputError(
+            "A search goes by the global model's score, and personal.* or the algorithm gives "
+            "these clients models of their own. Sweep with -m, which goes by those."
+        )
+    return setup
 
 
 def validates_on_public_data(setup: Setup) -> bool:

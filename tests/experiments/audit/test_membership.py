@@ -313,6 +313,12 @@ def test_a_run_that_cannot_be_attacked_is_refused(run, table, settings, words):
 
 
 @pytest.mark.slow
+def test_the_attack_says_that_it_leaves_personal_models_out(run, table):
+    record = audit_run(run(f"{OVERFIT} {TABLE} personal.epochs=1").folder, references=2)
+    assert any("attack is on the global model" in note for note in record["notes"])
+
+
+@pytest.mark.slow
 def test_an_interrupted_run_is_refused(run, table):
     def interrupt(row):
         raise KeyboardInterrupt

@@ -114,6 +114,11 @@ def test_the_ranges_do_not_follow_the_rates_that_were_given():
         ("rounds=0", "nothing to tune"),
         ("objective=rmse", "is not among this task's scores"),
         ("resume=run", "starts its own runs"),
+        ("personal.epochs=1", "models of their own"),
+        (
+            "algorithm=custom algorithm._target_=experiments.runs.test_personal.Local",
+            "models of their own",
+        ),
     ],
 )
 def test_a_search_refuses_before_it_starts(fl_dp, arguments, named):

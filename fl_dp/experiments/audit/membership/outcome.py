@@ -112,6 +112,11 @@ def _notes(attack: Attack, state: RunState, run: EndedRun, *, has_bound: bool) -
         "These figures come from the data without noise, and lie outside the guarantee. Keep them "
         "as private as the data."
     ]
+    if state.setup.recipe.has_personal_models:
+        notes.append(
+            "The attack is on the global model. The clients' personal models may give away more, "
+            "and no ε covers them."
+        )
     if has_bound:
         notes.append(
             "The bound is that against the public, who see the models. The server sees more, "
