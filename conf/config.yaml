@@ -30,7 +30,7 @@ hydra:
         fl-dp -m KEY=A,B ...           a sweep
         fl-dp epsilon [KEY=VALUE ...]  what that run would cost in privacy
         fl-dp describe [KEY=VALUE ...] a table's counts, means and curves, under one ε
-        fl-dp study [KEY=VALUE ...]    the score against ε, with baselines, over three seeds
+        fl-dp study [KEY=VALUE ...]    the score against ε for each setting, with baselines
         fl-dp tune [KEY=VALUE ...]     search for the clipping norm and the rates
         fl-dp report DIR ...           tables and plots for finished runs
         fl-dp audit [KEY=VALUE ...]    an empirical test of the claimed ε
