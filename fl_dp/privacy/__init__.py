@@ -11,6 +11,7 @@ What is promised:
 5. plan.py: the `PrivacyPlan`, the one source of both the noise's scale and the loss that it costs.
 6. spending.py: from a log of releases to the worst client's loss. accounting.py: from that to ε.
 7. planning.py: from a config to a plan, with the noise that meets a target.
+   membership.py: what a guarantee allows an attack.
 
 That the values keep the promise:
 

@@ -140,7 +140,8 @@ REFUSALS = {
     "bands_need_central_cyclic": Refusal(
         lambda c: c.dp.correlated and (not _server_adds_noise(c.dp) or samples_by_poisson(c)),
         "{c.dp.correlated_by} has the server correlate noise over a fixed schedule, so it needs "
-        "dp.trust=central, dp=update_gaussian and clients.sampling=cyclic.",
+        "dp.trust=central, dp=update_gaussian and clients.sampling=cyclic, or other cohorts that "
+        "are known beforehand.",
     ),
     "bands_need_fixed_bound": Refusal(
         lambda c: c.dp.correlated and c.dp.adaptive.enabled,

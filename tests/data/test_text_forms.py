@@ -13,6 +13,7 @@ from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
 from fl_dp.base.notes import codes
 from fl_dp.data.choice import load_data
+from fl_dp.data.keys import SurveyedConfig
 from fl_dp.data.tables.json_records import read_record_rows
 from fl_dp.data.tables.layouts import Wanted
 from fl_dp.training.tasks import dialogue
@@ -139,7 +140,8 @@ def written(path, rows):
 @pytest.mark.parametrize("odd", ["unsure", 0.25, False, 10**30])
 def test_one_answer_does_not_change_how_the_others_are_spelled(tmp_path, usual, text, odd):
     rows = [{"q": "a", "a": odd}] + [{"q": "b", "a": usual}] * 30
-    data = loaded(written(tmp_path / "a.jsonl", rows), "language_model", text=["q", "a"])
+    path = written(tmp_path / "a.jsonl", rows)
+    data = load_data(SurveyedConfig(name="file", path=str(path), text=["q", "a"]), "language_model")
     read = [*data.train.read(), *data.held_out.read()]
     assert sum(pair == ("b", text) for pair in read) == 30
     assert "found_form" not in codes(data.caveats)

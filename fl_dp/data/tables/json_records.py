@@ -54,11 +54,10 @@ def read_records(path: Path, config: DataConfig, names: Sequence[str]) -> list[C
     if texts:
         others = named_keys(config, ()) - set(map(folded, [*by_cell, *config.ignore]))
         kept = (name for name in frame if folded(name) in others)
-        if not all(_are_alike([record.get(name) for record in records]) for name in kept):
-            return [replace(column, is_irregular=True) for column in columns]
-    if config.keeps_rows_apart and config.schema is None and not _are_alike(records):
-        return [replace(column, is_irregular=True) for column in columns]
-    return columns
+        is_regular = all(_are_alike([record.get(name) for record in records]) for name in kept)
+    else:
+        is_regular = not config.keeps_rows_apart or config.schema is not None or _are_alike(records)
+    return columns if is_regular else [replace(column, is_irregular=True) for column in columns]
 
 
 def _are_alike(values: list[Any]) -> bool:

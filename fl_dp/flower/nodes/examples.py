@@ -36,7 +36,8 @@ from fl_dp.federation.recipe import Recipe
 from fl_dp.flower.nodes.offers import offer_of
 from fl_dp.flower.nodes.policy import Policy
 from fl_dp.flower.nodes.raw import Fitted, Reading, SurveyedTable, finite_targets
-from fl_dp.flower.nodes.texts import TextForm, check_rows, own_form, read_node_texts
+from fl_dp.flower.nodes.text_rows import check_rows, own_form, read_node_texts
+from fl_dp.flower.nodes.texts import TextForm
 from fl_dp.flower.nodes.units import Units
 from fl_dp.training.modelling import builtin_task
 from fl_dp.training.models import build_model
