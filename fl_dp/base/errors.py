@@ -47,6 +47,11 @@ def cause_of(error: BaseException) -> str:
     if is_out_of_memory(error):
         detail = re.sub(r"^\[enforce fail.*?\] (err == 0\. )?", "", str(error)).partition("\n")[0]
         return f"Out of memory ({detail or type(error).__name__}). {MEMORY_REMEDY}"
+    if "device-side assert" in str(error):
+        return (
+            "The GPU met a value out of range, such as a label or a token, and this process can no "
+            "longer use it. Run again with device=cpu, which names the cause."
+        )
     return f"{type(error).__name__}: {error}"
 
 

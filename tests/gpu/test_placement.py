@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gpu.pretend_gpu import pretended_gpu
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
@@ -188,3 +189,14 @@ def test_the_trial_gives_a_loss_on_probabilities_no_value_that_ends_the_gpus_use
     rows = TensorDataset(x, x[:, :2].sigmoid() if soft else (x[:, :2] > 0).float())
     model = nn.Sequential(nn.Linear(4, 2), nn.Sigmoid())
     as_on_cpu(FAINT, model=model, loss=nn.BCELoss(torch.ones(2)), train_data=rows, test_data=rows)
+
+
+def test_a_token_out_of_range_ends_the_run_and_is_named(run):
+    """Always on the pretended GPU, since a real one would be lost to all later tests."""
+    model = nn.Sequential(nn.Embedding(9, 3), nn.Flatten(), nn.Linear(12, 2))
+    tokens = torch.ones(400, 4, dtype=torch.long)
+    tokens[333] = 9
+    held, rows = (TensorDataset(tokens[:n], torch.arange(n) % 2) for n in (8, 400))
+    settings = f"{SMALL} dp=dp_sgd train.batch_size=400 device=cuda"
+    with pretended_gpu(), pytest.raises((ValueError, RuntimeError), match="a label or a token"):
+        run(settings, model=model, train_data=rows, test_data=held)
