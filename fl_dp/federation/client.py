@@ -259,7 +259,8 @@ class PrivateClient(NumPyClient):
             network.in_round(spec.request.round)
             network.load(spec.model, training=True)
             stream = self._stream("dp_sgd", spec)
-            return Update(shared_step(network, held, self._rows, plan, stream, diagnostics))
+            with self._recipe.keeping_clients_apart():
+                return Update(shared_step(network, held, self._rows, plan, stream, diagnostics))
 
         def standby() -> Update:
             stream = self._stream("noise", spec)

@@ -16,7 +16,7 @@ from fl_dp.federation.protocol import Request
 from fl_dp.federation.queries import query_spec
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.privacy.combinations import SHARED_STEPS_ARE_PLAIN
-from fl_dp.privacy.copying.carrying import Carriers, read_by, written_by
+from fl_dp.privacy.copying.carrying import Carriers
 from fl_dp.privacy.copying.surroundings import Surroundings
 from fl_dp.privacy.copying.template import Template
 from fl_dp.privacy.plan import PrivacyPlan
@@ -33,12 +33,12 @@ from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps, at_share
 from fl_dp.training.network import Network
 from fl_dp.training.personal import PersonalLayers, personal_layers
+from fl_dp.training.tasks.base import Task
 
 _STEPS, _TOLERANCE = 2, 1e-6
-# These see only what has its noise.
-_AT_SERVER = "step", "combine", "encode_release", "decode_release"
+_CALLED = {*vars(Algorithm), *vars(Task), "forward"}
 _CARRIES = (
-    "Your code writes to {}, which all clients share, and reads it in the algorithm or beside it. "
+    "Training writes to {}, which all clients share, and which the algorithm or the loss reads. "
     "That could carry one client's data past its clip, and the ε would not hold. Keep it in "
     "client.state, make a constant in __init__, and only append to a log."
 )
@@ -77,7 +77,7 @@ class Recipe:
 
     @contextmanager
     def keeping_clients_apart(self) -> Iterator[None]:
-        """Stop an algorithm that leaves anything where the next client could find it."""
+        """Stop training that leaves anything where another client or the server could find it."""
         before = self.carriers.snapshot()
         yield
         if written := self.carriers.written_since(before):
@@ -123,30 +123,19 @@ def release_spec(
 
 
 def check_algorithm(recipe: Recipe) -> None:
-    """Refuse an algorithm that could get at a client's data other than through its release.
+    """Begin to watch an algorithm, and refuse one that keeps a client's update for the next.
 
-    Under `dp_sgd` it sees only noised gradients, and may keep them. A loss sees more.
+    It is tried on made-up gradients, which also shows state in a file or in a library.
     """
-    plan, network = recipe.plan, recipe.network
+    plan = recipe.plan
     if plan.shares_steps and not trains_plainly(recipe.algorithm):
         raise InputError(SHARED_STEPS_ARE_PLAIN)
     if not plan.private or not (code := Template(recipe.algorithm, "The algorithm").code):
         return
-    others, read = users_code(network), read_by(code)
-    written = written_by(others).keys() | {k for k in read if read[k] in network.harmless_writes}
-    if sees_data := not (trains_plainly(recipe.algorithm) or plan.mechanism.clips_examples):
-        recipe.carriers.watch(code, others)
-        _try(recipe, Surroundings(code))
-    carrying = {label for key, label in read.items() if key in written}
-    if sees_data or personalises(recipe.algorithm):
-        read |= read_by(others)
-        carrying |= {label for key, label in written_by(code, _AT_SERVER).items() if key in read}
-    if carrying:
-        raise InputError(_CARRIES.format(min(carrying)))
-
-
-def _try(recipe: Recipe, before: Surroundings) -> None:
-    """Train on made-up gradients, which also shows state in a file or in a library."""
+    recipe.carriers.watch(recipe.algorithm, users_code(recipe.network), _CALLED)
+    if trains_plainly(recipe.algorithm) or plan.mechanism.clips_examples:
+        return
+    before = Surroundings(code)
     first = _reply(recipe, 1)
     before.rewind()
     for scale in (4, -4):

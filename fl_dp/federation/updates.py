@@ -105,13 +105,13 @@ class LocalRound:
         model, personal = self._spec.model, recipe.personal
         network.load(personal.model(model, self._state) if personal else model, training=True)
         is_plain = trains_plainly(recipe.algorithm)
-        with nullcontext() if is_plain else network.lent(), opened as steps:
+        lent = nullcontext() if is_plain else network.lent()
+        with recipe.keeping_clients_apart(), lent, opened as steps:
             if is_plain:
                 trained = descend(network, steps, settings)
             else:
                 view = self._view(network, steps, self._clipped)
-                with recipe.keeping_clients_apart():
-                    trained = self._with(recipe.fresh_algorithm().train(view))
+                trained = self._with(recipe.fresh_algorithm().train(view))
                 self._keep_state(view, trained)
         if personal:
             trained, self.next_state = personal.divided(trained.to(self._start), self._state)

@@ -437,7 +437,13 @@ def fresh_copy(algorithm: Algorithm) -> Algorithm:
         for name, value in vars(kind).items()
         if isinstance(value, dict | list | set | Tensor | np.ndarray) and not name.startswith("__")
     }
-    made = copy.deepcopy(algorithm)
+    try:
+        made = copy.deepcopy(algorithm)
+    except TypeError as error:
+        raise InputError(
+            f"The algorithm cannot be copied, and each call gets a copy of its own: {error}. Keep "
+            "a file, a writer or a progress bar in a global, and only write to it."
+        ) from error
     vars(made).update(copy.deepcopy(shared) | vars(made))
     return made
 

@@ -1,66 +1,77 @@
-"""Finding a shared variable that could carry one client's data to another, or to the server.
+"""Finding shared state that could carry one client's data to another, or to the server.
 
-That takes a write and a read. The source shows most of both before training, however large or
-opaque the value. Writes through another name are seen as they happen. A list that the code only
-appends to is a log, and carries nothing.
+Whatever an algorithm holds or reads must be the same after a client's training as before it. So it
+does not matter who writes, or how. Reads are found in the source, so a list that is only appended
+to is a log, and carries nothing.
 """
 
 import ast
+import dis
 import gc
 import inspect
+import pickle
 import re
+import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
+from xxhash import xxh3_128
 
-from fl_dp.privacy.copying.pickling import is_users, methods_of
-from fl_dp.privacy.copying.surroundings import CODE, digest, reached, variables_of
-from fl_dp.privacy.copying.template import ATOMS
+from fl_dp.base.errors import InputError
+from fl_dp.privacy.copying.pickling import for_reading, is_plain, is_users, methods_of
+from fl_dp.privacy.copying.surroundings import CODE, digest, is_users_code, variables_of
+from fl_dp.privacy.copying.template import ATOMS, Template
 
-# Each client looks at so many items of a container, so that a long one costs little.
-_MOST_PARTS = 4096
-# These, and torch's that end in an underscore, write to the object that they are called on.
-_WRITING = re.compile(r"append.*|extend.*|add|insert|update|setdefault|load_state_dict|.*[^_]_")
-
-
-class _Uses(NamedTuple):
-    """The names in one function. Those of attributes begin with a dot."""
-
-    read: set[str]
-    written: set[str]
+Snapshot = dict[tuple[int, str], Any]
 
 
-def read_by(code: Sequence[Any]) -> dict[Any, str]:
-    """Return the label of each shared variable that `code` reads, by its identity."""
-    return _used(code, {id(each): _uses(each).read for each in _functions(code)})
+@dataclass
+class Carriers:
+    """Watches an object, and the variables that its code reads. A worker needs no source for it."""
 
+    held: Any = None
+    # The classes, functions and modules in use, and the labels or names of what is watched in them.
+    parts: Sequence[Any] = ()
+    names: Collection[str] = ()
 
-def written_by(code: Sequence[Any], but_for: Collection[str] = ()) -> dict[Any, str]:
-    """The same for those that its source writes to, `but_for` the functions of these names."""
-    functions = (each for each in _functions(code) if each.__name__ not in but_for)
-    return _used(code, {id(each): _uses(each).written for each in functions})
+    def watch(self, held: Any, others: Iterable[Any], entries: Collection[str]) -> None:
+        """Begin, also for what the code of `others` reads. fl-dp calls the methods `entries`."""
+        self.held, self.parts = held, _in_use(_code_in(held), entries)
+        both = [*self.parts, *_in_use(others, entries)]
+        read = {id(part): set(_names_read(part)) for part in both if isinstance(part, FunctionType)}
+        # An attribute may not exist yet, and one object may have another name in each function.
+        attributes = {name for names in read.values() for name in names if name.startswith(".")}
+        variables = [
+            (label, value, _name_in(label) in (attributes if "." in label else read[id(part)]))
+            for part in both
+            for label, get, _ in variables_of(part)
+            if not isinstance(value := get(), CODE)
+        ]
+        values = {id(value) for _, value, is_read in variables if is_read}
+        self.names = attributes | {
+            label
+            for label, value, is_read in variables
+            # A default has no name, and the methods of the user's own object may read it.
+            if is_read or " " in label or _has_methods(value) or _is_among(value, values)
+        }
 
+    def snapshot(self) -> Snapshot:
+        found = {(0, "what the algorithm holds"): _contents(self.held)}
+        for part in self.parts:
+            for label, get, _ in variables_of(part):
+                if label in self.names or _name_in(label) in self.names:
+                    found[id(part), label] = _contents(get())
+        return found
 
-def _functions(code: Sequence[Any]) -> Iterator[FunctionType]:
-    return (part for part in reached(code) if isinstance(part, FunctionType))
-
-
-def _used(code: Sequence[Any], names: dict[int, set[str]]) -> dict[Any, str]:
-    anywhere, found = set[str]().union(*names.values()), {}
-    for part in reached(code):
-        for label, get, _ in variables_of(part):
-            name, value = _name_in(label), get()
-            is_used = name in (anywhere if name.startswith(".") else names.get(id(part), ()))
-            if is_used and not isinstance(value, CODE):
-                # One list may go by several names, and one number may be several variables.
-                found[name.lstrip(".") if type(value) in ATOMS else id(value)] = label
-    return found
+    def written_since(self, before: Snapshot) -> list[str]:
+        return [key[1] for key, now in self.snapshot().items() if before.get(key) != now]
 
 
 def _name_in(label: str) -> str:
@@ -68,73 +79,80 @@ def _name_in(label: str) -> str:
     return re.sub(r"^.*\.(_\w+?(?=__))?", ".", label)
 
 
-# Writes as they happen
-
-
-class _Seen(NamedTuple):
-    # It sees into small values. The identities and versions of their parts cover large ones.
-    marks: tuple[str, list[tuple[int, int]]]
-    # Holding them keeps their identities from being used again.
-    parts: list[Any]
-
-
-@dataclass
-class Carriers:
-    """Watches the variables of `code` that are read. It needs no source, which a worker lacks."""
-
-    code: Sequence[Any] = ()
-    names: Collection[str] = ()
-
-    def watch(self, code: Sequence[Any], others: Sequence[Any]) -> None:
-        """Begin, for what `code` or the `others` read."""
-        read = read_by(both := [*code, *others])
-        # An attribute may not exist yet, and one object may have another name in each function.
-        attributes = (n for each in _functions(both) for n in _uses(each).read if n[0] == ".")
-        variables = (variable for part in reached(code) for variable in variables_of(part))
-        aliases = (label for label, get, _ in variables if id(get()) in read)
-        self.code, self.names = code, {*attributes, *aliases, *read.values()}
-
-    def snapshot(self) -> dict[tuple[int, str], _Seen]:
-        found = {}
-        for part in reached(self.code):
-            for label, get, _ in variables_of(part):
-                value, is_read = get(), label in self.names or _name_in(label) in self.names
-                # A default has no name, and the methods of the user's own object may read it.
-                if is_read or " " in label or _has_methods(value):
-                    found[id(part), label] = _seen(value)
-        return found
-
-    def written_since(self, before: dict[tuple[int, str], _Seen]) -> list[str]:
-        now = self.snapshot().items()
-        return [key[1] for key, seen in now if key not in before or before[key].marks != seen.marks]
-
-
-def _seen(value: Any) -> _Seen:
-    if hasattr(type(value), "cache_info"):
-        value = list(filter(_may_be_written, _cached_results(value)))
-    if isinstance(value, nn.Module):
-        value = [*value.parameters(), *value.buffers()]
-    parts = list(islice(_parts(value), _MOST_PARTS))
-    versions = [(id(part), _version(part)) for part in parts]
-    return _Seen((f"{digest(value)}{_version(value)}", versions), parts)
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list | deque | set) else ()
-
-
-def _version(value: Any) -> int:
-    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+def _is_among(value: Any, identities: Collection[int]) -> bool:
+    return type(value) not in ATOMS and id(value) in identities
 
 
 def _has_methods(value: Any) -> bool:
-    """Whether it is an object with methods of the user's, or begins with one."""
-    methods = (
-        method for each in (value, *islice(_parts(value), 1)) for method in methods_of(type(each))
-    )
-    return any(not method.__name__.startswith("__") for method in methods)
+    return any(not method.__name__.startswith("__") for method in methods_of(type(value)))
+
+
+# The code in use
+
+
+def _in_use(code: Iterable[Any], entries: Collection[str]) -> list[Any]:
+    """Follow a member of a class or a module only once some code that is followed has its name."""
+    names, waiting, found, unnamed = set(entries), list(code), dict[int, Any](), list[Any]()
+    while waiting:
+        if id(part := waiting.pop()) not in found:
+            found[id(part)] = part
+            unnamed += variables_of(part)
+            if isinstance(part, type):
+                waiting += (each for each in methods_of(part) if each.__name__.startswith("__"))
+            elif isinstance(part, FunctionType):
+                names.update(_names_in(part.__code__))
+                steps = dis.get_instructions(part)
+                imported = (sys.modules.get(s.argval) for s in steps if s.opname == "IMPORT_NAME")
+                waiting += filter(is_users_code, imported)
+        if not waiting:
+            named = [v for v in unnamed if "." not in v[0] or _name_in(v[0])[1:] in names]
+            unnamed = [variable for variable in unnamed if variable not in named]
+            waiting += (each for _, get, _ in named for each in _code_in(get()))
+    return list(found.values())
+
+
+def _code_in(value: Any) -> list[Any]:
+    value = value.fget if isinstance(value, property) else value
+    if isinstance(value, CODE) or hasattr(type(value), "cache_info"):
+        return [*filter(is_users_code, {value, inspect.unwrap(value)})]
+    with suppress(InputError):
+        return Template(value, "", shares_bulk=True).code
+    return []
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from (*code.co_names, *code.co_freevars)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+# Values
+
+
+def _contents(value: Any) -> Any:
+    """Digest all of a value, however large. A template finds each part, as it must to copy it."""
+    if type(value) in ATOMS or isinstance(value, CODE):
+        return digest(value)
+    if hasattr(type(value), "cache_info"):
+        value = list(filter(_may_be_written, _cached_results(value)))
+    try:
+        template = Template(value, "")
+    except InputError:
+        return digest(value)
+    return template.pickled, [*map(_of_bulk, template.arrays)]
+
+
+def _of_bulk(part: Any) -> str:
+    if isinstance(part, Tensor):
+        if not is_plain(part):
+            return digest(part)
+        part = for_reading(part).cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    if isinstance(part, np.ndarray):
+        return digest(part) if part.dtype.hasobject else xxh3_128(part.tobytes()).hexdigest()
+    return xxh3_128(pickle.dumps(part)).hexdigest()
 
 
 def _cached_results(function: Any) -> Iterator[Any]:
@@ -148,45 +166,35 @@ def _cached_results(function: Any) -> Iterator[Any]:
 
 def _may_be_written(result: Any) -> bool:
     """A cached number, or a tensor as it was made, follows from its key alone."""
+    if isinstance(result, Tensor):
+        return not result.is_inference() and result._version > 0
     # A cache of limited size also holds a dict of its own links.
-    if {type(part).__name__ for part in _parts(result)} == {"_lru_list_elem"}:
+    if type(result) is dict and {type(v).__name__ for v in result.values()} == {"_lru_list_elem"}:
         return False
-    is_container = isinstance(result, dict | list | set | deque | np.ndarray)
-    return is_container or bool(_version(result)) or is_users(type(result))
+    return isinstance(result, dict | list | set | deque | np.ndarray) or is_users(type(result))
 
 
-# The source
+# Reads in the source
 
 
-def _uses(function: FunctionType) -> _Uses:
+def _names_read(function: FunctionType) -> Iterator[str]:
+    """Those of attributes begin with a dot. Without its source, every name counts."""
     try:
         source = inspect.getsource(function.__code__)
         nodes = list(ast.walk(ast.parse("if 1:\n" * source[0].isspace() + source)))
     except (OSError, SyntaxError):
-        return _Uses({dot + n for n in _names_in(function.__code__) for dot in ("", ".")}, set())
-    uses, unread = _Uses(set(), set()), set[int]()
-    declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
-    outer = {*function.__globals__, *function.__code__.co_freevars, *declared}
-    outer -= {*function.__code__.co_varnames, *function.__code__.co_cellvars}
-    for head, writes in (pair for node in nodes for pair in _heads(node)):
-        *_, root = links = list(_links(head))
-        unread.update(map(id, links))
-        if writes and isinstance(root, ast.Name) and root.id in outer:
-            uses.written.update(name for link in links for name in _names_of(link))
-    uses.read.update(name for node in nodes if id(node) not in unread for name in _names_of(node))
-    return uses
+        return (dot + name for name in _names_in(function.__code__) for dot in ("", "."))
+    unread = {id(link) for node in nodes for head in _heads(node) for link in _links(head)}
+    return (name for node in nodes if id(node) not in unread for name in _names_of(node))
 
 
-def _heads(statement: ast.AST) -> list[tuple[ast.expr, bool]]:
-    """Return what a statement uses without reading it, and whether it surely writes to that."""
+def _heads(statement: ast.AST) -> list[ast.expr]:
+    """Return what a statement assigns to, or calls a method of and drops the result."""
     match statement:
         case ast.Assign(targets=targets):
-            each = (getattr(target, "elts", [target]) for target in targets)
-            return [(head, True) for heads in each for head in heads]
-        case ast.AugAssign(target=head):
-            return [(head, True)]
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=head, attr=method))):
-            return [(head, bool(_WRITING.fullmatch(method)))]
+            return [head for target in targets for head in getattr(target, "elts", [target])]
+        case ast.AugAssign(target=head) | ast.Expr(value=ast.Call(func=ast.Attribute(value=head))):
+            return [head]
     return []
 
 
@@ -207,12 +215,3 @@ def _names_of(node: ast.AST) -> list[str]:
         case ast.Call(func=ast.Name("getattr" | "hasattr"), args=[_, ast.Constant(name), *_]):
             return [f".{name!s}"]
     return []
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str):
-            yield constant

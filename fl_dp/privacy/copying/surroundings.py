@@ -1,12 +1,11 @@
 """Detecting writes to state that no copy isolates: globals, class attributes and closures."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,6 @@ from fl_dp.privacy.copying.template import ATOMS
 
 # Whatever is deeper, longer or larger than this is taken for data, and only its size is seen.
 _DEPTH, _ITEMS, _VALUES = 6, 256, 2**22
-# A longer container is not searched for functions.
-_CODE_ITEMS = 32
 CODE = type, FunctionType, ModuleType, property, staticmethod, classmethod
 
 # What it is called, how to get its value, and how to set that.
@@ -136,42 +133,25 @@ def _contents(value: Any) -> Any:
 
 
 def _variables(code: Iterable[Any]) -> Iterator[_Variable]:
-    found = (variable for part in reached(code) for variable in variables_of(part))
-    return (variable for variable in found if not isinstance(variable[1](), CODE))
-
-
-def reached(code: Iterable[Any]) -> Iterator[Any]:
-    """Yield the user's classes, functions and modules that `code` leads to."""
     waiting, seen = list(code), dict[int, Any]()
     while waiting:
         part = waiting.pop()
         if id(part) in seen:
             continue
         seen[id(part)] = part
-        yield part
         if isinstance(part, type):
             waiting += methods_of(part)
-        if isinstance(part, FunctionType):
-            # It may import these inside itself.
-            modules = map(sys.modules.get, part.__code__.co_names)
-            waiting += filter(_is_users_code, modules)
-        for _, get, _ in variables_of(part):
-            waiting += filter(_is_users_code, _code_in(get()))
+        for variable in variables_of(part):
+            value = variable[1]()
+            inner = (
+                getattr(value, "__wrapped__", None) if hasattr(type(value), "cache_info") else value
+            )
+            waiting += [inner] if is_users_code(inner) else []
+            if not isinstance(value, CODE):
+                yield variable
 
 
-def _code_in(value: Any) -> Iterator[Any]:
-    """Yield what may run when `value`, or an item of a short container, is used."""
-    is_short = type(value) in (dict, list, tuple) and len(value) <= _CODE_ITEMS
-    for each in (value.values() if type(value) is dict else value) if is_short else [value]:
-        if isinstance(each, partial):
-            each = each.func
-        if isinstance(each, MethodType):
-            yield type(each.__self__)
-        is_cached = hasattr(type(each), "cache_info")
-        yield from (getattr(each, "__wrapped__", None) if is_cached else each, type(each))
-
-
-def _is_users_code(value: Any) -> bool:
+def is_users_code(value: Any) -> bool:
     if isinstance(value, ModuleType):
         return is_users_module(value.__name__)
     return isinstance(value, type | FunctionType) and is_users(value)

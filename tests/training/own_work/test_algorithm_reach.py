@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import runpy
 import sys
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -109,7 +109,7 @@ def test_what_a_hook_or_an_id_keeps_for_other_clients_is_refused(run):
             return by_id.get("lead", update)
 
     for algorithm in (Peeking(), Gossiping(), Leading()):
-        with pytest.raises((ValueError, RuntimeError), match="which all clients share"):
+        with pytest.raises(RuntimeError, match="which all clients share"):
             run(ONE_ROUND, algorithm=algorithm, **given())
 
 
@@ -177,7 +177,7 @@ def test_what_is_kept_only_in_a_later_round_is_stopped(run, way):
             before = keep(update) if client.round > 1 else None
             return update if before is None else update + before
 
-    with pytest.raises((ValueError, RuntimeError), match="which all clients share"):
+    with pytest.raises(RuntimeError, match="which all clients share"):
         run(f"{ONE_ROUND} rounds=2", algorithm=Late(), **given())
 
 
@@ -202,8 +202,60 @@ def test_the_server_reads_nothing_that_the_loss_has_logged(run, dp, loss):
         def step(self, server):
             return server.weights + server.update * (1 + sum(LOSSES[-3:]))
 
-    with pytest.raises(ValueError, match="writes to LOSSES"):
+    with pytest.raises(RuntimeError, match="writes to LOSSES"):
         run(f"{ONE_ROUND} dp={dp}", algorithm=Following(), loss=loss, **given())
+
+
+class Holding(fl_dp.Algorithm):
+    def __init__(self, losses):
+        self.losses = losses
+
+    def step(self, server):
+        return server.weights + server.update * (1 + sum(self.losses[-3:]))
+
+
+@pytest.mark.parametrize("dp", ["", "dp=dp_sgd", "dp=dp_sgd dp.trust=central"])
+def test_nor_a_log_that_the_algorithm_was_given(run, dp):
+    with pytest.raises(RuntimeError, match="writes to what the algorithm holds"):
+        run(f"{ONE_ROUND} {dp}", algorithm=Holding(LOSSES), loss=logging_loss, **given())
+
+
+def test_nor_what_a_dataset_has_logged(run):
+    class Logged(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, row):
+            LOSSES.append(row)
+            return torch.ones(5).double() * row, row % 2
+
+    objects = given() | {"train_data": {0: Logged(), 1: Logged()}}
+    with pytest.raises(RuntimeError, match="which all clients share"):
+        run(ONE_ROUND, algorithm=Holding(LOSSES), **objects)
+
+
+def test_code_that_no_client_runs_may_write_and_read(run, monkeypatch):
+    """`client.train()` has the name of a module, and the settings have a setter."""
+    module, settings, noised = ModuleType("train"), {"scale": 1}, []
+    exec("results = []\ndef note(): results.append(len(results))", vars(module))
+    monkeypatch.setitem(sys.modules, "train", module)
+
+    class Scaled(fl_dp.Algorithm):
+        def configure(self, scale):
+            settings.update(scale=scale)
+
+        def train(self, client):
+            return client.train() * settings["scale"]
+
+        def step(self, server):
+            self.note(server.update)
+            return server.optimize(sum(noised) / len(noised))
+
+        def note(self, update):
+            noised.append(update)
+
+    run(f"{ONE_ROUND} rounds=2", algorithm=Scaled(), **given())
+    assert len(noised) == 2
 
 
 def stores():
@@ -234,7 +286,8 @@ def stores():
     rules, bound = {"sum": lambda: sum(norms)}, functools.partial(lambda n: sum(norms, n), 0)
 
     def to_history(norm):
-        histories[4999].append(norm)
+        own = histories[4999]
+        own.append(norm)
 
     def to_table(norm):
         table[0] = norm
@@ -274,7 +327,7 @@ def test_the_server_reads_nothing_that_train_has_kept(run, way):
         def step(self, server):
             return server.weights + server.update * (read() if callable(read) else read["sum"]())
 
-    with pytest.raises((ValueError, RuntimeError), match="which all clients share"):
+    with pytest.raises(RuntimeError, match="which all clients share"):
         run(ONE_ROUND, algorithm=Extrapolating(), **given())
 
 
@@ -290,7 +343,7 @@ def test_what_the_algorithm_keeps_for_the_loss_is_stopped(run):
             earlier.extend([update.norm().item()] * (client.round > 1))
             return update
 
-    with pytest.raises(ValueError, match="writes to earlier"):
+    with pytest.raises(RuntimeError, match="writes to earlier"):
         run(f"{ONE_ROUND} rounds=2", algorithm=Telling(), loss=loss, **given())
 
 
@@ -405,3 +458,10 @@ def test_the_examples_learn(name, rounds, tmp_path, monkeypatch):
     first, second = results.values()
     assert min(first.scores["accuracy"], second.scores["accuracy"]) > 0.5
     assert first.scores != second.scores
+
+
+def test_an_algorithm_that_holds_a_file_is_told_where_to_keep_it(run, tmp_path):
+    algorithm = Meddling()
+    refusal = pytest.raises((ValueError, RuntimeError), match="in a global, and only write")
+    with open(tmp_path / "log", "w") as algorithm.log, refusal:
+        run(ONE_ROUND, algorithm=algorithm, **given())
