@@ -174,7 +174,12 @@ def spread_examples(source: Any) -> list[Any]:
     sets = source.values() if isinstance(source, Mapping) else [source]
     filled = [each for each in sets if is_indexable(each) and len(each)]
     ends = filled[:1] + filled[1:][-1:]
-    return [each[row] for each in ends for row in {0, len(each) // 2, len(each) - 1}]
+    found = []
+    for rows, row in ((each, n) for each in ends for n in {0, len(each) // 2, len(each) - 1}):
+        # One that cannot be read has no say, and fails by itself in training.
+        with suppress(Exception):
+            found.append(rows[row])
+    return found
 
 
 def is_labelled(example: Any) -> bool:

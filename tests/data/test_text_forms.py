@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import datasets
 import numpy as np
 import pandas as pd
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 
 from fl_dp.base.config.compose import load_config
@@ -187,3 +189,22 @@ def test_no_one_example_chooses_the_task(place):
     rows[place] = {"text": "good"}
     with pytest.raises(InputError, match="only some have a label"):
         suggested_text_task(load_config(""), None, base, rows)
+
+
+def test_chats_in_which_arrow_has_found_dates_are_refused(tmp_path):
+    chat = [CHAT[0], CHAT[1] | {"day": "2024-05-01"}]
+    table = pyarrow.json.read_json(written(tmp_path / "a.jsonl", [{"messages": chat}] * 30))
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="holds dates or bytes inside its cells"):
+        loaded(tmp_path / "a.parquet", "language_model", text="messages")
+
+
+def test_a_row_that_cannot_be_read_has_no_say_in_the_task():
+    class Damaged(list):
+        def __getitem__(self, row):
+            if row == 4:
+                raise OSError
+            return super().__getitem__(row)
+
+    base = SimpleNamespace(is_text_to_text=False, takes_images=False)
+    assert suggested_text_task(load_config(""), None, base, Damaged(["a"] * 9)) == "language_model"
