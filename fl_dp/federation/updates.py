@@ -1,7 +1,7 @@
 """What a client computes for a request, before `release` clips and noises it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -106,7 +106,7 @@ class LocalRound:
         network.load(personal.model(model, self._state) if personal else model, training=True)
         is_plain = trains_plainly(recipe.algorithm)
         lent = nullcontext() if is_plain else network.lent()
-        with recipe.keeping_clients_apart(), lent, opened as steps:
+        with lent, opened as given, self._watched(given) as steps:
             if is_plain:
                 trained = descend(network, steps, settings)
             else:
@@ -117,6 +117,23 @@ class LocalRound:
             trained, self.next_state = personal.divided(trained.to(self._start), self._state)
         # A layer may have replaced a buffer with one of another precision or size.
         return trained.to(self._start).view_as(self._start)
+
+    @contextmanager
+    def _watched(self, steps: Steps) -> Iterator[Steps]:
+        """Under `dp_sgd` only the gradients see examples, so the algorithm may keep them."""
+        apart = self._recipe.keeping_clients_apart
+
+        def gradients() -> Iterator[Sequence[Tensor]]:
+            for _ in range(steps.total):
+                with apart():
+                    found = next(steps.gradients)
+                yield found
+
+        if self._spec.plan.mechanism.clips_examples:
+            yield Steps(steps.total, gradients())
+        else:
+            with apart():
+                yield steps
 
     def _view(self, network: Any, steps: Steps, clip: Callable[..., Any]) -> ClientRound:
         request, device = self._spec.request, self._start.device

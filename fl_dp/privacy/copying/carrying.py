@@ -189,11 +189,13 @@ def _names_read(function: FunctionType) -> Iterator[str]:
 
 
 def _heads(statement: ast.AST) -> list[ast.expr]:
-    """Return what a statement assigns to, or calls a method of and drops the result."""
+    """Return what is assigned or appended to, or has a method called whose result is dropped."""
     match statement:
         case ast.Assign(targets=targets):
             return [head for target in targets for head in getattr(target, "elts", [target])]
         case ast.AugAssign(target=head) | ast.Expr(value=ast.Call(func=ast.Attribute(value=head))):
+            return [head]
+        case ast.Call(func=ast.Attribute(value=head, attr="append")):
             return [head]
     return []
 

@@ -360,7 +360,7 @@ def test_logs_and_cached_constants_are_allowed(run, cache):
             ids.append(client.id)
             norms.setdefault(client.id, []).append(update.norm())
             turns[client.id] += 1
-            steps.append(client.steps)
+            update = steps.append(client.steps) or update
             self.calls += 1
             return update * halves(len(update), client.round) * rates[-1] * self.calls
 
@@ -465,3 +465,15 @@ def test_an_algorithm_that_holds_a_file_is_told_where_to_keep_it(run, tmp_path):
     refusal = pytest.raises((ValueError, RuntimeError), match="in a global, and only write")
     with open(tmp_path / "log", "w") as algorithm.log, refusal:
         run(ONE_ROUND, algorithm=algorithm, **given())
+
+
+def test_under_dp_sgd_an_algorithm_may_keep_and_read_noised_gradients(run):
+    seen = []
+
+    class Remembering(fl_dp.Algorithm):
+        def train(self, client):
+            seen.append(client.gradient(client.start))
+            return -sum(seen) / len(seen)
+
+    run(f"{ONE_ROUND} dp=dp_sgd", algorithm=Remembering(), **given())
+    assert len(seen) == 3
