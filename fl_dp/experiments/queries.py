@@ -25,11 +25,11 @@ from fl_dp.federation.engines.base import ClientStates
 from fl_dp.federation.inquiry import Inquiry, Respondents
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.combinations import has_gaussian_noise, is_calibrated, stated_noise
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.privacy.plan import PrivacyPlan
 from fl_dp.privacy.query import BEFORE_TRAINING, Ask, Query
 from fl_dp.privacy.query_costs import Prices
 from fl_dp.results.checkpoint import Checkpoint
-from fl_dp.training.layout import digest_of
 
 # A "signal" is the number of units over the noise on a count of them.
 # For one column of the survey: the least that is of use, a fair one, and one that names rare words.

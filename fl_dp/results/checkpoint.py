@@ -21,11 +21,11 @@ from torch import Tensor
 from fl_dp.base.atomic import GrowingFile, replacing
 from fl_dp.base.errors import InputError, is_out_of_memory
 from fl_dp.base.notes import Note
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.results.folder import CHECKPOINT, FROZEN, JOURNAL, MODEL, Attendance, Row
 from fl_dp.results.state_log import StateLog, logged_states, remove_unused_logs
 from fl_dp.results.upgrades import upgraded_checkpoint
 from fl_dp.training.copies import Resident
-from fl_dp.training.layout import digest_of
 
 CHECKPOINT_FORMAT = 5
 _SEAL_BYTES = 64

@@ -25,8 +25,8 @@ from xxhash import xxh3_128
 
 from fl_dp.data.examples import Data, Examples, Partition, Records
 from fl_dp.federation.recipe import Recipe
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.training.algorithms import Algorithm
-from fl_dp.training.layout import digest_of
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.builtin import Classification
 

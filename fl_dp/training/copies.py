@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from fl_dp.base.errors import RunError
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.privacy.copying.generators import state_of
 from fl_dp.privacy.copying.template import ATOMS, Copy, Template
 from fl_dp.training.kernels import Kernels
-from fl_dp.training.layout import digest_of
 from fl_dp.training.tasks.base import Task
 from fl_dp.training.tasks.supervised import Supervised
 

@@ -11,10 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
-from xxhash import xxh3_128
 
 from fl_dp.base.errors import InputError
-from fl_dp.privacy.copying.pickling import for_reading
 
 # Weights as Flower carries them: one array for each of a layout's names, in its order.
 Arrays = list[NDArray[Any]]
@@ -212,17 +210,6 @@ def is_finite(values: Tensor) -> bool:
 
 def arrays_of(model: nn.Module) -> Arrays:
     return [tensor.cpu().numpy().copy() for tensor in model.state_dict().values()]
-
-
-def digest_of(*tensors: Tensor) -> str:
-    """Return a checksum of the bytes of `tensors`."""
-    checksum = xxh3_128()
-    for tensor in tensors:
-        values = for_reading(tensor).cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-        # A single value, or none, counts as contiguous at any stride.
-        values = values.as_strided(values.shape, (1,))
-        checksum.update(values.view(torch.uint8).numpy().data)
-    return checksum.hexdigest()
 
 
 def kind_of(layer: nn.Module) -> Any:

@@ -30,7 +30,7 @@ from fl_dp.base.hugging_face import (
 )
 from fl_dp.base.notes import Note
 from fl_dp.data.keys import listed
-from fl_dp.training.layout import digest_of
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.training.models import load_weights, seeded_weights, stored_weights
 
 Head = Literal["language_model", "text", "images", "tagging", "seq2seq"]

@@ -33,7 +33,7 @@ from xxhash import xxh3_128
 from fl_dp.base.errors import RunError, cause_of, warn
 from fl_dp.base.machine import strict_float32
 from fl_dp.federation.engines.allocator import keeping_memory
-from fl_dp.training.layout import digest_of
+from fl_dp.privacy.copying.checksums import digest_of
 
 _ALIGNMENT = 64
 

@@ -29,8 +29,9 @@ from fl_dp.federation.protocol import (
 from fl_dp.federation.release import ReleaseSpec
 from fl_dp.federation.secure_sum import DECLINES
 from fl_dp.flower.nodes.terms import CAP, EXAMPLES
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.training.algorithms import packed, unpacked
-from fl_dp.training.layout import Arrays, Layout, digest_of
+from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.network import Network
 
 # How far a node's clock may run ahead of the server's without shortening a message's life.

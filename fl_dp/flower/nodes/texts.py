@@ -22,7 +22,7 @@ from fl_dp.data.keys import TOKEN_TASKS, listed
 from fl_dp.data.limits import LIMITS
 from fl_dp.data.tables.texts import with_roles
 from fl_dp.flower.nodes.policy import PRETRAINED, Policy, name_of
-from fl_dp.training.layout import digest_of
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.training.modelling import head_for
 from fl_dp.training.network import Network
 from fl_dp.training.preparation import Samples, check_model, prepare_network

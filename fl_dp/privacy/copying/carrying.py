@@ -9,7 +9,6 @@ import ast
 import dis
 import gc
 import inspect
-import pickle
 import re
 import sys
 from collections import deque
@@ -20,12 +19,11 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from xxhash import xxh3_128
 
 from fl_dp.base.errors import InputError
-from fl_dp.privacy.copying.pickling import for_reading, is_plain, is_users, methods_of
+from fl_dp.privacy.copying.checksums import digest_of_part
+from fl_dp.privacy.copying.pickling import is_users, methods_of
 from fl_dp.privacy.copying.surroundings import CODE, digest, is_users_code, variables_of
 from fl_dp.privacy.copying.template import ATOMS, Template
 
@@ -142,17 +140,7 @@ def _contents(value: Any) -> Any:
         template = Template(value, "")
     except InputError:
         return digest(value)
-    return template.pickled, [*map(_of_bulk, template.arrays)]
-
-
-def _of_bulk(part: Any) -> str:
-    if isinstance(part, Tensor):
-        if not is_plain(part):
-            return digest(part)
-        part = for_reading(part).cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    if isinstance(part, np.ndarray):
-        return digest(part) if part.dtype.hasobject else xxh3_128(part.tobytes()).hexdigest()
-    return xxh3_128(pickle.dumps(part)).hexdigest()
+    return template.pickled, [*map(digest_of_part, template.arrays)]
 
 
 def _cached_results(function: Any) -> Iterator[Any]:

@@ -16,8 +16,9 @@ from fl_dp.base.config.schema import TrainConfig
 from fl_dp.base.errors import InputError
 from fl_dp.data.examples import AnyExamples, Examples
 from fl_dp.data.keys import listed
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.training.checks.state import surroundings_of
-from fl_dp.training.layout import Arrays, Rows, digest_of
+from fl_dp.training.layout import Arrays, Rows
 from fl_dp.training.local import descend, ordinary_steps
 from fl_dp.training.network import Network, gradients_of
 from fl_dp.training.tasks.base import Task

@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_leaves
 
 from fl_dp.base.errors import InputError
 from fl_dp.data.examples import AnyExamples
+from fl_dp.privacy.copying.checksums import digest_of
 from fl_dp.training.checks.gradients import COMPARING, trial_loss
 from fl_dp.training.class_weights import keep_weights
-from fl_dp.training.layout import digest_of, kind_of
+from fl_dp.training.layout import kind_of
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.supervised import Supervised, outputs_of
 

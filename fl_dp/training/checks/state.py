@@ -17,20 +17,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import ConcatDataset
-from xxhash import xxh3_128
 
 from fl_dp.base.errors import InputError, is_out_of_memory
 from fl_dp.data.datasets import is_indexable
 from fl_dp.data.examples import AnyExamples, Examples, Records, located, runs_code, template_of
 from fl_dp.data.keys import listed
+from fl_dp.privacy.copying.checksums import digest_of_part
 from fl_dp.privacy.copying.generators import seeded
 from fl_dp.privacy.copying.pickling import is_plain
 from fl_dp.privacy.copying.surroundings import Surroundings, Watch, digest
 from fl_dp.privacy.copying.template import Copy
-from fl_dp.training.layout import Arrays, digest_of
+from fl_dp.training.layout import Arrays
 from fl_dp.training.network import Network
 
 # Threads and compilers may round one pass in two ways.
@@ -278,7 +277,7 @@ def state_changes_loss(network: Network, sample: Examples) -> bool:
         first = loss if first is None else first
         if math.isfinite(first) and not math.isclose(loss, first, rel_tol=1e-5):
             return True
-        if (values := list(map(_value, _state(network)))) == left:
+        if (values := list(map(digest_of_part, _state(network)))) == left:
             break
         left = values
     return False
@@ -305,15 +304,8 @@ def _state(network: Network) -> list[object]:
 
 def _mark(part: object) -> object:
     """Return what a write to `part` changes. One through `.data` shows only in the value."""
-    return (id(part), part._version, _value(part)) if isinstance(part, Tensor) else _value(part)
-
-
-def _value(part: object) -> str:
-    if isinstance(part, np.ndarray | bytes):
-        return xxh3_128(part if isinstance(part, bytes) else part.tobytes()).hexdigest()
-    if not isinstance(part, Tensor) or part.is_meta or is_lazy(part):
-        return repr(part)
-    return digest_of(*part.unbind()) if part.is_nested else digest_of(part.to_dense())
+    value = digest_of_part(part)
+    return (id(part), part._version, value) if isinstance(part, Tensor) else value
 
 
 # State of a Dataset

@@ -477,3 +477,26 @@ def test_under_dp_sgd_an_algorithm_may_keep_and_read_noised_gradients(run):
 
     run(f"{ONE_ROUND} dp=dp_sgd", algorithm=Remembering(), **given())
     assert len(seen) == 3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(1, 4)[:, 0],
+        lambda: torch.ones(0, 4)[:, 0],
+        lambda: torch.ones(3, dtype=torch.complex64).conj(),
+        lambda: torch.eye(3).to_sparse(),
+        lambda: torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8),
+        lambda: torch.ones(3, device="meta"),
+        lambda: np.array([None, "a"]),
+    ],
+)
+def test_an_algorithm_may_hold_any_kind_of_tensor(run, make):
+    class Holding(fl_dp.Algorithm):
+        def __init__(self):
+            self.held = make()
+
+    settings = f"{ONE_ROUND} dp=none"
+    holding, plain = (run(settings, algorithm=a, **given()) for a in (Holding(), None))
+    torch.testing.assert_close(holding.state_dict, plain.state_dict)
