@@ -1,6 +1,8 @@
 """Chats, pairs and tagged words mean the same in every format, whatever the other rows hold."""
 
 import json
+from datetime import date
+from decimal import Decimal
 from types import SimpleNamespace
 
 import datasets
@@ -18,6 +20,7 @@ from fl_dp.data.choice import load_data
 from fl_dp.data.keys import SurveyedConfig
 from fl_dp.data.tables.json_records import read_record_rows
 from fl_dp.data.tables.layouts import Wanted
+from fl_dp.data.tables.parquet import read_parquet_rows
 from fl_dp.training.tasks import dialogue
 from fl_dp.training.text_choice import suggested_text_task
 
@@ -138,12 +141,17 @@ def written(path, rows):
     return path
 
 
-@pytest.mark.parametrize(("usual", "text"), [(True, "true"), (18.0, "18"), (1.5, "1.5"), (7, "7")])
+@pytest.mark.parametrize("key", ["a", "a.b", "a.c[1]"])
+@pytest.mark.parametrize(
+    ("usual", "text"), [(True, "true"), (18.0, "18"), (1.5, "1.5"), (2**53 + 1, "9007199254740993")]
+)
 @pytest.mark.parametrize("odd", ["unsure", 0.25, False, 10**30])
-def test_one_answer_does_not_change_how_the_others_are_spelled(tmp_path, usual, text, odd):
-    rows = [{"q": "a", "a": odd}] + [{"q": "b", "a": usual}] * 30
-    path = written(tmp_path / "a.jsonl", rows)
-    data = load_data(SurveyedConfig(name="file", path=str(path), text=["q", "a"]), "language_model")
+def test_one_answer_does_not_change_how_the_others_are_spelled(tmp_path, usual, text, odd, key):
+    def row(question, answer):
+        return {"q": question, "a": answer if key == "a" else {"b": answer, "c": [0, answer]}}
+
+    path = written(tmp_path / "a.jsonl", [row("a", odd)] + [row("b", usual)] * 30)
+    data = load_data(SurveyedConfig(name="file", path=str(path), text=["q", key]), "language_model")
     read = [*data.train.read(), *data.held_out.read()]
     assert sum(pair == ("b", text) for pair in read) == 30
     assert "found_form" not in codes(data.caveats)
@@ -161,17 +169,55 @@ def test_a_table_whose_form_one_row_can_change_says_so(tmp_path, form):
     assert ("found_form" in codes(data.caveats)) == (form != "regular")
 
 
-def test_one_tool_call_does_not_change_the_others_in_parquet(tmp_path):
-    def chat(arguments):
-        call = {"function": {"name": "move", "arguments": arguments}}
-        return {"messages": [CHAT[0], {"role": "assistant", "tool_calls": [call]}]}
+def calling(arguments):
+    call = {"function": {"name": "move", "arguments": arguments}}
+    return [CHAT[0], {"role": "assistant", "tool_calls": [call]}]
 
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (calling({"to": "e4", "by": "pawn"}), calling({"by": "rook", "takes": "b", "to": "a1"})),
+        *(
+            ([CHAT[0], CHAT[1] | {"weight": weight}], [CHAT[0], CHAT[1] | {"weight": 0.5}])
+            for weight in (0, 10**10)
+        ),
+    ],
+)
+def test_one_chat_does_not_change_the_others_in_parquet(tmp_path, usual, odd):
     def last_rendered(first):
-        path = saved(tmp_path, [chat(first)] + [chat({"to": 2, "by": 1})] * 30, "a.parquet")
+        path = saved(tmp_path, [{"messages": chat} for chat in (first, *[usual] * 30)], "a.parquet")
         messages = loaded(path, "language_model", text="messages").train.read()[-1]
+        assert (messages[1].get("weight") == 0) == (usual[1].get("weight") == 0)
         return json.dumps(dialogue._as_chat(messages, "user"))
 
-    assert last_rendered({"to": 2, "by": 1}) == last_rendered({"by": 1.5, "queen": "b", "to": 3})
+    assert last_rendered(usual) == last_rendered(odd)
+
+
+@pytest.mark.parametrize("usual", [7, 10**10, 2**53 + 1, True, Decimal("1.5"), date(2024, 5, 1)])
+@pytest.mark.parametrize("odd", ["alike", "gap"])
+@pytest.mark.parametrize("form", ["cell", "field", "words", "content", "call"])
+def test_parquet_gives_only_its_strings_as_text(tmp_path, usual, odd, form):
+    """Beside a gap, pandas stores whole numbers as floats, which lose digits."""
+    cell = {
+        "field": lambda value: {"b": value},
+        "words": lambda value: [value],
+        "content": lambda value: [{"role": "assistant", "content": value}],
+        "call": lambda value: calling({"to": value}),
+    }.get(form, lambda value: value)
+    rows = [{"a": cell(usual)}] * 30 + [{"a": cell(usual if odd == "alike" else None)}]
+    path, key = saved(tmp_path, rows, "a.parquet"), "a.b" if form == "field" else "a"
+    with pytest.raises(InputError, match=f"row 1, column '{key}'.*not stored as text"):
+        loaded(path, "language_model", text=key, missing="drop")
+    ((on_a_node,),) = read_parquet_rows(path, Wanted([key], (), 1, True, texts=[key]))
+    assert on_a_node.text().to_pylist()[:30] == [""] * 30
+
+
+def test_a_number_in_one_chat_costs_a_node_only_that_row(tmp_path):
+    rows = [{"a": calling({"to": "e4"})}, {"a": calling({"by": 2})}]
+    path = saved(tmp_path, rows, "a.parquet")
+    ((cells,),) = read_parquet_rows(path, Wanted(["a"], (), 1, True, texts=["a"]))
+    assert [*map(bool, cells.text().to_pylist())] == [True, False]
 
 
 def test_a_node_reads_the_numbers_in_a_chat_as_numbers(tmp_path):
@@ -195,7 +241,7 @@ def test_chats_in_which_arrow_has_found_dates_are_refused(tmp_path):
     chat = [CHAT[0], CHAT[1] | {"day": "2024-05-01"}]
     table = pyarrow.json.read_json(written(tmp_path / "a.jsonl", [{"messages": chat}] * 30))
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    with pytest.raises(InputError, match="holds dates or bytes inside its cells"):
+    with pytest.raises(InputError, match="not stored as text"):
         loaded(tmp_path / "a.parquet", "language_model", text="messages")
 
 

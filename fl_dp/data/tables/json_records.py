@@ -30,6 +30,8 @@ def read_records(path: Path, config: DataConfig, names: Sequence[str]) -> list[C
 
     with reading(path, _KIND):
         records = _records(path)
+        if config.texts and (parents := _parents(named_keys(config, ()))):
+            records = [dict(_opened(record.items(), parents)) for record in records]
         width = empty = 0
         for fields, left_out in _fields(path, records, len(records), 1):
             check_table_size(path, len(records), width := width + fields)
@@ -78,29 +80,34 @@ def _are_alike(values: list[Any]) -> bool:
 def read_record_rows(path: Path, wanted: Wanted) -> Iterator[list[Column]]:
     """Read a node's JSON Lines, in which each line is one row whatever it holds."""
     keys = list(map(folded, wanted.names))
-    # Only the objects and lists that hold a wanted cell are opened.
-    parents = {key[: mark.start()] for key in keys for mark in re.finditer(r"[.\[]", key)}
-
-    def flattened(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        for name, value in items:
-            key = folded(name)
-            if key in parents and isinstance(value, dict):
-                yield from flattened((f"{key}.{field}", part) for field, part in value.items())
-            elif key in parents and isinstance(value, list):
-                yield from flattened((f"{key}[{n}]", part) for n, part in enumerate(value))
-            elif value is not None:
-                yield key, value
+    parents = _parents(keys)
 
     def chosen(line: str) -> list[str] | None:
         try:
             record = json.loads(line, parse_float=_Number, parse_int=_Number, parse_constant=str)
-            cells = dict(flattened(record.items()))
+            cells = {folded(n): v for n, v in _opened(record.items(), parents) if v is not None}
             return [_written(cells.get(key, "")).encode(errors="replace").decode() for key in keys]
         except (ValueError, AttributeError, RecursionError):
             return None
 
     lines = lines_apart(path, wanted.width, limits_bytes=wanted.limits_bytes)
     return in_batches(path, wanted, ((number, chosen(line)) for number, line in lines))
+
+
+def _parents(keys: Iterable[str]) -> set[str]:
+    """Name the objects and lists that hold these cells."""
+    return {key[: mark.start()] for key in keys for mark in re.finditer(r"[.\[]", key)}
+
+
+def _opened(items: Iterable[tuple[str, Any]], parents: set[str]) -> Iterator[tuple[str, Any]]:
+    """Give each part of `parents` a name of its own, so that no other row has a say in its type."""
+    for name, value in items:
+        if type(value) not in _NESTED or folded(name) not in parents:
+            yield name, value
+        elif isinstance(value, dict):
+            yield from _opened(((f"{name.strip()}.{k}", v) for k, v in value.items()), parents)
+        else:
+            yield from _opened(((f"{name.strip()}[{n}]", v) for n, v in enumerate(value)), parents)
 
 
 class _Number(str):

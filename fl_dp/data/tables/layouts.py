@@ -369,6 +369,8 @@ class Wanted:
     width: int
     # Whether the limits on bytes apply. One row could take a file past them.
     limits_bytes: bool
+    # Those of `names` that a model takes as text.
+    texts: Sequence[str] = ()
 
 
 def in_batches(

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 
 from fl_dp.base.config.schema import DataConfig
 from fl_dp.base.errors import InputError
-from fl_dp.data.keys import folded
+from fl_dp.data.keys import folded, shown
 from fl_dp.data.limits import check_bytes, check_depth, check_limit, check_table_size
 from fl_dp.data.source import entries, reading
 from fl_dp.data.tables.columns import Column, json_cells, wanted_columns
@@ -27,6 +28,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _LITTLE = 1 << 20
 # In the name of a folder of parts.
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 
 
 def read_parquet(path: Path, config: DataConfig, names: Sequence[str]) -> list[Column]:
@@ -54,10 +56,57 @@ def read_parquet(path: Path, config: DataConfig, names: Sequence[str]) -> list[C
         else replace(column, is_typed_text=True)
         for column in typed_columns(table, path, config, names)
     ]
+    columns = [_checked_text(column, config.texts) for column in columns]
     # Folders put the rows in order by their values, so one row's value would move the others.
     if {*map(folded, _folder_keys(path))} <= {folded(config.client or "")}:
         return columns
     return [replace(column, is_irregular=True) for column in columns]
+
+
+def _checked_text(column: Column, texts: Sequence[str]) -> Column:
+    read, unfit = _as_text(column, texts)
+    if unfit:
+        raise InputError(
+            f"{column.path}, row {column.row(unfit[0])}, column {shown(column.name)}, has a "
+            "number, a date or another value that is not stored as text. In Parquet one row can "
+            "change the type of all others, and so respell them. Store such values as strings, or "
+            "save the table as JSON Lines."
+        )
+    return read
+
+
+def _as_text(column: Column, texts: Sequence[str]) -> tuple[Column, list[int]]:
+    """If it is among `texts`, empty each cell that holds anything but strings. List those too.
+
+    A writer gives a column one type, so a gap or a fraction in one row makes floats of all, and
+    that cannot be undone. Strings alone stay as they were given.
+    """
+    kind = getattr(column.cells.type, "storage_type", column.cells.type)
+    is_plain = (kind.value_type if pa.types.is_dictionary(kind) else kind) in _STRINGS
+    if is_plain or column.levels or folded(column.name) not in map(folded, texts):
+        return column, []
+    values, unfit = [None] * len(column), []
+    for row, cell in enumerate(column.cells):
+        try:
+            values[row] = _strings_in(cell.as_py())
+        except (ValueError, TypeError, OverflowError):
+            unfit.append(row)
+    return replace(column, cells=json_cells(values), is_json=True), unfit
+
+
+def _strings_in(value: Any) -> Any:
+    """Of a number beside a message's content, such as its weight, keep only whether it is zero."""
+    if isinstance(value, list | tuple):
+        return [*map(_strings_in, value)]
+    if isinstance(value, dict):
+        marks = value.keys() - {"content"} if value.get("role") else ()
+        return {
+            key: bool(part) if key in marks and isinstance(part, int | float) else _strings_in(part)
+            for key, part in value.items()
+        }
+    if not isinstance(value, str | None):
+        raise TypeError
+    return value
 
 
 def _folder_keys(path: Path) -> list[str]:
@@ -110,10 +159,11 @@ def _wanted_texts(table: pa.Table, path: Path, wanted: Wanted) -> list[Column]:
         for name, cells in zip(table.column_names, table.columns, strict=True)
         for part in spread(Column(name.strip(), cells, path), keys, places)
     ]
-    return [
-        replace(column, cells=_cell_texts(column, levels.get(column.name, ())))
-        for column in wanted_columns(columns, wanted.names, "the schema").values()
-    ]
+    found = wanted_columns(columns, wanted.names, "the schema").values()
+    read = (
+        column if column.name in levels else _as_text(column, wanted.texts)[0] for column in found
+    )
+    return [replace(c, cells=_cell_texts(c, levels.get(c.name, ()))) for c in read]
 
 
 def is_parquet_folder(folder: Path) -> bool:

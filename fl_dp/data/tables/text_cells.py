@@ -37,19 +37,8 @@ def flattened(column: Column) -> Column:
     """Turn Arrow's lists and objects into JSON, so that the column has a text for each cell."""
     if not pa.types.is_nested(column.cells.type):
         return column
-    if _has_guessed_types(column.cells.type):
-        raise InputError(
-            f"{column.path}, column {shown(column.name)}, holds dates or bytes inside its cells. "
-            "One row can give all others such a type, and so respell them. Save it as JSON Lines."
-        )
     cells = json_cells(column.cells.to_pylist(), column.levels)
     return replace(column, cells=cells, is_json=True, levels=())
-
-
-def _has_guessed_types(kind: pa.DataType) -> bool:
-    inner = (kind.field(place).type for place in range(kind.num_fields))
-    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-    return is_bytes or pa.types.is_temporal(kind) or any(map(_has_guessed_types, inner))
 
 
 def values_in(column: Column) -> list[Any]:

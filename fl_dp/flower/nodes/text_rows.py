@@ -46,7 +46,9 @@ def read_node_texts(
 ) -> tuple[Records, Mask, Units]:
     """Read each row by its own cells. One that is unusable is None, which gives no gradient."""
     config = with_roles(_columns(policy), form.task)
-    wanted = Wanted([*config.texts, *config.labels, *config.ids], (), 1, not rows_apart)
+    wanted = Wanted(
+        [*config.texts, *config.labels, *config.ids], (), 1, not rows_apart, config.texts
+    )
     rows: list[Any] = []
     people: list[str] = []
     for batch in read_rows(Path(policy.data or ""), config, wanted):
