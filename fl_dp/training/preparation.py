@@ -1,6 +1,6 @@
 """From a model, a task and some examples to a `Network` that has passed its checks."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -218,7 +218,7 @@ def check_model(
     sample = tried[0]
     with explained(network, sample):
         fit_task(network, sample)
-        _check_scores_tokens(network, tried)
+        check_scores_tokens(network, tried, "the examples that were tried")
         warnings = check_gradients(network, tried, original)
         check_copies(network, sample, before)
         if mechanism.private:
@@ -238,13 +238,22 @@ def check_model(
     return replace(found, warnings=warnings, is_confirmed=is_confirmed)
 
 
-def _check_scores_tokens(network: Network, samples: Sequence[AnyExamples]) -> None:
-    task = network.task
-    if isinstance(task, TokenTask) and not any(task.weight(network.batch(s)) for s in samples):
-        raise InputError(
-            "None of the examples that were tried has a token to score. A chat needs a message "
-            "whose role is assistant, a text two tokens, and labels some that are not -100."
-        )
+def check_scores_tokens(network: Network, parts: Iterable[AnyExamples], name: str) -> None:
+    """Look for one example with a token to score. One that raises does not end the search."""
+    if not isinstance(task := network.task, TokenTask):
+        return
+    fault: Exception = InputError(
+        f"None of {name} has a token to score. A chat needs a message whose role is assistant, a "
+        "text two tokens, and labels some that are not -100."
+    )
+    with network.seeded(0):
+        for one in (part[row : row + 1] for part in parts for row in range(len(part))):
+            try:
+                if task.weight(network.batch(opened(one))):
+                    return
+            except Exception as error:
+                fault = error
+    raise fault
 
 
 def probe(network: Network) -> Findings:
@@ -380,6 +389,7 @@ def network_for_run(
     if size == 1 or (examples_used(client_sizes, config.train) % size == 1).any():
         check_single_example(network, sample, "some client's last batch is one")
     with explained(network, sample):
+        check_scores_tokens(network, [data.train], "the training examples")
         scores = _trial_scores(network, sample, size)
         warnings += [_LOSS_IN_TRAINING] * network.loss_needs_training
         if isinstance(network.task, Supervised):

@@ -32,6 +32,7 @@ from fl_dp.privacy.ledger.releases import KIND
 from fl_dp.privacy.ledger.store import State, Store, key_file, read_key
 from fl_dp.results.setup_advice import repeats_advice
 from fl_dp.training.models import build_model
+from fl_dp.training.preparation import check_scores_tokens
 from fl_dp.training.tasks.feeds import FedTask
 
 _TEXTS_TRAINED = 8
@@ -155,7 +156,8 @@ def _train(
     seen, examples = Diagnostics(), checked_examples(policy, recipe.form)
     if task_with_feed := recipe.network.fed_task:
         # Training on all would take long, so the others are only tokenised.
-        _check_tokens(task_with_feed, getattr(examples, "examples", examples))
+        _check_tokens(task_with_feed, texts := getattr(examples, "examples", examples))
+        check_scores_tokens(recipe.network, [texts], "the examples")
         examples = examples[:_TEXTS_TRAINED]
     client = PrivateClient(recipe, examples, 0, diagnostics=seen)
     client.fit(recipe.network.initial, {"round": 1})

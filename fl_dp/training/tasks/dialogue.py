@@ -9,10 +9,12 @@ from torch import Tensor
 
 from fl_dp.base.errors import InputError, cause_of
 from fl_dp.data.forms import NO_LABEL
+from fl_dp.data.keys import listed
 from fl_dp.data.text_forms import canonical, is_chat
 from fl_dp.training.tasks.feeds import TokenFeed
 
 _ASSISTANT = "assistant"
+_NOT_ANSWERING = {"system", "developer", "user", "tool"}
 # Some templates write today's date. A run that is resumed on another day must get the same tokens.
 _TODAY = date(2025, 1, 1)
 
@@ -79,7 +81,12 @@ def _as_chat(part: Any, role: str) -> list[dict[str, Any]]:
 
 def _with_answers(feed: TokenFeed, prompt: Chat, rest: Chat) -> tuple[str, list[tuple[int, int]]]:
     """Return the whole text, and where each of the assistant's turns after `prompt` lies in it."""
-    chat, answers = [*prompt, *rest], []
+    chat, answers, roles = [*prompt, *rest], [], {message["role"] for message in rest}
+    if _ASSISTANT not in roles and (unknown := sorted(roles - _NOT_ANSWERING)):
+        raise InputError(
+            f"A chat has the role {listed(unknown)}, and no message whose role is assistant, so it "
+            "would teach nothing. Give its answers that role."
+        )
     text = _rendered(feed, chat)
     turns = [
         turn

@@ -142,6 +142,13 @@ def test_a_node_declines_any_model_but_those_that_it_lists(sites, alter):
     assert net.run(settings)["status"] == "finished"
 
 
+def test_the_operator_is_told_if_no_chat_has_an_answer(sites):
+    (node,) = sites("language_model")[0].nodes
+    (node.folder / "rows.jsonl").write_text(json.dumps({"messages": tiny.chat("a day")}))
+    with pytest.raises(InputError, match="role is assistant"):
+        command.main([str(node.folder / "policy.toml")])
+
+
 def test_terms_cannot_make_a_node_load_or_do_anything_else(sites):
     net, settings = sites("tagging", max_length=20)
     with pytest.raises(RunError, match="policy has max_length=20"):

@@ -371,6 +371,24 @@ def test_examples_that_would_teach_nothing_are_named(run, gpt2, example, message
         run(f"{UNTRAINED} model.pretrained={gpt2}", train_data=[example] * 4, test_data=[example])
 
 
+@pytest.mark.slow_except("dp=none-gpt")
+@pytest.mark.parametrize("role", ["gpt", "user"])
+@pytest.mark.parametrize("mechanism", ["dp=none", "dp=dp_sgd"])
+def test_training_chats_without_answers_fail_beside_a_sound_test_set(run, gpt2, mechanism, role):
+    chats = [[*tiny.chat("a"), {"role": role, "content": "day"}]] * 4
+    settings = f"{ONE_CLIENT} {mechanism} model=huggingface model.pretrained={gpt2}"
+    with pytest.raises(InputError, match="role is assistant"):
+        run(settings, train_data=chats, test_data=[tiny.chat("a", "day")] * 4)
+
+
+@pytest.mark.parametrize("role", ["gpt", "model", "bot", "Assistant"])
+def test_an_answer_under_another_role_is_named(role):
+    other = {"role": role, "content": "day"}
+    with pytest.raises(InputError, match=f"has the role '{role}'"):
+        scored_words([*tiny.chat("a"), other])
+    assert scored_words([other, *tiny.chat("a", "night")]) == "night [END]"
+
+
 class Tagger(nn.Module):
     def __init__(self, classes_second=False):
         super().__init__()
