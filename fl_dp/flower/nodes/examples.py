@@ -44,6 +44,7 @@ from fl_dp.training.models import build_model
 from fl_dp.training.network import Network
 from fl_dp.training.preparation import Samples, check_model, check_single_example, prepare_network
 from fl_dp.training.tasks.base import Task
+from fl_dp.training.tasks.feeds import FedTask
 
 _STAND_INS = 4
 # In the terms of a run.
@@ -352,11 +353,13 @@ def checked_examples(policy: Policy, form: Form) -> Any:
     return units.holding(_examples_in(table), ~table.unusable)
 
 
-def private_examples(policy: Policy, form: Form, *, held_out: bool = False) -> Any:
+def private_examples(
+    policy: Policy, form: Form, task: FedTask | None = None, *, held_out: bool = False
+) -> Any:
     """Read what a node trains on, or holds out. Never raise, because the server would see it."""
     try:
         if form.text is not None:
-            return _private_texts(policy, form.text)
+            return _private_texts(policy, form.text, task)
         examples, bad, units = _read(policy, form, rows_apart=policy.protects_examples)
     except Exception as error:
         _log.error("The node has no examples to train on. %s", cause_of(error))
@@ -372,8 +375,19 @@ def private_examples(policy: Policy, form: Form, *, held_out: bool = False) -> A
     return typed(examples, form)
 
 
-def _private_texts(policy: Policy, form: TextForm) -> Any:
+def _private_texts(policy: Policy, form: TextForm, task: FedTask | None) -> Any:
     texts, bad, units = read_node_texts(policy, form, rows_apart=policy.protects_examples)
+    # DP-SGD takes each example alone. Elsewhere one that raises would cost the whole update, which
+    # is clipped whichever rows it comes from.
+    if task and not policy.protects_examples:
+        cause = ""
+        for row in np.flatnonzero(~bad):
+            try:
+                task.encoded(*texts[row : row + 1].read())
+            except Exception as error:
+                bad[row], cause = True, cause or f"Example {row + 1}: {cause_of(error)}"
+        if cause:
+            _log.warning("%s", cause)
     if bad.any():
         _log.warning("%d rows of %s are unusable, and add nothing.", bad.sum(), policy.data)
     # Where their count is public, the rows stay.

@@ -319,7 +319,7 @@ def _check_can_pay_for_all(asked: _Asked, visit: Visit) -> None:
 
 def _examples(asked: _Asked, policy: Policy) -> _ExamplesOrReader:
     """The examples if their number is public, or else a function that reads them later."""
-    read = partial(private_examples, policy, asked.recipe.form)
+    read = partial(private_examples, policy, asked.recipe.form, asked.recipe.network.fed_task)
     if not asked.recipe.plan.mechanism.sizes_are_public:
         return read
     if asked.examples != len(examples := read()):

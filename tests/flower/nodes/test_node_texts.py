@@ -142,6 +142,30 @@ def test_a_node_declines_any_model_but_those_that_it_lists(sites, alter):
     assert net.run(settings)["status"] == "finished"
 
 
+@pytest.mark.parametrize("mechanism", ["update_gaussian", "dp_sgd"])
+def test_a_chat_that_cannot_train_is_dropped_alone_and_only_logged(sites, caplog, mechanism):
+    net, settings = sites(
+        "language_model", mechanisms=[mechanism], min_noise=1e-9, max_epsilon=1e30
+    )
+    (node,) = net.nodes
+    strict = "{{ raise_exception('No system') if messages[0].role == 'system' }}" + tiny.TEMPLATE
+    for folder in (net.folder / "servers-copy", node.folder / "kept/base"):
+        tiny.tokenizer(chat_template=strict).save_pretrained(folder)
+    settings += f" dp={mechanism} dp.noise_multiplier=1e-7 train.batch_size=32 train.optimizer=sgd"
+
+    def trained(line):
+        (node.folder / "rows.jsonl").write_text("\n".join([*LINES, line]))
+        net.run(f"{settings} train.lr=0.5")
+        return torch.load(net.output / "model.pt")
+
+    wanted = trained("not JSON")
+    assert any("lora_B" in name and tensor.abs().max() > 1e-4 for name, tensor in wanted.items())
+    for role, cause in [("system", "No system"), ("gpt", "the role 'gpt'")]:
+        line = json.dumps({"messages": [{"role": role, "content": "a"}]})
+        torch.testing.assert_close(trained(line), wanted, atol=1e-5, rtol=0)
+        assert cause in caplog.text and cause not in json.dumps(net.result())
+
+
 def test_the_operator_is_told_if_no_chat_has_an_answer(sites):
     (node,) = sites("language_model")[0].nodes
     (node.folder / "rows.jsonl").write_text(json.dumps({"messages": tiny.chat("a day")}))
