@@ -63,6 +63,7 @@ from fl_dp.flower.nodes.examples import (
 from fl_dp.flower.nodes.policy import TARGET
 from fl_dp.flower.nodes.roster import Roster, Submission, how_to_name_nodes
 from fl_dp.flower.nodes.survey import Survey, check_no_lost_survey, keys_set, needs_survey
+from fl_dp.flower.nodes.terms import lasting_terms
 from fl_dp.flower.nodes.texts import TextForm, fed_network
 from fl_dp.privacy.clipping import Diagnostics
 from fl_dp.privacy.planning import check_can_run, make_plan
@@ -297,7 +298,9 @@ def run_deployed(
             preparing=preparing,
             deployment=deployment_record(roster, places),
             nodes=tuple(roster.nodes),
-            table=json.dumps(form.terms) if form.reading or form.text else form.table_digest,
+            table=lasting_terms(json.dumps(form.terms))
+            if form.reading or form.text
+            else form.table_digest,
         )
         try:
             run = _DeployedRun(setup, folder, roster)

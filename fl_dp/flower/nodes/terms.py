@@ -111,9 +111,10 @@ def stated_terms(recipe: Recipe, form: Form | None = None, *, queries: bool = Fa
 
 
 def lasting_terms(terms: str) -> str:
-    """Accepted `terms`, without the number of rounds, which a resumed run may raise."""
+    """Accepted `terms` as they name what is stored: without what a resumed run may raise or add."""
     values = json.loads(terms)
-    return terms if values.pop(_ROUNDS, None) is None else json.dumps(values)
+    left_out = values.pop(_ROUNDS, None), values.get(TEXT, {}).pop("settings", None)
+    return terms if left_out == (None, None) else json.dumps(values)
 
 
 def accepted_recipe(terms: object, policy: Policy) -> DeployedRecipe:

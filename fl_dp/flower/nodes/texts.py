@@ -7,6 +7,7 @@ loads nothing but the folders that its operator has listed.
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ _log = logging.getLogger(__name__)
 
 _MADE_UP = ("the king is good", "a fair day , and a foul night", "the queen was", "good night .")
 _MOST_TOKENS = 512
+_OF_A_COPY = ("_name_or_path", "transformers_version", "dtype", "architectures")
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class TextForm(Section):
     max_length: Annotated[Count, Field(ge=2)] | None = None
     # The digest of the model's frozen tensors and of its tokeniser.
     model: Annotated[str, Field(max_length=64)] = ""
+    # That of its config and of its tokeniser's rules. Nothing that is stored is named by it.
+    settings: Annotated[str, Field(max_length=64)] = ""
 
     @classmethod
     def of(cls, config: DataConfig, task: Any) -> "TextForm":
@@ -103,7 +107,8 @@ def fed_network(config: Config, base: Base, form: TextForm) -> Fed:
     trial = partial(check_model, samples=Samples(sample), config=config, original=model)
     fed: Any = task
     network, found = prepare_network(model, config, replace(fed, feed=feed), trial, whole=False)
-    form = replace(form, max_length=feed.max_length, model=_digest(network, pretrained))
+    digests: Any = {"model": _digest(network, pretrained), "settings": _settings_digest(base)}
+    form = replace(form, max_length=feed.max_length, **digests)
     return Fed(form, network, pretrained, found.warnings)
 
 
@@ -111,7 +116,30 @@ def _digest(network: Network, pretrained: Pretrained) -> str:
     tokenizer, frozen = pretrained.base.tokenizer, network.resident.values()
     # Such as an adapter's A, if that does not train.
     own = digest_of(*(t for name, t in sorted(frozen.items()) if name not in pretrained.supplied))
-    parts = [pretrained.digest, own, tokenizer.get_vocab(), tokenizer.chat_template]
+    return _hashed(pretrained.digest, own, tokenizer.get_vocab(), tokenizer.chat_template)
+
+
+def _settings_digest(base: Base) -> str:
+    """Leave out what differs between copies of one model, or between versions of transformers."""
+    settings, tokenizer, defaults, rules = base.settings, base.tokenizer, {}, {}
+    # One that joins two models has none.
+    with suppress(Exception):
+        defaults = type(settings)().to_dict()
+    stated = {k: v for k, v in settings.to_dict().items() if v != defaults.get(k)}
+    if tokenizer.is_fast:
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        # Each call sets the first two. Saving rounds any scores in the vocabulary.
+        del rules["truncation"], rules["padding"], rules["model"]["vocab"]
+    return _hashed(_of_the_model(stated), rules, tokenizer.bos_token, tokenizer.eos_token)
+
+
+def _of_the_model(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _of_the_model(part) for key, part in settings.items() if key not in _OF_A_COPY}
+
+
+def _hashed(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -137,7 +165,7 @@ def listed_network(config: Config, policy: Policy, own: TextForm, asked: TextFor
         if fed.form == asked:
             return fed
     raise InputError(
-        "The run's model, with its frozen tensors and its tokeniser, is none that the policy "
+        "The run's model, with its frozen tensors, config and tokeniser, is none that the policy "
         f"lists: {', '.join(map(name_of, policy.models))}. Ask the node's operator for its files."
     )
 

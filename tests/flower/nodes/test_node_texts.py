@@ -17,7 +17,7 @@ from fl_dp.federation.protocol import Request
 from fl_dp.flower.nodes.examples import node_form, private_examples
 from fl_dp.flower.nodes.policy import read_policy
 from fl_dp.flower.nodes.questions import check_question
-from fl_dp.flower.nodes.terms import accepted_recipe
+from fl_dp.flower.nodes.terms import accepted_recipe, lasting_terms
 from fl_dp.privacy.contributions import clip_and_sum
 from fl_dp.privacy.query import Purpose
 from fl_dp.training.dp_sgd import example_gradients
@@ -125,7 +125,23 @@ def other_template(folder):
     tiny.tokenizer(chat_template=f"a {tiny.TEMPLATE}").save_pretrained(folder)
 
 
-@pytest.mark.parametrize("alter", [other_weights, other_template])
+def changing(file, **changes):
+    def alter(folder):
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+
+    return alter
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [
+        other_weights,
+        other_template,
+        changing("config.json", activation_function="relu"),
+        changing("tokenizer.json", normalizer={"type": "Lowercase"}),
+        changing("tokenizer_config.json", eos_token="[PAD]"),
+    ],
+)
 def test_a_node_declines_any_model_but_those_that_it_lists(sites, alter):
     net, settings = sites("language_model")
     alter(net.folder / "servers-copy")
@@ -140,6 +156,18 @@ def test_a_node_declines_any_model_but_those_that_it_lists(sites, alter):
         policy.replace('{pretrained = "kept/base"}', listed)
     )
     assert net.run(settings)["status"] == "finished"
+
+
+def test_the_digest_of_the_settings_names_nothing_that_is_stored(sites, monkeypatch):
+    """So a run that was stored without one resumes, and its nodes find their state."""
+    net, settings = sites("language_model")
+    changing("config.json", transformers_version="4.0.0")(net.nodes[0].folder / "kept/base")
+    net.run(settings)
+    terms = terms_of(net.nodes[0])
+    assert terms["text"].pop("settings")
+    assert lasting_terms(json.dumps(terms_of(net.nodes[0]))) == json.dumps(terms)
+    monkeypatch.setattr("fl_dp.flower.nodes.texts._settings_digest", lambda base: "another")
+    assert net.run(f"{settings} resume={net.output} rounds=2")["status"] == "finished"
 
 
 @pytest.mark.parametrize("mechanism", ["update_gaussian", "dp_sgd"])
@@ -187,6 +215,7 @@ def test_terms_cannot_make_a_node_load_or_do_anything_else(sites):
         ("task", {"name": "language_model"}, "against the policy"),
         ("text", {"classes": TAGS[::-1]}, "The node has one text and the classes 'O'"),
         ("text", {"model": ""}, "none that the policy lists"),
+        ("text", {"settings": ""}, "none that the policy lists"),
         ("text", {"max_length": None}, "policy has max_length"),
     ]:
         with pytest.raises(InputError, match=message):
