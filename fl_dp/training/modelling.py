@@ -344,7 +344,7 @@ def _fed(task: Task, model: nn.Module, base: Base | None, config: Config, data: 
     """Give a built-in task the feed that makes text, tokens or pictures into inputs of `model`."""
     if not isinstance(task, Supervised | TokenTask) or not isinstance(data.held_out, Records):
         return task
-    inputs = inputs_of(data.held_out[:1].read()[0], task)
+    inputs = first_inputs(data.held_out, task)
     if isinstance(task, TokenTask):
         return replace(task, feed=token_feed(model, base, config.data, inputs))
     labels = data.known_labels
@@ -361,10 +361,16 @@ def _fed(task: Task, model: nn.Module, base: Base | None, config: Config, data: 
     return replace(task, feed=feed, blank_label=labels.new_zeros(labels.shape[1:]))
 
 
-def inputs_of(example: Any, task: Task) -> Any:
-    if isinstance(task, TokenTask):
-        return task.inputs_in(example)
-    return inputs_and_label(example, "An example")[0]
+def first_inputs(examples: Records, task: Task) -> Any:
+    """Return the first that show their form. An empty list may be one of words or of token ids."""
+    for row in range(len(examples)):
+        (example,) = examples[row : row + 1].read()
+        if not isinstance(task, TokenTask):
+            return inputs_and_label(example, "An example")[0]
+        inputs = task.inputs_in(example)
+        if not isinstance(inputs, list | tuple | np.ndarray) or len(inputs):
+            return inputs
+    return []
 
 
 def _takes_tokens(model: nn.Module, inputs: object, config: Config) -> bool:

@@ -35,7 +35,7 @@ from fl_dp.training.class_weights import weighting_for
 from fl_dp.training.evaluation import Scores, scores_on
 from fl_dp.training.layout import Rows
 from fl_dp.training.local import examples_used
-from fl_dp.training.modelling import inputs_of
+from fl_dp.training.modelling import first_inputs
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.base import Task
 from fl_dp.training.tasks.builtin import EITHER_AXIS, Classification
@@ -399,10 +399,11 @@ def network_for_run(
             singles = [network.batch(spread[row : row + 1]) for row in range(len(spread))]
             warnings += network.task.warnings_about(network.module, singles)
         if isinstance(sample, Records) and isinstance(getattr(task, "feed", None), TokenFeed):
-            inputs = _first_inputs(task, sample)
+            inputs = first_inputs(sample.opened(), task)
             warnings += _unused_texts(inputs, config)
             # The first held-out example has said how all are fed.
-            others = [_first_inputs(task, samples.witness)] if samples.witness else []
+            witness = cast(Records | None, samples.witness)
+            others = [first_inputs(witness.opened(), task)] if witness else []
             is_confirmed &= len({form_of(each, config.data) for each in (inputs, *others)}) == 1
     network.load(network.initial, training=False)
     # Watching for them slows every operation.
@@ -422,10 +423,6 @@ def _trial_scores(network: Network, sample: AnyExamples, size: int) -> Scores:
         # If the loss was not at fault, the same error comes again.
         network.loss_needs_training = True
         return scores_on(network, network.initial, sample, size)[0]
-
-
-def _first_inputs(task: Task, examples: Any) -> Any:
-    return inputs_of(examples[:1].opened().read()[0], task)
 
 
 def _unused_texts(inputs: Any, config: Config) -> list[str]:

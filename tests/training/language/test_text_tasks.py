@@ -389,6 +389,18 @@ def test_an_answer_under_another_role_is_named(role):
     assert scored_words([other, *tiny.chat("a", "night")]) == "night [END]"
 
 
+@pytest.mark.slow_except("words")
+@pytest.mark.parametrize("form", ["words", "ids"])
+def test_an_empty_first_sentence_has_no_say_in_how_the_others_are_fed(run, bert, form):
+    words = form == "words"
+    rows = [(["a", "day"] if words else [4, 5], [0, 1])] * 20
+    settings = f"{ONE_CLIENT} dp=dp_sgd rounds=1 task=tagging data.classes=[O,X]"
+    settings += f" model=huggingface model.pretrained={bert}" * words
+    model = None if words else Tagger()
+    result = run(settings, model=model, train_data=rows, test_data=[([], []), *rows[:4]])
+    assert [entry["examples"] for entry in result.per_class] == [4, 4]
+
+
 class Tagger(nn.Module):
     def __init__(self, classes_second=False):
         super().__init__()
