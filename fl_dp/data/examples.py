@@ -278,6 +278,10 @@ class Partition:
     def sizes(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 
+    def holders(self) -> NDArray[np.int64]:
+        """Return the client of each of `rows`."""
+        return np.arange(len(self)).repeat(self.sizes())
+
     def of_rows(self, persons: Persons) -> "Partition":
         """Turn a partition of `persons` into that of their rows."""
         people = persons.holding(None)[self.rows]

@@ -1,18 +1,19 @@
 """Scores each client's personal model on held-out rows of its own. No ε covers these scores."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.base.config.schema import Config, TrainConfig
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.data.datasets import labels_in
-from fl_dp.data.examples import AnyExamples, Data, Partition, opened
+from fl_dp.data.examples import Data, Partition, opened
+from fl_dp.data.splits import Rows
 from fl_dp.federation.recipe import Recipe
 from fl_dp.privacy.choices import mechanism_of
 from fl_dp.privacy.randomness import seeded_generator
@@ -20,11 +21,9 @@ from fl_dp.training.algorithms import personalises, unpacked
 from fl_dp.training.evaluation import Scores, scores_on
 from fl_dp.training.layout import Arrays
 from fl_dp.training.local import train
-from fl_dp.training.network import Network
+from fl_dp.training.tasks.base import Task
 from fl_dp.training.tasks.builtin import Predictions
 from fl_dp.training.tasks.language import TokenTask
-
-Rows = NDArray[np.int64]
 
 # DP-SGD's own rate and batches suit clipped gradients, and are far too large for plain ones.
 _PLAIN_RATE, _PLAIN_BATCH = 0.05, 32
@@ -42,7 +41,7 @@ def held_out_by_client(config: Config, data: Data, training: Partition) -> list[
                 "data.split=rows, or give test_data with the clients of train_data."
             )
         return own
-    holders = np.arange(len(training)).repeat(training.sizes())
+    holders = training.holders()
     kinds, held_kinds = np.zeros_like(holders), np.zeros(len(data.held_out), np.int64)
     if config.partition.name in ("dirichlet", "shards") and len(data.held_out):
         held = labels_in(opened(data.held_out), "test_data")
@@ -68,7 +67,7 @@ def personal_scores(
 ) -> Scores:
     """Score all clients' predictions together, as the global model's are.
 
-    A task that keeps none gets the mean over the clients, each weighted by what it has to score.
+    A task that keeps none gets the mean over the clients, each weighted by its rows.
     """
     config, network = recipe.config, recipe.network
     found: dict[str, list[tuple[float | None, int]]] = defaultdict(list)
@@ -76,7 +75,7 @@ def personal_scores(
     values = 0
     network.in_round(None)
     for client, rows in enumerate(held_out_by_client(config, data, training)):
-        if not len(rows) or not (weight := _weight(network, data.held_out[rows])):
+        if not len(rows):
             continue
         own = _own_model(recipe, model, states.get(client, b""))
         if config.personal.epochs:
@@ -87,24 +86,11 @@ def personal_scores(
             own = network.layout.with_values(own, tuned)
         scores, _, made = scores_on(network, own, data.held_out[rows], config.train.batch_size)
         for name, value in scores.items():
-            found[name].append((value, weight))
+            found[name].append((value, len(rows)))
         values += sum(outputs.numel() for outputs, _ in made.batches) if made else 0
         kept.append(made if values <= _MOST_POOLED else None)
     means = {name: _mean(each, of_all=name == "loss") for name, each in found.items()}
-    if isinstance(network.task, TokenTask) and "perplexity" in means:
-        # That of the mean loss, as for the global model. A mean of perplexities would be higher.
-        with np.errstate(over="ignore"):
-            perplexity = float(np.exp(math.inf if means["loss"] is None else means["loss"]))
-        means["perplexity"] = perplexity if math.isfinite(perplexity) else None
-    return means | _pooled(kept)
-
-
-def _weight(network: Network, examples: AnyExamples) -> int:
-    """Count what a score is a mean over: the scored tokens of a task on tokens, or else rows."""
-    if not isinstance(task := network.task, TokenTask):
-        return len(examples)
-    readable = opened(examples)
-    return sum(task.weight(network.batch(readable[n : n + 1])) for n in range(len(examples)))
+    return means | _pooled(network.task, kept)
 
 
 def _own_model(recipe: Recipe, model: Arrays, state: bytes) -> Arrays:
@@ -127,11 +113,19 @@ def _own_model(recipe: Recipe, model: Arrays, state: bytes) -> Arrays:
     return recipe.layout.with_values(model, whole)
 
 
-def _pooled(kept: list[Predictions | None]) -> Scores:
-    whole = [each for each in kept if each and each.batches]
+def _pooled(task: Task, kept: list[Predictions | None]) -> Scores:
+    whole = [each for each in kept if each and (each.batches or each.sums)]
     if not kept or len(whole) < len(kept):
         return {}
-    scores = whole[0].task._scores(batch for each in whole for batch in each.batches)
+    scores: Mapping[str, float]
+    if isinstance(task, TokenTask):
+        sums: Counter[Any] = Counter()
+        for each in whole:
+            # Not +, which would drop a loss of NaN.
+            sums.update(each.sums)
+        scores = task.scores_of(sums)
+    else:
+        scores = whole[0].task._scores(batch for each in whole for batch in each.batches)
     return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 

@@ -213,7 +213,7 @@ def _two_parts(labels: Tensor, data: Data, division: Partition) -> list[Tensor]:
         return [labels[is_odd], labels[~is_odd]]
     if len(division) < 2 or len(labels) != len(data.train):
         return [*labels.tensor_split(2)]
-    is_odd = np.repeat(np.arange(len(division)) % 2 == 1, division.sizes())
+    is_odd = division.holders() % 2 == 1
     return [labels[division.rows[side]] for side in (is_odd, ~is_odd)]
 
 

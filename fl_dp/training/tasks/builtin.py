@@ -1,10 +1,10 @@
 """The built-in tasks: classification, multilabel and regression."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ class Predictions:
     task: "Classification | Multilabel | Regression"
     # None are kept if they are too many.
     batches: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    # What a task on tokens keeps instead. Those of several models add up.
+    sums: Counter[Any] = field(default_factory=Counter)
 
     def keeping(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
         values = 0
@@ -147,32 +149,25 @@ class Classification(Supervised):
         guessed, true, margins, risks = map(torch.cat, zip(*batches, strict=True))
         counts = true.bincount(minlength=len(self.classes)).tolist()
         hits = true[guessed == true].bincount(minlength=len(counts)).tolist()
-        recalls = [hit / count if count else None for hit, count in zip(hits, counts, strict=True)]
-        known = [recall for recall in recalls if recall is not None]
-        if known:
-            scores |= {
-                "accuracy": sum(hits) / len(true),
-                "balanced_accuracy": sum(known) / len(known),
-            }
-        if len(known) == len(counts) == 2:
+        self.add_recalls(scores, counts, hits)
+        if len(counts) == 2 and all(counts):
             scores["auc"], scores["average_precision"] = _areas(true, margins)
         if len(counts) == 2 and len(risks):
             scores["brier"] = float((risks - true).square().mean())
+        return scores
+
+    def add_recalls(self, scores: BuiltInScores, counts: list[int], hits: list[int]) -> None:
+        """Add what follows from the number of labels in each class, and of those guessed right."""
+        recalls = [hit / count if count else None for hit, count in zip(hits, counts, strict=True)]
+        if known := [recall for recall in recalls if recall is not None]:
+            scores["accuracy"] = sum(hits) / sum(counts)
+            scores["balanced_accuracy"] = sum(known) / len(known)
         names = [*self.classes, *map(str, range(len(self.classes), len(counts)))]
         scores.per_class = [
             {"label": label, "examples": count, "accuracy": recall}
             for label, count, recall in zip(names, counts, recalls, strict=True)
             if self.classes
         ]
-        return scores
-
-    def scores_of_labels(self, predictions: Iterator[tuple[Tensor, Tensor]]) -> BuiltInScores:
-        """Score labels that are not one to an example, and so get no calibration."""
-        first = next(predictions, None)
-        found = BuiltInScores(self) if first is None else self._scores(chain([first], predictions))
-        assert isinstance(found, BuiltInScores)
-        found.predictions.batches.clear()
-        return found
 
     def paired(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Return each class's chance, and a 1 for the true class, in a row for each label."""

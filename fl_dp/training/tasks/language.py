@@ -1,6 +1,7 @@
 """Tasks with a label for each token: what they share, language modelling, and text to text."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from fl_dp.base.hugging_face import is_text_to_text, transformer_in
 from fl_dp.data.forms import NO_LABEL, as_tensor
 from fl_dp.data.text_forms import is_chat
 from fl_dp.training.tasks.base import Task
+from fl_dp.training.tasks.builtin import BuiltInScores, Classification
 from fl_dp.training.tasks.dialogue import answered
 from fl_dp.training.tasks.feeds import Encoded, TokenFeed, padded_to, texts_in
 
@@ -65,6 +67,21 @@ class TokenTask(Task):
         losses = cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
         return losses.sum(dim=1) / (targets != NO_LABEL).sum(dim=1).clamp(min=1)
 
+    def scores(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float]:
+        sums: Counter[Any] = Counter()
+        for batch in batches:
+            sums.update(self._sums(*self._scored_logits(model, batch), batch[1]))
+        scores = self.scores_of(sums)
+        scores.predictions.sums = sums
+        return scores
+
+    def scores_of(self, sums: Counter[Any]) -> BuiltInScores:
+        raise NotImplementedError
+
+    def _sums(self, logits: Tensor, targets: Tensor, labels: Tensor) -> Mapping[Any, Any]:
+        """Return what a batch adds to the scores. `targets` are those of `labels` that count."""
+        raise NotImplementedError
+
     def weight(self, batch: Any) -> int:
         return int((batch[1] != NO_LABEL).sum())
 
@@ -78,16 +95,17 @@ class TokenTask(Task):
 class Generative(TokenTask):
     """The labels are tokens of the model's own vocabulary."""
 
-    def scores(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float]:
-        total, hits, count = 0.0, 0, 0
-        for batch in batches:
-            logits, targets = self._scored_logits(model, batch)
-            total += float(cross_entropy(logits, targets, reduction="none").double().sum())
-            hits += int((logits.max(dim=1).indices == targets).sum())
-            count += len(targets)
-        loss, accuracy = (total / count, hits / count) if count else (math.nan, math.nan)
+    def scores_of(self, sums: Counter[Any]) -> BuiltInScores:
+        scores, count = BuiltInScores(Classification()), sums["tokens"] or math.nan
+        loss = sums["loss"] / count
         perplexity = math.inf if loss > _GREATEST_LOSS else math.exp(loss)
-        return {"perplexity": perplexity, "accuracy": accuracy, "loss": loss}
+        scores.update(perplexity=perplexity, accuracy=sums["hits"] / count, loss=loss)
+        return scores
+
+    def _sums(self, logits: Tensor, targets: Tensor, labels: Tensor) -> Mapping[Any, Any]:
+        loss = float(cross_entropy(logits, targets, reduction="none").double().sum())
+        hits = int((logits.max(dim=1).indices == targets).sum())
+        return {"loss": loss, "hits": hits, "tokens": len(targets)}
 
     def _outputs(self, model: nn.Module, batch: Any) -> Tensor:
         """Return the scores as the model gives them."""

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from fl_dp.base.errors import InputError
 from fl_dp.base.hugging_face import transformer_in
 from fl_dp.data.forms import NO_LABEL
 from fl_dp.data.text_forms import is_words, sentence_and_tags, spread_out, tag_numbers
-from fl_dp.training.tasks.builtin import Classification
+from fl_dp.training.tasks.builtin import BuiltInScores, Classification
 from fl_dp.training.tasks.feeds import Encoded, Inputs, TokenFeed, padded_to
 from fl_dp.training.tasks.language import TokenTask, by_position, logits_in
 
@@ -84,34 +84,34 @@ class Tagging(TokenTask):
                 "its last layer, or data.classes."
             )
 
-    def scores(self, model: nn.Module, batches: Iterable[Any]) -> Mapping[str, float]:
+    def scores_of(self, sums: Counter[Any]) -> BuiltInScores:
         """`f1` is over whole spans, as in CoNLL, if the tags mark them. The rest are over tags."""
-        marks_spans = "O" in self.classes and all(map(_SPAN_TAG.fullmatch, self.classes))
-        sums: Counter[str] = Counter()
-        losses = []
-
-        def scored() -> Iterator[tuple[Tensor, Tensor]]:
-            for batch in batches:
-                logits, tags = (part.cpu() for part in self._scored_logits(model, batch))
-                losses.append(float(cross_entropy(logits.double(), tags, reduction="sum")))
-                lengths = (batch[1] != NO_LABEL).sum(dim=1).tolist()
-                rows = zip(logits.argmax(dim=1).split(lengths), tags.split(lengths), strict=True)
-                for row in rows if marks_spans else ():
-                    guessed, true = (spans(each.tolist(), self.classes) for each in row)
-                    sums.update(found=len(guessed) + len(true), right=2 * len(guessed & true))
-                sums.update(tags=len(tags))
-                if len(tags):
-                    yield logits, tags
-
-        scores = Classification(classes=self.classes).scores_of_labels(scored())
-        f1 = {"f1": sums["right"] / max(sums["found"], 1)} if marks_spans else {}
-        loss = math.fsum(losses) / sums["tags"] if sums["tags"] else math.nan
-        named = f1 | {
-            name: scores.get(name, math.nan) for name in ("accuracy", "balanced_accuracy")
-        }
-        scores.clear()
-        scores.update(named, loss=loss)
+        scores = BuiltInScores(task := Classification(classes=self.classes))
+        if self._marks_spans:
+            scores["f1"] = sums["right"] / max(sums["found"], 1)
+        count = sums["tags"] or math.nan
+        scores.update(accuracy=math.nan, balanced_accuracy=math.nan, loss=sums["loss"] / count)
+        seen = (key[0] + 1 for key in sums if isinstance(key, tuple))
+        tags = range(max([len(self.classes), *seen]))
+        hits = [sums[tag, True] for tag in tags]
+        task.add_recalls(scores, [hits[tag] + sums[tag, False] for tag in tags], hits)
         return scores
+
+    def _sums(self, logits: Tensor, targets: Tensor, labels: Tensor) -> Mapping[Any, Any]:
+        logits, tags = logits.cpu(), targets.cpu()
+        guesses, lengths = logits.argmax(dim=1), (labels != NO_LABEL).sum(dim=1).tolist()
+        # By the true tag, and whether it was guessed.
+        sums: Counter[Any] = Counter(zip(tags.tolist(), (guesses == tags).tolist(), strict=True))
+        rows = zip(guesses.split(lengths), tags.split(lengths), strict=True)
+        for row in rows if self._marks_spans else ():
+            guessed, true = (spans(each.tolist(), self.classes) for each in row)
+            sums.update(found=len(guessed) + len(true), right=2 * len(guessed & true))
+        loss = float(cross_entropy(logits.double(), tags, reduction="sum"))
+        return {**sums, "loss": loss, "tags": len(tags)}
+
+    @property
+    def _marks_spans(self) -> bool:
+        return "O" in self.classes and all(map(_SPAN_TAG.fullmatch, self.classes))
 
 
 def as_fed(sentence: Any) -> Any:

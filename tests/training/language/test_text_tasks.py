@@ -81,10 +81,7 @@ def test_personal_models_that_equal_the_global_one_score_as_it_does(run, tasks, 
     """A mean over clients by their rows would differ, and so would one of their perplexities."""
     settings = "dp=none rounds=1 clients.count=3 clients.per_round=all data.test_fraction=0.5"
     result = run(f"{tasks[name]} {settings} {division} personal.epochs=1 personal.lr=1e-12")
-    # These are means of the clients' own.
-    unpooled = {"f1", "balanced_accuracy"} if name == "tagging" else set()
-    for score in result.scores.keys() - unpooled:
-        assert result.personal_scores[score] == pytest.approx(result.scores[score], rel=1e-4)
+    assert result.personal_scores == pytest.approx(result.scores, rel=1e-4)
 
 
 @pytest.mark.slow

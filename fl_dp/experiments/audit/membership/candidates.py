@@ -67,7 +67,7 @@ class Candidates:
             persons = Persons(of_rows, [""] * len(firsts))
         else:
             # A blank keeps the place of each row that was dropped.
-            blanks = np.arange(len(setup.rows)).repeat(setup.rows.sizes())[held == size]
+            blanks = setup.rows.holders()[held == size]
             units = np.append(units, np.full(len(blanks), len(rows)))
             holders = np.append(holders, blanks)
         sizes = np.bincount(holders, minlength=len(setup.partition))
@@ -114,7 +114,7 @@ def _holders(setup: Setup, count: int) -> Rows:
     """Return the client that trains on each of the pool's rows, or -1."""
     held, holders = setup.rows, np.full(count, -1)
     is_real = held.rows < len(setup.data.train)
-    holders[held.rows[is_real]] = np.arange(len(held)).repeat(held.sizes())[is_real]
+    holders[held.rows[is_real]] = held.holders()[is_real]
     return holders
 
 
