@@ -226,7 +226,7 @@ class Group:
         return None if None in risks else {key: max(r[key] for r in risks) for key in risks[0]}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Comparison:
     groups: list[Group]
     # Failed, interrupted and unfinished runs, which count in no mean and no plot.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from fl_dp.results.report.comparison import (
     CLIPPING_ONLY,
@@ -42,6 +43,8 @@ class Line:
     name: str = ""
 
 
+# A report's tables, plot and caption all ask.
+@lru_cache(maxsize=1)
 def lines_of(comparison: Comparison) -> tuple[list[Line], list[str]]:
     """Return the settings, and the keys in which they differ though their names do not show it."""
     by_name: dict[str, Line] = {}

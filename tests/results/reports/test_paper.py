@@ -189,6 +189,15 @@ def test_names_are_short_and_the_table_says_what_they_leave_out(compared, change
     assert said == [f"The settings also differ in {key}." for key in hidden]
 
 
+def test_a_report_works_out_its_lines_once(compared, tmp_path):
+    comparison = compared(at(1), at(8), NO_DP)
+    lines_of.cache_clear()
+    summary_latex(comparison)
+    comparison_page(comparison, b"<svg/>", tmp_path)
+    assert lines_of.cache_info()[:2] == (2, 1)
+    assert len(lines_of(compared(at(1), at(1) | SCAFFOLD))[0]) == 2
+
+
 def test_personal_scores_are_compared_and_named(compared, tmp_path):
     own = {"config.personal.epochs": 1, "personal_scores": {"accuracy": 0.88, "loss": 0.3}}
     mixed = compared(at(1), at(8), at(1) | own, at(8) | own)
