@@ -81,10 +81,7 @@ def test_personal_models_that_equal_the_global_one_score_as_it_does(run, tasks, 
     """A mean over clients by their rows would differ, and so would one of their perplexities."""
     settings = "dp=none rounds=1 clients.count=3 clients.per_round=all data.test_fraction=0.5"
     result = run(f"{tasks[name]} {settings} {division} personal.epochs=1 personal.lr=1e-12")
-    # These are means of the clients' own.
-    unpooled = {"f1", "balanced_accuracy"} if name == "tagging" else set()
-    for score in result.scores.keys() - unpooled:
-        assert result.personal_scores[score] == pytest.approx(result.scores[score], rel=1e-4)
+    assert result.personal_scores == pytest.approx(result.scores, rel=1e-4)
 
 
 @pytest.mark.slow
@@ -369,6 +366,36 @@ def test_data_label_chooses_among_several_kinds_of_tags(run, bert):
 def test_examples_that_would_teach_nothing_are_named(run, gpt2, example, message):
     with pytest.raises(InputError, match=message):
         run(f"{UNTRAINED} model.pretrained={gpt2}", train_data=[example] * 4, test_data=[example])
+
+
+@pytest.mark.slow_except("dp=none-gpt")
+@pytest.mark.parametrize("role", ["gpt", "user"])
+@pytest.mark.parametrize("mechanism", ["dp=none", "dp=dp_sgd"])
+def test_training_chats_without_answers_fail_beside_a_sound_test_set(run, gpt2, mechanism, role):
+    chats = [[*tiny.chat("a"), {"role": role, "content": "day"}]] * 4
+    settings = f"{ONE_CLIENT} {mechanism} model=huggingface model.pretrained={gpt2}"
+    with pytest.raises(InputError, match="role is assistant"):
+        run(settings, train_data=chats, test_data=[tiny.chat("a", "day")] * 4)
+
+
+@pytest.mark.parametrize("role", ["gpt", "model", "bot", "Assistant"])
+def test_an_answer_under_another_role_is_named(role):
+    other = {"role": role, "content": "day"}
+    with pytest.raises(InputError, match=f"has the role '{role}'"):
+        scored_words([*tiny.chat("a"), other])
+    assert scored_words([other, *tiny.chat("a", "night")]) == "night [END]"
+
+
+@pytest.mark.slow_except("words")
+@pytest.mark.parametrize("form", ["words", "ids"])
+def test_an_empty_first_sentence_has_no_say_in_how_the_others_are_fed(run, bert, form):
+    words = form == "words"
+    rows = [(["a", "day"] if words else [4, 5], [0, 1])] * 20
+    settings = f"{ONE_CLIENT} dp=dp_sgd rounds=1 task=tagging data.classes=[O,X]"
+    settings += f" model=huggingface model.pretrained={bert}" * words
+    model = None if words else Tagger()
+    result = run(settings, model=model, train_data=rows, test_data=[([], []), *rows[:4]])
+    assert [entry["examples"] for entry in result.per_class] == [4, 4]
 
 
 class Tagger(nn.Module):
