@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fl_dp.privacy.clipping import Clipped, norm_bounds, rounded_inwards, scaling, to_host
+from fl_dp.privacy.products import summed_outer_products
 from fl_dp.privacy.randomness import Floats
 from fl_dp.privacy.sensitivity import Clipper
 
@@ -136,7 +137,8 @@ class Ghost:
             return self._whole.weighted_sum(factors, order)
         of_safe = Factors(factors.values * ~self.unsafe) if self._any_unsafe else factors
         weights, (left, right) = of_safe.for_rows(self.left.dtype, self.left, self.right)
-        total = (left * weights.view(-1, 1, 1)).flatten(0, 1).T @ right.flatten(0, 1)
+        scaled = left * weights.view(-1, 1, 1)
+        total = summed_outer_products(scaled.flatten(0, 1), right.flatten(0, 1))
         if self._any_unsafe:
             total += self._unsafe_ones.weighted_sum(Factors(factors.values[self.unsafe]), order)
         return total
@@ -247,7 +249,7 @@ class SequenceGhost:
             weights, (left, right) = factors.for_rows(dtype, *use)
             scaled = (right.to(dtype) * weights.view(-1, 1, 1)).flatten(0, 1)
             if left.is_floating_point():
-                total.addmm_(left.flatten(0, 1).T.to(dtype), scaled)
+                total += summed_outer_products(left.flatten(0, 1).to(dtype), scaled)
             else:
                 total.index_add_(0, left.flatten(), scaled)
         return total

@@ -13,6 +13,7 @@ Where people are the units, a person's rows are one example, with their mean gra
 al. 2024).
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -258,7 +259,7 @@ def _of_one_form(
         return weights.weighted(gradients, batches[1]) if weights else gradients
 
     if examples and (way := stacking_of(network, *singles(examples[:1]))):
-        yield from _dividing(examples, way.most, partial(at_once, way), one_by_one)
+        yield from _dividing(examples, way.most, partial(at_once, way), one_by_one, way.size_for)
     else:
         yield from map(
             one_by_one, _chunks(examples, most_examples(network, sum(network.layout.sizes)))
@@ -299,6 +300,7 @@ def _dividing(
     most: int,
     at_once: Callable[[list[T]], list[Contributions]],
     alone: Callable[[list[T]], list[Contributions]],
+    size_for: Callable[[int], int] = int,
 ) -> Iterator[list[Contributions]]:
     """Yield the gradients of chunks of `examples`, each taken `at_once`.
 
@@ -309,7 +311,7 @@ def _dividing(
     waiting = [examples]
     while waiting:
         branches: dict[Any, list[T]] = defaultdict(list)
-        for some in _chunks(waiting.pop(0), most):
+        for some in _chunks(waiting.pop(0), most, size_for):
             try:
                 gradients = at_once(some)
             except Disagreement as found:
@@ -325,10 +327,11 @@ def _dividing(
         waiting += branches.values()
 
 
-def _chunks(examples: list[T], most: int) -> list[list[T]]:
-    """Divide `examples` evenly, into as few chunks as can be."""
-    size, count = len(examples), -(-len(examples) // most)
-    return [examples[n * size // count : (n + 1) * size // count] for n in range(count)]
+def _chunks(examples: list[T], most: int, size_for: Callable[[int], int] = int) -> list[list[T]]:
+    """Divide `examples` about evenly, into as few chunks as can be."""
+    count = math.ceil(len(examples) / most)
+    size = size_for(math.ceil(len(examples) / count)) if count else 1
+    return [examples[first : first + size] for first in range(0, len(examples), size)]
 
 
 def _read_each(

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from fl_dp.base.errors import is_out_of_memory
 from fl_dp.base.hugging_face import is_conv1d, is_library_layer
-from fl_dp.privacy.copying.pickling import for_reading
+from fl_dp.privacy.products import has_onednn, onednn_linear
 
 if TYPE_CHECKING:
     from fl_dp.training.network import Network
@@ -28,7 +28,7 @@ T = TypeVar("T")
 # It takes the layer, any options, and then the layer's inputs.
 Forward = Callable[..., Tensor]
 
-# In a smaller product, oneDNN's set-up costs more than it saves.
+# In a smaller layer, a Python function in the backward pass costs more than oneDNN saves.
 _LEAST_WEIGHTS = 2**15
 # On fewer values, setting up the quick dropout costs more than it saves.
 _LEAST_DROPPED = 2**12
@@ -78,7 +78,7 @@ def _is_compiled(model: nn.Module) -> bool:
 
 
 class Kernels:
-    """Gives large float32 products to oneDNN. On AMD's processors, torch's MKL is half as fast."""
+    """Gives large float32 products to oneDNN, with their derivatives."""
 
     def __init__(self, model: nn.Module) -> None:
         self._forwards = _Forwards(model, _kernel_for)
@@ -93,13 +93,8 @@ def _kernel_for(layer: Any) -> Forward | None:
         return _fused_gelu
     if type(layer) is not nn.Linear and not is_conv1d(layer):
         return None
-    return _quick_linear if _suits_onednn(layer.weight) else None
-
-
-def _suits_onednn(weight: Tensor) -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    suits = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS
-    return suits and is_x86 and bool(torch.backends.mkldnn.is_available())
+    suits = has_onednn(layer.weight) and layer.weight.numel() >= _LEAST_WEIGHTS
+    return _quick_linear if suits else None
 
 
 def _fused_gelu(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
@@ -116,16 +111,11 @@ def _quick_linear(layer: Any, weight_gradients: bool, inputs: Tensor) -> Tensor:
     return _Linear.apply(inputs, weight, bias)
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    operands = inputs.contiguous(), for_reading(weight), bias
-    return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "")
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs if context.needs_input_grad[1] else None, weight)
-        return _product(inputs, weight, bias)
+        return onednn_linear(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -133,7 +123,7 @@ class _Linear(torch.autograd.Function):
         rows = output_gradients.reshape(-1, len(weight))
         for_inputs, for_weight, for_bias = context.needs_input_grad
         # oneDNN's has no derivative, which a loss that holds a gradient needs.
-        product: Any = linear if torch.is_grad_enabled() else _product
+        product: Any = linear if torch.is_grad_enabled() else onednn_linear
         return (
             product(output_gradients, weight.T) if for_inputs else None,
             product(rows.T, inputs.reshape(len(rows), -1).T) if for_weight else None,

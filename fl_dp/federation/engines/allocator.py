@@ -12,8 +12,8 @@ from contextlib import contextmanager
 # The options of `mallopt`: the free memory that is kept, and the least block that is never kept.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 # glibc raises the second as far as this by itself, and the first to twice as much.
-_LARGEST_BLOCK = 2**25
-_MOST_KEPT = 2**28
+_USUAL_BLOCK = 2**25
+_LARGEST_BLOCK, _MOST_KEPT = 2**26, 2**28
 
 
 @contextmanager
@@ -24,9 +24,11 @@ def keeping_memory() -> Iterator[None]:
         yield
         return
     mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
+    # Before 2.35, glibc refuses more than the usual.
+    mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK) or mallopt(_MMAP_THRESHOLD, _USUAL_BLOCK)
     mallopt(_TRIM_THRESHOLD, _MOST_KEPT)
     try:
         yield
     finally:
-        mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_BLOCK)
+        mallopt(_MMAP_THRESHOLD, _USUAL_BLOCK)
+        mallopt(_TRIM_THRESHOLD, 2 * _USUAL_BLOCK)

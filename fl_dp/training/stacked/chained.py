@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from fl_dp.base.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense, product
+from fl_dp.privacy.products import linear
 from fl_dp.training.local import at_share
 from fl_dp.training.network import Network
 
@@ -217,7 +217,7 @@ class FactoredLinear:
         return outputs.baddbmm_(overlaps, self._changes.narrow(1, 0, past))
 
     def backward(self, changes: Tensor, *, to_inputs: bool) -> Tensor | None:
-        past, passed_on = self._used, changes @ self._weight if to_inputs else None
+        past, passed_on = self._used, linear(changes, self._weight.T) if to_inputs else None
         if past and passed_on is not None:
             overlaps = changes.bmm(self._changes.narrow(1, 0, past).mT)
             passed_on.baddbmm_(overlaps, self._seen.narrow(1, 0, past))
@@ -238,7 +238,7 @@ class FirstLinear(FactoredLinear):
 
     def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
         super().__init__(layer, inputs)
-        self._gram = inputs @ inputs.mT
+        self._gram = _gram(inputs)
         self._overlaps = self._with_bias(self._gram)
         self._shared = linear(inputs, self._weight, self._bias)
 
@@ -248,6 +248,15 @@ class FirstLinear(FactoredLinear):
         return self._shared.narrow(1, past, rows).baddbmm(
             overlaps, self._changes.narrow(1, 0, past)
         )
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """Return rows·rowsᵀ. It is symmetric, so one corner is copied from the other."""
+    # Whole vector registers are quickest.
+    if not (cut := rows.shape[1] // 24 * 16):
+        return rows @ rows.mT
+    first, lower = rows[:, :cut], rows[:, cut:] @ rows.mT
+    return torch.cat([torch.cat([first @ first.mT, lower[..., :cut].mT], dim=2), lower], dim=1)
 
 
 def _detached(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:

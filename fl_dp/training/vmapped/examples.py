@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.func import debug_unwrap
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense, Factors
@@ -21,10 +21,10 @@ from fl_dp.training.network import Network
 from fl_dp.training.trials import are_close, on_trial
 from fl_dp.training.vmapped.dropout import KeyedDropout
 from fl_dp.training.vmapped.passes import Pass, chain_gradients, stacked_gradients
-from fl_dp.training.vmapped.stack import Shortcuts, generator_states
+from fl_dp.training.vmapped.stack import Disagreement, Shortcuts, generator_states
 
 # A chunk has so many examples at most, and about so many values.
-_MOST_EXAMPLES = 1024
+_MOST_EXAMPLES, _GREATEST_UNIT = 1024, 16
 _MOST_VALUES = {"cpu": 2**26, "cuda": 2**28}
 # How far a stack may be from the loop on trial. Rounding that flips one ReLU can give 1e-3.
 _AS_LOOP = 1e-2
@@ -37,12 +37,31 @@ class Stacking:
     shortcuts: Shortcuts
     # How many examples a stack may hold.
     most: int
+    # Whether stacks have only a few sizes. oneDNN and cuDNN plan each convolution anew for each.
+    fills: bool = False
+
+    def size_for(self, count: int) -> int:
+        return min(self.most, count + -count % _unit(count)) if self.fills else count
 
     def gradients(self, network: Network, singles: Any) -> list[Contributions]:
+        count = len(tree_leaves(singles)[0])
+        if (spare := self.size_for(count) - count) > 0:
+            # Copies of the last example fill the stack. They raise only if it does.
+            places = torch.arange(count + spare).clamp_(max=count - 1)
+            with suppress(Disagreement):
+                return self._gradients(network, tree_map(lambda t: t[places], singles), spare)
+        return self._gradients(network, singles, 0)
+
+    def _gradients(self, network: Network, singles: Any, spare: int) -> list[Contributions]:
         with network.containing_faults():
             if chain := _chain_for(network, singles):
-                return chain_gradients(network, chain, singles).gradients
-            return stacked_gradients(network, singles, self.shortcuts).gradients
+                return chain_gradients(network, chain, singles, spare).gradients
+            return stacked_gradients(network, singles, self.shortcuts, spare).gradients
+
+
+def _unit(count: int) -> int:
+    """Return the step between the sizes of stacks near `count`: an eighth of it at most."""
+    return min(1 << max(0, count.bit_length() - 4), _GREATEST_UNIT)
 
 
 def stacking_of(network: Network, single: Any) -> Stacking | None:
@@ -109,7 +128,7 @@ def _find_stacking(network: Network, single: Any) -> Stacking | None:
     with suppress(Exception), network.containing_faults():
         if chain := _chain_for(network, ones):
             found = chain_gradients(network, chain, ones)
-            return Stacking(Shortcuts(), _most(network, found, sum(found.activations)))
+            return _sized(network, Shortcuts(), found, sum(found.activations))
     # The first kind of made-up example that the model takes decides.
     for padding in (0, 1, None):
         with suppress(Exception), network.containing_faults(), on_trial(network) as tried:
@@ -147,7 +166,7 @@ def _tried(network: Network, single: Any) -> Stacking | None:
             # Padding stays in packed sequences only where the model has shown that it ignores it.
             is_shown = wanted is not None and mode.training and found.padded and all(found.padded)
             shortcuts = shortcuts._replace(pads=shortcuts.pads and bool(is_shown))
-            return Stacking(shortcuts, _most(network, found, sizes.held, sizes.largest))
+            return _sized(network, shortcuts, found, sizes.held, sizes.largest)
     return None
 
 
@@ -174,12 +193,16 @@ def _made_up(like: Tensor, padding: int | None, pads_floats: bool) -> Tensor:
     return made
 
 
-def _most(network: Network, found: Pass, others: int, largest_other: int = 0) -> int:
+def _sized(
+    network: Network, shortcuts: Shortcuts, found: Pass, others: int, largest_other: int = 0
+) -> Stacking:
     formed = [each.values[0].numel() for each in found.gradients if isinstance(each, Dense)]
     values = sum(formed) + sum(found.activations) + others + 2 * largest_other
     largest = max([largest_other, *formed, *found.activations])
-    # malloc maps a tensor of over 32 MB anew each time, which takes longer than its product.
-    return most_examples(network, max(values, 10 * largest))
+    # malloc maps a tensor of over 64 MB anew each time, which takes longer than its product.
+    most = most_examples(network, max(values, 5 * largest))
+    fills = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in network.module.modules())
+    return Stacking(shortcuts, most - most % _unit(most), fills)
 
 
 class _Sizes(TorchFunctionMode):

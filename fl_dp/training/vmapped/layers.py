@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fl_dp.privacy import products
 from fl_dp.privacy.contributions import Contributions, Dense, SequenceGhost, Use, product
 from fl_dp.training.kernels import bears_channels_last
 
@@ -21,7 +22,6 @@ Gradients = tuple[Tensor | None, ...]
 _aten = torch.ops.aten
 # How many standard deviations a mean may lie from 0, before it is subtracted first.
 _MOST_OFFSET = 3
-_MOST_WINDOW_VALUES = 2**20
 
 
 def is_shared(weight: Tensor) -> bool:
@@ -36,7 +36,8 @@ def credited(use: Use, keep: Keep, rows: int) -> Tensor | None:
 def formed(use: Use, rows: int) -> Tensor:
     left, right = use
     if left.is_floating_point():
-        return left.mT @ right
+        # The product is quicker with its longer side last.
+        return left.mT @ right if right.shape[2] >= left.shape[2] else (right.mT @ left).mT
     total = right.new_zeros(len(right), rows, right.shape[2])
     return total.scatter_add_(1, left[:, :, None].expand_as(right), right)
 
@@ -89,10 +90,8 @@ class _Linear(torch.autograd.Function):
         context.save_for_backward(rows, weight)
         context.keep = keep
         if bias is None or is_shared(bias):
-            return functional.linear(
-                rows.flatten(0, 1), weight[0], bias if bias is None else bias[0]
-            )
-        outputs = rows.flatten(0, 1) @ weight[0].T
+            return products.linear(rows.flatten(0, 1), weight[0], bias if bias is None else bias[0])
+        outputs = products.linear(rows.flatten(0, 1), weight[0])
         outputs.unflatten(0, rows.shape[:2]).add_(bias[:, None])
         return outputs
 
@@ -102,7 +101,7 @@ class _Linear(torch.autograd.Function):
         for_rows, for_weight, for_bias, _ = context.needs_input_grad
         left = gradients[0].unflatten(0, rows.shape[:2])
         return (
-            (gradients[0] @ weight[0]).view(rows.shape) if for_rows else None,
+            products.linear(gradients[0], weight[0].T).view(rows.shape) if for_rows else None,
             credited(Use(left, rows), context.keep, left.shape[2]) if for_weight else None,
             _summed(left) if for_bias else None,
             None,
@@ -147,11 +146,11 @@ class _GroupNorm(torch.autograd.Function):
             context.sizes,
         )
         of_images = gradients[0] * images
-        shifts, products = (
+        shifts, moments = (
             _by_position(each, count).sum(dim=1).view(count, groups, -1)
             for each in (gradients[0], of_images)
         )
-        of_weight = products.addcmul_(means, shifts, value=-1).mul_(scales)
+        of_weight = moments.addcmul_(means, shifts, value=-1).mul_(scales)
         if context.needs_input_grad[0]:
             factors, values = weight[0].view(groups, -1) * scales, area * channels // groups
             slopes, offsets = (
@@ -307,56 +306,31 @@ def kernel_gradients(
     """
     if window.groups > 1:
         return _in_groups(images, gradients, members, kernel, window)
-    if window.transposed:
-        images, gradients = gradients, images
-    left = _by_position(gradients, members)
-    sizes, places = kernel.shape[2:], gradients.shape[2:]
-    if keep and grams_are_cheaper(left.shape[1], kernel):
-        patches = _windows(_padded(images, window), sizes, places, window, 0)
-        return keep(Use(left, patches.reshape(*left.shape[:2], -1)))
-    # At a stride of 1, each row of the kernel has a product, and all read one copy of the windows.
-    # Those products must then be copied too, which pays only if they are smaller than the windows.
-    by_row = window.stride[0] == 1 and left.shape[1] > len(kernel)
-    starts = range(0, sizes[0] * window.dilation[0], window.dilation[0]) if by_row else [0]
-    products = left.new_empty(members, len(starts), kernel[0].numel() // len(starts), len(kernel))
-    # A few members at a time, through the same buffers, so that the copy is read from the cache.
-    # They go in pairs, which threads can share evenly.
-    pairs = max(1, _MOST_WINDOW_VALUES // (2 * left.shape[1] * products.shape[2]))
-    most, batch = 2 * pairs if left.is_cpu else members, len(images) // members
-    padded = _padded(images[: most * batch], window)
-    inside = padded[:, *map(slice, window.padding, [-side or None for side in window.padding])]
-    windows = _windows(padded, sizes, places, window, by_row).movedim(1 + len(sizes), -1)
-    rows = windows.new_empty(windows.shape)
-    for first in range(0, members, most):
-        lefts, some = left[first : first + most], images[first * batch : (first + most) * batch]
-        if first:
-            inside[: len(some)] = some.movedim(1, -1)
-        rows[: len(some)] = windows[: len(some)]
-        for row, n in enumerate(starts):
-            patches = rows[: len(some), n : n + places[0]].reshape(*lefts.shape[:2], -1).mT
-            if (found := products[first : first + most, row]).is_contiguous():
-                torch.bmm(patches, lefts, out=found)
-            else:
-                found.copy_(patches.bmm(lefts))
-    return products.view(members, *sizes, -1, len(kernel)).movedim((-1, -2), (1, 2))
+    seen, left = (gradients, images) if window.transposed else (images, gradients)
+    sizes, places = kernel.shape[2:], left.shape[2:]
+    if keep and grams_are_cheaper(len(left) // members * places.numel(), kernel):
+        patches = _windows(seen, sizes, places, window).reshape(members, -1, kernel[0].numel())
+        return keep(Use(_by_position(left, members), patches))
+    overlap = any(size > stride for size, stride in zip(sizes, window.stride, strict=True))
+    if overlap and products.has_onednn(images):
+        return _in_groups(images, gradients, members, kernel, window)
+    # With channels last, which is quicker to copy.
+    windows = _windows(seen, sizes, places, window).movedim(1 + len(sizes), -1)
+    use = Use(_by_position(left, members), windows.reshape(members, -1, kernel[0].numel()))
+    return formed(use, len(kernel)).unflatten(2, (*sizes, -1)).movedim(-1, 2)
 
 
 def _by_position(images: Tensor, members: int) -> Tensor:
     return images.movedim(1, -1).reshape(members, -1, images.shape[1])
 
 
-def _padded(images: Tensor, window: Window) -> Tensor:
-    """Copy the images with their padding, and with channels last."""
-    sides = [side for side in reversed(window.padding) for _ in range(2)]
-    return functional.pad(images.movedim(1, -1), (0, 0, *sides)).contiguous()
-
-
-def _windows(
-    pixels: Tensor, sizes: Sequence[int], places: Sequence[int], window: Window, first: int
-) -> Tensor:
-    """View what the kernel sees along the axes from `first` on, which adds a dimension for each."""
-    for axis in range(first, len(sizes)):
-        stride, gap = window.stride[axis], window.dilation[axis]
+def _windows(images: Tensor, sizes: Sequence[int], places: Sequence[int], window: Window) -> Tensor:
+    """View what the kernel sees, by image, place, channel and place in the kernel."""
+    pixels = images.movedim(1, -1)
+    if any(window.padding):
+        sides = [side for side in reversed(window.padding) for _ in range(2)]
+        pixels = functional.pad(pixels, (0, 0, *sides))
+    for axis, (stride, gap) in enumerate(zip(window.stride, window.dilation, strict=True)):
         windows = pixels.unfold(1 + axis, gap * (sizes[axis] - 1) + 1, stride)
         pixels = windows[..., ::gap].narrow(1 + axis, 0, places[axis])
     return pixels
@@ -365,11 +339,24 @@ def _windows(
 def _in_groups(
     images: Tensor, gradients: Tensor, members: int, kernel: Tensor, window: Window
 ) -> Tensor:
-    """Make each member's groups those of one wide convolution. Patches would outweigh products."""
-    wide = (
-        t.unflatten(0, (members, -1)).transpose(0, 1).flatten(1, 2) for t in (gradients, images)
+    """Make each member's groups those of one wide convolution, which copies no patches."""
+    # With channels last torch copies the result once more, and otherwise the operands.
+    is_last = (
+        images.dim() == 4
+        and not images.is_contiguous()
+        and bears_channels_last(images, kernel.shape[2:], window.padding, window.dilation)
+        and images.numel() + gradients.numel() > members * kernel.numel()
     )
-    like = kernel.new_empty(members * len(kernel), *kernel.shape[1:])
+
+    def wide(stack: Tensor) -> Tensor:
+        apart = stack.unflatten(0, (members, -1))
+        if is_last:
+            return apart.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
+        return apart.transpose(0, 1).contiguous().flatten(1, 2)
+
+    order = torch.channels_last if is_last else torch.contiguous_format
+    shape = members * len(kernel), *kernel.shape[1:]
+    like = torch.empty(shape, dtype=kernel.dtype, device=kernel.device, memory_format=order)
     window = window._replace(groups=members * window.groups)
-    found = _aten.convolution_backward(*wide, like, None, *window, (False, True, False))[1]
-    return found.unflatten(0, (members, -1))
+    arguments = wide(gradients), wide(images), like, None, *window, (False, True, False)
+    return _aten.convolution_backward(*arguments)[1].unflatten(0, (members, -1))

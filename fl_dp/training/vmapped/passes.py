@@ -35,8 +35,8 @@ class Pass(NamedTuple):
     padded: list[bool]
 
 
-def stacked_gradients(network: Network, singles: Any, shortcuts: Shortcuts) -> Pass:
-    """Find the gradients of stacked batches of one example, at the network's weights."""
+def stacked_gradients(network: Network, singles: Any, shortcuts: Shortcuts, spare: int = 0) -> Pass:
+    """Find the gradients of stacked batches of one example, but for `spare` ones at the end."""
     own = network.fork() if network.is_copied else network
     count = len(tree_leaves(singles)[0])
     weights = [_repeated(weight, count) for weight in own.trainable]
@@ -57,13 +57,14 @@ def stacked_gradients(network: Network, singles: Any, shortcuts: Shortcuts) -> P
         views.check()
     if versions != [weight._version for weight in weights]:
         raise ValueError("The model writes to its weights, which the examples share.")
-    gradients = _contributions(own.trainable, _gradients(own, losses, weights), uses, count)
+    whole = _gradients(own, losses, weights)
+    gradients = _contributions(own.trainable, whole, uses, count - spare)
     packed = stacks[0].packed.values()
     padded = [bool((debug_unwrap(lengths) < len(sizes)).any()) for sizes, lengths in packed]
     return Pass(gradients, stacks[0].values, padded)
 
 
-def chain_gradients(network: Network, chain: list[nn.Module], singles: Any) -> Pass:
+def chain_gradients(network: Network, chain: list[nn.Module], singles: Any, spare: int = 0) -> Pass:
     """Do as `stacked_gradients` for a `chain`, which keeps its rows apart without vmap's cost."""
     (activations, targets), count, values = (part[:, 0] for part in singles), len(singles[0]), []
     weights = {id(weight): _repeated(weight, count) for weight in network.trainable}
@@ -82,7 +83,8 @@ def chain_gradients(network: Network, chain: list[nn.Module], singles: Any) -> P
             values.append(outputs.numel() // count)
         loss = cross_entropy(activations, targets, reduction="sum")
     whole = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
-    return Pass(_contributions(network.trainable, whole, list(uses.values()), count), values, [])
+    gradients = _contributions(network.trainable, whole, list(uses.values()), count - spare)
+    return Pass(gradients, values, [])
 
 
 def client_gradients(
@@ -120,9 +122,13 @@ def _contributions(
     count: int,
 ) -> list[Contributions]:
     """Join the gradients that autograd gave `whole` with the factors that the layers kept."""
+
+    def first(use: Use | Tensor) -> Use | Tensor:
+        return use[:count] if isinstance(use, Tensor) else Use(use.left[:count], use.right[:count])
+
     with torch.no_grad():
         return [
-            combined(weight, kept if found is None else [*kept, found], count)
+            combined(weight, [first(use) for use in (*kept, found) if use is not None], count)
             for weight, found, kept in zip(weights, whole, uses, strict=True)
         ]
 

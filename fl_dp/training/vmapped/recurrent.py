@@ -4,13 +4,15 @@ A step multiplies all members' states at once. The weights' gradients wait for t
 backward pass, where one product covers all steps. Autograd would spend half its time on copies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fl_dp.privacy.contributions import Use
+from fl_dp.privacy.products import linear
 from fl_dp.training.vmapped.layers import Gradients, Keep, credited, is_shared
 
 _through_sigmoid = torch.ops.aten.sigmoid_backward.grad_input
@@ -24,6 +26,8 @@ class Cell:
     the cell only adds them. `backward` writes each term's gradient over it.
     """
 
+    adds_terms = True
+
     def __init__(self, gates: Tensor, hidden: Tensor, memory: Tensor | None) -> None:
         self.gates = self.recalled = gates
         # An LSTM's, with the initial one first.
@@ -32,6 +36,9 @@ class Cell:
     def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
         raise NotImplementedError
 
+    def turn(self) -> None:
+        """Make ready for the backward pass."""
+
     def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Any) -> Any:
         """Take the gradient of the step's output. Return any that goes straight to `hidden`."""
         raise NotImplementedError
@@ -39,7 +46,7 @@ class Cell:
 
 class Tanh(Cell):
     def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
-        out.copy_(self.gates[:, step].tanh_())
+        out.copy_(_tanh(self.gates[:, step]))
 
     def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Any) -> None:
         _through_tanh(gradient, self.gates[:, step], grad_input=self.gates[:, step])
@@ -54,6 +61,8 @@ class Relu(Cell):
 
 
 class Gru(Cell):
+    adds_terms = False
+
     def __init__(self, gates: Tensor, hidden: Tensor, memory: Tensor | None) -> None:
         super().__init__(gates, hidden, memory)
         self.recalled, width = torch.empty_like(gates), hidden.shape[-1]
@@ -64,7 +73,7 @@ class Gru(Cell):
     def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
         reset, keeping, candidate, both, for_both, for_candidate = self._steps[step]
         both.add_(for_both).sigmoid_()
-        torch.lerp(candidate.addcmul_(reset, for_candidate).tanh_(), hidden, keeping, out=out)
+        torch.lerp(_tanh(candidate.addcmul_(reset, for_candidate)), hidden, keeping, out=out)
 
     def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Any) -> Tensor:
         reset, keeping, candidate, both, for_both, for_candidate = self._steps[step]
@@ -82,31 +91,36 @@ class Lstm(Cell):
     def __init__(self, gates: Tensor, hidden: Tensor, memory: Any) -> None:
         super().__init__(gates, hidden, memory)
         self.memory, width = _starting_with(memory, gates.shape[1]), memory.shape[-1]
-        before, after = self.memory[:, :-1], self.memory[:, 1:]
-        self._steps = _by_step(
-            *gates.split(width, -1),
-            gates[..., : 2 * width],
-            before,
-            after,
-            after.new_empty(after.shape),
-        )
+        self._before, self._memories = self.memory[:, :-1], self.memory.unbind(1)
+        self._squashed = self._before.new_empty(self._before.shape)
+        self._steps = _by_step(*gates.split(width, -1), gates[..., : 2 * width], self._squashed)
 
     def forward(self, step: int, hidden: Tensor, out: Tensor) -> None:
-        entering, forgetting, candidate, leaving, both, before, after, squashed = self._steps[step]
+        entering, forgetting, candidate, leaving, both, squashed = self._steps[step]
+        before, after = self._memories[step : step + 2]
         both.sigmoid_()
-        torch.mul(forgetting, before, out=after).addcmul_(entering, candidate.tanh_())
-        torch.mul(leaving.sigmoid_(), torch.tanh(after, out=squashed), out=out)
+        torch.mul(forgetting, before, out=after).addcmul_(entering, _tanh(candidate))
+        torch.mul(leaving.sigmoid_(), _tanh(after, squashed), out=out)
+
+    def turn(self) -> None:
+        """Write over each gate the derivative of what it feeds, for all steps at once."""
+        by_gate = self.gates.unflatten(-1, (4, -1))
+        (entering, forgetting, candidate, leaving), squashed = by_gate.unbind(-2), self._squashed
+        to_memory = _through_tanh(leaving, squashed, grad_input=torch.empty_like(squashed))
+        _through_sigmoid(squashed, leaving, grad_input=leaving)
+        _through_sigmoid(candidate, entering, grad_input=squashed)
+        _through_tanh(entering, candidate, grad_input=candidate)
+        entering.copy_(squashed)
+        kept = squashed.copy_(forgetting)
+        _through_sigmoid(self._before, forgetting, grad_input=forgetting)
+        self._steps = _by_step(by_gate[..., :3, :], leaving, to_memory, kept)
 
     def backward(self, step: int, hidden: Tensor, gradient: Tensor, of_memory: Tensor) -> None:
         """`of_memory` is the gradient of the step's memory, and becomes that of the one before."""
-        entering, forgetting, candidate, leaving, _, before, _, squashed = self._steps[step]
-        of_leaving = gradient * squashed
-        of_memory += _through_tanh(gradient * leaving, squashed, grad_input=squashed)
-        of_gates = of_memory * candidate, of_memory * before, of_leaving
-        _through_tanh(of_memory * entering, candidate, grad_input=candidate)
-        of_memory *= forgetting
-        for gate, of_gate in zip((entering, forgetting, leaving), of_gates, strict=True):
-            _through_sigmoid(of_gate, gate, grad_input=gate)
+        feeding_memory, leaving, to_memory, kept = self._steps[step]
+        feeding_memory.mul_(of_memory.addcmul_(gradient, to_memory).unsqueeze(-2))
+        leaving.mul_(gradient)
+        of_memory.mul_(kept)
 
 
 def unrolled(
@@ -116,13 +130,14 @@ def unrolled(
     *weights: Tensor | None,
     kind: type[Cell],
     keeps: Sequence[Keep],
+    product: Callable[..., Tensor],
 ) -> tuple[Tensor, ...]:
     """Run one direction of one layer. Return each step's output and, of an LSTM, its memory.
 
     `inputs` are by (member, step, row, value). `weights` are the matrices for the inputs, for the
     state and for any projection, each with its place in `keeps`, and then the two biases.
     """
-    outputs, memories = _Unrolled.apply(kind, keeps, inputs, hidden, memory, *weights)
+    outputs, memories = _Unrolled.apply(kind, keeps, product, inputs, hidden, memory, *weights)
     # A model may write to the outputs, which the backward pass still needs.
     return (outputs.clone(),) if memories is None else (outputs.clone(), memories)
 
@@ -130,7 +145,7 @@ def unrolled(
 class _Unrolled(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, kind: type[Cell], keeps: Any, inputs: Tensor, *tensors: Any
+        context: Any, kind: type[Cell], keeps: Any, product: Any, inputs: Tensor, *tensors: Any
     ) -> tuple[Tensor, Tensor | None]:
         context.set_materialize_grads(False)
         context.save_for_backward(inputs, *tensors)
@@ -138,14 +153,13 @@ class _Unrolled(torch.autograd.Function):
         from_inputs, from_state, projection, inputs_bias, state_bias = map(rows.weight, tensors[2:])
         hidden, memory = (None if t is None else rows.joined(t[:, None])[:, 0] for t in tensors[:2])
         steps: Any = rows.joined(inputs)
-        gates = (steps.flatten(1, 2) @ from_inputs.mT).unflatten(1, steps.shape[1:3])
+        if kind.adds_terms and inputs_bias is not None:
+            inputs_bias = inputs_bias + state_bias
+        gates = product(steps.flatten(1, 2), from_inputs.mT, inputs_bias)
+        gates = gates.unflatten(1, steps.shape[1:3])
         assert hidden is not None
         cell, states = kind(gates, hidden, memory), _starting_with(hidden, steps.shape[1])
-        if inputs_bias is not None:
-            gates += (inputs_bias + state_bias if cell.recalled is gates else inputs_bias)[
-                :, None, None
-            ]
-        if cell.recalled is not gates:
+        if not kind.adds_terms:
             cell.recalled[:] = 0 if state_bias is None else state_bias[:, None, None]
         unprojected = states[:, 1:]
         if projection is not None:
@@ -153,11 +167,11 @@ class _Unrolled(torch.autograd.Function):
         transposed = from_state.mT.contiguous()
         parts = _by_step(cell.recalled, states[:, :-1], unprojected, states[:, 1:])
         for step, (recalled, before, out, after) in enumerate(parts):
-            _add_product(recalled, before, transposed)
+            recalled += product(before, transposed)
             cell.forward(step, before, out)
             if projection is not None:
                 after.copy_(out @ projection.mT)
-        context.kept = cell, keeps, states, unprojected
+        context.kept = cell, keeps, product, states, unprojected
         memories = None if cell.memory is None else rows.apart(cell.memory[:, 1:])
         return rows.apart(states[:, 1:]), memories
 
@@ -165,11 +179,12 @@ class _Unrolled(torch.autograd.Function):
     def backward(context: Any, *gradients: Any) -> Gradients:
         (inputs, _, _, *weights), rows = context.saved_tensors, context.rows
         # The saved gates are written over, so a second pass must fail.
-        cell, keeps, states, unprojected = vars(context).pop("kept")
+        cell, keeps, product, states, unprojected = vars(context).pop("kept")
         from_inputs, from_state, projection = map(rows.weight, weights[:3])
-        of_states = torch.zeros_like(states)
-        if gradients[0] is not None:
-            of_states[:, 1:] = rows.joined(gradients[0])
+        cell.turn()
+        of_states = torch.empty_like(states)
+        of_states[:, 0] = 0
+        of_states[:, 1:] = 0 if gradients[0] is None else rows.joined(gradients[0])
         of_memories = None if gradients[1] is None else rows.joined(gradients[1])
         of_memory: Any = None if cell.memory is None else torch.zeros_like(cell.memory[:, 0])
         parts = _by_step(cell.recalled, states[:, :-1], of_states[:, :-1], of_states[:, 1:])
@@ -179,11 +194,11 @@ class _Unrolled(torch.autograd.Function):
             of_out = of_after if projection is None else of_after @ projection
             if (straight := cell.backward(step, before, of_out, of_memory)) is not None:
                 of_before += straight
-            _add_product(of_before, recalled, from_state)
+            of_before += product(recalled, from_state)
 
-        wanted, found = context.needs_input_grad[2:], list[Any]([None] * 8)
+        wanted, found = context.needs_input_grad[3:], list[Any]([None] * 8)
         if wanted[0]:
-            of_inputs = cell.gates.flatten(1, 2) @ from_inputs
+            of_inputs = product(cell.gates.flatten(1, 2), from_inputs)
             found[0] = rows.apart(of_inputs.unflatten(1, cell.gates.shape[1:3]))
         for place, of_start in ((1, of_states[:, 0]), (2, of_memory)):
             found[place] = rows.apart(of_start[:, None])[:, 0] if wanted[place] else None
@@ -195,9 +210,9 @@ class _Unrolled(torch.autograd.Function):
                 found[3 + n] = credited(use, keep, left.shape[-1])
         if any(wanted[6:]):
             found[6] = found[7] = rows.apart(cell.gates.sum(1, keepdim=True)).sum((1, 2))
-            if cell.recalled is not cell.gates:
+            if not cell.adds_terms:
                 found[7] = rows.apart(cell.recalled.sum(1, keepdim=True)).sum((1, 2))
-        return None, None, *found
+        return None, None, None, *found
 
 
 class _Rows:
@@ -217,9 +232,26 @@ class _Rows:
         return steps[0].unflatten(1, (self._members, -1)).transpose(0, 1) if self._joins else steps
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    # Into a step of several members' sequences, torch would multiply one member at a time.
-    total.baddbmm_(left, right) if len(total) == 1 else total.add_(torch.bmm(left, right))
+def members_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiply each member's rows by its matrix, and round alike for any number of members."""
+    found = torch.bmm(left, right)
+    return found if bias is None else found.add_(bias[:, None])
+
+
+def examples_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Do the same, and more quickly where the members were joined."""
+    if len(right) > 1:
+        return members_product(left, right, bias)
+    return linear(left, right[0].T, None if bias is None else bias[0])
+
+
+def _tanh(values: Tensor, out: Tensor | None = None) -> Tensor:
+    """Write over `values`, or to `out`. On AMD's processors, torch's takes five times as long."""
+    out = values if out is None else out
+    if not (values.is_cpu and values.dtype == torch.float32):
+        return torch.tanh(values, out=out)
+    np.tanh(values.numpy(), out=out.numpy())
+    return out
 
 
 def _starting_with(state: Tensor, steps: int) -> Tensor:

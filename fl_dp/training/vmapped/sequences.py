@@ -71,7 +71,9 @@ def _unrolled(
     kind: type[Cell],
 ) -> Any:
     matrices = from_inputs, from_state, projection
-    unrolled = partial(recurrent.unrolled, kind=kind, keeps=list(map(stack.keep, matrices)))
+    keeps = list(map(stack.keep, matrices))
+    product = recurrent.examples_product if stack.of_examples else recurrent.members_product
+    unrolled = partial(recurrent.unrolled, kind=kind, keeps=keeps, product=product)
     # The gates are held too.
     stack.values.append(inputs.shape[:2].numel() * len(from_inputs))
     hidden, memory = (*state, None)[:2]

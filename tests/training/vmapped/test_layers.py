@@ -332,12 +332,11 @@ def test_values_that_no_rule_sees_limit_a_stack_too(layers, values):
 @pytest.mark.parametrize(
     "geometry", [(3, 1, 1), (3, 1, 0), (3, 2, (0, 2)), (1, 2, 0), (2, 1, 1, 2), (6, 1, 0)], ids=str
 )
-def test_members_that_take_turns_in_a_buffer_leave_nothing_behind(
-    monkeypatch, geometry, order, batch
-):
-    monkeypatch.setattr("fl_dp.training.vmapped.layers._MOST_WINDOW_VALUES", 1)
-    layer, members = built(lambda: nn.Conv2d(2, 4, *geometry)), 5
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_member_with_nan_spoils_no_others_kernel_gradient(geometry, order, batch, dtype):
+    layer, members = built(lambda: nn.Conv2d(2, 4, *geometry)).to(dtype), 5
     images = torch.randn(members * batch, 2, 6, 6, generator=torch.Generator().manual_seed(0))
+    images = images.to(dtype)
     images[0] = torch.nan
     given, gradients = images.clone(memory_format=order), layer(images).detach().cos()
     found = kernel_gradients(given, gradients, members, layer.weight, Window.of(layer))
