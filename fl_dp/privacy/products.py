@@ -5,7 +5,8 @@ a weight's shape chooses between them, and never the number of rows, which is pr
 and `torch.func` cannot see into these functions.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -31,14 +32,25 @@ def _is_built_in() -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Do as `functional.linear` does, for a matrix `weight`."""
-    if not (has_onednn(weight) and inputs.numel() and weight.numel() >= _LEAST_WEIGHTS):
-        return functional.linear(inputs, weight, bias)
-    return onednn_linear(inputs, weight, bias)
+    product = onednn_linear if _suits(weight) and inputs.numel() else functional.linear
+    return product(inputs, weight, bias)
+
+
+def repeated_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return `linear` by `weight`, with less Python at each of many calls."""
+    if not _suits(weight):
+        return partial(functional.linear, weight=weight)
+    product, own = torch.ops.mkldnn._linear_pointwise.default, weight.clone()
+    return lambda inputs: product(inputs, own, None, "none", [], "")
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     operands = inputs.contiguous(), for_reading(weight), bias
     return torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
+
+
+def _suits(weight: Tensor) -> bool:
+    return weight.numel() >= _LEAST_WEIGHTS and has_onednn(weight)
 
 
 def summed_outer_products(left: Tensor, right: Tensor) -> Tensor:

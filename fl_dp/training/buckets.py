@@ -31,7 +31,8 @@ from fl_dp.training.network import Network
 from fl_dp.training.tasks.feeds import Encoded, FedTask
 from fl_dp.training.tasks.supervised import Supervised
 from fl_dp.training.trials import are_close, on_trial
-from fl_dp.training.vmapped.layers import Window, combined, kernel_gradients, lookup_use
+from fl_dp.training.vmapped.convolutions import Window, kernel_gradients
+from fl_dp.training.vmapped.layers import combined, lookup_use
 
 # By the name of each of a layer's parameters, its examples' gradients or their factors.
 _ByName = dict[str, Any]

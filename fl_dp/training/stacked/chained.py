@@ -18,6 +18,7 @@ from fl_dp.privacy.contributions import Contributions, Dense, product
 from fl_dp.privacy.products import linear
 from fl_dp.training.local import at_share
 from fl_dp.training.network import Network
+from fl_dp.training.vmapped.convolutions import abreast
 
 
 class ChainTrainer:
@@ -85,7 +86,8 @@ class ChainTrainer:
 
     def _inputs(self, rows: Tensor) -> Tensor:
         inputs = self._prelude(self._network.on_device(self._examples[rows.reshape(-1)]).inputs)
-        return _abreast(inputs, len(rows)) if inputs.dim() == 4 else inputs.view(*rows.shape, -1)
+        apart = inputs.unflatten(0, rows.shape)
+        return abreast(apart) if inputs.dim() == 4 else inputs.view(*rows.shape, -1)
 
     def _step(self, stacks: "list[Stacked]", rows: Tensor, targets: Tensor, rates: Tensor) -> None:
         """`rates` is -lr times each example's share of its client's mean cross-entropy."""
@@ -264,7 +266,7 @@ def _detached(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:
 
 
 class StackedConvolution:
-    """One grouped convolution, with a group for each client, on images laid `_abreast`."""
+    """One grouped convolution, with a group for each client, on images laid `abreast`."""
 
     def __init__(self, layer: nn.Conv2d, clients: int) -> None:
         self._layer, self._clients = layer, clients
@@ -306,9 +308,3 @@ def _stacked(layer: nn.Linear | nn.Conv2d, clients: int, rows: int) -> Stacked:
 
 def _factoring_pays(layer: nn.Linear, rows: int) -> bool:
     return rows * (layer.in_features + layer.out_features) <= 2 * layer.weight.numel()
-
-
-def _abreast(images: Tensor, clients: int) -> Tensor:
-    """Turn all clients' batches into one batch with all their channels, in channels-last order."""
-    pixels = images.unflatten(0, (clients, -1)).permute(1, 3, 4, 0, 2).contiguous()
-    return pixels.flatten(3).permute(0, 3, 1, 2)

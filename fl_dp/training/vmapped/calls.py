@@ -15,8 +15,8 @@ from torch.func import debug_unwrap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.training.vmapped import attention, layers, sequences
-from fl_dp.training.vmapped.layers import Window
+from fl_dp.training.vmapped import attention, convolutions, layers, sequences
+from fl_dp.training.vmapped.convolutions import Window
 from fl_dp.training.vmapped.stack import Stack
 
 _signature = cache(signature)
@@ -205,7 +205,7 @@ def _convolution(
         "keep": stack.keep(weight),
         "reorders": stack.shortcuts.reorders,
     }
-    return stack.call(partial(layers.convolution, **options), input, weight, bias)
+    return stack.call(partial(convolutions.convolution, **options), input, weight, bias)
 
 
 def _transposed_convolution(

@@ -6,7 +6,7 @@ gives the weight a gradient for each member, or hands that gradient's two factor
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from fl_dp.privacy import products
 from fl_dp.privacy.contributions import Contributions, Dense, SequenceGhost, Use, product
-from fl_dp.training.kernels import bears_channels_last
 
 Keep = Callable[[Use], None] | None
 Gradients = tuple[Tensor | None, ...]
@@ -147,7 +146,7 @@ class _GroupNorm(torch.autograd.Function):
         )
         of_images = gradients[0] * images
         shifts, moments = (
-            _by_position(each, count).sum(dim=1).view(count, groups, -1)
+            by_position(each, count).sum(dim=1).view(count, groups, -1)
             for each in (gradients[0], of_images)
         )
         of_weight = moments.addcmul_(means, shifts, value=-1).mul_(scales)
@@ -188,8 +187,12 @@ class _LayerNorm(torch.autograd.Function):
         return of_inputs, *(_summed(t.reshape(len(t), -1, *weight.shape[1:])) for t in both), None
 
 
-def _summed(by_position: Tensor) -> Tensor:
-    return by_position[:, 0] if by_position.shape[1] == 1 else by_position.sum(dim=1)
+def _summed(terms: Tensor) -> Tensor:
+    return terms[:, 0] if terms.shape[1] == 1 else terms.sum(dim=1)
+
+
+def by_position(images: Tensor, members: int) -> Tensor:
+    return images.movedim(1, -1).reshape(members, -1, images.shape[1])
 
 
 # Embeddings
@@ -226,137 +229,3 @@ class _Embedding(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> Gradients:
         (tokens,), (rows, padding, keep) = context.saved_tensors, context.options
         return None, credited(lookup_use(tokens, gradients[0], padding), keep, rows), None, None
-
-
-# Convolutions
-
-
-class Window(NamedTuple):
-    """The arguments of `torch.convolution`, each with a number for every axis of the images."""
-
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    transposed: bool = False
-    output_padding: Sequence[int] = (0,)
-    groups: int = 1
-
-    @classmethod
-    def of(cls, layer: Any) -> "Window":
-        """Return those of a layer for which `is_plain_convolution` holds."""
-        return cls(layer.stride, layer.padding, layer.dilation)
-
-
-def convolution(
-    images: Tensor, kernels: Tensor, bias: Tensor | None, window: Window, keep: Keep, reorders: bool
-) -> Tensor:
-    """Apply shared `kernels`. If it `reorders`, the outputs are in channels-last order."""
-    flat = images.flatten(0, 1)
-    if not bears_channels_last(flat, kernels.shape[3:], window.padding, window.dilation):
-        flat = flat.contiguous()
-    elif reorders and flat.dim() == 4:
-        flat = flat.to(memory_format=torch.channels_last)
-    return _Convolution.apply(flat, kernels, bias, window, keep).unflatten(0, images.shape[:2])
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any, images: Tensor, kernels: Tensor, bias: Any, window: Window, keep: Keep
-    ) -> Tensor:
-        context.save_for_backward(images, kernels)
-        context.options = window, keep
-        if bias is None or is_shared(bias):
-            return torch.convolution(images, kernels[0], bias if bias is None else bias[0], *window)
-        outputs = torch.convolution(images, kernels[0], None, *window)
-        shape = len(bias), 1, -1, *[1] * len(window.stride)
-        outputs.unflatten(0, (len(bias), -1)).add_(bias.reshape(shape))
-        return outputs
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Gradients:
-        (images, kernels), (window, keep), (of_outputs,) = (
-            context.saved_tensors,
-            context.options,
-            gradients,
-        )
-        (for_images, for_kernels, for_bias), members = context.needs_input_grad[:3], len(kernels)
-        found: list[Tensor | None] = [None] * 5
-        if for_images:
-            arguments = of_outputs, images, kernels[0], None, *window, (True, False, False)
-            found[0] = _aten.convolution_backward(*arguments)[0]
-        if for_kernels:
-            found[1] = kernel_gradients(images, of_outputs, members, kernels[0], window, keep)
-        if for_bias:
-            found[2] = _by_position(of_outputs, members).sum(dim=1)
-        return tuple(found)
-
-
-def kernel_gradients(
-    images: Tensor,
-    gradients: Tensor,
-    members: int,
-    kernel: Tensor,
-    window: Window,
-    keep: Keep = None,
-) -> Tensor | None:
-    """Return each member's gradient of `kernel`, or `keep` its factors if those are cheaper.
-
-    `images` and the `gradients` of the outputs hold the members' batches end to end.
-    """
-    if window.groups > 1:
-        return _in_groups(images, gradients, members, kernel, window)
-    seen, left = (gradients, images) if window.transposed else (images, gradients)
-    sizes, places = kernel.shape[2:], left.shape[2:]
-    if keep and grams_are_cheaper(len(left) // members * places.numel(), kernel):
-        patches = _windows(seen, sizes, places, window).reshape(members, -1, kernel[0].numel())
-        return keep(Use(_by_position(left, members), patches))
-    overlap = any(size > stride for size, stride in zip(sizes, window.stride, strict=True))
-    if overlap and products.has_onednn(images):
-        return _in_groups(images, gradients, members, kernel, window)
-    # With channels last, which is quicker to copy.
-    windows = _windows(seen, sizes, places, window).movedim(1 + len(sizes), -1)
-    use = Use(_by_position(left, members), windows.reshape(members, -1, kernel[0].numel()))
-    return formed(use, len(kernel)).unflatten(2, (*sizes, -1)).movedim(-1, 2)
-
-
-def _by_position(images: Tensor, members: int) -> Tensor:
-    return images.movedim(1, -1).reshape(members, -1, images.shape[1])
-
-
-def _windows(images: Tensor, sizes: Sequence[int], places: Sequence[int], window: Window) -> Tensor:
-    """View what the kernel sees, by image, place, channel and place in the kernel."""
-    pixels = images.movedim(1, -1)
-    if any(window.padding):
-        sides = [side for side in reversed(window.padding) for _ in range(2)]
-        pixels = functional.pad(pixels, (0, 0, *sides))
-    for axis, (stride, gap) in enumerate(zip(window.stride, window.dilation, strict=True)):
-        windows = pixels.unfold(1 + axis, gap * (sizes[axis] - 1) + 1, stride)
-        pixels = windows[..., ::gap].narrow(1 + axis, 0, places[axis])
-    return pixels
-
-
-def _in_groups(
-    images: Tensor, gradients: Tensor, members: int, kernel: Tensor, window: Window
-) -> Tensor:
-    """Make each member's groups those of one wide convolution, which copies no patches."""
-    # With channels last torch copies the result once more, and otherwise the operands.
-    is_last = (
-        images.dim() == 4
-        and not images.is_contiguous()
-        and bears_channels_last(images, kernel.shape[2:], window.padding, window.dilation)
-        and images.numel() + gradients.numel() > members * kernel.numel()
-    )
-
-    def wide(stack: Tensor) -> Tensor:
-        apart = stack.unflatten(0, (members, -1))
-        if is_last:
-            return apart.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
-        return apart.transpose(0, 1).contiguous().flatten(1, 2)
-
-    order = torch.channels_last if is_last else torch.contiguous_format
-    shape = members * len(kernel), *kernel.shape[1:]
-    like = torch.empty(shape, dtype=kernel.dtype, device=kernel.device, memory_format=order)
-    window = window._replace(groups=members * window.groups)
-    arguments = wide(gradients), wide(images), like, None, *window, (False, True, False)
-    return _aten.convolution_backward(*arguments)[1].unflatten(0, (members, -1))

@@ -4,7 +4,8 @@ A step multiplies all members' states at once. The weights' gradients wait for t
 backward pass, where one product covers all steps. Autograd would spend half its time on copies.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,15 @@ import torch
 from torch import Tensor
 
 from fl_dp.privacy.contributions import Use
-from fl_dp.privacy.products import linear
-from fl_dp.training.vmapped.layers import Gradients, Keep, credited, is_shared
+from fl_dp.privacy.products import linear, repeated_linear
+from fl_dp.training.vmapped.layers import (
+    Gradients,
+    Keep,
+    credited,
+    formed,
+    grams_are_cheaper,
+    is_shared,
+)
 
 _through_sigmoid = torch.ops.aten.sigmoid_backward.grad_input
 _through_tanh = torch.ops.aten.tanh_backward.grad_input
@@ -130,14 +138,14 @@ def unrolled(
     *weights: Tensor | None,
     kind: type[Cell],
     keeps: Sequence[Keep],
-    product: Callable[..., Tensor],
+    of_examples: bool,
 ) -> tuple[Tensor, ...]:
     """Run one direction of one layer. Return each step's output and, of an LSTM, its memory.
 
     `inputs` are by (member, step, row, value). `weights` are the matrices for the inputs, for the
     state and for any projection, each with its place in `keeps`, and then the two biases.
     """
-    outputs, memories = _Unrolled.apply(kind, keeps, product, inputs, hidden, memory, *weights)
+    outputs, memories = _Unrolled.apply(kind, keeps, of_examples, inputs, hidden, memory, *weights)
     # A model may write to the outputs, which the backward pass still needs.
     return (outputs.clone(),) if memories is None else (outputs.clone(), memories)
 
@@ -145,17 +153,17 @@ def unrolled(
 class _Unrolled(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, kind: type[Cell], keeps: Any, product: Any, inputs: Tensor, *tensors: Any
+        context: Any, kind: type[Cell], keeps: Any, of_examples: bool, inputs: Tensor, *tensors: Any
     ) -> tuple[Tensor, Tensor | None]:
         context.set_materialize_grads(False)
         context.save_for_backward(inputs, *tensors)
-        rows = context.rows = _Rows(len(inputs), tensors[2:])
+        rows = context.rows = _Rows(len(inputs), tensors[2:], of_examples)
         from_inputs, from_state, projection, inputs_bias, state_bias = map(rows.weight, tensors[2:])
         hidden, memory = (None if t is None else rows.joined(t[:, None])[:, 0] for t in tensors[:2])
         steps: Any = rows.joined(inputs)
         if kind.adds_terms and inputs_bias is not None:
             inputs_bias = inputs_bias + state_bias
-        gates = product(steps.flatten(1, 2), from_inputs.mT, inputs_bias)
+        gates = rows.product(steps.flatten(1, 2), from_inputs.mT, inputs_bias)
         gates = gates.unflatten(1, steps.shape[1:3])
         assert hidden is not None
         cell, states = kind(gates, hidden, memory), _starting_with(hidden, steps.shape[1])
@@ -164,14 +172,14 @@ class _Unrolled(torch.autograd.Function):
         unprojected = states[:, 1:]
         if projection is not None:
             unprojected = states.new_empty(*gates.shape[:3], projection.shape[2])
-        transposed = from_state.mT.contiguous()
+        recall = rows.multiplying_by(from_state.mT)
         parts = _by_step(cell.recalled, states[:, :-1], unprojected, states[:, 1:])
         for step, (recalled, before, out, after) in enumerate(parts):
-            recalled += product(before, transposed)
+            recalled += recall(before)
             cell.forward(step, before, out)
             if projection is not None:
                 after.copy_(out @ projection.mT)
-        context.kept = cell, keeps, product, states, unprojected
+        context.kept = cell, keeps, states, unprojected
         memories = None if cell.memory is None else rows.apart(cell.memory[:, 1:])
         return rows.apart(states[:, 1:]), memories
 
@@ -179,9 +187,10 @@ class _Unrolled(torch.autograd.Function):
     def backward(context: Any, *gradients: Any) -> Gradients:
         (inputs, _, _, *weights), rows = context.saved_tensors, context.rows
         # The saved gates are written over, so a second pass must fail.
-        cell, keeps, product, states, unprojected = vars(context).pop("kept")
+        cell, keeps, states, unprojected = vars(context).pop("kept")
         from_inputs, from_state, projection = map(rows.weight, weights[:3])
         cell.turn()
+        pass_back = rows.multiplying_by(from_state)
         of_states = torch.empty_like(states)
         of_states[:, 0] = 0
         of_states[:, 1:] = 0 if gradients[0] is None else rows.joined(gradients[0])
@@ -194,33 +203,67 @@ class _Unrolled(torch.autograd.Function):
             of_out = of_after if projection is None else of_after @ projection
             if (straight := cell.backward(step, before, of_out, of_memory)) is not None:
                 of_before += straight
-            of_before += product(recalled, from_state)
+            of_before += pass_back(recalled)
 
         wanted, found = context.needs_input_grad[3:], list[Any]([None] * 8)
         if wanted[0]:
-            of_inputs = product(cell.gates.flatten(1, 2), from_inputs)
+            of_inputs = rows.product(cell.gates.flatten(1, 2), from_inputs)
             found[0] = rows.apart(of_inputs.unflatten(1, cell.gates.shape[1:3]))
         for place, of_start in ((1, of_states[:, 0]), (2, of_memory)):
             found[place] = rows.apart(of_start[:, None])[:, 0] if wanted[place] else None
-        lefts = cell.gates, cell.recalled, of_states[:, 1:]
+        lefts = map(rows.apart, (cell.gates, cell.recalled, of_states[:, 1:]))
         rights = inputs, rows.apart(states[:, :-1]), rows.apart(unprojected)
-        for n, (left, right, keep) in enumerate(zip(lefts, rights, keeps, strict=True)):
-            if wanted[3 + n]:
-                use = Use(rows.apart(left).flatten(1, 2), right.flatten(1, 2))
-                found[3 + n] = credited(use, keep, left.shape[-1])
-        if any(wanted[6:]):
-            found[6] = found[7] = rows.apart(cell.gates.sum(1, keepdim=True)).sum((1, 2))
-            if not cell.adds_terms:
-                found[7] = rows.apart(cell.recalled.sum(1, keepdim=True)).sum((1, 2))
+        found[3:] = _of_weights(cell, zip(lefts, rights, strict=True), weights, keeps, wanted[3:])
         return None, None, None, *found
+
+
+def _of_weights(
+    cell: Cell,
+    factors: Iterable[tuple[Tensor, Tensor]],
+    weights: Sequence[Any],
+    keeps: Sequence[Keep],
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Return what autograd gets for the three matrices and the two biases."""
+    pairs, found = list(factors), list[Any]([None] * 5)
+    (gates, inputs), (_, states) = pairs[:2]
+    positions, waiting = gates.shape[1:3].numel(), list(wanted)
+    are_formed = not any(grams_are_cheaper(positions, weight[0]) for weight in weights[:2])
+    if cell.adds_terms and are_formed and all(keeps[:2]) and all(wanted[:2]):
+        # One product serves both matrices and the biases, whose input is 1.
+        parts = inputs, states, inputs.new_ones(*inputs.shape[:3], 1)
+        whole = formed(Use(gates.flatten(1, 2), torch.cat(parts, 3).flatten(1, 2)), gates.shape[3])
+        *found[:2], biases = whole.split([part.shape[3] for part in parts], dim=2)
+        found[3:] = (biases[..., 0] if each else None for each in wanted[3:])
+        waiting = [False, False, wanted[2], False, False]
+    for n, ((left, right), keep) in enumerate(zip(pairs, keeps, strict=True)):
+        if waiting[n]:
+            found[n] = credited(Use(left.flatten(1, 2), right.flatten(1, 2)), keep, left.shape[3])
+    if any(waiting[3:]):
+        found[3] = gates.sum(1).sum(1)
+        found[4] = found[3] if cell.adds_terms else pairs[1][0].sum(1).sum(1)
+    return found
 
 
 class _Rows:
     """Joins the members' rows into those of one member, if all share the `weights`."""
 
-    def __init__(self, members: int, weights: Sequence[Tensor | None]) -> None:
+    def __init__(self, members: int, weights: Sequence[Tensor | None], of_examples: bool) -> None:
         self._members = members
         self._joins = all(weight is None or is_shared(weight) for weight in weights)
+        # Clients take many steps, so one that is alone must be rounded as it is in a stack.
+        self._is_one_matrix = self._joins and of_examples
+
+    def product(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._is_one_matrix:
+            return linear(left, right[0].T, None if bias is None else bias[0])
+        found = torch.bmm(left, right)
+        return found if bias is None else found.add_(bias[:, None])
+
+    def multiplying_by(self, right: Tensor) -> Callable[[Tensor], Tensor]:
+        if self._is_one_matrix:
+            return repeated_linear(right[0].T)
+        return partial(torch.bmm, mat2=right.contiguous())
 
     def weight(self, weight: Tensor | None) -> Any:
         return weight[:1] if self._joins and weight is not None else weight
@@ -230,19 +273,6 @@ class _Rows:
 
     def apart(self, steps: Tensor) -> Tensor:
         return steps[0].unflatten(1, (self._members, -1)).transpose(0, 1) if self._joins else steps
-
-
-def members_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiply each member's rows by its matrix, and round alike for any number of members."""
-    found = torch.bmm(left, right)
-    return found if bias is None else found.add_(bias[:, None])
-
-
-def examples_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Do the same, and more quickly where the members were joined."""
-    if len(right) > 1:
-        return members_product(left, right, bias)
-    return linear(left, right[0].T, None if bias is None else bias[0])
 
 
 def _tanh(values: Tensor, out: Tensor | None = None) -> Tensor:

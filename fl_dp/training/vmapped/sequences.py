@@ -72,8 +72,7 @@ def _unrolled(
 ) -> Any:
     matrices = from_inputs, from_state, projection
     keeps = list(map(stack.keep, matrices))
-    product = recurrent.examples_product if stack.of_examples else recurrent.members_product
-    unrolled = partial(recurrent.unrolled, kind=kind, keeps=keeps, product=product)
+    unrolled = partial(recurrent.unrolled, kind=kind, keeps=keeps, of_examples=stack.of_examples)
     # The gates are held too.
     stack.values.append(inputs.shape[:2].numel() * len(from_inputs))
     hidden, memory = (*state, None)[:2]

@@ -18,8 +18,8 @@ from fl_dp.privacy.contributions import Dense, Ghost, SequenceGhost, clip_and_su
 from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.training import dp_sgd
 from fl_dp.training.network import Network
+from fl_dp.training.vmapped.convolutions import Window, kernel_gradients
 from fl_dp.training.vmapped.examples import room, stacking_of
-from fl_dp.training.vmapped.layers import Window, kernel_gradients
 from fl_dp.training.vmapped.passes import client_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:LSTM with proj")
