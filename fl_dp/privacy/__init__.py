@@ -17,6 +17,7 @@ That the values keep the promise:
 
 8. mechanism.py: clip, sum, noise and round. Then `federation/release.py`, the one way out.
 9. clipping.py and contributions.py: the bound holds, whatever the values and the rounding.
+   products.py: their matrix products.
 10. randomness.py: the secret bits of noise. drawing.py: it as a tensor. cohorts.py: who is asked.
 11. shares.py: a share of the noise, as integers. secure_sum/: the server sees only their sum.
 12. query.py: the other bounded vectors that a client may be asked for. query_costs.py: their noise.

@@ -41,11 +41,12 @@ def repeated_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
     if not _suits(weight):
         return partial(functional.linear, weight=weight)
     product, own = torch.ops.mkldnn._linear_pointwise.default, weight.clone()
-    return lambda inputs: product(inputs, own, None, "none", [], "")
+    return lambda inputs: product(inputs.contiguous(), own, None, "none", [], "")
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    operands = inputs.contiguous(), for_reading(weight), bias
+    # It would read a bias as if that had no gaps.
+    operands = inputs.contiguous(), for_reading(weight), None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
 
 

@@ -269,6 +269,11 @@ MODULES = {
     ),
     "lstm": lambda: recurrent(nn.LSTM, batch_first=True, **DEEP),
     "lstm_wide": lambda: recurrent(nn.LSTM, 32),
+    # Large enough for oneDNN, and long enough that its gradients are formed.
+    "lstm_long": lambda: Joined(
+        lambda m, x: m.layer(x.view(-1, 36, 1))[0][:, -1], layer=nn.LSTM(1, 40, batch_first=True)
+    ),
+    "gru_large": lambda: recurrent(nn.GRU, 48, num_layers=2),
     "lstm_projected": lambda: recurrent(nn.LSTM, proj_size=3, **DEEP),
     "lstm_half_frozen": lambda: Joined(
         lambda m, x: m.layer(x.transpose(0, 1))[1][1][0],

@@ -346,6 +346,19 @@ def test_a_member_with_nan_spoils_no_others_kernel_gradient(geometry, order, bat
     torch.testing.assert_close(given, images, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_members_taken_a_few_at_a_time_keep_their_order(monkeypatch, dtype):
+    monkeypatch.setattr("fl_dp.training.vmapped.convolutions._VALUES_IN_CACHE", 1)
+    layer = built(lambda: nn.Conv2d(2, 4, 3, padding=1)).to(dtype)
+    images = torch.randn(13, 2, 6, 6, generator=torch.Generator().manual_seed(0)).to(dtype)
+    images = images.to(memory_format=torch.channels_last)
+    gradients = layer(images).detach().cos()
+    found = kernel_gradients(images, gradients, len(images), layer.weight, Window.of(layer))
+    pairs = zip(images.split(1), gradients.split(1), strict=True)
+    wanted = [torch.autograd.grad(layer(x), layer.weight, g)[0] for x, g in pairs]
+    torch.testing.assert_close(found, torch.stack(wanted))
+
+
 def test_the_strides_of_the_first_example_do_not_decide_the_way():
     def way(inputs):
         model = built(lambda: Joined(lambda m, x: m.a(x.view(len(x), -1)), a=nn.Linear(36, 2)))
