@@ -45,8 +45,9 @@ def repeated_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    # It would read a bias as if that had no gaps.
-    operands = inputs.contiguous(), for_reading(weight), None if bias is None else bias.contiguous()
+    # It misreads or refuses a tensor with gaps, though a weight may be transposed.
+    dense = for_reading(weight) if weight.T.is_contiguous() else for_reading(weight).contiguous()
+    operands = inputs.contiguous(), dense, None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
 
 

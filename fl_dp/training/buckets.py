@@ -25,13 +25,14 @@ from fl_dp.privacy.contributions import Contributions, Factors, Use
 from fl_dp.privacy.randomness import Floats
 from fl_dp.training.chain import is_plain_convolution
 from fl_dp.training.class_weights import class_weights
+from fl_dp.training.convolving import Window
 from fl_dp.training.copies import has_hooks, has_stock_layers
 from fl_dp.training.local import most_positions
 from fl_dp.training.network import Network
 from fl_dp.training.tasks.feeds import Encoded, FedTask
 from fl_dp.training.tasks.supervised import Supervised
 from fl_dp.training.trials import are_close, on_trial
-from fl_dp.training.vmapped.convolutions import Window, kernel_gradients
+from fl_dp.training.vmapped.convolutions import kernel_gradients
 from fl_dp.training.vmapped.layers import combined, lookup_use
 
 # By the name of each of a layer's parameters, its examples' gradients or their factors.

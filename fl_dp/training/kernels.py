@@ -5,7 +5,7 @@ engine's convolutions and dropout, and also change which values dropout takes. `
 serves the default engine.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from fl_dp.base.errors import is_out_of_memory
 from fl_dp.base.hugging_face import is_conv1d, is_library_layer
 from fl_dp.privacy.products import has_onednn, onednn_linear
+from fl_dp.training.convolving import Window, bears_channels_last, in_plain_order
 
 if TYPE_CHECKING:
     from fl_dp.training.network import Network
@@ -193,19 +194,9 @@ def _quick_forward(layer: Any, reorders: bool) -> Forward | None:
 
 def _channels_last(layer: nn.Conv2d, images: Tensor) -> Tensor:
     """Convolve in channels-last order, which oneDNN needs and which makes pooling faster."""
-    padding = (0, 0) if isinstance(layer.padding, str) else layer.padding
-    window = layer.kernel_size, padding, layer.dilation
-    if images.dim() == 4 and bears_channels_last(images, *window):
+    if bears_channels_last(images, layer.weight, Window.of(layer)):
         return nn.Conv2d.forward(layer, images.to(memory_format=torch.channels_last))
-    return nn.Conv2d.forward(layer, images.contiguous())
-
-
-def bears_channels_last(
-    images: Tensor, sizes: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
-) -> bool:
-    """oneDNN's kernels for that order can crash on a narrow image, or on a window of padding."""
-    axes = zip(images.shape[2:], sizes, padding, dilation, strict=True)
-    return not any(side == 1 or pad > gap * (size - 1) for side, size, pad, gap in axes)
+    return nn.Conv2d.forward(layer, in_plain_order(images))
 
 
 def _dropout(layer: nn.Dropout, inputs: Tensor) -> Tensor:

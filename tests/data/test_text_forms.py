@@ -1,7 +1,6 @@
 """Chats, pairs and tagged words mean the same in every format, whatever the other rows hold."""
 
 import json
-from datetime import date
 from decimal import Decimal
 from types import SimpleNamespace
 
@@ -194,7 +193,7 @@ def test_one_chat_does_not_change_the_others_in_parquet(tmp_path, usual, odd):
     assert last_rendered(usual) == last_rendered(odd)
 
 
-@pytest.mark.parametrize("usual", [7, 10**10, 2**53 + 1, True, Decimal("1.5"), date(2024, 5, 1)])
+@pytest.mark.parametrize("usual", [7, 10**10, 2**53 + 1, True, Decimal("1.5")])
 @pytest.mark.parametrize("odd", ["alike", "gap"])
 @pytest.mark.parametrize("form", ["cell", "field", "words", "content", "call"])
 def test_parquet_gives_only_its_strings_as_text(tmp_path, usual, odd, form):
@@ -243,6 +242,10 @@ def test_chats_in_which_arrow_has_found_dates_are_refused(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     with pytest.raises(InputError, match="not stored as text"):
         loaded(tmp_path / "a.parquet", "language_model", text="messages")
+    # A node that dropped them instead would use all or none, as one row decides.
+    wanted = Wanted(["messages"], (), 1, True, texts=["messages"])
+    with pytest.raises(InputError, match="holds dates"):
+        list(read_parquet_rows(tmp_path / "a.parquet", wanted))
 
 
 def test_a_row_that_cannot_be_read_has_no_say_in_the_task():

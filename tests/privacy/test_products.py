@@ -37,6 +37,12 @@ def test_products_are_right_for_any_number_of_rows(rows, inputs, outputs):
             assert_close(repeated_linear(weight)(left[None])[0], wanted)
 
 
+@pytest.mark.parametrize("view", [lambda t: t[:, ::2], lambda t: t[0].unfold(0, 94, 2)[:40]])
+def test_a_sum_takes_rows_with_odd_gaps_or_overlaps(view):
+    left, right = drawn(40, 64), view(drawn(40, 187))
+    assert_close(summed_outer_products(left, right), left.double().T @ right.double())
+
+
 @pytest.mark.parametrize(("inputs", "outputs"), WIDTHS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e38])
 def test_a_row_changes_no_bit_of_another(inputs, outputs, value):

@@ -68,7 +68,7 @@ def _checked_text(column: Column, texts: Sequence[str]) -> Column:
     if unfit:
         raise InputError(
             f"{column.path}, row {column.row(unfit[0])}, column {shown(column.name)}, has a "
-            "number, a date or another value that is not stored as text. In Parquet one row can "
+            "number or another value that is not stored as text. In Parquet one row can "
             "change the type of all others, and so respell them. Store such values as strings, or "
             "save the table as JSON Lines."
         )
@@ -85,6 +85,12 @@ def _as_text(column: Column, texts: Sequence[str]) -> tuple[Column, list[int]]:
     is_plain = (kind.value_type if pa.types.is_dictionary(kind) else kind) in _STRINGS
     if is_plain or column.levels or folded(column.name) not in map(folded, texts):
         return column, []
+    if _has_guessed_types(kind):
+        # Had one row not looked like a date, all would be strings. So none can be judged alone.
+        raise InputError(
+            f"{column.path}, column {shown(column.name)}, holds dates or bytes, which are not "
+            "stored as text. One row can give all others such a type. Save it as JSON Lines."
+        )
     values, unfit = [None] * len(column), []
     for row, cell in enumerate(column.cells):
         try:
@@ -92,6 +98,12 @@ def _as_text(column: Column, texts: Sequence[str]) -> tuple[Column, list[int]]:
         except (ValueError, TypeError, OverflowError):
             unfit.append(row)
     return replace(column, cells=json_cells(values), is_json=True), unfit
+
+
+def _has_guessed_types(kind: pa.DataType) -> bool:
+    inner = (kind.field(place).type for place in range(kind.num_fields))
+    is_bytes = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    return is_bytes or pa.types.is_temporal(kind) or any(map(_has_guessed_types, inner))
 
 
 def _strings_in(value: Any) -> Any:

@@ -16,9 +16,9 @@ from fl_dp.base.config.schema import TrainConfig
 from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense, product
 from fl_dp.privacy.products import linear
+from fl_dp.training.convolving import Window, abreast, bears_channels_last, in_plain_order
 from fl_dp.training.local import at_share
 from fl_dp.training.network import Network
-from fl_dp.training.vmapped.convolutions import abreast
 
 
 class ChainTrainer:
@@ -273,15 +273,19 @@ class StackedConvolution:
         self._start = [weight.detach() for weight in layer.parameters()]
         self._weights = [torch.cat([weight] * clients) for weight in self._start]
         self._weights[0] = self._weights[0].to(memory_format=torch.channels_last)
-        self._geometry = layer.stride, layer.padding, layer.dilation, False, (0, 0), clients
+        self._geometry = Window.of(layer)._replace(groups=clients)
 
     def forward(self, images: Tensor) -> Tensor:
+        self._is_usual = bears_channels_last(images, self._weights[0], self._geometry)
+        if not self._is_usual:
+            images, self._weights[0] = in_plain_order(images), in_plain_order(self._weights[0])
         self._images = images
         kernels, bias = (*self._weights, None)[:2]
         return torch.ops.aten.convolution(images, kernels, bias, *self._geometry)
 
     def backward(self, changes: Tensor, *, to_inputs: bool) -> Tensor | None:
         kernels, wanted = self._weights[0], [to_inputs, True, self._layer.bias is not None]
+        changes = changes if self._is_usual else in_plain_order(changes)
         passed_on, *steps = torch.ops.aten.convolution_backward(
             changes, self._images, kernels, [len(kernels)], *self._geometry, wanted
         )

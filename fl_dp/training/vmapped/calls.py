@@ -15,8 +15,8 @@ from torch.func import debug_unwrap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.training.convolving import Window
 from fl_dp.training.vmapped import attention, convolutions, layers, sequences
-from fl_dp.training.vmapped.convolutions import Window
 from fl_dp.training.vmapped.stack import Stack
 
 _signature = cache(signature)

@@ -1,7 +1,7 @@
 """Convolutions that give each member of a stack its own gradient, as those of layers.py do."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fl_dp.privacy.contributions import Use
 from fl_dp.privacy.products import has_onednn
-from fl_dp.training.kernels import bears_channels_last
+from fl_dp.training.convolving import Window, abreast, bears_channels_last, in_plain_order
 from fl_dp.training.vmapped.layers import (
     Gradients,
     Keep,
@@ -23,30 +23,12 @@ _aten = torch.ops.aten
 _VALUES_IN_CACHE = 2**20
 
 
-class Window(NamedTuple):
-    """The arguments of `torch.convolution`, each with a number for every axis of the images."""
-
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    transposed: bool = False
-    output_padding: Sequence[int] = (0,)
-    groups: int = 1
-
-    @classmethod
-    def of(cls, layer: Any) -> "Window":
-        """Return those of a layer for which `is_plain_convolution` holds."""
-        return cls(layer.stride, layer.padding, layer.dilation)
-
-
 def convolution(
     images: Tensor, kernels: Tensor, bias: Tensor | None, window: Window, keep: Keep, reorders: bool
 ) -> Tensor:
     """Apply shared `kernels`. If it `reorders`, the outputs are in channels-last order."""
     flat = images.flatten(0, 1)
-    if not bears_channels_last(flat, kernels.shape[3:], window.padding, window.dilation):
-        flat = flat.contiguous()
-    elif reorders and flat.dim() == 4:
+    if reorders and bears_channels_last(flat, kernels[0], window):
         flat = flat.to(memory_format=torch.channels_last)
     return _Convolution.apply(flat, kernels, bias, window, keep).unflatten(0, images.shape[:2])
 
@@ -56,29 +38,29 @@ class _Convolution(torch.autograd.Function):
     def forward(
         context: Any, images: Tensor, kernels: Tensor, bias: Any, window: Window, keep: Keep
     ) -> Tensor:
-        context.save_for_backward(images, kernels)
-        context.options = window, keep
+        kernel, is_usual = kernels[0], bears_channels_last(images, kernels[0], window)
+        if not is_usual:
+            images, kernel = in_plain_order(images), in_plain_order(kernel)
+        context.save_for_backward(images, kernel)
+        context.options = window, keep, len(kernels), is_usual
         if bias is None or is_shared(bias):
-            return torch.convolution(images, kernels[0], bias if bias is None else bias[0], *window)
-        outputs = torch.convolution(images, kernels[0], None, *window)
+            return torch.convolution(images, kernel, bias if bias is None else bias[0], *window)
+        outputs = torch.convolution(images, kernel, None, *window)
         shape = len(bias), 1, -1, *[1] * len(window.stride)
         outputs.unflatten(0, (len(bias), -1)).add_(bias.reshape(shape))
         return outputs
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Gradients:
-        (images, kernels), (window, keep), (of_outputs,) = (
-            context.saved_tensors,
-            context.options,
-            gradients,
-        )
-        (for_images, for_kernels, for_bias), members = context.needs_input_grad[:3], len(kernels)
+        (images, kernel), (window, keep, members, is_usual) = context.saved_tensors, context.options
+        of_outputs = gradients[0] if is_usual else in_plain_order(gradients[0])
+        for_images, for_kernels, for_bias = context.needs_input_grad[:3]
         found: list[Tensor | None] = [None] * 5
         if for_images:
-            arguments = of_outputs, images, kernels[0], None, *window, (True, False, False)
+            arguments = of_outputs, images, kernel, None, *window, (True, False, False)
             found[0] = _aten.convolution_backward(*arguments)[0]
         if for_kernels:
-            found[1] = kernel_gradients(images, of_outputs, members, kernels[0], window, keep)
+            found[1] = kernel_gradients(images, of_outputs, members, kernel, window, keep)
         if for_bias:
             found[2] = by_position(of_outputs, members).sum(dim=1)
         return tuple(found)
@@ -149,17 +131,16 @@ def _in_groups(
     values = sum(stack[0].numel() for stack in stacks)
     # With channels last torch copies the result once more, and otherwise the operands.
     is_last = (
-        images.dim() == 4
-        and values > kernel.numel()
+        values > kernel.numel()
         and not all(stack.is_contiguous() for stack in stacks)
-        and bears_channels_last(images, kernel.shape[2:], window.padding, window.dilation)
+        and bears_channels_last(images, kernel, window)
     )
     order = torch.channels_last if is_last else torch.contiguous_format
 
     def of_some(*some: Tensor) -> Tensor:
         count = len(some[0])
         wide = (
-            abreast(s) if is_last else s.transpose(0, 1).contiguous().flatten(1, 2) for s in some
+            abreast(s) if is_last else in_plain_order(s.transpose(0, 1).flatten(1, 2)) for s in some
         )
         shape = count * len(kernel), *kernel.shape[1:]
         like = torch.empty(shape, dtype=kernel.dtype, device=kernel.device, memory_format=order)
@@ -168,8 +149,3 @@ def _in_groups(
         return found.unflatten(0, (count, -1))
 
     return _in_cache(of_some, stacks, values) if is_last else of_some(*stacks)
-
-
-def abreast(images: Tensor) -> Tensor:
-    """Turn all members' batches into one batch with all their channels, in channels-last order."""
-    return images.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)

@@ -19,10 +19,11 @@ from torch.utils._pytree import tree_leaves
 
 from fl_dp.privacy.contributions import Contributions, Use
 from fl_dp.privacy.copying.generators import drawing_nothing
+from fl_dp.training.convolving import Window
 from fl_dp.training.kernels import WatchedViews
 from fl_dp.training.network import Network
 from fl_dp.training.vmapped.calls import StackedCalls
-from fl_dp.training.vmapped.convolutions import Window, convolution
+from fl_dp.training.vmapped.convolutions import convolution
 from fl_dp.training.vmapped.dropout import KeyedDropout
 from fl_dp.training.vmapped.layers import combined, linear
 from fl_dp.training.vmapped.stack import Shortcuts, Stack

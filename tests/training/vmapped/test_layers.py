@@ -17,8 +17,9 @@ from fl_dp.data.examples import Examples, Records
 from fl_dp.privacy.contributions import Dense, Ghost, SequenceGhost, clip_and_sum
 from fl_dp.privacy.sensitivity import Clipper
 from fl_dp.training import dp_sgd
+from fl_dp.training.convolving import Window
 from fl_dp.training.network import Network
-from fl_dp.training.vmapped.convolutions import Window, kernel_gradients
+from fl_dp.training.vmapped.convolutions import kernel_gradients
 from fl_dp.training.vmapped.examples import room, stacking_of
 from fl_dp.training.vmapped.passes import client_gradients
 
