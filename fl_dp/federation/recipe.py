@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import count
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from fl_dp.base.config.schema import Config, TrainConfig, rate_left
 from fl_dp.base.errors import InputError, RunError
+from fl_dp.data.examples import AnyExamples
 from fl_dp.federation.protocol import Request
 from fl_dp.federation.queries import query_spec
 from fl_dp.federation.release import ReleaseSpec
@@ -28,7 +30,7 @@ from fl_dp.training.algorithms import (
     reply_layout,
     trains_plainly,
 )
-from fl_dp.training.checks.state import are_close, refuse, users_code
+from fl_dp.training.checks.state import are_close, datasets_with_code, refuse
 from fl_dp.training.layout import Arrays, Layout
 from fl_dp.training.local import Steps, at_share
 from fl_dp.training.network import Network
@@ -38,9 +40,9 @@ from fl_dp.training.tasks.base import Task
 _STEPS, _TOLERANCE = 2, 1e-6
 _CALLED = {*vars(Algorithm), *vars(Task), "forward"}
 _CARRIES = (
-    "Training writes to {}, which all clients share, and which the algorithm or the loss reads. "
-    "That could carry one client's data past its clip, and the ε would not hold. Keep it in "
-    "client.state, make a constant in __init__, and only append to a log."
+    "Training writes to {}, which all clients share, and which your code reads. That could carry "
+    "one client's data past its clip, and the ε would not hold. Keep it in client.state, finish a "
+    "constant before the run, and only append to a log."
 )
 
 
@@ -122,19 +124,30 @@ def release_spec(
     return ReleaseSpec(plan, request, model, reply_layout, [*model, *extras])
 
 
-def check_algorithm(recipe: Recipe) -> None:
-    """Begin to watch an algorithm, and refuse one that keeps a client's update for the next.
+def check_algorithm(recipe: Recipe, examples: AnyExamples) -> None:
+    """Try an algorithm, and begin to watch what it, the network and the Datasets share."""
+    plan, algorithm, network = recipe.plan, recipe.algorithm, recipe.network
+    if plan.shares_steps and not trains_plainly(algorithm):
+        raise InputError(SHARED_STEPS_ARE_PLAIN)
+    if not plan.private:
+        return
+    code = Template(algorithm, "The algorithm").code
+    sees_data = code and not (trains_plainly(algorithm) or plan.mechanism.clips_examples)
+    if sees_data:
+        # First, since `train` may import a module.
+        _try(recipe, code)
+    given = (network.originals.model, network.given_task) if network.is_copied else None
+    datasets = datasets_with_code(examples) if code or given else []
+    # Otherwise only one party has code of its own, or none of it sees any data.
+    if sees_data or sum(map(bool, (code, given, datasets))) > 1:
+        recipe.carriers.watch(algorithm, given, datasets, _CALLED)
+
+
+def _try(recipe: Recipe, code: list[Any]) -> None:
+    """Refuse an algorithm that keeps a client's update for the next.
 
     It is tried on made-up gradients, which also shows state in a file or in a library.
     """
-    plan = recipe.plan
-    if plan.shares_steps and not trains_plainly(recipe.algorithm):
-        raise InputError(SHARED_STEPS_ARE_PLAIN)
-    if not plan.private or not (code := Template(recipe.algorithm, "The algorithm").code):
-        return
-    recipe.carriers.watch(recipe.algorithm, users_code(recipe.network), _CALLED)
-    if trains_plainly(recipe.algorithm) or plan.mechanism.clips_examples:
-        return
     before = Surroundings(code)
     first = _reply(recipe, 1)
     before.rewind()

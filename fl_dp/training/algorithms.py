@@ -22,6 +22,7 @@ from fl_dp.base.config.schema import Config, TrainConfig
 from fl_dp.base.errors import InputError, RunError
 from fl_dp.base.factories import custom_object
 from fl_dp.privacy.choices import mechanism_of
+from fl_dp.privacy.copying.pickling import count_as_users
 from fl_dp.training.algorithm_names import builtin_algorithm, checked_trim
 from fl_dp.training.layout import Layout
 from fl_dp.training.local import LocalOptimizer, Steps
@@ -51,6 +52,11 @@ class Algorithm:
     """
 
     weights_by_size = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # An installed algorithm is checked like any other, also in a worker, which imports it.
+        count_as_users(cls)
 
     def extra_size(self, size: int) -> int:
         """Return how many values `train` sends beside its update. They share its clipping bound.

@@ -28,7 +28,7 @@ _LONG_SECONDS = 5
 def open_engine(clients: SimulatedClients) -> AbstractContextManager[Engine]:
     """Make the configured engine, or refuse what it cannot run. It starts when it is entered."""
     recipe = clients.recipe
-    check_algorithm(recipe)
+    check_algorithm(recipe, clients.examples)
     name = fastest_engine(clients) if recipe.config.engine == "auto" else recipe.config.engine
     if name == "flower":
         from fl_dp.federation.engines.ray.engine import flower_engine

@@ -229,7 +229,8 @@ class Chunks:
 
     def __call__(self, asked: ModelAndRequest, part: Chunk) -> ClippedSum:
         self.load(asked)
-        return self.clipped(asked[1], part)
+        with self._recipe.keeping_clients_apart():
+            return self.clipped(asked[1], part)
 
     def load(self, asked: ModelAndRequest) -> None:
         arrays, request = asked

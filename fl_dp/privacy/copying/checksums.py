@@ -25,7 +25,9 @@ def digest_of(*tensors: Tensor) -> str:
 def digest_of_part(part: object) -> str:
     """Return a checksum of a template's pickle, or of one of its arrays, of whatever kind."""
     if isinstance(part, np.ndarray):
-        return xxh3_128(part.tobytes()).hexdigest()
+        values = np.asarray(part).ravel("K")
+        is_viewable = values.itemsize and not values.dtype.hasobject
+        return xxh3_128(values.view(np.uint8).data if is_viewable else part.tobytes()).hexdigest()
     if isinstance(part, bytes | list | tuple | dict | set | frozenset):
         return xxh3_128(pickle.dumps(part)).hexdigest()
     if not isinstance(part, Tensor) or part.is_meta or is_lazy(part):

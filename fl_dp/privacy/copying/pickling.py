@@ -32,6 +32,7 @@ _SHARED_PACKAGES = frozenset(
 _SHARED_KINDS = type, ModuleType, enum.Enum, np.memmap, np.dtype, random.SystemRandom
 _HOOKS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getattr__", "__del__"
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_OWN_PACKAGES = set[str]()
 _CACHED = type(functools.cache(len))
 _NATIVE: Any = torch._C
 _remembered: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(1024)
@@ -253,31 +254,39 @@ def is_users(code: Any) -> bool:
     )
 
 
+def count_as_users(kind: type) -> None:
+    """Take the package of a class for the user's, wherever it is installed."""
+    if (package := kind.__module__.partition(".")[0]) not in sys.stdlib_module_names:
+        _OWN_PACKAGES.add(package)
+        is_users_module.cache_clear()
+
+
 @cache
 def is_users_module(name: str) -> bool:
     package = name.partition(".")[0]
     if package in ("fl_dp", "torch", "numpy") or package in sys.builtin_module_names:
         return False
     file = getattr(sys.modules.get(name) or sys.modules.get(package), "__file__", None)
-    return name == "__main__" or not str(file).startswith(_INSTALLED)
+    return package in ("__main__", *_OWN_PACKAGES) or not str(file).startswith(_INSTALLED)
 
 
-def methods_of(kind: type) -> Iterator[FunctionType]:
-    """Yield the methods that the user wrote, but for the constructor, which no copy runs."""
+def methods_of(kind: type, *, constructor: bool = False) -> Iterator[FunctionType]:
+    """Yield the methods that the user wrote. No copy runs the constructor."""
     for base in filter(is_users, kind.__mro__):
         for name, member in vars(base).items():
             function = member.fget if isinstance(member, property) else member
             function = getattr(member, "__func__", function)
-            if isinstance(function, FunctionType) and name != "__init__":
+            if isinstance(function, FunctionType) and (constructor or name != "__init__"):
                 yield function
 
 
 def globals_of(function: FunctionType) -> Iterator[str]:
-    return (name for name in _names_in(function.__code__) if name in function.__globals__)
+    names = (name for code in codes_in(function.__code__) for name in code.co_names)
+    return (name for name in names if name in function.__globals__)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _names_in(inner)
+            yield from codes_in(inner)

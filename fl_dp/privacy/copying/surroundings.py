@@ -1,5 +1,6 @@
 """Detecting writes to state that no copy isolates: globals, class attributes and closures."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,13 +10,13 @@ from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 from xxhash import xxh3_128
 
 from fl_dp.base.notes import Note
 from fl_dp.privacy.copying import generators
+from fl_dp.privacy.copying.checksums import digest_of_part
 from fl_dp.privacy.copying.pickling import globals_of, is_users, is_users_module, methods_of
 from fl_dp.privacy.copying.template import ATOMS
 
@@ -107,16 +108,11 @@ def digest(value: Any, depth: int = _DEPTH) -> str:
 
 def _of_array(value: Any) -> str:
     with suppress(Exception):
-        if isinstance(value, Tensor) and value.numel() <= _VALUES:
-            dense = value.detach().to_dense().cpu().reshape(-1).clone()
-            return xxh3_128(dense.view(torch.uint8).numpy().data).hexdigest()
         if isinstance(value, Image.Image):
             return xxh3_128(value.tobytes()).hexdigest()
-        if isinstance(value, np.ndarray) and value.size <= _VALUES:
-            is_objects = value.dtype.hasobject
-            return (
-                digest(value.tolist(), 2) if is_objects else xxh3_128(value.tobytes()).hexdigest()
-            )
+        if math.prod(value.shape) <= _VALUES:
+            is_objects = isinstance(value, np.ndarray) and value.dtype.hasobject
+            return digest(value.tolist(), 2) if is_objects else digest_of_part(value)
     return ""
 
 
@@ -168,7 +164,8 @@ def variables_of(part: Any) -> Iterator[_Variable]:
             yield name, partial(known.get, name), partial(known.__setitem__, name)
         for name, cell in zip(part.__code__.co_freevars, part.__closure__ or (), strict=True):
             yield name, partial(_in_cell, cell), partial(setattr, cell, "cell_contents")
-        yield f"a default of {part.__name__}", lambda: part.__defaults__, lambda _: None
+        defaults = part.__defaults__, part.__kwdefaults__
+        yield f"a default of {part.__name__}", lambda: defaults, lambda _: None
 
 
 def _in_cell(cell: CellType) -> Any:

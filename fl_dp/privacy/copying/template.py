@@ -101,6 +101,16 @@ class Template(Generic[T]):
         )
 
 
+def parts_of(value: Any, closed: Iterable[Any] = ()) -> dict[int, Any]:
+    """Return by identity the objects in `value`, but none within its bulk or within `closed`."""
+    try:
+        pickler = _Pickler(value, (), closed, shares_bulk=True)
+    except Exception:
+        return {id(value): value}
+    met = (part for _, part in pickler.memo.copy().values())
+    return {id(part): part for part in (*met, *pickler.originals)}
+
+
 @dataclass(slots=True)
 class _Call:
     """A copy holds what `function` makes of the original `argument`."""

@@ -24,6 +24,7 @@ from fl_dp.base.errors import InputError, is_out_of_memory
 from fl_dp.data.datasets import is_indexable
 from fl_dp.data.examples import AnyExamples, Examples, Records, located, runs_code, template_of
 from fl_dp.data.keys import listed
+from fl_dp.data.people import People
 from fl_dp.privacy.copying.checksums import digest_of_part
 from fl_dp.privacy.copying.generators import seeded
 from fl_dp.privacy.copying.pickling import is_plain
@@ -333,6 +334,16 @@ def rows_with_code(source: Any) -> dict[type, list[tuple[Any, Any]]]:
             dataset, place = located(whole, row)
             found.setdefault(type(dataset), []).append((dataset, place))
     return found
+
+
+def datasets_with_code(examples: Any) -> list[Any]:
+    """Return the Datasets that run as clients train."""
+    examples = examples.examples if isinstance(examples, People) else examples
+    if not isinstance(examples, Records):
+        return []
+    sets = dict(enumerate(getattr(examples.source, "datasets", [examples.source])))
+    found = {id(dataset): dataset for rows in rows_with_code(sets).values() for dataset, _ in rows}
+    return list(found.values())
 
 
 def _check_rows(rows: list[tuple[Any, Any]], name: str, private: bool) -> Watch:
