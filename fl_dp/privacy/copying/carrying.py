@@ -171,7 +171,7 @@ def _in_use(code: Sequence[Any], entries: Collection[str], built: Sequence[Any])
 def _code_in(value: Any) -> list[Any]:
     value = value.fget if isinstance(value, property) else value
     parts = [value] if isinstance(value, CODE) else parts_of(value).values()
-    code = (part for part in parts if isinstance(part, CODE) or hasattr(type(part), "cache_info"))
+    code: list[Any] = [p for p in parts if isinstance(p, CODE) or hasattr(type(p), "cache_info")]
     return [each for part in code for each in {part, inspect.unwrap(part)} if is_users_code(each)]
 
 

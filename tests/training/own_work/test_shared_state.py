@@ -174,6 +174,10 @@ def stores():
         def __init__(self, norm):
             norms.append(norm)
 
+    class Rule:
+        def __init__(self):
+            self.scale = sum(norms)
+
     def running(*norm, seen=[]):  # noqa: B006
         seen.extend(norm)
         return sum(seen)
@@ -188,7 +192,7 @@ def stores():
     def to_queue(norm):
         waiting.put(norm)
 
-    yield Noted, lambda: sum(norms), "norms"
+    yield Noted, lambda: Rule().scale, "norms"
     yield running, running, "a default of running"
     yield to_new_global, lambda: first_norm, "first_norm"
     yield to_gradient, lambda: gain.grad, "gain"
