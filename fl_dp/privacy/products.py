@@ -32,13 +32,13 @@ def _is_built_in() -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Do as `functional.linear` does, for a matrix `weight`."""
-    product = onednn_linear if _suits(weight) and inputs.numel() else functional.linear
+    product = onednn_linear if suits_onednn(weight) and inputs.numel() else functional.linear
     return product(inputs, weight, bias)
 
 
 def repeated_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
     """Return `linear` by `weight`, with less Python at each of many calls."""
-    if not _suits(weight):
+    if not suits_onednn(weight):
         return partial(functional.linear, weight=weight)
     product, own = torch.ops.mkldnn._linear_pointwise.default, weight.clone()
     return lambda inputs: product(inputs.contiguous(), own, None, "none", [], "")
@@ -51,7 +51,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
 
 
-def _suits(weight: Tensor) -> bool:
+def suits_onednn(weight: Tensor) -> bool:
     return weight.numel() >= _LEAST_WEIGHTS and has_onednn(weight)
 
 

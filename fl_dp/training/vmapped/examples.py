@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from fl_dp.data.examples import Examples
 from fl_dp.privacy.contributions import Contributions, Dense, Factors
+from fl_dp.privacy.products import suits_onednn
 from fl_dp.training.chain import chain_of
 from fl_dp.training.network import Network
 from fl_dp.training.trials import are_close, on_trial
@@ -24,7 +25,7 @@ from fl_dp.training.vmapped.passes import Pass, chain_gradients, stacked_gradien
 from fl_dp.training.vmapped.stack import Disagreement, Shortcuts, generator_states
 
 # A chunk has so many examples at most, and about so many values.
-_MOST_EXAMPLES, _GREATEST_UNIT = 1024, 16
+_MOST_EXAMPLES = 1024
 _MOST_VALUES = {"cpu": 2**26, "cuda": 2**28}
 # How far a stack may be from the loop on trial. Rounding that flips one ReLU can give 1e-3.
 _AS_LOOP = 1e-2
@@ -37,11 +38,11 @@ class Stacking:
     shortcuts: Shortcuts
     # How many examples a stack may hold.
     most: int
-    # Whether stacks have only a few sizes. oneDNN and cuDNN plan each convolution anew for each.
-    fills: bool = False
+    # Large stacks are filled to a multiple of this. oneDNN and cuDNN plan anew for each size.
+    unit: int = 1
 
     def size_for(self, count: int) -> int:
-        return min(self.most, count + -count % _unit(count)) if self.fills else count
+        return min(self.most, count + -count % _unit_near(count, self.unit))
 
     def gradients(self, network: Network, singles: Any) -> list[Contributions]:
         count = len(tree_leaves(singles)[0])
@@ -59,9 +60,9 @@ class Stacking:
             return stacked_gradients(network, singles, self.shortcuts, spare).gradients
 
 
-def _unit(count: int) -> int:
+def _unit_near(count: int, unit: int) -> int:
     """Return the step between the sizes of stacks near `count`: an eighth of it at most."""
-    return min(1 << max(0, count.bit_length() - 4), _GREATEST_UNIT)
+    return min(1 << max(0, count.bit_length() - 4), unit)
 
 
 def stacking_of(network: Network, single: Any) -> Stacking | None:
@@ -201,8 +202,10 @@ def _sized(
     largest = max([largest_other, *formed, *found.activations])
     # malloc maps a tensor of over 64 MB anew each time, which takes longer than its product.
     most = most_examples(network, max(values, 5 * largest))
-    fills = any(isinstance(layer, nn.modules.conv._ConvNd) for layer in network.module.modules())
-    return Stacking(shortcuts, most - most % _unit(most), fills)
+    weights = list(network.module.parameters())
+    # A convolution takes longer to plan than a product.
+    unit = 16 if any(w.dim() > 2 for w in weights) else 8 if any(map(suits_onednn, weights)) else 1
+    return Stacking(shortcuts, most - most % _unit_near(most, unit), unit)
 
 
 class _Sizes(TorchFunctionMode):

@@ -1,4 +1,4 @@
-"""A stack of convolutions is filled to one of a few sizes, and the filling counts for nothing."""
+"""A stack is filled to one of a few sizes, and the filling counts for nothing."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ def branching():
 
 
 @pytest.mark.parametrize("last", ["sound", "not finite", "raises"])
-@pytest.mark.parametrize("make", [chain, branching, MODULES["conv2d_wide"]])
+@pytest.mark.parametrize("make", [chain, branching, MODULES["conv2d_wide"], MODULES["lstm_long"]])
 def test_each_example_counts_once(make, last):
     model, inputs, labels, errors = built(make), INPUTS.clone(), LABELS.clone(), []
     if last == "not finite":
@@ -52,7 +52,7 @@ def test_each_example_counts_once(make, last):
 
 @pytest.mark.parametrize("most", [1, 7, 56, 128, 1024])
 def test_poisson_batches_take_few_sizes_and_little_filling(most):
-    way, sizes = examples.Stacking(examples.Shortcuts(), most, fills=True), set()
+    way, sizes = examples.Stacking(examples.Shortcuts(), most, unit=16), set()
     for count in range(200, 300):
         chunks = dp_sgd._chunks([*range(count)], most, way.size_for)
         filled = [way.size_for(len(chunk)) for chunk in chunks]
