@@ -1,8 +1,8 @@
 """Matrix products, by the quicker of torch's two libraries.
 
 On AMD's processors torch's default, MKL, has half the speed of oneDNN. They round differently, so
-a weight's shape chooses between them, and never the number of rows, which is private. Autograd
-and `torch.func` cannot see into these functions.
+a weight's shape chooses which multiplies a row, and never the number of rows, which is private.
+Autograd and `torch.func` cannot see into these functions.
 """
 
 from collections.abc import Callable
