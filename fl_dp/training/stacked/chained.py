@@ -86,8 +86,9 @@ class ChainTrainer:
 
     def _inputs(self, rows: Tensor) -> Tensor:
         inputs = self._prelude(self._network.on_device(self._examples[rows.reshape(-1)]).inputs)
-        apart = inputs.unflatten(0, rows.shape)
-        return abreast(apart) if inputs.dim() == 4 else inputs.view(*rows.shape, -1)
+        if inputs.dim() == 4:
+            return abreast(inputs.unflatten(0, rows.shape))
+        return inputs.view(*rows.shape, -1)
 
     def _step(self, stacks: "list[Stacked]", rows: Tensor, targets: Tensor, rates: Tensor) -> None:
         """`rates` is -lr times each example's share of its client's mean cross-entropy."""

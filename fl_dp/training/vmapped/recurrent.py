@@ -227,19 +227,18 @@ def _of_weights(
     """Return what autograd gets for the three matrices and the two biases."""
     pairs, found = list(factors), list[Any]([None] * 5)
     (gates, inputs), (_, states) = pairs[:2]
-    positions, waiting = gates.shape[1:3].numel(), list(wanted)
+    positions, for_biases = gates.shape[1:3].numel(), any(wanted[3:])
     are_formed = not any(grams_are_cheaper(positions, weight[0]) for weight in weights[:2])
     if cell.adds_terms and are_formed and all(keeps[:2]) and all(wanted[:2]):
         # One product serves both matrices and the biases, whose input is 1.
         parts = inputs, states, inputs.new_ones(*inputs.shape[:3], 1)
         whole = formed(Use(gates.flatten(1, 2), torch.cat(parts, 3).flatten(1, 2)), gates.shape[3])
         *found[:2], biases = whole.split([part.shape[3] for part in parts], dim=2)
-        found[3:] = (biases[..., 0] if each else None for each in wanted[3:])
-        waiting = [False, False, wanted[2], False, False]
+        found[3] = found[4] = biases[..., 0] if for_biases else None
     for n, ((left, right), keep) in enumerate(zip(pairs, keeps, strict=True)):
-        if waiting[n]:
+        if wanted[n] and found[n] is None:
             found[n] = credited(Use(left.flatten(1, 2), right.flatten(1, 2)), keep, left.shape[3])
-    if any(waiting[3:]):
+    if for_biases and found[3] is None:
         found[3] = gates.sum(1).sum(1)
         found[4] = found[3] if cell.adds_terms else pairs[1][0].sum(1).sum(1)
     return found
